@@ -1,0 +1,154 @@
+"""Unmasked attention that reads q, k and v where a joined product left them.
+
+The inputs are [batch, tokens, heads, head size] views; the result is [batch, tokens, width].
+A head is split into two power-of-two parts, so DiT's 72 costs 64 + 16 columns rather than 128.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, power_of_two_above, tl
+
+MAX_TOKENS = 1024  # Longer sequences are faster in PyTorch's own back ends.
+
+
+def _reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    by_head = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return functional.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+
+
+def _supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    _, tokens, _, head_size = query.shape
+    # Triton's interpreter multiplies bfloat16 wrongly.
+    dtypes = (torch.float16, torch.bfloat16) if query.is_cuda else (torch.float16,)
+    return (
+        query.dtype in dtypes
+        and query.dtype == key.dtype == value.dtype
+        and query.shape == key.shape == value.shape
+        and query.stride() == key.stride() == value.stride()
+        and query.stride()[2:] == (head_size, 1)
+        and 16 <= head_size <= 128
+        and tokens <= MAX_TOKENS
+        and tokens * query.stride(1) < 2**31
+    )
+
+
+@jit
+def _load_part(
+    head_ptr: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    token_stride: int,
+    TOKENS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+) -> tl.tensor:
+    inside = (token[:, None] < TOKENS) & (column[None, :] < HEAD_SIZE)
+    return tl.load(head_ptr + token[:, None] * token_stride + column[None, :], inside, 0.0)
+
+
+@jit
+def _attention_program(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batch_stride: int,
+    token_stride: int,
+    LOG2_SCALE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    tiles = (TOKENS + QUERIES - 1) // QUERIES
+    program = tl.program_id(0)
+    head = program // tiles % HEADS
+    batch = (program // tiles // HEADS).to(tl.int64)
+    start = batch * batch_stride + head * HEAD_SIZE
+    row = program % tiles * QUERIES + tl.arange(0, QUERIES)
+
+    main = tl.arange(0, MAIN)
+    query = _load_part(query_ptr + start, row, main, token_stride, TOKENS, HEAD_SIZE)
+    mixed = tl.zeros((QUERIES, MAIN), tl.float32)
+    if TAIL > 0:
+        tail = MAIN + tl.arange(0, TAIL)
+        query_tail = _load_part(query_ptr + start, row, tail, token_stride, TOKENS, HEAD_SIZE)
+        mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
+
+    peak = tl.full((QUERIES,), float("-inf"), tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    for first_key in range(0, TOKENS, KEYS):
+        token = first_key + tl.arange(0, KEYS)
+        key = _load_part(key_ptr + start, token, main, token_stride, TOKENS, HEAD_SIZE)
+        score = tl.dot(query, tl.trans(key))
+        if TAIL > 0:
+            key_tail = _load_part(key_ptr + start, token, tail, token_stride, TOKENS, HEAD_SIZE)
+            score = tl.dot(query_tail, tl.trans(key_tail), score)
+        if TOKENS % KEYS != 0:
+            score = tl.where(token[None, :] < TOKENS, score, float("-inf"))
+
+        # Online softmax: what was summed so far shrinks when a larger score turns up.
+        new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
+        weight = tl.exp2(score * LOG2_SCALE - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weight, 1)
+        peak = new_peak
+
+        weight = weight.to(query.dtype)
+        value = _load_part(value_ptr + start, token, main, token_stride, TOKENS, HEAD_SIZE)
+        mixed = tl.dot(weight, value, mixed * shrink[:, None])
+        if TAIL > 0:
+            value_tail = _load_part(value_ptr + start, token, tail, token_stride, TOKENS, HEAD_SIZE)
+            mixed_tail = tl.dot(weight, value_tail, mixed_tail * shrink[:, None])
+
+    out_row = out_ptr + ((batch * TOKENS + row[:, None]) * HEADS + head) * HEAD_SIZE
+    inside = row[:, None] < TOKENS
+    reciprocal = (1.0 / total)[:, None]
+    out = (mixed * reciprocal).to(query.dtype)
+    tl.store(out_row + main[None, :], out, inside & (main[None, :] < HEAD_SIZE))
+    if TAIL > 0:
+        out_tail = (mixed_tail * reciprocal).to(query.dtype)
+        tl.store(out_row + tail[None, :], out_tail, inside & (tail[None, :] < HEAD_SIZE))
+
+
+def _split_head(head_size: int) -> tuple[int, int]:
+    whole = power_of_two_above(head_size)
+    main = whole // 2
+    tail = max(power_of_two_above(head_size - main), 16)
+    return (main, tail) if main + tail < whole else (whole, 0)
+
+
+def _tiling(query: Tensor) -> dict[str, int]:
+    return {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
+
+
+def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    batch, tokens, heads, head_size = query.shape
+    out = query.new_empty(batch, tokens, heads * head_size)
+    main, tail = _split_head(head_size)
+    tiling = _tiling(query)
+    launch(
+        _attention_program,
+        (batch * heads * blocks_needed(tokens, tiling["QUERIES"]),),
+        *(query, key, value, out),
+        *query.stride()[:2],
+        LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
+        TOKENS=tokens,
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        MAIN=main,
+        TAIL=tail,
+        **tiling,
+    )
+    return out
+
+
+attention = Kernel("attention", _reference, _supports, _launch)

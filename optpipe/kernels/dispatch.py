@@ -1,0 +1,107 @@
+"""One dispatch for every kernel: Triton where it can run, and the PyTorch reference elsewhere."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from optpipe import settings
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = tl = None
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_library = torch.library.Library("optpipe", "FRAGMENT")
+_binaries_seen: set[str] = set()
+
+
+class _ThreadCounts(threading.local):
+    compiles = 0
+
+
+this_thread = _ThreadCounts()
+
+
+def jit(function: Callable[..., None]) -> Any:
+    """`triton.jit`, in a form that lets kernel files be imported without Triton."""
+    return triton.jit(function) if triton else function
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    if triton is None:
+        return "Triton is not installed"
+    if not settings.triton_enabled():
+        return "INFERENCE_OPTIMIZE_TRITON is off"
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda":
+        return "Triton needs a CUDA device"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0 or newer"
+    return None
+
+
+def launch(program: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Run a Triton program on the device of its first argument, noting any compilation."""
+    with torch.cuda.device_of(first):
+        binary = program[grid](first, *args, **options)
+    if binary is not None and binary.hash not in _binaries_seen:
+        _binaries_seen.add(binary.hash)
+        this_thread.compiles += 1
+
+
+def power_of_two_above(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def blocks_needed(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+class Kernel:
+    """A reference, a `supports` test and a launcher, all with one signature.
+
+    It is also the operator `torch.ops.optpipe.<name>`, which torch.compile and export trace.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        supports: Callable[..., bool],
+        launcher: Callable[..., Any],
+        memory_format: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        self.name = name
+        self.reference = reference
+        self.supports = supports
+        self.launcher = launcher
+
+        def with_fixed_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+            # A tracer must know the strides of the result without knowing which side will run.
+            return lambda *args: tree_map_only(
+                Tensor, lambda out: out.contiguous(memory_format=memory_format), function(*args)
+            )
+
+        _library.define(name + torch.library.infer_schema(reference, mutates_args=()))
+        _library.impl(name, with_fixed_layout(self._dispatch), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"optpipe::{name}", with_fixed_layout(reference), lib=_library)
+        self.operator = getattr(torch.ops.optpipe, name).default
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.operator(*args)
+        return self._dispatch(*args)
+
+    def _dispatch(self, first: Tensor, *args: Any) -> Any:
+        usable = first.numel() > 0 and why_no_triton(first.device) is None
+        if usable and self.supports(first, *args):
+            return self.launcher(first, *args)
+        return self.reference(first, *args)

@@ -1,0 +1,182 @@
+"""SiLU(GroupNorm(x + offset)) on channels-last images.
+
+`offset` is per channel: the bias of the convolution before, which so needs no pass of its own.
+Three programs run: partial sums per channel, statistics per group, then the result.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.dispatch import (
+    FLOAT_DTYPES,
+    Kernel,
+    blocks_needed,
+    jit,
+    launch,
+    power_of_two_above,
+    tl,
+)
+
+CHUNKS = 256  # Pixels are summed in this many parts at most, to fill the card at batch 1.
+MAX_GROUP_SIZE = 64
+TILE_PIXELS, TILE_CHANNELS = 32, 128
+
+
+def _reference(
+    x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+) -> Tensor:
+    if offset is not None:
+        x = x + offset[:, None, None]
+    return functional.silu(functional.group_norm(x, groups, weight, bias, eps), inplace=True)
+
+
+def _supports(
+    x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+) -> bool:
+    vectors = [vector for vector in (offset, weight, bias) if vector is not None]
+    return (
+        x.dtype in FLOAT_DTYPES
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and x.shape[0] < 2**16
+        and x.shape[1] % groups == 0
+        and x.shape[1] // groups <= MAX_GROUP_SIZE
+        and all(vector.shape == x.shape[1:2] and vector.is_contiguous() for vector in vectors)
+    )
+
+
+@jit
+def _sums_program(
+    x_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    pixels: int,
+    channels: int,
+    chunk_size: int,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Sums of d and d² over a chunk of pixels, with d measured from the channel's first pixel.
+
+    The pivot keeps the variance accurate when the mean is large.
+    """
+    chunk, batch = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    real = channel < channels
+    image = x_ptr + batch * pixels * channels
+    pivot = tl.load(image + channel, real, 0.0).to(tl.float32)
+    first = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    second = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    start = 0
+    while start < chunk_size:
+        pixel = chunk * chunk_size + start + tl.arange(0, PIXELS)
+        inside = (pixel[:, None] < pixels) & real[None, :]
+        x = tl.load(image + pixel[:, None].to(tl.int64) * channels + channel[None, :], inside, 0.0)
+        distance = tl.where(inside, x.to(tl.float32) - pivot[None, :], 0.0)
+        first += distance
+        second += distance * distance
+        start += PIXELS
+    sums = sums_ptr + (batch * tl.num_programs(0) + chunk) * 2 * channels + channel
+    tl.store(sums, tl.sum(first, 0), real)
+    tl.store(sums + channels, tl.sum(second, 0), real)
+
+
+@jit
+def _statistics_program(
+    x_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    affine_ptr: tl.tensor,
+    pixels: int,
+    channels: int,
+    chunks: int,
+    group_size: int,
+    eps: float,
+    CHUNKS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """For each channel of one group, what to subtract from x and what to multiply it by."""
+    batch = tl.program_id(1).to(tl.int64)
+    real = tl.arange(0, GROUP) < group_size
+    channel = tl.program_id(0) * group_size + tl.arange(0, GROUP)
+    chunk = tl.arange(0, CHUNKS)[:, None]
+    sums = sums_ptr + (batch * chunks + chunk) * 2 * channels + channel[None, :]
+    inside = (chunk < chunks) & real[None, :]
+    first = tl.sum(tl.load(sums, inside, 0.0), 0) / pixels
+    second = tl.sum(tl.load(sums + channels, inside, 0.0), 0) / pixels
+
+    offset = tl.zeros((GROUP,), tl.float32)
+    if offset_ptr is not None:
+        offset = tl.load(offset_ptr + channel, real, 0.0).to(tl.float32)
+    pivot = tl.load(x_ptr + batch * pixels * channels + channel, real, 0.0).to(tl.float32)
+    channel_mean = pivot + first + offset
+    mean = tl.sum(channel_mean) / group_size
+    apart = tl.where(real, channel_mean - mean, 0.0)
+    variance = tl.sum(tl.maximum(second - first * first, 0.0) + apart * apart) / group_size
+
+    weight = tl.load(weight_ptr + channel, real, 0.0).to(tl.float32)
+    affine = affine_ptr + batch * 2 * channels + channel
+    tl.store(affine, mean - offset, real)
+    tl.store(affine + channels, weight * tl.rsqrt(variance + eps), real)
+
+
+@jit
+def _result_program(
+    x_ptr: tl.tensor,
+    affine_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    pixels: int,
+    channels: int,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    batch = tl.program_id(2).to(tl.int64)
+    pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    real = channel < channels
+    inside = (pixel < pixels) & real
+    place = (batch * pixels + pixel) * channels + channel
+    x = tl.load(x_ptr + place, inside, 0.0).to(tl.float32)
+    affine = affine_ptr + batch * 2 * channels + channel
+    normed = (x - tl.load(affine, real, 0.0)) * tl.load(affine + channels, real, 0.0)
+    normed += tl.load(bias_ptr + channel, real, 0.0).to(tl.float32)
+    tl.store(out_ptr + place, (normed * tl.sigmoid(normed)).to(out_ptr.dtype.element_ty), inside)
+
+
+def _launch(
+    x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+) -> Tensor:
+    batch, channels, height, width = x.shape
+    pixels = height * width
+    tiles = blocks_needed(pixels, TILE_PIXELS)
+    chunk_size = blocks_needed(tiles, CHUNKS) * TILE_PIXELS
+    chunks = blocks_needed(pixels, chunk_size)
+    columns = blocks_needed(channels, TILE_CHANNELS)
+    group_size = channels // groups
+    tile = {"PIXELS": TILE_PIXELS, "CHANNELS": TILE_CHANNELS}
+
+    sums = x.new_empty(batch, chunks, 2, channels, dtype=torch.float32)
+    affine = x.new_empty(batch, 2, channels, dtype=torch.float32)
+    out = torch.empty_like(x, memory_format=torch.channels_last)
+    launch(
+        _sums_program,
+        (chunks, columns, batch),
+        *(x, sums, pixels, channels, chunk_size),
+        **tile,
+        num_warps=8,
+    )
+    launch(
+        _statistics_program,
+        (groups, batch),
+        *(x, sums, offset, weight, affine, pixels, channels, chunks, group_size, eps),
+        CHUNKS=CHUNKS,
+        GROUP=max(power_of_two_above(group_size), 16),
+    )
+    launch(_result_program, (tiles, columns, batch), x, affine, bias, out, pixels, channels, **tile)
+    return out
+
+
+group_norm_silu = Kernel("group_norm_silu", _reference, _supports, _launch, torch.channels_last)

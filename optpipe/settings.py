@@ -1,0 +1,45 @@
+"""The environment variables that optpipe reads."""
+
+import os
+from pathlib import Path
+
+from optpipe.errors import InputError
+
+_SWITCH_VALUES = dict.fromkeys(("", "true", "1", "on", "yes"), True) | dict.fromkeys(
+    ("false", "0", "off", "no"), False
+)
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "")
+    try:
+        return _SWITCH_VALUES[value.strip().lower()]
+    except KeyError:
+        raise InputError(
+            f"{name}={value!r} is neither on nor off. "
+            "Use true, 1, on or yes; false, 0, off or no; or unset it."
+        ) from None
+
+
+def optimization_enabled() -> bool:
+    return _switch("INFERENCE_OPTIMIZE")
+
+
+def triton_enabled() -> bool:
+    return _switch("INFERENCE_OPTIMIZE_TRITON")
+
+
+def check_switches() -> None:
+    """Refuse a bad value before any slow work starts."""
+    optimization_enabled()
+    triton_enabled()
+
+
+def default_profile() -> str:
+    return os.environ.get("OPTPIPE_PROFILE", "").strip() or "dit_fast"
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("OPTPIPE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "optpipe"
