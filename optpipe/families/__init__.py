@@ -1,0 +1,44 @@
+"""What each kind of model computes. Rules reach the families only through this module."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from optpipe.families.dit import LeanDiT
+from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.lean import LeanForward
+from optpipe.families.vae import LeanDecoder
+from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.target import Target
+
+Family = type[LeanForward]
+
+DENOISERS: tuple[Family, ...] = (LeanDiT,)
+DECODERS: tuple[Family, ...] = (LeanDecoder,)
+SAMPLERS = (DiTSampler,)
+
+
+def find_sites(
+    target: Target, families: tuple[Family, ...]
+) -> Iterator[tuple[str, nn.Module, Family, str | None]]:
+    """Each module of one of `families`: its path, itself, its family, and any reason to pass."""
+    for path, module in target.modules():
+        for family in families:
+            if not family.recognizes(module):
+                continue
+            if has_foreign_forward(module):
+                yield path, module, family, f"{path} is wrapped by a hook"
+            else:
+                departure = next(family.departures(module), None)
+                yield path, module, family, departure and f"{path}: {departure}"
+
+
+def sampler_class(target: Target) -> type[DiTSampler] | None:
+    return next((sampler for sampler in SAMPLERS if sampler.fits(target)), None)
+
+
+def install_sampler(target: Target) -> DiTSampler | None:
+    """Put our sampling loop in place of the pipeline's, if there is one for this pipeline."""
+    if target.sampler is None and (sampler := sampler_class(target)):
+        target.journal.set(target, "sampler", sampler(target))
+    return target.sampler

@@ -1,0 +1,157 @@
+"""Joined projections for any diffusers attention, whatever its processor.
+
+Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
+first of them computes the joined product, and the others collect their part of it.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from diffusers.models.attention_processor import Attention
+from torch import Tensor, nn
+from torch.nn import functional
+
+from optpipe.runtime import weights
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.watch import is_offloaded
+
+_QKV = ("to_q", "to_k", "to_v")
+_ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+
+
+def is_attention(module: nn.Module) -> bool:
+    return isinstance(module, Attention | AttentionModuleMixin)
+
+
+def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
+    """The sets of projections in `attention` that read one input and can share one matrix."""
+    if getattr(attention, "fused_projections", False):
+        return []
+    own = _QKV[1:] if getattr(attention, "is_cross_attention", False) else _QKV
+    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:])
+    groups = []
+    for alternatives in candidates:
+        for names in alternatives:
+            layers: list[Any] = [getattr(attention, name, None) for name in names]
+            layers = [getattr(layer, "base_layer", layer) for layer in layers]  # Under a LoRA.
+            if _can_join(layers):
+                groups.append(layers)
+                break
+    return groups
+
+
+def _can_join(layers: Sequence[Any]) -> bool:
+    if any(type(layer) is not nn.Linear for layer in layers):
+        return False
+    matrices = [layer.weight for layer in layers]
+    kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
+    return (
+        len(kinds) == 1
+        and len({layer.bias is None for layer in layers}) == 1
+        and len(set(map(id, matrices))) == len(matrices)
+        and all(type(matrix) is nn.Parameter and not matrix.is_meta for matrix in matrices)
+    )
+
+
+class JoinedLayers:
+    """Linear layers whose weights are consecutive views of one matrix."""
+
+    def __init__(self, layers: Sequence[nn.Linear], model: nn.Module) -> None:
+        self.layers = layers
+        self.model = model
+
+    def _parameter_sets(self) -> list[list[Tensor]]:
+        sets = [[getattr(layer, name) for layer in self.layers] for name in ("weight", "bias")]
+        return [parameters for parameters in sets if all(p is not None for p in parameters)]
+
+    def join(self) -> None:
+        for parameters in self._parameter_sets():
+            weights.join(parameters)
+
+    def separate(self) -> None:
+        for parameters in self._parameter_sets():
+            weights.separate(parameters)
+
+    def project(self, x: Tensor) -> Sequence[Tensor] | None:
+        """Every layer's output from one product; None if the layers must run on their own."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        views = [weights.joined_view(parameters) for parameters in self._parameter_sets()]
+        if any(view is None for view in views):
+            # An offloading hook owns the weights' storage, and would undo a join at once.
+            if is_offloaded(self.model) or not _can_join(self.layers):
+                return None
+            self.join()
+            return self.project(x)
+        matrix: Any = views[0]
+        product = functional.linear(x, matrix, views[1] if len(views) > 1 else None)
+        return product.split([layer.weight.shape[0] for layer in self.layers], dim=-1)
+
+
+class _CallState(threading.local):
+    waiting: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
+    """By layer: an input, and the output already computed for it. None between calls."""
+
+
+class JoinedAttention(Override):
+    def __init__(self, attention: nn.Module, model: nn.Module) -> None:
+        super().__init__(attention)
+        self.groups = [JoinedLayers(layers, model) for layers in joinable_layers(attention)]
+        self.call = _CallState()
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+        for group in self.groups:
+            journal.on_undo(group.separate)
+            group.join()
+            for layer in group.layers:
+                _JoinedLayer(layer, group, self.call).install(journal)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        self.call.waiting = {}
+        try:
+            return self.inner(*args, **kwargs)
+        finally:
+            self.call.waiting = None
+
+
+class _JoinedLayer(Override):
+    def __init__(self, layer: nn.Linear, group: JoinedLayers, call: _CallState) -> None:
+        super().__init__(layer)
+        self.group = group
+        self.call = call
+
+    def forward(self, input: Tensor) -> Tensor:
+        waiting = None if torch.compiler.is_compiling() else self.call.waiting
+        if waiting is None:
+            return self.inner(input)
+        if self.module in waiting:
+            source, output = waiting.pop(self.module)
+            return output if source is input else self.inner(input)
+        outputs = self.group.project(input)
+        if outputs is None:
+            return self.inner(input)
+        for layer, output in zip(self.group.layers, outputs, strict=True):
+            waiting[layer] = (input, output)
+        return waiting.pop(self.module)[1]
+
+
+def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
+    """Self-attention's q, k and v, for a family that bypasses the processor."""
+    layers = [attention.to_q, attention.to_k, attention.to_v]
+    joined = None if torch.compiler.is_compiling() else find_override(attention, JoinedAttention)
+    if joined is None:
+        return [layer(x) for layer in layers]
+    if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x)):
+        return outputs
+    joined.call.waiting = {}  # Adapters wrap the layers, so each must really be called.
+    try:
+        return [layer(x) for layer in layers]
+    finally:
+        joined.call.waiting = None

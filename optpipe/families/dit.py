@@ -1,0 +1,161 @@
+"""DiT (Peebles and Xie, 2023), as diffusers' `DiTTransformer2DModel` holds it.
+
+Each block computes, with mod(u) = u·(1 + scale) + shift:
+
+    h += gate1 · Attention(mod1(Norm(h)))
+    h += gate2 · FeedForward(mod2(Norm(h)))
+
+The shifts, scales and gates (the modulation) depend only on the timestep and the label.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from diffusers import DiTTransformer2DModel
+from diffusers.models.activations import GELU
+from diffusers.models.attention import BasicTransformerBlock, FeedForward
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, PatchEmbed, Timesteps
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from diffusers.models.normalization import AdaLayerNormZero
+from torch import Tensor, nn
+from torch.nn import functional
+
+from optpipe.families.attention import project_qkv
+from optpipe.families.lean import LeanForward, unexpected_types
+
+
+class LeanDiT(LeanForward):
+    module: Any
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module).forward is DiTTransformer2DModel.forward
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        yield from unexpected_types((model.pos_embed, PatchEmbed), (model.norm_out, nn.LayerNorm))
+        for block in model.transformer_blocks:
+            yield from unexpected_types((block, BasicTransformerBlock))
+            yield from unexpected_types(
+                (block.norm1, AdaLayerNormZero),
+                (block.attn1, Attention),
+                (block.norm3, nn.LayerNorm),
+                (block.ff, FeedForward),
+            )
+            yield from unexpected_types(
+                (block.norm1.norm, nn.LayerNorm),
+                (block.norm1.silu, nn.SiLU),
+                (block.norm1.emb, CombinedTimestepLabelEmbeddings),
+                (block.attn1.processor, AttnProcessor2_0),
+                (block.attn1.norm_q, type(None)),
+                (block.attn1.norm_k, type(None)),
+                (block.attn2, type(None)),
+            )
+            yield from unexpected_types((block.norm1.emb.time_proj, Timesteps))
+            if block._chunk_size is not None:
+                yield "feed-forward chunking is on"
+
+    def compute(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        class_labels: Tensor,
+        cross_attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        if cross_attention_kwargs:
+            self.monitor.fall_back("the denoiser was given cross_attention_kwargs")
+            return self.inner(
+                hidden_states, timestep, class_labels, cross_attention_kwargs, return_dict
+            )
+        modulations: Iterable[Tensor] = self._modulations(
+            timestep, class_labels, hidden_states.dtype
+        )
+        if self.hoisted:
+            modulations = list(modulations)
+        sample = self._denoise(hidden_states, iter(modulations))
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def modulation_table(self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+        """[steps, batch, features]: all the modulation of several steps, reading weights once."""
+        return torch.cat(list(self._modulations(timesteps[:, None], labels, dtype)), dim=-1)
+
+    def denoise(self, latents: Tensor, table_row: Tensor) -> Tensor:
+        """The model's output, given one step's row of `modulation_table`."""
+        return self._denoise(latents, iter(table_row.split(6 * self.module.inner_dim, dim=-1)))
+
+    def _modulations(
+        self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> Iterator[Tensor]:
+        """Each block's modulation, then the output layer's. Timesteps broadcast against labels."""
+        sinusoids: dict[tuple[Any, ...], Tensor] = {}
+        conditions = []
+        for block in self.module.transformer_blocks:
+            # Fine-tunes may give each block its own embedder, so none is assumed equal to another.
+            embedder = block.norm1.emb
+            waves = embedder.time_proj
+            kind = waves.num_channels, waves.flip_sin_to_cos, waves.downscale_freq_shift, waves.scale
+            if kind not in sinusoids:
+                sinusoids[kind] = waves(timesteps.flatten()).to(dtype).view(*timesteps.shape, -1)
+            time = embedder.timestep_embedder(sinusoids[kind])
+            conditions.append(functional.silu(time + embedder.class_embedder(labels)))
+            yield block.norm1.linear(conditions[-1])
+        yield self.module.proj_out_1(conditions[0])
+
+    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
+        model = self.module
+        h = self._embed_patches(latents)
+        # A branch is added to h by the norm that follows it, which saves a pass over both.
+        update: tuple[Tensor, Tensor] | None = None
+        for block in model.transformer_blocks:
+            modulation = next(modulations).expand(len(h), -1)
+            shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
+            h, x = self._add_and_norm(h, update, block.norm1.norm, shift1, scale1)
+            update = self._attend(block.attn1, x), gate1
+            h, x = self._add_and_norm(h, update, block.norm3, shift2, scale2)
+            update = self._feed_forward(block.ff, x), gate2
+        shift, scale = next(modulations).expand(len(h), -1).chunk(2, dim=1)
+        _, x = self._add_and_norm(h, update, model.norm_out, shift, scale)
+        return self._unpatchify(model.proj_out_2(x))
+
+    def _add_and_norm(
+        self,
+        h: Tensor,
+        update: tuple[Tensor, Tensor] | None,
+        norm: nn.LayerNorm,
+        shift: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        modulated_norm = shift, scale, norm.weight, norm.bias, norm.eps
+        if update is None:
+            return h, self.ops.adaptive_norm(h, *modulated_norm)
+        return self.ops.gated_adaptive_norm(h, *update, *modulated_norm)
+
+    def _attend(self, attention: Attention, x: Tensor) -> Tensor:
+        by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
+        return attention.to_out[0](self.ops.attention(*by_head))
+
+    def _feed_forward(self, feed_forward: FeedForward, x: Tensor) -> Tensor:
+        up, _, down = feed_forward.net
+        if type(up) is GELU and up.approximate == "tanh" and type(up.proj) is nn.Linear:
+            return down(self.ops.linear_gelu(x, up.proj.weight, up.proj.bias))
+        return down(up(x))
+
+    def _embed_patches(self, latents: Tensor) -> Tensor:
+        embedder, size = self.module.pos_embed, self.module.patch_size
+        batch, channels, height, width = latents.shape
+        rows, columns = embedder.height, embedder.width
+        if (height, width) != (rows * size, columns * size) or type(embedder.proj) is not nn.Conv2d:
+            return embedder(latents).contiguous()
+        # Patches do not overlap, so the convolution is a product, with tokens already in rows.
+        patches = latents.reshape(batch, channels, rows, size, columns, size)
+        patches = patches.permute(0, 2, 4, 1, 3, 5).reshape(batch, rows * columns, -1)
+        tokens = functional.linear(patches, embedder.proj.weight.flatten(1), embedder.proj.bias)
+        return tokens.add_(embedder.pos_embed)
+
+    def _unpatchify(self, tokens: Tensor) -> Tensor:
+        side, size = int(tokens.shape[1] ** 0.5), self.module.patch_size
+        grid = tokens.reshape(len(tokens), side, side, size, size, -1).permute(0, 5, 1, 3, 2, 4)
+        return grid.reshape(len(tokens), -1, side * size, side * size)

@@ -1,0 +1,201 @@
+"""`DiTPipeline.__call__`, arranged so that conditioning can be hoisted and the loop captured.
+
+It keeps stock's habits, since they decide the result: the scheduler sees both guidance halves,
+steps from the scaled input, and draws from the global generator.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import DiTPipeline, ImagePipelineOutput
+from diffusers.utils.torch_utils import randn_tensor
+from PIL import Image
+from torch import Tensor
+
+from optpipe.errors import InputError
+from optpipe.families.dit import LeanDiT
+from optpipe.runtime import cuda
+from optpipe.runtime.graphs import GraphCache, NotCapturable
+from optpipe.runtime.override import find_override
+from optpipe.runtime.probe import fingerprint, scheduler_hazard
+from optpipe.runtime.target import Target
+from optpipe.runtime.watch import ambient_obstacle, is_hooked, is_offloaded
+
+NULL_LABEL = 1000
+HOISTED_ROWS = 128  # Steps times batch, hoisted at once: 50 MB of modulation for DiT-XL.
+
+Predictor = Callable[[Tensor], Tensor]
+
+
+class DiTSampler:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.pipe = target.pipeline
+        self.transformer: Any = target.models["transformer"]
+        self.watch = target.watch("transformer")
+        self.lean = find_override(self.transformer, LeanDiT)
+        self.max_loop_steps = 0
+
+    @staticmethod
+    def fits(target: Target) -> bool:
+        """A subclass with a `__call__` of its own keeps it."""
+        transformer = target.models.get("transformer")
+        return (
+            target.stock_class.__call__ is DiTPipeline.__call__
+            and transformer is not None
+            and LeanDiT.recognizes(transformer)
+        )
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        class_labels: Any,
+        guidance_scale: float = 4.0,
+        generator: Any = None,
+        num_inference_steps: int = 50,
+        output_type: str | None = "pil",
+        return_dict: bool = True,
+    ) -> Any:
+        pipe, config = self.pipe, self.transformer.config
+        if obstacle := self._obstacle():
+            self.target.monitor.fall_back(obstacle)
+            return self.target.call_stock(
+                class_labels, guidance_scale, generator, num_inference_steps, output_type, return_dict
+            )
+        # The pipeline's own device and dtype properties walk every module, for milliseconds.
+        weight = next(self.transformer.parameters())
+        labels = self._checked_labels(class_labels, guided=guidance_scale > 1)
+        shape = (len(class_labels), config.in_channels, config.sample_size, config.sample_size)
+        with cuda.capture_lock:
+            noise = randn_tensor(shape, generator, weight.device, weight.dtype)
+        pipe.scheduler.set_timesteps(num_inference_steps)
+        # Guidance is a tensor, so that one graph serves every scale.
+        guidance = torch.tensor([guidance_scale], dtype=torch.float32)
+        latents = self._sample_fastest(noise, labels, pipe.scheduler.timesteps, guidance)
+
+        images = pipe.vae.decode(1 / pipe.vae.config.scaling_factor * latents).sample
+        images = _convert((images / 2 + 0.5).clamp(0, 1), output_type)
+        pipe.maybe_free_model_hooks()
+        return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _obstacle(self) -> str | None:
+        if self.pipe.transformer is not self.transformer:
+            return "the transformer was replaced (call optimize again)"
+        if is_offloaded(self.transformer):
+            return "transformer is offloaded"
+        if is_hooked(self.transformer):
+            return "transformer has a hook"
+        if self.lean:
+            return self.lean.obstacle()
+        return self.watch.refresh().obstacle or ambient_obstacle()
+
+    def _checked_labels(self, class_labels: Any, guided: bool) -> Tensor:
+        """On a GPU, a label outside the table would break CUDA for the whole process."""
+        labels = torch.as_tensor(class_labels).reshape(-1).cpu()
+        rows = self.transformer.config.num_embeds_ada_norm + 1
+        if len(labels) == 0 or labels.is_floating_point():
+            raise InputError("class_labels must be a list of one or more whole numbers.")
+        if labels.min() < 0 or labels.max() >= rows:
+            raise InputError(f"class_labels must lie in 0..{rows - 1}, but are {labels.tolist()}.")
+        if guided and rows <= NULL_LABEL:
+            raise InputError(
+                f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "
+                "labels. Use a guidance scale of 1."
+            )
+        return torch.cat([labels, torch.full_like(labels, NULL_LABEL)]) if guided else labels
+
+    def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
+        """The whole loop as one graph if possible; otherwise step by step."""
+        if self.target.graphs is not None and self.max_loop_steps > 0:
+            try:
+                return self._sample_in_one_graph(self.target.graphs, noise, *conditions)
+            except NotCapturable as error:
+                self.target.monitor.fall_back(f"no graph of the whole loop, since {error}")
+        on_device = [tensor.to(noise.device) for tensor in conditions]
+        return self._sample(self.pipe.scheduler, noise, *on_device, step_by_step=True)
+
+    def _sample_in_one_graph(self, graphs: GraphCache, *inputs: Tensor) -> Tensor:
+        scheduler = self.pipe.scheduler
+        steps = len(scheduler.timesteps)
+        if steps > self.max_loop_steps:
+            raise NotCapturable(f"it has more than max_loop_steps ({self.max_loop_steps}) steps")
+        latents = graphs.run(
+            key=(self, type(scheduler), fingerprint(vars(scheduler))),
+            watch=self.watch,
+            # The scheduler's own code is recorded, on a copy because stepping changes it.
+            function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),
+            inputs=inputs,
+            hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
+        )
+        graphs.report("whole loop")
+        with self.pipe.progress_bar(total=steps) as progress:
+            progress.update(steps)
+        return latents
+
+    def _sample(
+        self,
+        scheduler: Any,
+        noise: Tensor,
+        labels: Tensor,
+        timesteps: Tensor,
+        guidance: Tensor,
+        step_by_step: bool = False,
+    ) -> Tensor:
+        batch, channels = noise.shape[:2]
+        guided = len(labels) > batch
+        learned_sigma = self.transformer.out_channels // 2 == channels
+        predictors = self._predictors(timesteps, labels, noise.dtype, step_by_step)
+        progress = self.pipe.progress_bar if step_by_step else iter
+        latents = noise
+        for timestep, predict in zip(progress(scheduler.timesteps), predictors, strict=True):
+            if guided:
+                latents = torch.cat([latents[:batch]] * 2)
+            latents = scheduler.scale_model_input(latents, timestep)
+            output = predict(latents)
+            if learned_sigma:
+                output = output[:, :channels]
+            if guided:
+                conditional, null = output.chunk(2)
+                output = torch.cat([null + (guidance * (conditional - null)).to(null.dtype)] * 2)
+            latents = scheduler.step(output, timestep, latents).prev_sample
+        return latents[:batch]
+
+    def _predictors(
+        self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype, step_by_step: bool
+    ) -> Iterator[Predictor]:
+        """For each step, the function from its latents to the model's output."""
+        lean = self.lean
+        if lean is None or not lean.hoisted:
+            for timestep in timesteps:
+                yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
+            return
+        denoise = partial(self._denoise_in_a_graph, lean) if step_by_step else lean.denoise
+        for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
+            for row in lean.modulation_table(chunk, labels, dtype):
+                yield partial(denoise, table_row=row)
+
+    def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:
+        return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
+
+    def _denoise_in_a_graph(self, lean: LeanDiT, latents: Tensor, table_row: Tensor) -> Tensor:
+        graphs, inputs = self.target.graphs, (latents, table_row)
+        if graphs is None:
+            return lean.denoise(*inputs)
+        return graphs.step(
+            replay=lambda: graphs.run(lean, self.watch.refresh(), lean.denoise, inputs),
+            eager=lambda: lean.denoise(*inputs),
+        )
+
+
+def _convert(images: Tensor, output_type: str | None) -> Any:
+    if output_type == "pt":
+        return images
+    pixels = images.permute(0, 2, 3, 1).float()
+    if output_type != "pil":
+        return pixels.cpu().numpy()
+    # Stock's rounding, done before the copy so that a quarter of the bytes cross.
+    as_bytes = (pixels * 255).round().to(torch.uint8).contiguous().squeeze(-1)
+    return [Image.fromarray(image) for image in as_bytes.cpu().numpy()]

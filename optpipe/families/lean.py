@@ -1,0 +1,66 @@
+"""The base of a family's forward pass: it runs only while the model is as the family expects."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from optpipe import kernels
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import Override
+from optpipe.runtime.watch import Watch, ambient_obstacle
+
+
+class LeanForward(Override):
+    hoisted = False
+    """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
+
+    def __init__(self, module: nn.Module, watch: Watch, monitor: Monitor) -> None:
+        super().__init__(module)
+        self.watch = watch
+        self.monitor = monitor
+        self.ops = kernels.PLAIN
+        self._checked_version = 0
+        self._model_obstacle = self._inspect()
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        """The ways in which `model` computes something other than `compute` does."""
+        raise NotImplementedError
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock forward pass's signature and result."""
+        raise NotImplementedError
+
+    def obstacle(self) -> str | None:
+        """Why this call needs the stock forward pass, if it does."""
+        self.watch.refresh()
+        if self._checked_version != self.watch.version:
+            self._model_obstacle = self._inspect()
+        return self._model_obstacle or ambient_obstacle()
+
+    def _inspect(self) -> str | None:
+        self._checked_version = self.watch.refresh().version
+        return self.watch.obstacle or next(self.departures(self.module), None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # The compiler's own guards watch the model.
+            blocked = self._model_obstacle or torch.is_grad_enabled()
+            return (self.inner if blocked else self.compute)(*args, **kwargs)
+        with self.monitor.turn():
+            if obstacle := self.obstacle():
+                self.monitor.fall_back(obstacle)
+                return self.inner(*args, **kwargs)
+            return self.compute(*args, **kwargs)
+
+
+def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:
+    """Departures among the modules that a lean pass computes itself rather than calls."""
+    for found, expected in pairs:
+        if type(found) is not expected:
+            yield f"found {type(found).__name__} in place of {expected.__name__}"

@@ -1,0 +1,107 @@
+"""The decoder of `AutoencoderKL`, channels-last, with each bias folded into the next kernel."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.vae import Decoder
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock2D
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+from optpipe.families.lean import LeanForward, unexpected_types
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.watch import is_offloaded
+from optpipe.runtime.weights import store_channels_last
+
+
+class LeanDecoder(LeanForward):
+    module: Any
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module) is Decoder
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+        if not is_offloaded(self.watch.model):  # The hook owns the weights' storage.
+            store_channels_last(self.module, journal)
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        yield from unexpected_types(
+            (model.mid_block, UNetMidBlock2D),
+            (model.conv_norm_out, nn.GroupNorm),
+            (model.conv_act, nn.SiLU),
+            *((block, UpDecoderBlock2D) for block in model.up_blocks),
+        )
+        for block in (model.mid_block, *model.up_blocks):
+            for resnet in block.resnets:
+                yield from unexpected_types((resnet, ResnetBlock2D))
+                yield from unexpected_types(
+                    (resnet.norm1, nn.GroupNorm),
+                    (resnet.norm2, nn.GroupNorm),
+                    (resnet.nonlinearity, nn.SiLU),
+                    (resnet.conv1, nn.Conv2d),
+                    (resnet.conv2, nn.Conv2d),
+                    (resnet.time_emb_proj, type(None)),
+                )
+                if resnet.up or resnet.down or resnet.output_scale_factor != 1:
+                    yield "a residual block resamples or rescales"
+            for upsampler in getattr(block, "upsamplers", None) or ():
+                yield from unexpected_types((upsampler, Upsample2D))
+                yield from unexpected_types((upsampler.conv, nn.Conv2d))
+
+    def compute(self, sample: Tensor, latent_embeds: Tensor | None = None) -> Tensor:
+        decoder = self.module
+        if latent_embeds is not None:
+            self.monitor.fall_back("the decoder was given latent_embeds")
+            return self.inner(sample, latent_embeds)
+        x = decoder.conv_in(_channels_last(sample))
+        x = self._residual_block(decoder.mid_block.resnets[0], _channels_last(x))
+        later_resnets = decoder.mid_block.resnets[1:]
+        for attention, resnet in zip(decoder.mid_block.attentions, later_resnets, strict=True):
+            if attention is not None:
+                x = _channels_last(attention(x))
+            x = self._residual_block(resnet, x)
+        for block in decoder.up_blocks:
+            for resnet in block.resnets:
+                x = self._residual_block(resnet, x)
+            for upsampler in block.upsamplers or ():
+                x = _convolve(upsampler.conv, _double_size(x))
+                x = self.ops.bias_residual(x, upsampler.conv.bias, None)
+        return decoder.conv_out(self._norm_silu(decoder.conv_norm_out, x)).contiguous()
+
+    def _residual_block(self, block: ResnetBlock2D, x: Tensor) -> Tensor:
+        h = _convolve(block.conv1, self._norm_silu(block.norm1, x))
+        h = self._norm_silu(block.norm2, h, offset=block.conv1.bias)
+        h = _convolve(block.conv2, h)
+        bias, shortcut = block.conv2.bias, block.conv_shortcut
+        if type(shortcut) is nn.Conv2d and shortcut.bias is not None:
+            x, bias = _convolve(shortcut, x), bias + shortcut.bias
+        elif shortcut is not None:
+            x = shortcut(x)
+        return self.ops.bias_residual(h, bias, x)
+
+    def _norm_silu(self, norm: nn.GroupNorm, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        return self.ops.group_norm_silu(
+            x, offset, norm.weight, norm.bias, norm.num_groups, norm.eps
+        )
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _convolve(convolution: nn.Conv2d, x: Tensor) -> Tensor:
+    """The convolution without its bias, in its own padding mode."""
+    return convolution._conv_forward(x, convolution.weight, None)
+
+
+def _double_size(x: Tensor) -> Tensor:
+    """Nearest-neighbour upsampling, as one copy of whole pixels."""
+    batch, channels, height, width = x.shape
+    pixels = x.permute(0, 2, 3, 1)[:, :, None, :, None]
+    doubled = pixels.expand(batch, height, 2, width, 2, channels).contiguous()
+    return doubled.view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)

@@ -1,0 +1,55 @@
+"""The few calls that touch CUDA's graph API."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+capture_lock = threading.RLock()
+"""PyTorch allows one capture at a time in a process, and no default-generator draws during it."""
+
+
+def why_no_graphs(device: torch.device) -> str | None:
+    return None if device.type == "cuda" else f"needs a CUDA device, and the model is on {device}"
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def record(
+    function: Callable[[], Any], device: torch.device, pool: Any
+) -> tuple[Callable[[], None], Any]:
+    """Capture `function`. Returns the way to replay it, and the outputs that replays fill."""
+    graph = torch.cuda.CUDAGraph()
+    with capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        # cuBLAS's workspace must come from this graph's pool: torch.compile frees the shared one.
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            with torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"):
+                outputs = function()
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+    return graph.replay, outputs
+
+
+class StreamOrder:
+    """Orders uses of shared buffers on the GPU when callers' threads have their own streams."""
+
+    def __init__(self) -> None:
+        self._latest: dict[torch.device, torch.cuda.Stream] = {}
+
+    def wait_for_earlier_use(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            return
+        stream = torch.cuda.current_stream(device)
+        if (earlier := self._latest.get(device, stream)) != stream:
+            stream.wait_stream(earlier)
+        self._latest[device] = stream

@@ -1,0 +1,240 @@
+"""A bounded cache of CUDA graphs, and a `forward` that goes through it."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from optpipe import settings
+from optpipe.errors import OptpipeError, first_line
+from optpipe.runtime import cuda
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import Override
+from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
+from optpipe.runtime.weights import ordinary_tensors
+
+_MAX_REFUSALS = 256
+
+
+class NotCapturable(Exception):
+    """The work must run some other way. The message says why."""
+
+
+class _ThreadState(threading.local):
+    capturing = False
+
+
+_this_thread = _ThreadState()
+
+
+@dataclass
+class _Graph:
+    watch: Watch
+    version: int
+    inputs: list[Tensor]
+    outputs: Any
+    replay: Callable[[], None]
+    pool: Any
+
+
+class GraphCache:
+    """Keeps the most recently used graphs. They share memory, so replays take turns."""
+
+    def __init__(self, monitor: Monitor, max_graphs: int) -> None:
+        self.monitor = monitor
+        self.max_graphs = max_graphs
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._refusals: dict[Hashable, str] = {}
+        self._order = cuda.StreamOrder()
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._refusals.clear()
+
+    def run(
+        self,
+        key: Hashable,
+        watch: Watch,
+        function: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        hazard: Callable[[], str | None] = lambda: None,
+    ) -> Any:
+        """`function(*inputs)` through a graph, with outputs that the caller owns.
+
+        `key` must cover every Python value that `function` reads, apart from the model's, which
+        the freshly refreshed `watch` covers. `hazard` may veto a capture, and is asked only once.
+        """
+        with self.monitor.turn():
+            device = self._device_for(watch)
+            shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+            key = (key, watch, shapes, _numeric_settings())
+            self._order.wait_for_earlier_use(device)
+            graph = self._graphs.get(key)
+            if graph is None or graph.version != watch.version:
+                self._drop_stale(watch)
+                graph = self._graphs[key] = self._capture(key, watch, function, inputs, hazard)
+            self._graphs.move_to_end(key)
+            for buffer, tensor in zip(graph.inputs, inputs, strict=True):
+                buffer.copy_(tensor)
+            graph.replay()
+            return pytree.tree_map_only(Tensor, Tensor.clone, graph.outputs)
+
+    def step(
+        self, replay: Callable[[], Any], eager: Callable[[], Any], reported: bool = True
+    ) -> Any:
+        """One forward pass: by `replay` if a graph can be had, and otherwise by `eager`."""
+        with self.monitor.turn():
+            try:
+                result, capture = replay(), "step by step"
+            except NotCapturable as error:
+                self.monitor.fall_back(str(error))
+                result, capture = eager(), "eager"
+            if reported:
+                self.report(capture)
+            return result
+
+    def report(self, capture: str) -> None:
+        self.monitor.notes["cuda_graph"] = f"latest call: {capture}"
+
+    def _device_for(self, watch: Watch) -> torch.device:
+        device = next(iter(watch.devices))
+        if is_offloaded(watch.model):
+            problem = f"{watch.name} is offloaded"
+        elif len(watch.devices) > 1:
+            problem = f"{watch.name} is spread over several devices"
+        elif cuda.why_no_graphs(device):
+            problem = f"{watch.name} has moved to {device}"
+        else:
+            problem = watch.obstacle or ambient_obstacle() or ""
+        if problem:
+            self._drop_stale(watch)
+            raise NotCapturable(problem)
+        return device
+
+    def _drop_stale(self, watch: Watch) -> None:
+        for key, graph in list(self._graphs.items()):
+            if graph.watch is watch and graph.version != watch.version:
+                del self._graphs[key]
+
+    def _capture(
+        self,
+        key: Hashable,
+        watch: Watch,
+        function: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        hazard: Callable[[], str | None],
+    ) -> _Graph:
+        if refusal := self._refusals.get((key, watch.version)):
+            raise NotCapturable(refusal)
+        device = next(iter(watch.devices))
+        _this_thread.capturing = True
+        try:
+            with ordinary_tensors():
+                if refusal := hazard():
+                    raise NotCapturable(refusal)
+                self.monitor.before_capture()
+                buffers = [tensor.to(device, copy=True) for tensor in inputs]
+                function(*buffers)  # Compiles kernels and lets libraries set themselves up.
+                pool = self._make_room()
+                replay, outputs = _record(lambda: function(*buffers), device, pool)
+        except NotCapturable as error:
+            if len(self._refusals) >= _MAX_REFUSALS:
+                self._refusals.clear()
+            self._refusals[key, watch.refresh().version] = str(error)
+            raise
+        finally:
+            _this_thread.capturing = False
+        self.monitor.stats.captures += 1
+        # The first run may have joined weights that a cast had detached.
+        return _Graph(watch, watch.refresh().version, buffers, outputs, replay, pool)
+
+    def _make_room(self) -> Any:
+        """The memory pool for the next graph."""
+        if 0 < len(self._graphs) < self.max_graphs:
+            return next(reversed(self._graphs.values())).pool
+        if self._graphs:
+            self._graphs.popitem(last=False)
+        # A pool never shrinks while a graph uses it, so after an eviction a new one starts.
+        return cuda.new_pool()
+
+
+def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:
+    try:
+        return cuda.record(function, device, pool)
+    except OptpipeError:
+        raise
+    except RuntimeError as error:
+        raise NotCapturable(f"the capture failed ({first_line(error)})") from error
+
+
+def _numeric_settings() -> Hashable:
+    """Process-wide switches that decide which kernels run."""
+    backends = torch.backends
+    return (
+        settings.triton_enabled(),
+        backends.cuda.matmul.fp32_precision,
+        backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        backends.cudnn.enabled,
+        backends.cudnn.deterministic,
+        backends.cuda.cudnn_sdp_enabled(),
+        backends.cuda.flash_sdp_enabled(),
+        backends.cuda.mem_efficient_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+class GraphedForward(Override):
+    """Replays a module's forward pass, with one graph for each kind of call."""
+
+    def __init__(
+        self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
+    ) -> None:
+        super().__init__(module)
+        self.watch = watch
+        self.graphs = graphs
+        self.is_denoiser = is_denoiser
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _this_thread.capturing or _user_is_capturing():
+            return self.inner(*args, **kwargs)
+        return self.graphs.step(
+            replay=lambda: self._replay(args, kwargs),
+            eager=lambda: self.inner(*args, **kwargs),
+            reported=self.is_denoiser,
+        )
+
+    def _replay(self, args: Any, kwargs: Any) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        for constant in constants:
+            if constant is not Tensor and not isinstance(constant, int | float | str | None):
+                raise NotCapturable(f"{self.watch.name} was given a {type(constant).__name__}")
+
+        def call(*inputs: Tensor) -> Any:
+            remaining = iter(inputs)
+            filled = [next(remaining) if leaf is Tensor else leaf for leaf in constants]
+            call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
+            return self.inner(*call_args, **call_kwargs)
+
+        def hazard() -> str | None:
+            device = next(iter(self.watch.devices))
+            inputs = [tensor.to(device, copy=True) for tensor in tensors]
+            found = find_hazard(lambda: call(*inputs))
+            return found and f"{self.watch.name} {found}"
+
+        key = (self, structure, constants)
+        return self.graphs.run(key, self.watch.refresh(), call, tensors, hazard)
+
+
+def _user_is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

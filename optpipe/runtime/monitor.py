@@ -1,0 +1,82 @@
+"""Counts what an optimized pipeline does, reports fallbacks, and makes calls take turns."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from optpipe.errors import StrictError
+
+logger = logging.getLogger("optpipe")
+
+
+@dataclass
+class Stats:
+    captures: int = 0
+    """CUDA graphs recorded."""
+    compiles: int = 0
+    """Triton kernels built, or loaded from Triton's cache."""
+    fallbacks: int = 0
+    """Times that a call took a slower path than the profile asks for."""
+    reasons: dict[str, int] = field(default_factory=dict)
+    """The fallbacks, by cause."""
+
+
+class Monitor:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.stats = Stats()
+        self.lock = threading.RLock()
+        self.notes: dict[str, str] = {}
+        """By rule: how the latest call used it."""
+        self._warmed_up = False
+        self._depth = 0
+        self._reasons_this_turn: set[str] = set()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold the pipeline: its scheduler and its graphs' buffers serve one call at a time."""
+        from optpipe.kernels.dispatch import this_thread
+
+        with self.lock:
+            compiles_before = this_thread.compiles
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+                if self._depth == 0:
+                    self.stats.compiles += this_thread.compiles - compiles_before
+                    self._reasons_this_turn.clear()
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        with self.lock:
+            before, self._warmed_up = self._warmed_up, False
+            try:
+                yield
+                before = True
+            finally:
+                self._warmed_up = before
+
+    def before_capture(self) -> None:
+        if self.strict and self._warmed_up:
+            raise StrictError(
+                "This call needs a new CUDA graph, which strict=True forbids after warmup(). "
+                "Call warmup() with its batch size, step count and guidance (above 1 or not), "
+                "and again whenever weights move or the scheduler changes."
+            )
+
+    def fall_back(self, reason: str) -> None:
+        """Count a fallback once a call, and log it the first time."""
+        with self.turn():
+            if reason in self._reasons_this_turn:
+                return
+            self._reasons_this_turn.add(reason)
+            self.stats.fallbacks += 1
+            self.stats.reasons[reason] = self.stats.reasons.get(reason, 0) + 1
+            if self.strict:
+                raise StrictError(f"strict=True, and this call needs a slower path: {reason}.")
+            if self.stats.reasons[reason] == 1:
+                logger.warning("optpipe took a slower path: %s.", reason)

@@ -1,0 +1,63 @@
+"""Replacing the `forward` of one module instance."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from optpipe.runtime.journal import Journal
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Override:
+    """Stands in for a module's `forward`. `inner` is what it replaced, so overrides stack."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.inner = module.forward
+        self.active = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def install(self, journal: Journal) -> None:
+        journal.set(self.module, "forward", self)
+        # A hook added later may wrap this object and outlive the undo; it then passes through.
+        journal.set(self, "active", True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active:
+            return self.forward(*args, **kwargs)
+        return self.inner(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Pipelines choose which arguments to pass by inspecting `forward`."""
+        return inspect.signature(self.inner)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of an optimized module is stock."""
+        return copy.deepcopy(self.inner, memo)
+
+
+OverrideType = TypeVar("OverrideType", bound=Override)
+
+
+def find_override(module: nn.Module, kind: type[OverrideType]) -> OverrideType | None:
+    forward = vars(module).get("forward")
+    while isinstance(forward, Override):
+        if isinstance(forward, kind) and forward.active:
+            return forward
+        forward = forward.inner
+    return None
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something else, such as an offloading hook, has replaced `forward`."""
+    forward = module.forward
+    while isinstance(forward, Override):
+        forward = forward.inner
+    return getattr(forward, "__func__", None) is not type(module).forward

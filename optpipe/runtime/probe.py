@@ -1,0 +1,101 @@
+"""Finding out whether code can be recorded in a CUDA graph, by watching it run."""
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from optpipe.errors import first_line
+from optpipe.runtime.watch import is_from_known_package
+
+_READS_ON_HOST = frozenset(
+    {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select"}
+    | {"_linalg_check_errors", "linalg_solve", "linalg_inv", "quantile"}
+)
+
+
+class _Hazard(Exception):
+    pass
+
+
+class _Probe(TorchDispatchMode):
+    """Stops at the first operation that a graph could not replay, before it has any effect."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        on_device = any(not tensor.is_cpu for tensor in tensors)
+        # Attention is tagged as random for the sake of its dropout.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            raise _Hazard("draws random numbers")
+        if on_device and name in _READS_ON_HOST:
+            raise _Hazard("waits for values from the GPU")
+        sides = {tensor.is_cpu for tensor in tensors if tensor.ndim > 0 or name == "copy_"}
+        if name in ("_to_copy", "to"):
+            targets = [leaf for leaf in (*args, kwargs.get("device")) if type(leaf) is torch.device]
+            sides = {args[0].is_cpu, *(target.type == "cpu" for target in targets)}
+        if len(sides) > 1 or (on_device and name == "lift_fresh"):
+            raise _Hazard("copies values between the host and the GPU")
+        return func(*args, **kwargs)
+
+
+def find_hazard(function: Callable[[], object]) -> str | None:
+    """What `function` does that rules out capture, as a verb phrase; None if nothing."""
+    try:
+        with _Probe():
+            function()
+    except _Hazard as hazard:
+        return str(hazard)
+    return None
+
+
+class _HostTensorsProbe(torch.overrides.TorchFunctionMode):
+    """`torch.tensor(..., device="meta")` skips the copy that a real device needs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.tensor, torch.as_tensor) and not result.is_cpu:
+            raise _Hazard("copies values between the host and the GPU")
+        return result
+
+
+def scheduler_hazard(scheduler: Any, sample: Tensor) -> str | None:
+    """Rehearse a copy of the scheduler on meta tensors, which stand in for the GPU's."""
+    name = type(scheduler).__name__
+    if not is_from_known_package(scheduler) or any(map(callable, vars(scheduler).values())):
+        return f"{name} runs custom code"
+    rehearsal = copy.deepcopy(scheduler)
+
+    def step_through() -> None:
+        latents = torch.empty_like(sample, device="meta")
+        with _HostTensorsProbe():
+            for timestep in rehearsal.timesteps:
+                latents = rehearsal.scale_model_input(latents, timestep)
+                latents = rehearsal.step(latents, timestep, latents).prev_sample
+
+    try:
+        hazard = find_hazard(step_through)
+    except Exception as error:  # Meta tensors have no values, so code that needs one raises.
+        hazard = f"needs the values of its tensors ({first_line(error)})"
+    return hazard and f"{name} {hazard}"
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A key that differs whenever a scheduler's settings or tables do."""
+    if isinstance(value, Tensor):
+        if not value.is_cpu:
+            return (value.shape, value.data_ptr())
+        return (value.dtype, value.detach().double().numpy().tobytes())
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, dict):
+        return tuple((key, fingerprint(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(fingerprint, value))
+    return value if isinstance(value, Hashable) else id(value)

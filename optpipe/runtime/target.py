@@ -1,0 +1,81 @@
+"""The pipeline as rules see it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from optpipe.errors import InputError
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.monitor import Monitor
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from optpipe.runtime.graphs import GraphCache
+    from optpipe.runtime.watch import Watch
+
+DENOISER_NAMES = ("transformer", "unet")
+
+
+def models_in(pipeline: Any) -> dict[str, nn.Module]:
+    """The networks of a diffusers pipeline by name. A bare model is its own only one."""
+    from torch import nn
+
+    if isinstance(pipeline, nn.Module):
+        return {"model": pipeline}
+    components = getattr(pipeline, "components", None)
+    if not isinstance(components, dict):
+        raise InputError(
+            f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
+            "Load one with optpipe.load() or from_pretrained()."
+        )
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+class Target:
+    def __init__(self, pipeline: Any, models: dict[str, nn.Module], monitor: Monitor) -> None:
+        self.pipeline = pipeline
+        self.models = models
+        """The networks that rules may change, by their names in the pipeline."""
+        self.monitor = monitor
+        self.journal = Journal()
+        self.stock_class = type(pipeline)
+        self.sampler: Any = None
+        """Takes the place of the pipeline's own `__call__`, once a rule has set it."""
+        self.graphs: GraphCache | None = None
+        self._watches: dict[str, Watch] = {}
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Every module with its path, such as `vae.decoder.conv_in`."""
+        for name, model in self.models.items():
+            yield from model.named_modules(prefix=name)
+
+    def watch(self, path: str) -> Watch:
+        """The watch on the network that holds the module at `path`."""
+        from optpipe.runtime.watch import Watch
+
+        name = path.partition(".")[0]
+        if name not in self._watches:
+            self._watches[name] = Watch(self.models[name], name)
+        return self._watches[name]
+
+    def call_stock(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock_class.__call__(self.pipeline, *args, **kwargs)
+
+    def intercept_calls(self) -> None:
+        """Make calls of the pipeline take turns, and send them to `sampler` if there is one."""
+        stock = self.stock_class
+
+        @functools.wraps(stock.__call__)
+        def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if pipeline is not self.pipeline:  # A copy, or another pipeline built by this class.
+                return stock.__call__(pipeline, *args, **kwargs)
+            with self.monitor.turn():
+                return (self.sampler or self.call_stock)(*args, **kwargs)
+
+        # Python looks __call__ up on the class. The names must stay: save_pretrained writes them.
+        names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+        subclass = type(stock.__name__, (stock,), {"__call__": call, **names})
+        self.journal.set(self.pipeline, "__class__", subclass)

@@ -1,0 +1,68 @@
+"""Changing how weights are stored, without changing their values, names or identity."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.runtime.journal import Journal
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors that outlive a call must stay writable outside the caller's inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def join(parameters: Sequence[Tensor]) -> None:
+    """Make the parameters consecutive views of one tensor."""
+    with ordinary_tensors():
+        parts = torch.cat(list(parameters)).split([len(parameter) for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.data = part
+
+
+def joined_view(parameters: Sequence[Tensor]) -> Tensor | None:
+    """The tensor that `join` made, or None once a cast or a move has detached its views.
+
+    It is found anew each time: a kept reference would pin the memory of a model that has moved.
+    """
+    first = parameters[0]
+    end = first.data_ptr()
+    for parameter in parameters:
+        alike = parameter.dtype == first.dtype and parameter.shape[1:] == first.shape[1:]
+        if parameter.data_ptr() != end or not alike or not parameter.is_contiguous():
+            return None
+        end += parameter.nbytes
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():
+        return None
+    rows = sum(parameter.shape[0] for parameter in parameters)
+    return first.detach().as_strided((rows, *first.shape[1:]), first.stride())
+
+
+def separate(parameters: Sequence[Tensor]) -> None:
+    """Give each parameter storage of its own again, with its current values."""
+    with ordinary_tensors():
+        for parameter in parameters:
+            if parameter.untyped_storage().nbytes() > parameter.nbytes:
+                parameter.data = parameter.data.clone()
+
+
+def store_channels_last(model: nn.Module, journal: Journal) -> None:
+    """Without this, cuDNN transposes each filter on every channels-last call."""
+    filters = [
+        module.weight
+        for module in model.modules()
+        if isinstance(module, nn.Conv2d) and module.weight.is_contiguous()
+    ]
+
+    def store(memory_format: torch.memory_format) -> None:
+        with ordinary_tensors():
+            for weight in filters:
+                weight.data = weight.data.contiguous(memory_format=memory_format)
+
+    journal.on_undo(lambda: store(torch.contiguous_format))
+    store(torch.channels_last)
