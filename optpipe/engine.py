@@ -1,0 +1,214 @@
+"""Applying a profile's rules to a pipeline, and taking them back."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from optpipe import settings
+from optpipe.errors import InputError, OptpipeError, ProfileError, RewriteError, abridge, first_line
+from optpipe.profile import Profile, ProfileSource, load_profile
+from optpipe.rules import Site, Skip
+from optpipe.rules.registry import PlannedRule, plan
+from optpipe.runtime.monitor import Monitor, Stats
+from optpipe.runtime.target import Target, models_in
+
+_CLAIM = "_optpipe_claim"
+_engine_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class RuleReport:
+    rule: str
+    status: Literal["applied", "skipped"]
+    fidelity: str
+    sites: tuple[str, ...] = ()
+    """The paths of what was rewritten."""
+    note: str = ""
+    """How the rule was used, and why it passed over anything."""
+
+    def __str__(self) -> str:
+        count = f"{len(self.sites)} site{'' if len(self.sites) == 1 else 's'}"
+        outcome = count if self.status == "applied" else self.status
+        return f"{self.rule}: {outcome}" + (f" ({self.note})" if self.note else "")
+
+
+class Report(tuple[RuleReport, ...]):
+    """One entry for each rule, in the order applied. It can be indexed by a rule's name too."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return {entry.rule: entry for entry in self}[key]
+        return super().__getitem__(key)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))
+
+
+class _Claim:
+    """Marks an object as optimized. A copy of the object is stock, so it carries no claim."""
+
+    def __init__(self, applied: Applied) -> None:
+        self.applied = applied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _owner(instance: object) -> Applied | None:
+    claim = vars(instance).get(_CLAIM)
+    # A shallow copy of a pipeline shares its attributes, but is not what was claimed.
+    return claim.applied if claim and claim.applied._holds(instance) else None
+
+
+class Applied:
+    """The result of `optimize`. As a context manager, it undoes itself on exit."""
+
+    def __init__(self, pipeline: Any, profile: Profile, strict: bool) -> None:
+        self._pipeline = pipeline
+        self._profile = profile
+        self._monitor = Monitor(strict)
+        self._target: Target | None = None
+        self._entries: list[RuleReport] = []
+
+    @property
+    def report(self) -> Report:
+        """For each rule, the sites that it rewrote, or why it was skipped."""
+        notes = self._monitor.notes
+        return Report(
+            replace(entry, note=_join([entry.note, notes.get(entry.rule, "")]))
+            for entry in self._entries
+        )
+
+    @property
+    def stats(self) -> Stats:
+        """The captures, compiles and fallbacks so far, as a snapshot."""
+        return copy.deepcopy(self._monitor.stats)
+
+    def warmup(self, *args: Any, **call_args: Any) -> None:
+        """Make one call and discard it, so that live calls like it compile and capture nothing."""
+        import torch
+
+        devices = {p.device for m in models_in(self._pipeline).values() for p in m.parameters()}
+        gpus = [device for device in devices if device.type == "cuda"]
+        with self._monitor.warming_up(), torch.no_grad(), torch.random.fork_rng(gpus):
+            self._pipeline(*args, **call_args)
+
+    def undo(self) -> None:
+        """Make the pipeline stock again, keeping any weights loaded since. Repeats do nothing."""
+        with _engine_lock, self._monitor.lock:
+            if self._target is not None:
+                self._target.journal.undo()
+                self._target = None
+
+    def __enter__(self) -> Applied:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def _holds(self, instance: object) -> bool:
+        held = (self._pipeline, *self._target.models.values()) if self._target else ()
+        return any(instance is candidate for candidate in held)
+
+    def _is_current(self, profile: Profile, strict: bool) -> bool:
+        """Whether optimizing again would only repeat this."""
+        return (
+            (self._profile.rules, self._monitor.strict) == (profile.rules, strict)
+            and all(entry.status == "applied" for entry in self._entries)
+            and all(map(self._holds, models_in(self._pipeline).values()))
+        )
+
+    def _skip_everything(self, reason: str) -> None:
+        self._entries = [
+            RuleReport(entry.rule.name, "skipped", entry.rule.fidelity.value, note=reason)
+            for entry in plan(self._profile.rules)
+        ]
+
+    def _apply(self) -> None:
+        everything = models_in(self._pipeline)
+        models = {name: model for name, model in everything.items() if not _owner(model)}
+        shared = [
+            Skip(f"{name} is already optimized through another pipeline")
+            for name in everything
+            if name not in models
+        ]
+        target = self._target = Target(self._pipeline, models, self._monitor)
+        try:
+            steps = plan(self._profile.rules)
+            self._entries = [_apply_rule(step, target, shared) for step in steps]
+            if self._pipeline not in everything.values():
+                target.intercept_calls()
+            for instance in dict.fromkeys((self._pipeline, *models.values())):
+                target.journal.set(instance, _CLAIM, _Claim(self))
+        except BaseException:
+            self.undo()
+            raise
+
+
+def _join(notes: list[str]) -> str:
+    return "; ".join(dict.fromkeys(note for note in notes if note))
+
+
+def _apply_rule(step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
+    rule, place = step.rule, "while matching"
+    try:
+        matches = [*rule.match(target), *shared]
+        sites = [match for match in matches if isinstance(match, Site)]
+        for site in sites:
+            place = f"at {site.path}"
+            rule.rewrite(site, target)
+    except OptpipeError:
+        raise
+    except Exception as error:
+        raise RewriteError(
+            f"{rule.name} failed {place}: {first_line(error)}. Every change was rolled back. "
+            "Remove the rule from the profile to go on without it."
+        ) from error
+
+    if not matches and not rule.optional:
+        classes = abridge(type(model).__name__ for model in target.models.values())
+        raise ProfileError(
+            f"{rule.name} found no site in this model ({classes}). Remove the rule, "
+            f"or write `- {rule.name}: {{optional: true}}`."
+        )
+    notes = [f"added for {step.needed_by}"] if step.needed_by else []
+    notes += [site.note for site in sites]
+    notes += [match.reason for match in matches if isinstance(match, Skip)]
+    notes += [] if matches else ["no site in this model"]
+    paths = tuple(site.path for site in sites)
+    status: Any = "applied" if sites else "skipped"
+    return RuleReport(rule.name, status, rule.fidelity.value, paths, _join(notes))
+
+
+def optimize(pipe: Any, profile: ProfileSource | None = None, *, strict: bool = False) -> Applied:
+    """Apply a profile to a loaded pipeline or model, in place.
+
+    `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or dit_fast.
+    It replaces any profile applied before. The device and dtype stay as they are. With `strict`,
+    a call raises rather than take a slower path, or capture a graph after `warmup`.
+    """
+    settings.check_switches()
+    resolved = load_profile(profile)
+    models_in(pipe)  # Refuses anything that is not a pipeline or a model.
+    applied = Applied(pipe, resolved, strict)
+    with _engine_lock:
+        previous = _owner(pipe)
+        if previous and previous._pipeline is not pipe:
+            raise InputError("This model is optimized as part of a pipeline. Undo that first.")
+        if previous and settings.optimization_enabled() and previous._is_current(resolved, strict):
+            return previous
+        if previous:
+            previous.undo()
+        if not settings.optimization_enabled():
+            applied._skip_everything("INFERENCE_OPTIMIZE is off")
+            return applied
+        try:
+            applied._apply()
+        except OptpipeError:
+            if previous:
+                previous._apply()
+            raise
+    return applied

@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
+from optpipe.runtime.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConcatQkv(Rule):
+    """Compute attention's q, k and v in one matrix product.
+
+    In cross-attention it joins k and v. It works in any diffusers attention whose projections
+    are plain linear layers, under any processor, and under LoRA. The weights become views of one
+    matrix, so nothing is stored twice, `state_dict` keeps its keys, and in-place updates are seen.
+    """
+
+    name = "concat_qkv"
+    phase = Phase.STRUCTURE
+    fidelity = Fidelity.ROUNDING
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.attention import is_attention, joinable_layers
+        from optpipe.runtime.override import has_foreign_forward
+        from optpipe.runtime.watch import is_offloaded
+
+        for path, module in target.modules():
+            if not is_attention(module):
+                continue
+            model = path.partition(".")[0]
+            layers = [layer for group in joinable_layers(module) for layer in group]
+            if is_offloaded(target.models[model]):
+                yield Skip(f"{model} is offloaded")
+            elif not layers:
+                yield Skip(f"{model} has projections that are fused already, or not plain layers")
+            elif any(map(has_foreign_forward, layers)):
+                yield Skip(f"{model} has projections wrapped by a hook")
+            else:
+                yield Site(path, module)
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.families.attention import JoinedAttention
+
+        model = target.models[site.path.partition(".")[0]]
+        JoinedAttention(site.subject, model).install(target.journal)

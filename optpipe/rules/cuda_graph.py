@@ -1,0 +1,64 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.target import DENOISER_NAMES, Target
+
+_GRAPHED_PATHS = (*DENOISER_NAMES, "model", "vae.decoder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaGraph(Rule):
+    """Record the GPU's work once and replay it, so that Python launches nothing.
+
+    The whole sampling loop becomes one graph where the scheduler allows; a scheduler that draws
+    noise or waits for the GPU gets one graph of the denoiser, replayed at each step. The VAE's
+    decoder has a graph of its own. Labels, seeds and guidance scales are inputs; a new batch size,
+    step count or scheduler, or moved weights, mean a new capture. It needs a CUDA device.
+    """
+
+    name = "cuda_graph"
+    phase = Phase.CAPTURE
+    fidelity = Fidelity.EXACT
+
+    max_graphs: int = option(16, "Graphs kept; the least recently used goes first.")
+    max_loop_steps: int = option(100, "Longer loops are captured step by step; 0 means all.")
+
+    def __post_init__(self) -> None:
+        if self.max_graphs < 2:
+            raise ValueError("max_graphs must be at least 2: a denoiser and a decoder need one each")
+        if self.max_loop_steps < 0:
+            raise ValueError("max_loop_steps must not be negative")
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.runtime import cuda
+        from optpipe.runtime.override import has_foreign_forward
+        from optpipe.runtime.watch import is_offloaded
+
+        for path, module in target.modules():
+            if path not in _GRAPHED_PATHS or (weight := next(module.parameters(), None)) is None:
+                continue
+            model = path.partition(".")[0]
+            if is_offloaded(target.models[model]):
+                yield Skip(f"{model} is offloaded")
+            elif reason := cuda.why_no_graphs(weight.device):
+                yield Skip(reason)
+            elif has_foreign_forward(module):
+                yield Skip(f"{path} is wrapped by a hook")
+            else:
+                yield Site(path, module)
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.families import install_sampler
+        from optpipe.runtime.graphs import GraphCache, GraphedForward
+
+        if target.graphs is None:
+            target.journal.set(target, "graphs", GraphCache(target.monitor, self.max_graphs))
+        assert target.graphs is not None
+        target.journal.on_undo(target.graphs.clear)
+        is_denoiser = site.path != "vae.decoder"
+        GraphedForward(site.subject, target.watch(site.path), target.graphs, is_denoiser).install(
+            target.journal
+        )
+        if is_denoiser and (sampler := install_sampler(target)):
+            target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)

@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class FuseKernels(Rule):
+    """Run the denoiser and the VAE's decoder on fused kernels.
+
+    The denoiser gets Triton kernels for adaptive layer norm, for gated residual + adaptive layer
+    norm and for attention on short sequences, and GELU inside its matrix product. The decoder runs
+    channels-last, with Triton kernels for group norm + SiLU and for bias + residual. Where Triton
+    cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference stands in.
+    """
+
+    name = "fuse_kernels"
+    phase = Phase.STRUCTURE
+    fidelity = Fidelity.ROUNDING
+    needs = ("simplify_blocks",)
+
+    vae: bool = option(True, "Rewrite the VAE's decoder too.")
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families import DECODERS, DENOISERS, find_sites
+        from optpipe.kernels.dispatch import why_no_triton
+
+        families = DENOISERS + DECODERS if self.vae else DENOISERS
+        for path, module, family, obstacle in find_sites(target, families):
+            reason = why_no_triton(next(module.parameters()).device)
+            note = f"PyTorch references: {reason}" if reason else "Triton kernels"
+            yield Skip(obstacle) if obstacle else Site(path, (module, family), note)
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe import kernels
+        from optpipe.runtime.override import find_override
+
+        module, family = site.subject
+        lean = find_override(module, family)
+        if lean is None:
+            lean = family(module, target.watch(site.path), target.monitor)
+            lean.install(target.journal)
+        target.journal.set(lean, "ops", kernels.FUSED)

@@ -1,0 +1,34 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
+from optpipe.runtime.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoistConditioning(Rule):
+    """Move work that does not depend on the latents out of the block loop and the step loop.
+
+    The timestep and label embeddings and every block's shifts, scales and gates are computed for
+    many steps at once, so their weights, a third of DiT's, are read once instead of at each step.
+    Nothing is kept between calls. A pipeline subclass with its own `__call__` keeps its step loop.
+    """
+
+    name = "hoist_conditioning"
+    phase = Phase.STRUCTURE
+    fidelity = Fidelity.ROUNDING
+    needs = ("simplify_blocks",)
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families import DENOISERS, find_sites, sampler_class
+
+        loops = "block and step loops" if sampler_class(target) else "block loop only"
+        for path, module, family, obstacle in find_sites(target, DENOISERS):
+            yield Skip(obstacle) if obstacle else Site(path, (module, family), loops)
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.families import install_sampler
+        from optpipe.runtime.override import find_override
+
+        target.journal.set(find_override(*site.subject), "hoisted", True)
+        install_sampler(target)

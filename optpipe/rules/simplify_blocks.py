@@ -1,0 +1,30 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
+from optpipe.runtime.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimplifyBlocks(Rule):
+    """Replace the denoiser's general-purpose blocks with one lean forward pass.
+
+    It drops the branches, casts, copies and module calls that this model does not need, and reads
+    the same weights in place. Each block keeps its own embedder, so fine-tunes stay right. A call
+    that finds hooks, a custom attention processor, gradients or autocast runs the stock pass and
+    counts a fallback. It applies to DiT.
+    """
+
+    name = "simplify_blocks"
+    phase = Phase.STRUCTURE
+    fidelity = Fidelity.ROUNDING
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families import DENOISERS, find_sites
+
+        for path, module, family, obstacle in find_sites(target, DENOISERS):
+            yield Skip(obstacle) if obstacle else Site(path, (module, family))
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        module, family = site.subject
+        family(module, target.watch(site.path), target.monitor).install(target.journal)
