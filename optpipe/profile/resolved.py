@@ -1,0 +1,70 @@
+"""A profile once it is read, checked and merged with those that it extends."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from optpipe.errors import InputError, suggest
+from optpipe.rules.base import Rule
+
+FORMAT_VERSION = 1
+
+# The least PSNR in decibels, and the largest relative error, that rounding alone explains.
+_ROUNDING = {"float32": (60.0, 0.001), "float16": (35.0, 0.03), "bfloat16": (25.0, 0.15)}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far outputs may be from the baseline's, on the worst row."""
+
+    min_psnr: float | None = None
+    max_relative_error: float | None = None
+    max_kl: float | None = None
+    min_top1: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in asdict(self).items():
+            if limit is not None and limit < 0:
+                raise ValueError(f"{name} must not be negative")
+        if self.min_top1 is not None and self.min_top1 > 1:
+            raise ValueError("min_top1 is a fraction, from 0 to 1")
+
+    def for_dtype(self, dtype_name: str) -> Tolerance:
+        """This tolerance, with the dtype's defaults for the image limits that it leaves out."""
+        if dtype_name not in _ROUNDING:
+            raise InputError(f"There is no dtype {dtype_name!r}. {suggest(dtype_name, _ROUNDING)}")
+        psnr, error = _ROUNDING[dtype_name]
+        stated_error = self.max_relative_error
+        return replace(
+            self,
+            min_psnr=psnr if self.min_psnr is None else self.min_psnr,
+            max_relative_error=error if stated_error is None else stated_error,
+        )
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    description: str = ""
+    model: str | None = None
+    dtype: str = "auto"
+    rules: tuple[Rule, ...] = ()
+    """The enabled rules, as listed. The engine orders them and adds prerequisites."""
+    tolerance: Tolerance = Tolerance()
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON-safe data, with every option spelt out, that `load_profile` accepts back."""
+        data = {
+            "version": FORMAT_VERSION,
+            "description": self.description,
+            "model": self.model,
+            "dtype": self.dtype,
+            "rules": [
+                {rule.name: {f.name: getattr(rule, f.name) for f in fields(rule) if f.init}}
+                for rule in self.rules
+            ],
+            "tolerance": {k: v for k, v in asdict(self.tolerance).items() if v is not None},
+        }
+        return json.loads(json.dumps(data))  # A deep copy, in which tuples are lists.
