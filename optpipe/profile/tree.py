@@ -20,6 +20,8 @@ MAX_SIZE = 256 * 1024
 """Bytes in a file, and characters once its aliases are expanded."""
 MAX_DEPTH = 16
 
+# Text copied from a web page has no-break spaces, which YAML would make part of a key.
+_LAYOUT_SPACES = re.compile(r"(?:^|(?<=[-:,]))[ \xa0]+", re.MULTILINE)
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("", "~", "null")),
     **dict.fromkeys(("true", "yes", "on"), True),
@@ -27,6 +29,7 @@ _WORDS: dict[str, bool | None] = {
 }
 _SYNTAX_ADVICE = {
     "'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the Markdown fence.",
     "escape": "Put patterns and Windows paths in single quotes.",
     "mapping values": "Check the indentation, and put text that holds ': ' in quotes. "
     "A rule with options needs a colon after its name.",
@@ -160,7 +163,8 @@ def read_file(path: Path) -> Value:
             raise key.error("Profiles take no YAML merge keys. Use `extends`.")
         return Entry(key_node.value, key.place, read(value_node, depth))
 
-    return read(_compose(_read_text(path), path), 0)
+    text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), _read_text(path))
+    return read(_compose(text, path), 0)
 
 
 def _unquoted_scalar(text: str) -> bool | int | float | str | None:
@@ -218,6 +222,8 @@ def _compose(text: str, path: Path) -> yaml.Node:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, path) from None
+    except ProfileError:
+        raise
     except (ValueError, OverflowError):  # PyYAML passes any \U escape to chr().
         raise error_at(str(path), f"An escape is invalid. {_SYNTAX_ADVICE['escape']}") from None
     if root is None:
