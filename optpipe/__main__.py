@@ -1,0 +1,3 @@
+from optpipe.cli import main
+
+main()

@@ -1,0 +1,169 @@
+"""The commands and their flags. Each imports what it needs, so that --help is instant."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import optpipe
+from optpipe import settings
+from optpipe.cli import listings, terminal
+from optpipe.cli.guard import guarded
+from optpipe.profile import load_profile
+from optpipe.runs.request import Request
+
+app = typer.Typer(
+    help="Rewrite a pipeline for speed from a YAML profile, and check that its outputs agree.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _group(title: str) -> Any:
+    def flag(metavar: str, description: str) -> Any:
+        return Option(metavar=metavar, help=description, rich_help_panel=title)
+
+    return flag
+
+
+_model, _input, _timing = _group("Model"), _group("Inputs"), _group("Benchmark")
+JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        terminal.say(f"optpipe {optpipe.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    profile: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or dit_fast."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        _model("SOURCE", "A hub id, a folder, a checkpoint file, demo or random:NAME."),
+    ] = None,
+    heads: Annotated[int | None, _model("N", "Attention heads, for a bare checkpoint.")] = None,
+    vae: Annotated[str | None, _model("SOURCE", "The VAE's folder or hub id.")] = None,
+    dtype: Annotated[str | None, _model("NAME", "auto, float32, float16 or bfloat16.")] = None,
+    device: Annotated[str | None, _model("NAME", "auto, cpu, cuda or cuda:N.")] = None,
+    steps: Annotated[int, _input("N", "Denoising steps.")] = Request.steps,
+    seed: Annotated[int, _input("N", "Seeds all the noise.")] = Request.seed,
+    label: Annotated[
+        list[str] | None, _input("N|NAME", "A class, by number or name. Repeat for more.")
+    ] = None,
+    prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
+    guidance: Annotated[float | None, _input("SCALE", "By default the pipeline's own.")] = None,
+    batch: Annotated[int | None, _input("N", "Images; labels or prompts cycle to fill.")] = None,
+    size: Annotated[int | None, _input("PIXELS", "The height and width.")] = None,
+    benchmark: Annotated[
+        bool,
+        Option("--benchmark", help="Time stock and optimized.", rich_help_panel="Benchmark"),
+    ] = False,
+    against: Annotated[
+        str | None, _timing("compile", "Time torch.compile too. Implies --benchmark.")
+    ] = None,
+    repeats: Annotated[int | None, _timing("N", "Timed calls of each; 10 by default.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Generate images with a profile applied, and save them as a run."""
+    with guarded():
+        from optpipe.cli.run_view import show_run
+        from optpipe.runs.folder import check_destination
+
+        settings.check_switches()
+        resolved = load_profile(profile)
+        request = Request(
+            model=model,
+            heads=heads,
+            vae=vae,
+            dtype=dtype,
+            device=device,
+            steps=steps,
+            seed=seed,
+            labels=tuple(label or ()),
+            prompts=tuple(prompt or ()),
+            guidance=guidance,
+            batch=batch,
+            size=size,
+            benchmark=benchmark,
+            against=against,
+            repeats=repeats,
+        )
+        check_destination(out)
+        source = model or resolved.model or "the bundled demo model, since no --model was named"
+        terminal.progress(f"Loading {source}")
+        with redirect_stdout(sys.stderr):  # Libraries print too.
+            from optpipe.runs.execute import execute
+
+            finished = execute(request, resolved, out, terminal.progress)
+        show_run(finished, as_json)
+    timed = finished.record.benchmark
+    raise typer.Exit(1 if timed and timed["optimized"]["failures"] else 0)
+
+
+@app.command()
+def diff(
+    first: Annotated[
+        Path | None, Argument(metavar="A", help="A run folder; by default the latest run.")
+    ] = None,
+    second: Annotated[
+        Path | None, Argument(metavar="B", help="A run to judge against A, by its own tolerance.")
+    ] = None,
+    reference: Annotated[
+        str | None,
+        Option(metavar="float32", help="Also show how far both are from stock in float32."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="For the picture: a .png file or a folder.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare a run with its stock baseline, or two runs. Exits 1 if they disagree."""
+    with guarded():
+        from optpipe.cli.diff_view import show_diff
+        from optpipe.runs.diff import diff_runs
+
+        settings.check_switches()
+        folders = [folder for folder in (first, second) if folder is not None]
+        with redirect_stdout(sys.stderr):
+            result = diff_runs(folders, reference, out, terminal.progress)
+        show_diff(result, as_json)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@app.command()
+def rules(name: Annotated[str | None, Argument(help="A rule to describe in full.")] = None) -> None:
+    """List the rules, or describe one."""
+    with guarded():
+        if name is None:
+            listings.show_rules()
+        else:
+            listings.show_rule(name)
+
+
+@app.command()
+def profiles() -> None:
+    """List the shipped profiles."""
+    with guarded():
+        listings.show_profiles()

@@ -1,0 +1,56 @@
+"""What `optpipe rules` and `optpipe profiles` print."""
+
+import inspect
+import json
+
+from optpipe import settings
+from optpipe.cli import terminal
+from optpipe.errors import OptpipeError
+from optpipe.profile import load_profile, rule_options, shipped_profiles
+from optpipe.rules.registry import plan, rule_class, rule_names
+
+
+def _rule_row(name: str) -> list[str]:
+    try:
+        rule = rule_class(name)
+    except OptpipeError as error:  # One broken package must not hide the other rules.
+        return [name, "", "", str(error)]
+    summary = " ".join((inspect.getdoc(rule) or "").partition("\n\n")[0].split())
+    return [name, rule.phase.name.lower(), rule.fidelity.value, summary]
+
+
+def show_rules() -> None:
+    terminal.table(["rule", "phase", "fidelity", "what it does"], map(_rule_row, rule_names()))
+    terminal.say("\n`optpipe rules NAME` describes a rule and its options.", "dim")
+
+
+def show_rule(name: str) -> None:
+    rule = rule_class(name.strip())
+    terminal.say(rule.name, "bold")
+    terminal.say(
+        f"Phase: {rule.phase.name.lower()}. Fidelity: {rule.fidelity.value}. "
+        f"Needs: {', '.join(rule.needs) or 'nothing'}."
+    )
+    terminal.say(f"\n{inspect.getdoc(rule) or ''}\n")
+    terminal.table(
+        ["option", "type", "default", "meaning"],
+        (
+            [
+                option.name,
+                option.type_name,
+                json.dumps(option.default, default=str),
+                option.description,
+            ]
+            for option in rule_options(rule)
+        ),
+    )
+
+
+def show_profiles() -> None:
+    rows = []
+    for name, path in shipped_profiles().items():
+        profile = load_profile(path)
+        rules = ", ".join(step.rule.name for step in plan(profile.rules))
+        rows.append([name, profile.description, rules or "none"])
+    terminal.table(["profile", "description", "rules"], rows)
+    terminal.say(f"\nThe default is {settings.default_profile()}.", "dim")

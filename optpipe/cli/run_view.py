@@ -1,0 +1,105 @@
+"""What `optpipe run` prints."""
+
+import shlex
+import sys
+from typing import Any
+
+from optpipe.cli import figures, terminal
+from optpipe.cli.terminal import count
+from optpipe.runs.folder import Run
+from optpipe.runs.record import Record, json_safe, to_json
+
+_TITLES = {"compile": "torch.compile"}
+
+
+def show_run(run: Run, as_json: bool) -> None:
+    record = run.record
+    if as_json:
+        sys.stdout.write(to_json({"folder": run.folder, **json_safe(record)}))
+    else:
+        _show_setup(record)
+        _show_rules(record)
+        timings = {name: figures.duration(seconds) for name, seconds in record.timings.items()}
+        terminal.say(
+            "Loaded in {load_seconds}, optimized in {optimize_seconds}, "
+            "first call in {call_seconds}.".format(**timings)
+        )
+        if record.benchmark:
+            _show_benchmark(record.benchmark)
+        folder = terminal.short_path(run.folder)
+        terminal.say(f"Saved {count(record.inputs.batch, 'image')} in {folder}", "bold")
+        if not record.benchmark:
+            terminal.say(f"Compare with stock: optpipe diff {shlex.quote(folder)}", "dim")
+    for note in record.notes:
+        terminal.warn(note, stderr=as_json)
+
+
+def _show_setup(record: Record) -> None:
+    inputs, model = record.inputs, record.inputs.model
+    weights = " (random weights)" if model.random_weights else ""
+    terminal.say(
+        f"\n{record.profile_name} on {model.source}{weights}: {model.dtype}, "
+        f"{record.device} ({record.hardware['name']})",
+        "bold",
+    )
+    guidance = "" if inputs.guidance is None else f", guidance {inputs.guidance:g}"
+    terminal.say(f"{count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}\n")
+
+
+def _show_rules(record: Record) -> None:
+    if not record.report:
+        terminal.say("The profile has no rules.\n")
+        return
+    rows = []
+    for entry in record.report:
+        applied = entry["status"] == "applied"
+        result = count(len(entry["sites"]), "site") if applied else entry["status"]
+        rows.append([entry["rule"], result, entry["note"]])
+    terminal.table(["rule", "result", "note"], rows)
+    stats = record.stats
+    terminal.say(
+        f"\n{count(stats['captures'], 'capture')}, {count(stats['compiles'], 'compile')}, "
+        f"{count(stats['fallbacks'], 'fallback')}."
+    )
+    for reason, times in stats["reasons"].items():
+        terminal.say(f"  {count(times, 'fallback')}: {reason}")
+
+
+def _column(side: dict[str, Any]) -> dict[str, str]:
+    memory = side["peak_memory_bytes"]
+    return {
+        f"median of {len(side['seconds'])}": figures.duration(side["median_seconds"]),
+        "spread": " - ".join(figures.duration(side[f"{end}_seconds"]) for end in ("min", "max")),
+        "speed-up": f"{side['speedup']:.2f}x",
+        "first call": figures.duration(side["first_call_seconds"]),
+        **{f"peak {kind}": f"{size / 2**20:,.0f} MiB" for kind, size in memory.items()},
+        "PSNR": figures.decibels(side["psnr"]),
+        "latent error": figures.error(side["latent_error"]),
+    }
+
+
+def speed_verdict(optimized: dict[str, Any], rival: dict[str, Any], name: str) -> str:
+    ratio = rival["median_seconds"] / optimized["median_seconds"]
+    outcome = f"{ratio:.2f}x as fast as" if ratio >= 1 else f"{1 / ratio:.2f}x SLOWER than"
+    both = (optimized, rival)
+    overlap = max(side["min_seconds"] for side in both) <= min(side["max_seconds"] for side in both)
+    return f"Optimized is {outcome} {name}{', though the spreads overlap' if overlap else ''}."
+
+
+def _show_benchmark(sides: dict[str, Any]) -> None:
+    columns = [_column(side) for side in sides.values()]
+    terminal.say()
+    terminal.table(
+        ["", *(_TITLES.get(name, name) for name in sides)],
+        ([figure, *(column.get(figure, "-") for column in columns)] for figure in columns[0]),
+    )
+    terminal.say()
+    optimized = sides["optimized"]
+    for name, rival in sides.items():
+        if rival is not optimized:
+            style = "green" if optimized["speedup"] >= rival["speedup"] else "yellow"
+            terminal.say(speed_verdict(optimized, rival, _TITLES.get(name, name)), style)
+    if optimized["failures"]:
+        terminal.say(f"The outputs differ from stock: {'; '.join(optimized['failures'])}.", "red")
+    else:
+        terminal.say("The outputs agree with stock.", "green")

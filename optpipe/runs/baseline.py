@@ -1,0 +1,110 @@
+"""Making a saved run again with the stock pipeline, in its own dtype or in float32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from optpipe.errors import InputError, OptpipeError
+from optpipe.profile import load_profile
+from optpipe.runs import Progress
+from optpipe.runs.execute import prepare
+from optpipe.runs.folder import Run
+from optpipe.runs.record import Outputs
+from optpipe.runs.request import Request
+
+
+@dataclass(frozen=True)
+class Baseline:
+    stock: Outputs
+    float32: Outputs | None
+    device: str
+
+
+def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
+    # Loading takes the profile, since remap_keys is part of what the model is.
+    try:
+        profile, request = load_profile(run.record.profile), _request_like(run)
+    except InputError as error:
+        raise InputError(f"The baseline of {run.folder} cannot be made. {error}") from None
+    caller = prepare(request, profile)
+    if changes := run.record.inputs.differences(caller.inputs):
+        raise InputError(
+            f"The model has changed since {run.folder} was made, so it gives no baseline. "
+            "Restore it, or make the run again.\n  " + "\n  ".join(changes)
+        )
+    device, tape = str(caller.device), _NoiseTape()
+    progress("Generating the stock baseline")
+    with tape if with_float32 else nullcontext():
+        stock = caller.record()[0]
+    if not with_float32:
+        return Baseline(stock, None, device)
+
+    del caller  # Two copies of the model may not fit.
+    progress("Generating the float32 reference")
+    caller = prepare(replace(request, dtype="float32"), profile)
+    tape.playing = True
+    with tape, _without_tf32():
+        return Baseline(stock, caller.record()[0], device)
+
+
+def _request_like(run: Run) -> Request:
+    inputs, device = run.record.inputs, run.record.device
+    kind, _, index = device.partition(":")
+    if kind == "cuda" and not (index.isdecimal() and int(index) < torch.cuda.device_count()):
+        device = "auto"
+    if kind == "mps":
+        device = "mps" if torch.backends.mps.is_available() else "auto"
+    return Request(
+        model=inputs.model.source,
+        heads=inputs.model.heads,
+        vae=inputs.model.vae,
+        dtype=inputs.model.dtype,
+        device=device,
+        steps=inputs.steps,
+        seed=inputs.seed,
+        labels=tuple(map(str, inputs.labels or ())),
+        prompts=tuple(inputs.prompts or ()),
+        guidance=inputs.guidance,
+        batch=inputs.batch,
+        size=inputs.size,
+    )
+
+
+class _NoiseTape(TorchFunctionMode):
+    """Records the noise that one call draws, and plays it to another.
+
+    A seed is not enough: it gives different noise in different dtypes.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.playing = False
+        self._draws: list[torch.Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.randn, torch.randn_like):
+            return result
+        if not self.playing:
+            self._draws.append(result.to("cpu", copy=True))
+            return result
+        if not self._draws or self._draws[0].shape != result.shape:
+            raise OptpipeError("This pipeline draws other noise in float32. Leave out --reference.")
+        return self._draws.pop(0).to(result)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

@@ -1,0 +1,109 @@
+"""Timing the optimized pipeline, the stock one and torch.compile in one process."""
+
+import os
+import shutil
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from optpipe.errors import InputError
+from optpipe.profile import Tolerance
+from optpipe.runs import Progress
+from optpipe.runs.calling import Caller
+from optpipe.runs.identity import denoiser_of
+from optpipe.runs.memory import PeakMemory
+from optpipe.runs.metrics import compare
+from optpipe.runs.record import Outputs
+from optpipe.runtime.journal import Journal
+
+WARMUP_CALLS = 1
+COMPILE_WARMUP_CALLS = 3  # reduce-overhead records its graphs over the first few calls.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    first_call: float
+    seconds: list[float]
+    peak_memory: dict[str, int]
+    outputs: Outputs
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def measure(
+    caller: Caller, memory: PeakMemory, repeats: int, warmups: int = WARMUP_CALLS
+) -> Measurement:
+    first_call = caller.time()
+    for _ in range(warmups):
+        caller.time()
+    seconds = [caller.time() for _ in range(repeats)]
+    peak_memory = memory.read()
+    return Measurement(first_call, seconds, peak_memory, caller.record()[0])
+
+
+def measure_rivals(
+    caller: Caller, repeats: int, against: str | None, progress: Progress
+) -> dict[str, Measurement]:
+    """Call this once the profile is undone."""
+    progress("Timing stock")
+    rivals = {"stock": measure(caller, PeakMemory(caller.device), repeats)}
+    if against == "compile":
+        progress("Timing torch.compile, whose first call can take minutes")
+        memory = PeakMemory(caller.device)
+        with compiled(caller.pipe, caller.device):
+            rivals["compile"] = measure(caller, memory, repeats, COMPILE_WARMUP_CALLS)
+    return rivals
+
+
+def check_compiler(device: torch.device) -> None:
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if device.type == "cpu" and not any(map(shutil.which, names)):
+        raise InputError(
+            f"--against compile needs a C++ compiler on the CPU, and '{names[0]}' was not found. "
+            "Install g++, point CXX at a compiler, or leave the flag out."
+        )
+
+
+@contextmanager
+def compiled(pipe: Any, device: torch.device) -> Iterator[None]:
+    mode = "reduce-overhead" if device.type == "cuda" else "default"
+    denoiser, vae = denoiser_of(pipe), getattr(pipe, "vae", None)
+    journal = Journal()
+    try:
+        journal.set(denoiser, "forward", torch.compile(denoiser.forward, mode=mode))
+        if vae is not None:
+            journal.set(vae, "decode", torch.compile(vae.decode, mode=mode))
+        yield
+    finally:
+        journal.undo()
+        torch.compiler.reset()
+
+
+def summarize(
+    sides: dict[str, Measurement], optimize_seconds: float, tolerance: Tolerance
+) -> dict[str, Any]:
+    """The `benchmark` entry of run.json."""
+    stock = sides["stock"]
+    summary = {}
+    for name, side in sides.items():
+        agreement = compare(stock.outputs, side.outputs)
+        summary[name] = {
+            "first_call_seconds": side.first_call + (name == "optimized") * optimize_seconds,
+            "median_seconds": side.median,
+            "min_seconds": min(side.seconds),
+            "max_seconds": max(side.seconds),
+            "seconds": side.seconds,
+            "peak_memory_bytes": side.peak_memory,
+            "speedup": stock.median / side.median,
+            "psnr": agreement.worst.psnr,
+            "latent_error": agreement.worst.latent_error,
+            "identical": agreement.identical,
+            "failures": agreement.failures(tolerance),
+        }
+    return summary

@@ -1,0 +1,53 @@
+"""Writing files so that a failure leaves nothing that looks complete."""
+
+import io
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from optpipe.errors import InputError
+
+
+def partial_sibling(path: Path) -> Path:
+    return path.with_name(f".partial-{secrets.token_hex(6)}")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_sibling(path)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_creatable(path: Path) -> None:
+    """Find out before the work, and without leaving a trace, whether `path` can be made."""
+    real = Path(os.path.realpath(path))
+    try:
+        ancestor = next((parent for parent in real.parents if parent.exists()), real)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=ancestor) as trial:
+            Path(trial, real.relative_to(ancestor)).mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+
+
+def to_picture(image: np.ndarray) -> Image.Image:
+    """A CHW array in 0..1, rounded as diffusers rounds it. NaN is black."""
+    pixels = (np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[0] if len(pixels) < 3 else pixels[:3].transpose(1, 2, 0))
+
+
+def png_bytes(picture: Image.Image, **texts: str) -> bytes:
+    metadata, buffer = PngInfo(), io.BytesIO()
+    for key, text in texts.items():
+        if text:
+            metadata.add_text(key, text.encode(errors="replace").decode())
+    picture.save(buffer, "PNG", pnginfo=metadata)
+    return buffer.getvalue()

@@ -1,0 +1,179 @@
+"""Run folders: saving one, opening one, and finding the latest."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from optpipe import settings
+from optpipe.errors import InputError, first_line
+from optpipe.runs import files
+from optpipe.runs.record import FORMAT_VERSION, RANDOM_WEIGHTS, Outputs, Record, from_data, to_json
+
+RUNS = Path("runs")
+RECORD_FILE = "run.json"
+OUTPUTS_FILE = "outputs.safetensors"
+MAX_RECORD_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: Record
+    outputs: Outputs
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:40].strip("-")
+
+
+def check_destination(out: Path | None) -> None:
+    if out is None:
+        files.check_creatable(RUNS / "run")
+        return
+    folder = Path(os.path.realpath(out))
+    try:
+        taken = os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise InputError(f"Cannot read {out}: {error.strerror}. Choose another --out.") from None
+    if taken:
+        raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+    if folder == Path.cwd() or os.path.ismount(folder):
+        raise InputError(f"A run cannot replace {folder}. Use a folder in it: --out {out / 'run'}")
+    files.check_creatable(folder)
+
+
+def save_run(record: Record, outputs: Outputs, out: Path | None) -> Run:
+    """The folder appears whole or not at all, and never in place of another run."""
+    stamp = f"{datetime.fromisoformat(record.created):%Y%m%d-%H%M%S}"
+    wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
+    partial = files.partial_sibling(wanted)
+    try:
+        partial.mkdir(parents=True)
+        _write_contents(partial, record, outputs)
+        folder = _rename_to_free_name(partial, wanted)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    with contextlib.suppress(OSError):  # A read-only cache must not fail a finished run.
+        files.write_atomically(_pointer(), os.fsencode(folder))
+    if out and folder != wanted:
+        raise InputError(f"Something else filled {out} meanwhile, so this run is in {folder}.")
+    return Run(folder, record, outputs)
+
+
+def _write_contents(folder: Path, record: Record, outputs: Outputs) -> None:
+    inputs = record.inputs
+    warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
+    arrays = {name: np.ascontiguousarray(array) for name, array in outputs.arrays().items()}
+    metadata = {"warning": warning} if warning else None
+    (folder / OUTPUTS_FILE).write_bytes(safetensors.numpy.save(arrays, metadata))
+    for row, image in enumerate(outputs.images):
+        content = files.png_bytes(
+            files.to_picture(image),
+            Software="optpipe",
+            Title=inputs.caption(row),
+            Source=inputs.model.source,
+            Warning=warning,
+        )
+        (folder / f"{row:03}-{_slug(inputs.caption(row)) or 'image'}.png").write_bytes(content)
+    (folder / RECORD_FILE).write_text(to_json(record), encoding="utf-8")
+
+
+def _rename_to_free_name(partial: Path, wanted: Path) -> Path:
+    """Renaming a folder fails unless its target is absent or empty, which settles races."""
+    folder = wanted
+    for number in itertools.count(2):
+        try:
+            partial.rename(folder)
+            break
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                raise
+        folder = wanted.with_name(f"{wanted.name}-{number}")
+    return folder
+
+
+def _pointer() -> Path:
+    """Names the last run that was started from this working folder."""
+    return settings.cache_dir() / "latest" / hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()
+
+
+def latest_run() -> Path:
+    records = [path for path in RUNS.glob(f"*/{RECORD_FILE}") if path.parent.name[0] != "."]
+    with contextlib.suppress(OSError, ValueError):
+        if (pointed := Path(os.fsdecode(_pointer().read_bytes()), RECORD_FILE)).is_file():
+            records.insert(0, pointed)
+    if not records:
+        raise InputError("There is no run here yet. Make one with `optpipe run`, or name one.")
+    return max(records, key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def open_run(folder: Path) -> Run:
+    if folder.name == RECORD_FILE and os.path.isfile(folder):  # noqa: PTH113
+        folder = folder.parent
+    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on an overlong name.
+        raise InputError(f"{folder} is not a folder. Name one that `optpipe run` made.")
+    for name in (RECORD_FILE, OUTPUTS_FILE):
+        if not (folder / name).is_file():
+            raise InputError(
+                f"{folder} is not a complete run: it has no {name}. "
+                "Name a folder that `optpipe run` made."
+            )
+    name = RECORD_FILE
+    try:
+        record = _read_record(folder / name)
+        name = OUTPUTS_FILE
+        return Run(folder, record, _read_outputs(folder / name, record.inputs.batch))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / name}: {first_line(error)}.") from None
+    except (ValueError, TypeError, OverflowError, RecursionError, SafetensorError) as error:
+        raise InputError(
+            f"{folder / name} is damaged: {first_line(error)}. Make the run again."
+        ) from None
+
+
+def _read_record(path: Path) -> Record:
+    if path.stat().st_size > MAX_RECORD_BYTES:
+        raise ValueError(f"it is larger than {MAX_RECORD_BYTES // 2**20} MiB")
+    data: Any = json.loads(path.read_bytes())
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError("it has no valid format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this optpipe reads up to "
+            f"{FORMAT_VERSION}. Upgrade optpipe."
+        )
+    record: Record = from_data(Record, data)
+    inputs = record.inputs
+    for name in ("labels", "label_names", "prompts"):
+        if (rows := getattr(inputs, name)) is not None and len(rows) != inputs.batch:
+            raise ValueError(f"inputs.{name} does not fit a batch of {inputs.batch}")
+    if record.tolerance.min_psnr is None or record.tolerance.max_relative_error is None:
+        raise ValueError("its tolerance is incomplete")
+    return record
+
+
+def _read_outputs(path: Path, batch: int) -> Outputs:
+    arrays = safetensors.numpy.load_file(path)
+    if "images" not in arrays or arrays["images"].ndim != 4:
+        raise ValueError("it has no NCHW `images`")
+    outputs = Outputs(arrays["images"], arrays.get("latents"))
+    for name, array in outputs.arrays().items():
+        if array.dtype != np.float32 or array.shape[:1] != (batch,) or array.size == 0:
+            raise ValueError(f"`{name}` is not float32 with {batch} rows")
+    return outputs

@@ -1,0 +1,50 @@
+"""Turning `--label` values into class ids."""
+
+import re
+from typing import Any
+
+from optpipe.errors import InputError, suggest
+
+DEMO_LABELS = (0, 5, 10, 15)
+GOLDEN_RETRIEVER = 207
+
+
+def class_names(pipe: Any) -> dict[str, int]:
+    return dict(getattr(pipe, "labels", None) or {})
+
+
+def table_rows(pipe: Any) -> int | None:
+    """The rows of the label embedding. The last one stands for no label."""
+    config = getattr(getattr(pipe, "transformer", None), "config", {})
+    classes = config.get("num_embeds_ada_norm")
+    return classes + 1 if classes else None
+
+
+def default_labels(pipe: Any, model: str) -> list[int]:
+    if model == "demo":
+        return list(DEMO_LABELS)
+    known = set(class_names(pipe).values()) or range((table_rows(pipe) or 1) - 1)
+    return [GOLDEN_RETRIEVER if GOLDEN_RETRIEVER in known else 0]
+
+
+def label_id(pipe: Any, text: str) -> int:
+    text = " ".join(text.split())
+    if re.fullmatch(r"[+-]?[0-9]{1,18}", text):
+        number, rows = int(text), table_rows(pipe)
+        if number < 0 or (rows is not None and number >= rows):
+            span = "start at 0" if rows is None else f"run from 0 to {rows - 1}"
+            raise InputError(f"--label {number} is outside this model's labels, which {span}.")
+        return number
+    names = class_names(pipe)
+    if not names:
+        raise InputError(f"This model does not name its classes. Give a number, not '{text}'.")
+    # ImageNet has both "Cardigan" and "cardigan", so the exact spelling comes first.
+    found = names.get(text, {name.casefold(): names[name] for name in names}.get(text.casefold()))
+    if found is None:
+        raise InputError(f"This model has no label '{text}'. {suggest(text, names)}")
+    return found
+
+
+def label_names(pipe: Any, labels: list[int]) -> list[str | None]:
+    by_id = {number: name for name, number in reversed(class_names(pipe).items())}
+    return [by_id.get(label) for label in labels]

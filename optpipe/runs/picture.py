@@ -1,0 +1,88 @@
+"""The baseline | optimized | difference picture."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from optpipe.errors import InputError
+from optpipe.runs import files
+from optpipe.runs.inputs import Inputs
+from optpipe.runs.metrics import Agreement
+from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
+
+FILE_NAME = "diff.png"
+MAX_ROWS = 8
+MAX_GAIN = 10_000
+_MIN_SIDE, _LINE, _GAP = 256, 22, 6
+_SOFTWARE = "optpipe diff"
+
+
+def checked_path(out: Path) -> Path:
+    """`--out` names a PNG file or a folder. It may replace only an earlier picture of a diff."""
+    path = out / FILE_NAME if not out.suffix or os.path.isdir(out) else out  # noqa: PTH112
+    files.check_creatable(path)
+    if path.suffix.lower() != ".png":
+        raise InputError(f"--out must be a folder or a .png file, not {out}.")
+    if path.exists() and not _is_diff_picture(path):
+        raise InputError(f"{path} exists and is not a diff's picture. Choose another --out.")
+    return path
+
+
+def _is_diff_picture(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info.get("Software") == _SOFTWARE
+    except OSError:
+        return False
+
+
+def _gain(largest_error: float) -> int:
+    """The largest of 1, 2, 5, 10, 20... that keeps the difference from clipping."""
+    gains = (digit * 10**power for power in range(5) for digit in (1, 2, 5))
+    fitting = [gain for gain in gains if gain <= MAX_GAIN and 0 < gain * largest_error <= 1]
+    return max(fitting, default=1)
+
+
+def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: Inputs) -> bytes:
+    """A PNG of the worst rows, in their own order."""
+    worst_first = np.argsort(
+        np.nan_to_num([row.psnr for row in agreement.rows], nan=-1), kind="stable"
+    )
+    shown = sorted(worst_first[:MAX_ROWS].tolist())
+    gain = _gain(agreement.worst.max_error)
+    height, width = baseline.images.shape[2:]
+    zoom = math.ceil(_MIN_SIDE / max(height, width))
+    width, height = width * zoom, height * zoom
+
+    warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
+    omitted = f"The worst {len(shown)} of {inputs.batch} rows." if inputs.batch > MAX_ROWS else ""
+    footer = f"{warning} {omitted}".strip()
+    column, band = width + _GAP, height + _LINE
+    size = (3 * column + _GAP, _LINE + len(shown) * band + (_LINE if footer else _GAP))
+    sheet = Image.new("RGB", size, "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+
+    def write(x: int, y: int, text: str) -> None:
+        legible = "".join(letter if letter.isprintable() else " " for letter in text)
+        pen.text((_GAP + x, y + 3), legible, fill="black", font=font)
+
+    titles = ("baseline", "optimized", f"difference x {gain}")
+    for index, title in enumerate(titles):
+        write(index * column, 0, title)
+    for place, row in enumerate(shown):
+        top, decibels = _LINE + place * band, agreement.rows[row].psnr
+        verdict = "identical" if decibels == math.inf else f"{decibels:.1f} dB"
+        write(0, top, f"{row}: {inputs.caption(row)[:60]} ({verdict})")
+        first, second = baseline.images[row], candidate.images[row]
+        with np.errstate(all="ignore"):
+            difference = np.nan_to_num(np.abs(first - second) * gain, nan=1)
+        for index, image in enumerate((first, second, difference)):
+            tile = files.to_picture(image).resize((width, height), Image.Resampling.NEAREST)
+            sheet.paste(tile, (_GAP + index * column, top + _LINE))
+    write(0, _LINE + len(shown) * band, footer)
+    return files.png_bytes(sheet, Software=_SOFTWARE, Title=" | ".join(titles), Warning=warning)

@@ -1,0 +1,97 @@
+"""A run as data: the contents of run.json, and the outputs."""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optpipe.profile import Tolerance
+from optpipe.runs.inputs import Inputs
+
+FORMAT_VERSION = 1
+RANDOM_WEIGHTS = "Random weights: the images mean nothing."
+
+
+@dataclass(frozen=True)
+class Outputs:
+    images: np.ndarray
+    """float32, NCHW, in 0..1."""
+    latents: np.ndarray | None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in vars(self).items() if array is not None}
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(array).all() for array in self.arrays().values())
+
+
+@dataclass(frozen=True)
+class Record:
+    format_version: int
+    created: str
+    profile_name: str
+    profile: dict[str, Any]
+    tolerance: Tolerance
+    """The profile's, with the defaults for the dtype filled in."""
+    inputs: Inputs
+    versions: dict[str, str | None]
+    hardware: dict[str, Any]
+    toggles: dict[str, bool]
+    report: list[dict[str, Any]]
+    stats: dict[str, Any]
+    timings: dict[str, float]
+    benchmark: dict[str, Any] | None
+    notes: list[str]
+
+    @property
+    def device(self) -> str:
+        return str(self.hardware.get("device", "cpu"))
+
+
+def json_safe(value: Any) -> Any:
+    """Plain data. JSON has no NaN or infinity, so they become null."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(json_safe(value), indent=2, allow_nan=False) + "\n"
+
+
+def from_data(kind: Any, data: Any, path: str = "") -> Any:
+    """Build `kind` from parsed JSON, by its annotations. Raises ValueError naming the field."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return data
+    if origin in (types.UnionType, typing.Union):  # Always `X | None`.
+        return None if data is None else from_data(arguments[0], data, path)
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
+        hints = typing.get_type_hints(kind)
+        names = [field.name for field in dataclasses.fields(kind)]
+        return kind(
+            **{name: from_data(hints[name], data.get(name), f"{path}.{name}") for name in names}
+        )
+    if origin is list and isinstance(data, list):
+        return [from_data(arguments[0], item, path) for item in data]
+    if origin is dict and isinstance(data, dict):
+        return {key: from_data(arguments[1], item, f"{path}.{key}") for key, item in data.items()}
+    if kind is float and type(data) in (int, float) and math.isfinite(data):
+        return float(data)
+    if kind is not float and type(data) is kind:
+        return data
+    raise ValueError(f"{path.lstrip('.')} is {'missing' if data is None else 'of the wrong type'}")

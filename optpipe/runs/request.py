@@ -1,0 +1,89 @@
+"""What the user asked to run, checked as far as it can be without a model."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from optpipe.errors import InputError, suggest
+from optpipe.loading.options import dtype_name
+from optpipe.loading.sources import find, find_vae
+
+MAX_BATCH = 1024
+MAX_TEXT_LENGTH = 10_000
+DEFAULT_REPEATS = 10
+_RANGES = {
+    "steps": (1, 10_000),
+    "seed": (0, 2**63 - 1),
+    "batch": (1, MAX_BATCH),
+    "size": (8, 8192),
+    "heads": (1, 1024),
+    "repeats": (1, 1000),
+}
+
+
+def choice(flag: str, value: str, choices: tuple[str, ...]) -> str:
+    word = value.strip().lower()
+    if word not in choices:
+        raise InputError(f"{flag} cannot be '{value}'. {suggest(value, choices)}")
+    return word
+
+
+@dataclass
+class Request:
+    """The flags of `optpipe run`. None leaves the choice to the profile or the pipeline."""
+
+    model: str | None = None
+    heads: int | None = None
+    vae: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    steps: int = 25
+    seed: int = 0
+    labels: tuple[str, ...] = ()
+    prompts: tuple[str, ...] = ()
+    guidance: float | None = None
+    batch: int | None = None
+    size: int | None = None
+    benchmark: bool = False
+    against: str | None = None
+    repeats: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._check_texts()
+        if self.model is not None:
+            find(self.model)
+        if self.vae is not None:
+            find_vae(self.vae)
+        if self.dtype is not None:
+            self.dtype = dtype_name(self.dtype)
+        if self.device is not None:
+            self.device = self.device.strip().lower()
+            if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", self.device):
+                raise InputError(
+                    f"--device cannot be '{self.device}'. Use auto, cpu, cuda, cuda:N or mps."
+                )
+        if self.against is not None:
+            self.against = choice("--against", self.against, ("compile",))
+            self.benchmark = True
+        if self.repeats is not None and not self.benchmark:
+            raise InputError("--repeats counts the timed calls of a benchmark. Add --benchmark.")
+
+    def _check_numbers(self) -> None:
+        for name, (lowest, highest) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not lowest <= value <= highest:
+                raise InputError(f"--{name} must be from {lowest} to {highest}, not {value}.")
+        if self.guidance is not None and not 0 <= self.guidance < math.inf:
+            raise InputError(f"--guidance must be a finite number from 0 up, not {self.guidance}.")
+
+    def _check_texts(self) -> None:
+        for flag, texts in (("--label", self.labels), ("--prompt", self.prompts)):
+            if len(texts) > (self.batch or MAX_BATCH):
+                fix = "Raise --batch or leave it out." if self.batch else "Split the run."
+                raise InputError(
+                    f"{flag} is given {len(texts)} times, but the batch holds "
+                    f"{self.batch or MAX_BATCH}. {fix}"
+                )
+            if any(len(text) > MAX_TEXT_LENGTH for text in texts):
+                raise InputError(f"A {flag} may have at most {MAX_TEXT_LENGTH:,} characters.")
