@@ -1,0 +1,90 @@
+"""Building one diffusers network, and filling it with weights that are checked first."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from diffusers.models.modeling_utils import no_init_weights
+
+from optpipe.errors import InputError, abridge, first_line
+from optpipe.loading.files import Weights
+from optpipe.loading.options import Options
+
+MAX_LAYERS = 1000
+
+
+def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, name: str) -> Any:
+    """A network whose parameters are never written, and so take no memory."""
+    layers = config.get("num_layers")
+    if isinstance(layers, int) and layers > MAX_LAYERS:
+        raise InputError(f"{name} has {layers} layers; the limit is {MAX_LAYERS}.")
+    # As in from_pretrained, this decides the dtype of the buffers that no file holds.
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with no_init_weights():
+            return model_class.from_config(dict(config)).eval()
+    except Exception as error:
+        raise InputError(
+            f"The config of {name} does not describe a {model_class.__name__}: {first_line(error)}"
+        ) from error
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def fill(model: Any, weights: Weights, options: Options, name: str) -> Any:
+    """Move `weights` into the model one at a time, emptying the dict, so none is held twice."""
+    slots = model.state_dict(keep_vars=True)
+    for pattern in model._keys_to_ignore_on_load_unexpected or ():
+        for key in [key for key in weights if key not in slots and re.search(pattern, key)]:
+            del weights[key]
+    _check_fit(slots, weights, name)
+    kept_in_float32 = set(model._keep_in_fp32_modules or ())
+    for key in list(weights):
+        slot = slots[key]
+        dtype = torch.float32 if kept_in_float32 & set(key.split(".")) else options.dtype
+        # Always a copy: the file may change later, and parts of one tensor must not share storage.
+        slot.data = (
+            weights.pop(key)
+            .detach()
+            .to(
+                options.device,
+                dtype if slot.is_floating_point() else slot.dtype,
+                copy=True,
+                memory_format=torch.contiguous_format,
+            )
+        )
+    return model.to(options.device)
+
+
+def keys_error(name: str, missing: Collection[str], left_over: Collection[str]) -> InputError:
+    lists = {"Missing": missing, "Left over": left_over}
+    problems = [f"{label}: {abridge(map(repr, keys))}." for label, keys in lists.items() if keys]
+    return InputError(
+        f"The keys of {name} do not fit the model. {' '.join(problems)} "
+        "A profile's remap_keys rule can rename or drop a denoiser's keys."
+    )
+
+
+def _check_fit(slots: Weights, weights: Weights, name: str) -> None:
+    # Tied parameters have several keys, and a file need hold only one of them.
+    filled = {id(slots[key]) for key in weights if key in slots}
+    missing = [key for key, slot in slots.items() if id(slot) not in filled]
+    left_over = [key for key in weights if key not in slots]
+    if missing or left_over:
+        raise keys_error(name, missing, left_over)
+    if wrong := [
+        f"{key} is {list(tensor.shape)}, not {list(slots[key].shape)}"
+        for key, tensor in weights.items()
+        if tensor.shape != slots[key].shape
+    ]:
+        raise InputError(f"The shapes in {name} do not fit the model: {abridge(wrong, 3)}.")
+    if unusable := [
+        key
+        for key, tensor in weights.items()
+        if tensor.is_meta
+        or tensor.layout != torch.strided
+        or (slots[key].is_floating_point() and not tensor.is_floating_point())
+    ]:
+        raise InputError(f"{name} has no plain floating-point values for {abridge(unusable)}.")

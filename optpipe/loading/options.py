@@ -1,0 +1,63 @@
+"""How a model is to be loaded: on which device, in which dtype, and with what changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from optpipe.errors import InputError, suggest
+from optpipe.keymap import KeyMap
+from optpipe.loading.sources import Source
+
+if TYPE_CHECKING:
+    import torch
+
+_DTYPES = ("auto", "float32", "float16", "bfloat16")
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    dtype: torch.dtype
+    key_maps: list[KeyMap] = field(default_factory=list)
+    heads: int | None = None
+    vae: Source | None = None
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in _DTYPES:
+        raise InputError(f"The dtype {dtype!r} is not one of {', '.join(_DTYPES)}.")
+    return name
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    import torch
+
+    if name == "auto":
+        return torch.float16 if device.type == "cuda" else torch.float32
+    return getattr(torch, name)
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    import torch
+
+    name = "auto" if device is None else str(device).strip().lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(name)
+    except RuntimeError:
+        hint = suggest(name, ("auto", "cpu", "cuda", "cuda:0"))
+        raise InputError(f"{device!r} is not a device. {hint}") from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != chosen.type:
+        raise InputError(f"PyTorch finds no {chosen.type} device on this machine. Use cpu or auto.")
+    count = torch.accelerator.device_count()
+    if not 0 <= (chosen.index or 0) < count:
+        raise InputError(f"There is no {name}: the last device is {chosen.type}:{count - 1}.")
+    return chosen

@@ -1,0 +1,72 @@
+"""Real architectures with seeded weights, for timing without a download."""
+
+import re
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, DiTTransformer2DModel
+from torch import Tensor, nn
+
+from optpipe.loading.components import load_vae
+from optpipe.loading.dit import dit_pipeline
+from optpipe.loading.networks import build_empty
+from optpipe.loading.options import Options
+from optpipe.loading.sources import RANDOM_IMAGE_SIZES, Source
+
+_BLOCK_OF_EMBEDDER = re.compile(r"\d+(?=\.norm1\.emb\.)")
+
+
+def transformer_config(image_size: int) -> dict[str, Any]:
+    """DiT-XL/2. The rest are diffusers' defaults."""
+    return {"out_channels": 8, "sample_size": image_size // 8}
+
+
+def vae_config(image_size: int) -> dict[str, Any]:
+    """sd-vae-ft-ema."""
+    return {
+        "block_out_channels": [128, 256, 512, 512],
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "layers_per_block": 2,
+        "sample_size": image_size,
+    }
+
+
+def load_seeded(source: Source, options: Options) -> Any:
+    size = RANDOM_IMAGE_SIZES[source.name]
+    if options.vae:
+        vae = load_vae(options.vae, options, latent_channels=4)
+    else:
+        vae = _seeded(AutoencoderKL, vae_config(size), options)
+    return dit_pipeline(_seeded(DiTTransformer2DModel, transformer_config(size), options), vae)
+
+
+def _seeded(model_class: Any, config: dict[str, Any], options: Options) -> Any:
+    model = build_empty(model_class, config, options.dtype, model_class.__name__)
+
+    def draw(key: str) -> Tensor:
+        return _initial_values(model, key).to(options.device, options.dtype)
+
+    parameters = dict(model.named_parameters())
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for parameter, values in zip(parameters.values(), pool.map(draw, parameters), strict=True):
+            parameter.data = values
+    return model.to(options.device)
+
+
+def _initial_values(model: nn.Module, key: str) -> Tensor:
+    """PyTorch's default distributions, drawn in float32 on the CPU so that all devices agree."""
+    path, _, kind = key.rpartition(".")
+    layer = model.get_submodule(path)
+    values = torch.empty(model.get_parameter(key).shape, dtype=torch.float32, device="cpu")
+    # Every block's embedder gets block 0's seed: in the released model they are equal.
+    seed = zlib.crc32(_BLOCK_OF_EMBEDDER.sub("0", key).encode())
+    generator = torch.Generator().manual_seed(seed)
+    if isinstance(layer, nn.Embedding):
+        return values.normal_(generator=generator)
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        bound = layer.weight.shape[1:].numel() ** -0.5
+        return values.uniform_(-bound, bound, generator=generator)
+    return values.fill_(1 if kind == "weight" else 0)

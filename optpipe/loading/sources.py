@@ -1,0 +1,101 @@
+"""Telling what a model's name refers to, without torch and without the network."""
+
+import enum
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from optpipe.errors import InputError, suggest
+
+DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+RANDOM_IMAGE_SIZES = {"random:dit-xl-2-256": 256, "random:dit-xl-2-512": 512}
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+class Kind(enum.Enum):
+    FOLDER = enum.auto()
+    FILE = enum.auto()
+    HUB = enum.auto()
+    RANDOM = enum.auto()
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Kind
+    name: str
+    """An absolute path, a hub id or `random:NAME`."""
+
+
+def is_random(source: str) -> bool:
+    return source.lower().startswith("random:")
+
+
+def canonical_source(source: str) -> str:
+    """A name that means the same model from any folder."""
+    if source.lower() == "demo" or is_random(source):
+        return source.lower()
+    path = _existing(source)
+    return str(path) if path else source
+
+
+def find(source: str | os.PathLike[str]) -> Source:
+    if isinstance(source, str) and source.lower() == "demo":
+        return Source(Kind.FOLDER, str(DEMO_FOLDER))
+    if isinstance(source, str) and is_random(source):
+        if source.lower() not in RANDOM_IMAGE_SIZES:
+            raise InputError(f"There is no model {source!r}. {suggest(source, RANDOM_IMAGE_SIZES)}")
+        return Source(Kind.RANDOM, source.lower())
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A model is named by a string or a path, not a {type(source).__name__}.")
+
+    name = os.fspath(source)
+    if path := _existing(name):
+        return _local(path)
+    if isinstance(source, str) and _HUB_ID.fullmatch(name) and not _is_checkpoint(name):
+        return Source(Kind.HUB, name)
+    raise InputError(
+        f"There is no file or folder {name!r}. A model is a folder, a checkpoint file, "
+        f"a hub id such as facebook/DiT-XL-2-256, demo, or {' or '.join(RANDOM_IMAGE_SIZES)}."
+    )
+
+
+def find_vae(source: str | os.PathLike[str]) -> Source:
+    advice = "vae= (--vae) takes a VAE's folder, a pipeline's folder or a hub id."
+    try:
+        found = find(source)
+    except InputError:
+        raise InputError(f"There is no VAE folder {str(source)!r}. {advice}") from None
+    if found.kind not in (Kind.FOLDER, Kind.HUB):
+        raise InputError(f"{found.name} is not a folder. {advice}")
+    return found
+
+
+def _existing(name: str) -> Path | None:
+    try:
+        path = Path(name).expanduser()
+        if not name or not path.exists():
+            return None
+        # A file in the hub's cache is a link to a blob that has no suffix: keep the link's name.
+        return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    except PermissionError:
+        raise InputError(f"You have no permission to read {name!r}.") from None
+    except (OSError, RuntimeError):
+        return None
+
+
+def _is_checkpoint(name: str) -> bool:
+    return name.lower().endswith(CHECKPOINT_SUFFIXES)
+
+
+def _local(path: Path) -> Source:
+    if path.is_dir():
+        return Source(Kind.FOLDER, str(path))
+    if path.is_file() and _is_checkpoint(path.name):
+        return Source(Kind.FILE, str(path))
+    raise InputError(
+        f"{path} is not a checkpoint file ({', '.join(CHECKPOINT_SUFFIXES)}). "
+        "For a diffusers pipeline, name the folder that holds model_index.json."
+    )
