@@ -113,13 +113,10 @@ class Applied:
         held = (self._pipeline, *self._target.models.values()) if self._target else ()
         return any(instance is candidate for candidate in held)
 
-    def _is_current(self, profile: Profile, strict: bool) -> bool:
-        """Whether optimizing again would only repeat this."""
-        return (
-            (self._profile.rules, self._monitor.strict) == (profile.rules, strict)
-            and all(entry.status == "applied" for entry in self._entries)
-            and all(map(self._holds, models_in(self._pipeline).values()))
-        )
+    def _is_current(self) -> bool:
+        """Whether applying the rules again would change nothing."""
+        complete = all(entry.status == "applied" for entry in self._entries)
+        return complete and all(map(self._holds, models_in(self._pipeline).values()))
 
     def _skip_everything(self, reason: str) -> None:
         self._entries = [
@@ -198,8 +195,13 @@ def optimize(pipe: Any, profile: ProfileSource | None = None, *, strict: bool = 
         previous = _owner(pipe)
         if previous and previous._pipeline is not pipe:
             raise InputError("This model is optimized as part of a pipeline. Undo that first.")
-        if previous and settings.optimization_enabled() and previous._is_current(resolved, strict):
-            return previous
+        if previous and (previous._profile.rules, previous._monitor.strict) == (
+            resolved.rules,
+            strict,
+        ):
+            applied = previous  # One handle, so that either caller's undo works.
+            if settings.optimization_enabled() and applied._is_current():
+                return applied
         if previous:
             previous.undo()
         if not settings.optimization_enabled():

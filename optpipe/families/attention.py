@@ -5,7 +5,8 @@ first of them computes the joined product, and the others collect their part of 
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn import functional
 from optpipe.runtime import weights
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
-from optpipe.runtime.watch import is_offloaded
+from optpipe.runtime.watch import is_from_known_package, is_offloaded
 
 _QKV = ("to_q", "to_k", "to_v")
 _ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
@@ -93,8 +94,8 @@ class JoinedLayers:
 
 
 class _CallState(threading.local):
-    waiting: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
-    """By layer: an input, and the output already computed for it. None between calls."""
+    waiting: dict[nn.Module, tuple[Tensor, int, Tensor]] | None = None
+    """By layer: an input, its version, and the output computed for it. None between calls."""
 
 
 class JoinedAttention(Override):
@@ -114,9 +115,17 @@ class JoinedAttention(Override):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.inner(*args, **kwargs)
+        # Custom code might change the input between projections, and `_version` would miss it.
+        if torch.is_inference_mode_enabled() and not is_from_known_package(self.module.processor):
+            return self.inner(*args, **kwargs)
+        with self.sharing():
+            return self.inner(*args, **kwargs)
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
         self.call.waiting = {}
         try:
-            return self.inner(*args, **kwargs)
+            yield
         finally:
             self.call.waiting = None
 
@@ -132,14 +141,19 @@ class _JoinedLayer(Override):
         if waiting is None:
             return self.inner(input)
         if self.module in waiting:
-            source, output = waiting.pop(self.module)
-            return output if source is input else self.inner(input)
+            source, version, output = waiting.pop(self.module)
+            return output if source is input and version == _version(input) else self.inner(input)
         outputs = self.group.project(input)
         if outputs is None:
             return self.inner(input)
         for layer, output in zip(self.group.layers, outputs, strict=True):
-            waiting[layer] = (input, output)
-        return waiting.pop(self.module)[1]
+            waiting[layer] = (input, _version(input), output)
+        return waiting.pop(self.module)[-1]
+
+
+def _version(tensor: Tensor) -> int:
+    """Counts in-place changes, except in inference mode, where tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
@@ -150,8 +164,5 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
         return [layer(x) for layer in layers]
     if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x)):
         return outputs
-    joined.call.waiting = {}  # Adapters wrap the layers, so each must really be called.
-    try:
+    with joined.sharing():  # Adapters wrap the layers, so each must really be called.
         return [layer(x) for layer in layers]
-    finally:
-        joined.call.waiting = None

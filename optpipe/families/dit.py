@@ -96,7 +96,12 @@ class LeanDiT(LeanForward):
             # Fine-tunes may give each block its own embedder, so none is assumed equal to another.
             embedder = block.norm1.emb
             waves = embedder.time_proj
-            kind = waves.num_channels, waves.flip_sin_to_cos, waves.downscale_freq_shift, waves.scale
+            kind = (
+                waves.num_channels,
+                waves.flip_sin_to_cos,
+                waves.downscale_freq_shift,
+                waves.scale,
+            )
             if kind not in sinusoids:
                 sinusoids[kind] = waves(timesteps.flatten()).to(dtype).view(*timesteps.shape, -1)
             time = embedder.timestep_embedder(sinusoids[kind])

@@ -63,7 +63,12 @@ class DiTSampler:
         if obstacle := self._obstacle():
             self.target.monitor.fall_back(obstacle)
             return self.target.call_stock(
-                class_labels, guidance_scale, generator, num_inference_steps, output_type, return_dict
+                class_labels,
+                guidance_scale,
+                generator,
+                num_inference_steps,
+                output_type,
+                return_dict,
             )
         # The pipeline's own device and dtype properties walk every module, for milliseconds.
         weight = next(self.transformer.parameters())
@@ -94,10 +99,16 @@ class DiTSampler:
 
     def _checked_labels(self, class_labels: Any, guided: bool) -> Tensor:
         """On a GPU, a label outside the table would break CUDA for the whole process."""
-        labels = torch.as_tensor(class_labels).reshape(-1).cpu()
+        try:
+            labels = torch.as_tensor(class_labels).reshape(-1).cpu()
+        except (TypeError, ValueError, RuntimeError):
+            labels = torch.empty(0)
         rows = self.transformer.config.num_embeds_ada_norm + 1
         if len(labels) == 0 or labels.is_floating_point():
-            raise InputError("class_labels must be a list of one or more whole numbers.")
+            raise InputError(
+                "class_labels must be a list of one or more whole numbers. "
+                "pipe.get_label_ids([...]) turns names into numbers."
+            )
         if labels.min() < 0 or labels.max() >= rows:
             raise InputError(f"class_labels must lie in 0..{rows - 1}, but are {labels.tolist()}.")
         if guided and rows <= NULL_LABEL:
@@ -114,8 +125,10 @@ class DiTSampler:
                 return self._sample_in_one_graph(self.target.graphs, noise, *conditions)
             except NotCapturable as error:
                 self.target.monitor.fall_back(f"no graph of the whole loop, since {error}")
-        on_device = [tensor.to(noise.device) for tensor in conditions]
-        return self._sample(self.pipe.scheduler, noise, *on_device, step_by_step=True)
+        labels, timesteps, guidance = (tensor.to(noise.device) for tensor in conditions)
+        return self._sample(
+            self.pipe.scheduler, noise, labels, timesteps, guidance, step_by_step=True
+        )
 
     def _sample_in_one_graph(self, graphs: GraphCache, *inputs: Tensor) -> Tensor:
         scheduler = self.pipe.scheduler
@@ -123,7 +136,7 @@ class DiTSampler:
         if steps > self.max_loop_steps:
             raise NotCapturable(f"it has more than max_loop_steps ({self.max_loop_steps}) steps")
         latents = graphs.run(
-            key=(self, type(scheduler), fingerprint(vars(scheduler))),
+            key=(self, fingerprint([type(scheduler), vars(scheduler)])),
             watch=self.watch,
             # The scheduler's own code is recorded, on a copy because stepping changes it.
             function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),

@@ -11,9 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
+from optpipe.kernels.dispatch import (
+    FLOAT_DTYPES,
+    Kernel,
+    jit,
+    launch,
+    power_of_two_above,
+    tl,
+    wait_for_inputs,
+)
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
+COLUMNS_PER_WARP = 512
 
 
 def _reference(
@@ -81,7 +90,9 @@ def _adaptive_norm_program(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_inputs(OVERLAP)
     program = tl.program_id(0)
     row = program.to(tl.int64)
     batch = (program // tokens).to(tl.int64)
@@ -138,7 +149,7 @@ def _gated_launch(
         eps,
         WIDTH=width,
         BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return residual, out
 

@@ -12,14 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, power_of_two_above, tl
+from optpipe.kernels.dispatch import (
+    Kernel,
+    blocks_needed,
+    jit,
+    launch,
+    power_of_two_above,
+    tl,
+    wait_for_inputs,
+)
 
 MAX_TOKENS = 1024  # Longer sequences are faster in PyTorch's own back ends.
 
 
 def _reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    by_head = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return functional.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
 
 def _supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -67,7 +75,9 @@ def _attention_program(
     TAIL: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_inputs(OVERLAP)
     tiles = (TOKENS + QUERIES - 1) // QUERIES
     program = tl.program_id(0)
     head = program // tiles % HEADS

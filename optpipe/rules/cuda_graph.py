@@ -26,7 +26,9 @@ class CudaGraph(Rule):
 
     def __post_init__(self) -> None:
         if self.max_graphs < 2:
-            raise ValueError("max_graphs must be at least 2: a denoiser and a decoder need one each")
+            raise ValueError(
+                "max_graphs must be at least 2: a denoiser and a decoder need one each"
+            )
         if self.max_loop_steps < 0:
             raise ValueError("max_loop_steps must not be negative")
 

@@ -15,7 +15,7 @@ from optpipe.runtime.watch import is_from_known_package
 
 _READS_ON_HOST = frozenset(
     {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select"}
-    | {"_linalg_check_errors", "linalg_solve", "linalg_inv", "quantile"}
+    | {"_linalg_check_errors", "linalg_solve", "linalg_inv"}
 )
 
 

@@ -1,0 +1,33 @@
+"""Calling pipelines repeatably, and comparing what they return."""
+
+import torch
+
+
+def generate(pipe, labels=(3,), steps=3, guidance=4.0, seed=0):
+    torch.manual_seed(seed)  # DiTPipeline gives its generator only to the first noise.
+    return pipe(
+        class_labels=list(labels),
+        guidance_scale=guidance,
+        generator=torch.Generator().manual_seed(seed),
+        num_inference_steps=steps,
+        output_type="pt",
+    ).images
+
+
+def denoise(transformer, timestep=(981, 20), size=8, **options):
+    weight = next(transformer.parameters())
+    latents = torch.randn(2, 4, size, size, generator=torch.Generator().manual_seed(1)).to(weight)
+    timestep, labels = (torch.tensor(v, device=weight.device) for v in (timestep, [3, 1000]))
+    with torch.no_grad():
+        return transformer(latents, timestep=timestep, class_labels=labels, **options)[0]
+
+
+def distance(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_agrees(actual, expected, bound=2e-4):
+    """Equal but for float32 rounding. NaN never agrees."""
+    assert actual.dtype == expected.dtype
+    assert distance(actual, expected) < bound

@@ -1,0 +1,40 @@
+"""Compiles each Triton program without a GPU, for the arguments that DiT-XL/2 would give it.
+
+The interpreter accepts code that the compiler rejects. It needs a process with no interpreter.
+"""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from optpipe.kernels import FUSED, adaptive_norm, attention, bias_residual, group_norm
+
+
+def compile_instead(program, grid, *args, **options):
+    constants = {name: options.pop(name) for name in program.arg_names if name in options}
+    values = dict(zip(program.arg_names, args, strict=False))
+    constants |= {name: None for name, value in values.items() if value is None}
+    for capability in (80, 90):
+        if "OVERLAP" in program.arg_names:
+            constants["OVERLAP"] = capability >= 90
+        signature = {
+            name: "constexpr" if name in constants else mangle_type(values[name])
+            for name in program.arg_names
+        }
+        source = ASTSource(program, signature, constants)
+        binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        print(program.__name__, capability, len(binary.asm["cubin"]), "bytes of machine code")
+
+
+if __name__ == "__main__":
+    for module in (adaptive_norm, attention, bias_residual, group_norm):
+        module.launch = compile_instead
+    x = torch.empty(2, 256, 1152, dtype=torch.float16)
+    row, heads, channel = x[:, 0], x.unflatten(-1, (16, 72)), x[0, 0]
+    image = x.view(2, 16, 16, 1152).permute(0, 3, 1, 2)
+    FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
+    FUSED.attention.launcher(heads, heads, heads)
+    FUSED.group_norm_silu.launcher(image, channel, channel, channel, 32, 1e-6)
+    FUSED.bias_residual.launcher(image, channel, image)

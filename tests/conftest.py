@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+# Triton decides between compiling and interpreting when a kernel is defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+import optpipe.kernels  # noqa: F401
+from tests import fake_graphs
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path_factory):
+    for name in ("INFERENCE_OPTIMIZE", "INFERENCE_OPTIMIZE_TRITON", "OPTPIPE_PROFILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OPTPIPE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """The GPU if there is one. Otherwise the CPU, where a stand-in records and replays graphs."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        return "cuda"
+    fake_graphs.install(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture
+def triton_device(device, monkeypatch):
+    """A device on which Triton kernels really run: the GPU, or the CPU with the interpreter."""
+    pytest.importorskip("triton")
+    if device == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return device

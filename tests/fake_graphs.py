@@ -1,0 +1,50 @@
+"""A stand-in for CUDA graphs on the CPU, with their hazards.
+
+A replay runs no Python from the recorded function. It reads and writes the very memory seen while
+recording, and keeps every Python number as it was then.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from optpipe.runtime import cuda
+
+
+def pin_memory_of(tensors):
+    """Aliases that stay put when a parameter's `.data` is replaced."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tensors)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.operations.append((func, *pin_memory_of((args, kwargs or {}, result))))
+        return result
+
+    def replay(self):
+        with torch.no_grad():
+            for func, args, kwargs, recorded in self.operations:
+                fresh = func(*args, **kwargs)
+                for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+def record(function, device, pool):
+    with Recorder() as recorder:
+        outputs = function()
+    for tensor in tree_leaves(outputs):
+        tensor.fill_(torch.nan)  # A real capture computes nothing.
+    return recorder.replay, outputs
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(cuda, "why_no_graphs", lambda device: None)
+    monkeypatch.setattr(cuda, "new_pool", object)
+    monkeypatch.setattr(cuda, "record", record)

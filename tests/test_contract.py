@@ -1,0 +1,154 @@
+"""What every rule promises, alone and in every combination."""
+
+import copy
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from diffusers import DiTPipeline
+
+import optpipe
+from optpipe.families.attention import JoinedLayers
+from optpipe.families.dit import LeanDiT
+from optpipe.kernels.dispatch import Kernel
+from optpipe.rules import Fidelity, Phase
+from optpipe.rules.registry import BUILT_IN
+from optpipe.runtime.graphs import GraphCache
+from tests.calls import assert_agrees, denoise, distance, generate
+from tests.models import tiny_pipeline
+
+# remap_keys acts while loading, and has its own tests.
+RULES = [name for name, rule in BUILT_IN.items() if rule.phase is not Phase.WEIGHTS]
+PROOF_OF_RUNNING = {
+    "concat_qkv": (JoinedLayers, "project"),
+    "simplify_blocks": (LeanDiT, "_denoise"),
+    "hoist_conditioning": (LeanDiT, "modulation_table"),
+    "fuse_kernels": (Kernel, "_dispatch"),
+    "cuda_graph": (GraphCache, "run"),
+}
+COMBINATIONS = [names for n in range(2, 6) for names in itertools.combinations(RULES, n)]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def structure_of(pipe):
+    """Everything about a pipeline that a rule might leave behind, apart from weights' values."""
+    models = torch.nn.ModuleList([pipe.transformer, pipe.vae])
+    return (
+        type(pipe),
+        sorted(vars(pipe)),
+        [(path, type(module), sorted(vars(module))) for path, module in models.named_modules()],
+        [(id(p), p.stride(), p.untyped_storage().nbytes()) for p in models.parameters()],
+    )
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rule_keeps_the_contract(device, monkeypatch, name):
+    pipe, bystander = tiny_pipeline().to(device), tiny_pipeline().to(device)
+    expected, structure = generate(pipe), structure_of(pipe)
+    weights = copy.deepcopy(pipe.transformer.state_dict())
+    calls = count_calls(monkeypatch, *PROOF_OF_RUNNING[name])
+
+    applied = optpipe.optimize(pipe, {"rules": [name]}, strict=True)
+    assert applied.report[name].status == "applied"
+    assert applied.report[name].sites
+    assert torch.equal(generate(bystander), expected)
+    assert type(bystander) is DiTPipeline
+    assert not calls
+
+    actual = generate(pipe)
+    assert calls
+    assert_agrees(actual, expected)
+    if BUILT_IN[name].fidelity is Fidelity.EXACT:
+        assert torch.equal(actual, expected)
+    torch.testing.assert_close(pipe.transformer.state_dict(), weights, rtol=0, atol=0)
+
+    assert optpipe.optimize(pipe, {"rules": [name]}, strict=True) is applied
+    assert torch.equal(generate(pipe), actual)
+
+    applied.undo()
+    calls.clear()
+    assert torch.equal(generate(pipe), expected)
+    assert structure_of(pipe) == structure
+    assert not calls
+
+
+@pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
+def test_rules_combine_in_any_order(device, names):
+    pipe = tiny_pipeline().to(device)
+    expected = generate(pipe, (3, 9)), denoise(pipe.transformer)
+    with optpipe.optimize(pipe, {"rules": list(reversed(names))}, strict=True) as applied:
+        assert {entry.status for entry in applied.report} == {"applied"}
+        assert_agrees(generate(pipe, (3, 9)), expected[0])
+        assert_agrees(denoise(pipe.transformer), expected[1])
+    assert torch.equal(generate(pipe, (3, 9)), expected[0])
+
+
+def test_the_comparison_notices_swapped_shift_and_scale(device, monkeypatch):
+    pipe, right = tiny_pipeline().to(device), LeanDiT._add_and_norm
+    expected = generate(pipe)
+    monkeypatch.setattr(LeanDiT, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
+    optpipe.optimize(pipe, "dit_fast")
+    assert distance(generate(pipe), expected) > 0.05
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"out_channels": 4},
+        {"norm_elementwise_affine": True, "norm_eps": 0.1},
+        {"attention_bias": False},
+        {"activation_fn": "geglu"},
+        {"activation_fn": "gelu", "patch_size": 4, "dropout": 0.5},
+    ],
+    ids=str,
+)
+def test_other_dit_configurations(device, config):
+    pipe = tiny_pipeline(**config).to(device)
+    expected = generate(pipe)
+    optpipe.optimize(pipe, "dit_fast", strict=True)
+    assert_agrees(generate(pipe), expected)
+
+
+def triton_launches(monkeypatch, pipe):
+    launches = {}
+    for module in ("adaptive_norm", "attention", "group_norm", "bias_residual"):
+        launches[module] = count_calls(monkeypatch, getattr(optpipe.kernels, module), "launch")
+    images = generate(pipe, steps=1)
+    return images, +Counter({module: len(calls) for module, calls in launches.items()})
+
+
+def test_triton_kernels_run_in_the_pipeline_and_only_they_obey_their_switch(
+    triton_device, monkeypatch
+):
+    exact = generate(tiny_pipeline().to(triton_device), steps=1)
+    pipe = tiny_pipeline().to(triton_device)
+    pipe.transformer.half()
+    pipe.vae.half()
+    noise = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(torch, "randn", lambda shape, dtype, **_: noise.to(dtype))
+    stock_error = distance(generate(pipe, steps=1), exact)
+    profile = {"rules": ["concat_qkv", "fuse_kernels"]}
+
+    with optpipe.optimize(pipe, profile):
+        images, launches = triton_launches(monkeypatch, pipe)
+    assert launches == {"adaptive_norm": 5, "attention": 2, "group_norm": 39, "bias_residual": 7}
+    assert distance(images, exact) < 1.5 * stock_error
+
+    monkeypatch.setenv("INFERENCE_OPTIMIZE_TRITON", "False")
+    with optpipe.optimize(pipe, profile) as applied:
+        images, launches = triton_launches(monkeypatch, pipe)
+    assert not launches
+    assert {entry.status for entry in applied.report} == {"applied"}
+    assert "INFERENCE_OPTIMIZE_TRITON is off" in applied.report["fuse_kernels"].note
+    assert distance(images, exact) < 1.5 * stock_error
