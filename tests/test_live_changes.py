@@ -12,6 +12,8 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from peft.tuners.lora import LoraLayer
 
 import optpipe
+from optpipe.rules import Override
+from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import joined_view
 from tests.calls import assert_agrees, denoise, distance, generate
 from tests.models import tiny_pipeline, tiny_transformer, tiny_vae
@@ -150,6 +152,14 @@ def test_a_custom_processor_is_really_called(twins):
 
     twins.change(lambda pipe: pipe.transformer.transformer_blocks[0].attn1.set_processor(Damped()))
     assert "Damped" in str(twins.applied.stats.reasons)
+
+
+def test_another_packages_override_is_not_bypassed(twins):
+    class Negated(Override):
+        def forward(self, *args):
+            return -self.inner(*args)
+
+    twins.change(lambda pipe: Negated(pipe.transformer.transformer_blocks[0].ff).install(Journal()))
 
 
 def test_training_mode_and_gradients_get_the_stock_pass(twins, device):

@@ -99,6 +99,8 @@ class _CallState(threading.local):
 
 
 class JoinedAttention(Override):
+    equivalent = True
+
     def __init__(self, attention: nn.Module, model: nn.Module) -> None:
         super().__init__(attention)
         self.groups = [JoinedLayers(layers, model) for layers in joinable_layers(attention)]
@@ -131,6 +133,8 @@ class JoinedAttention(Override):
 
 
 class _JoinedLayer(Override):
+    equivalent = True
+
     def __init__(self, layer: nn.Linear, group: JoinedLayers, call: _CallState) -> None:
         super().__init__(layer)
         self.group = group

@@ -13,6 +13,7 @@ from optpipe.runtime.watch import Watch, ambient_obstacle
 
 
 class LeanForward(Override):
+    equivalent = True
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
 

@@ -66,6 +66,15 @@ class PlannedRule:
     """The rule that brought this one in, if the profile did not name it."""
 
 
+def _prerequisite(name: str, needed_by: str) -> Rule:
+    try:
+        return rule_class(name)(optional=True)
+    except TypeError:
+        raise ProfileError(
+            f"{needed_by} needs {name}, which has required options. List it in the profile."
+        ) from None
+
+
 def plan(rules: Iterable[Rule]) -> list[PlannedRule]:
     """The enabled rules with their prerequisites, by phase, then by need, then by name."""
     named = {rule.name: rule for rule in rules}
@@ -81,7 +90,7 @@ def plan(rules: Iterable[Rule]) -> list[PlannedRule]:
             if rule_class(need).phase > rule.phase:
                 raise ProfileError(f"{rule.name} needs {need}, which belongs to a later phase.")
             if need not in planned:
-                planned[need] = PlannedRule(rule_class(need)(optional=True), rule.name)
+                planned[need] = PlannedRule(_prerequisite(need, rule.name), rule.name)
                 unchecked.append(need)
 
     sorter = TopologicalSorter({name: entry.rule.needs for name, entry in planned.items()})

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF009 (`option` makes a fresh list or dict for each instance)
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -195,6 +195,8 @@ def _numeric_settings() -> Hashable:
 class GraphedForward(Override):
     """Replays a module's forward pass, with one graph for each kind of call."""
 
+    equivalent = True
+
     def __init__(
         self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
     ) -> None:

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 class Override:
     """Stands in for a module's `forward`. `inner` is what it replaced, so overrides stack."""
 
+    equivalent = False
+    """Set this if `forward` computes what `inner` does and has no other effect. A lean pass may
+    then bypass it and a graph record it; otherwise it is really called, as a hook would be."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.inner = module.forward
@@ -58,6 +62,6 @@ def find_override(module: nn.Module, kind: type[OverrideType]) -> OverrideType |
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether something else, such as an offloading hook, has replaced `forward`."""
     forward = module.forward
-    while isinstance(forward, Override):
+    while isinstance(forward, Override) and (forward.equivalent or not forward.active):
         forward = forward.inner
     return getattr(forward, "__func__", None) is not type(module).forward
