@@ -58,7 +58,7 @@ class _Claim:
 
 
 def _owner(instance: object) -> Applied | None:
-    claim = vars(instance).get(_CLAIM)
+    claim = getattr(instance, "__dict__", {}).get(_CLAIM)
     # A shallow copy of a pipeline shares its attributes, but is not what was claimed.
     return claim.applied if claim and claim.applied._holds(instance) else None
 
@@ -93,7 +93,12 @@ class Applied:
 
         devices = {p.device for m in models_in(self._pipeline).values() for p in m.parameters()}
         gpus = [device for device in devices if device.type == "cuda"]
-        with self._monitor.warming_up(), torch.no_grad(), torch.random.fork_rng(gpus):
+        with (
+            self._monitor.lock,
+            self._monitor.warming_up(),
+            torch.no_grad(),
+            torch.random.fork_rng(gpus),
+        ):
             self._pipeline(*args, **call_args)
 
     def undo(self) -> None:
@@ -132,6 +137,10 @@ class Applied:
             for name in everything
             if name not in models
         ]
+        for owner in filter(None, map(_owner, everything.values())):
+            self._monitor.lock = (
+                owner._monitor.lock
+            )  # Two locks taken in two orders would deadlock.
         target = self._target = Target(self._pipeline, models, self._monitor)
         try:
             steps = plan(self._profile.rules)

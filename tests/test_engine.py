@@ -96,9 +96,11 @@ def test_pipelines_that_share_a_vae(device):
     first = tiny_pipeline().to(device)
     second = DiTPipeline(tiny_transformer(1).to(device), first.vae, first.scheduler)
     expected = generate(second)
-    applied = optpipe.optimize(first, "dit_fast")
-    report = optpipe.optimize(second, "dit_fast").report
-    assert "vae is already optimized" in report["fuse_kernels"].note
+    applied = optpipe.optimize(first, "dit_fast", strict=True)
+    applied.warmup(class_labels=[1, 2], num_inference_steps=1)
+    other = optpipe.optimize(second, "dit_fast")
+    other.warmup(class_labels=[1], num_inference_steps=3)
+    assert "vae is already optimized" in other.report["fuse_kernels"].note
     assert_agrees(generate(second), expected)
     applied.undo()
     assert_agrees(generate(second), expected)

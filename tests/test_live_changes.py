@@ -114,10 +114,36 @@ def test_settings_and_components_that_change(twins, device):
     twins.change(lambda pipe: pipe.transformer.transformer_blocks.pop(1))
     twins.change(lambda pipe: pipe.vae.register_to_config(scaling_factor=50.0))
     twins.change(lambda pipe: pipe.vae.enable_slicing(), alters_output=False)
-    twins.change(lambda pipe: setattr(pipe, "vae", tiny_vae(2).to(device)))
     assert twins.applied.stats.fallbacks == 0
+    twins.change(lambda pipe: setattr(pipe, "vae", tiny_vae(2).to(device)))
+    assert "vae was replaced" in str(twins.applied.stats.reasons)
     twins.change(lambda pipe: setattr(pipe, "transformer", tiny_transformer(2).to(device)))
-    assert "replaced" in str(twins.applied.stats.reasons)
+    assert "transformer was replaced" in str(twins.applied.stats.reasons)
+    assert "eager" in twins.applied.report["cuda_graph"].note
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda block: setattr(block.attn1, "residual_connection", True),
+        lambda block: setattr(block.attn1, "rescale_output_factor", 2),
+        lambda block: setattr(block.attn1.to_k, "bias", None) or block.attn1.to_v.bias.data.add_(1),
+        lambda block: block.attn1.set_submodule("to_out.1", torch.nn.Tanh()),
+        lambda block: block.ff.set_submodule("net.1", torch.nn.Tanh()),
+        lambda block: block.ff.net.append(torch.nn.Tanh()),
+    ],
+)
+def test_edits_inside_a_block(twins, edit):
+    twins.change(lambda pipe: edit(pipe.transformer.transformer_blocks[0]))
+
+
+def test_a_model_loaded_in_inference_mode(device):
+    with torch.inference_mode():
+        pipe = tiny_pipeline().to(device)
+    expected = generate(pipe)
+    with optpipe.optimize(pipe, "dit_fast", strict=True):
+        assert_agrees(generate(pipe), expected)
+    assert torch.equal(generate(pipe), expected)
 
 
 @pytest.mark.parametrize(
@@ -225,8 +251,10 @@ def test_a_deep_copy_is_stock_and_independent(twins):
     clone = copy.deepcopy(twins.fast)
     twins.fast.transformer.load_state_dict(tiny_transformer(1).state_dict())
     assert_agrees(generate(clone), twins.latest)
-    assert optpipe.optimize(clone, "dit_fast", strict=True).report["simplify_blocks"].sites
+    assert type(clone) is type(type(twins.fast)(**clone.components)) is DiTPipeline
+    applied = optpipe.optimize(clone, "dit_fast", strict=True)
     assert_agrees(generate(clone), twins.latest)
+    assert "whole loop" in applied.report["cuda_graph"].note
 
 
 def test_a_saved_pipeline_loads_in_stock_diffusers(twins, device, tmp_path):

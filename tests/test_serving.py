@@ -8,6 +8,8 @@ import torch
 from diffusers import DDIMPipeline, DDIMScheduler, DDPMScheduler, DiTPipeline, UNet2DModel
 
 import optpipe
+from optpipe.kernels import FUSED
+from optpipe.runtime import cuda
 from optpipe.runtime.probe import find_hazard
 from tests.calls import assert_agrees, denoise, generate
 from tests.models import randomize, tiny_pipeline
@@ -147,6 +149,42 @@ def test_warmup_leaves_nothing_for_live_calls_and_strict_enforces_it(stock, pipe
             generate(pipe)
 
 
+def test_a_strict_warmup_refuses_to_evict(pipe):
+    applied = optpipe.optimize(pipe, with_graph_options(max_graphs=2), strict=True)
+    applied.warmup(class_labels=[0], num_inference_steps=2)
+    with pytest.raises(optpipe.OptpipeError, match="Raise max_graphs"):
+        applied.warmup(class_labels=[0], num_inference_steps=3)
+
+
+def test_a_custom_conversion_to_pil_is_used(pipe):
+    pipe.numpy_to_pil = lambda pixels: [pixels.shape]
+    optpipe.optimize(pipe, "dit_fast", strict=True)
+    assert pipe([1], num_inference_steps=1).images == [(1, 16, 16, 3)]
+
+
+def test_a_kernel_that_cannot_be_built_falls_back(stock, pipe, triton_device, monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(FUSED.adaptive_norm, "_failures", {})
+    monkeypatch.setattr(FUSED.adaptive_norm, "launcher", fail)
+    applied = optpipe.optimize(pipe, {"rules": [{"fuse_kernels": {"vae": False}}]})
+    assert_agrees(denoise(pipe.transformer), denoise(stock.transformer))
+    assert "C compiler" in str(applied.stats.reasons)
+
+
+def test_running_out_of_memory_in_a_capture_is_not_final(pipe, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError("out of memory")
+
+    applied = optpipe.optimize(pipe, "dit_fast")
+    with monkeypatch.context() as patch:
+        patch.setattr("optpipe.runtime.cuda.record", fail)
+        generate(pipe)
+    generate(pipe)
+    assert "whole loop" in applied.report["cuda_graph"].note
+
+
 def test_a_fallback_is_logged_once_and_counted_every_call(pipe, caplog):
     pipe.scheduler = DDPMScheduler.from_config(pipe.scheduler.config)
     applied = optpipe.optimize(pipe, "dit_fast")
@@ -227,3 +265,14 @@ def test_a_capture_that_fails_falls_back_and_is_not_tried_again(stock, pipe, mon
         assert_agrees(generate(pipe), generate(stock))
     assert len(attempts) == 3  # The loop, the step and the decoder.
     assert "eager" in applied.report["cuda_graph"].note
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_usable_after_a_capture_really_fails(stock, pipe):
+    x = torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError):
+        cuda.record(lambda: (x + 1).sum().item(), x.device, cuda.new_pool())
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.randn(3, device="cuda").isfinite().all()
+    optpipe.optimize(pipe, "dit_fast", strict=True)
+    assert_agrees(generate(pipe), generate(stock))

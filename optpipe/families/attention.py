@@ -82,6 +82,8 @@ class JoinedLayers:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return None
         views = [weights.joined_view(parameters) for parameters in self._parameter_sets()]
+        if len({layer.bias is None for layer in self.layers}) > 1:
+            return None
         if any(view is None for view in views):
             # An offloading hook owns the weights' storage, and would undo a join at once.
             if is_offloaded(self.model) or not _can_join(self.layers):

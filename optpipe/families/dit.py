@@ -53,7 +53,18 @@ class LeanDiT(LeanForward):
                 (block.attn1.norm_k, type(None)),
                 (block.attn2, type(None)),
             )
-            yield from unexpected_types((block.norm1.emb.time_proj, Timesteps))
+            yield from unexpected_types(
+                (block.norm1.emb.time_proj, Timesteps),
+                (block.attn1.to_out[1], nn.Dropout),
+                (block.ff.net[1], nn.Dropout),
+                (block.attn1.group_norm, type(None)),
+                (block.attn1.spatial_norm, type(None)),
+                (block.pos_embed, type(None)),
+            )
+            if block.attn1.residual_connection or block.attn1.rescale_output_factor != 1:
+                yield "an attention adds or rescales its own output"
+            if len(block.ff.net) != 3 or block.norm_type != "ada_norm_zero":
+                yield "a block has other layers than DiT's"
             if block._chunk_size is not None:
                 yield "feed-forward chunking is on"
 

@@ -60,8 +60,11 @@ class DiTSampler:
         return_dict: bool = True,
     ) -> Any:
         pipe, config = self.pipe, self.transformer.config
+        labels = self._checked_labels(class_labels, guided=guidance_scale > 1)
         if obstacle := self._obstacle():
             self.target.monitor.fall_back(obstacle)
+            if self.target.graphs is not None:
+                self.target.graphs.report("eager")  # Until a graph of a step says otherwise.
             return self.target.call_stock(
                 class_labels,
                 guidance_scale,
@@ -72,7 +75,6 @@ class DiTSampler:
             )
         # The pipeline's own device and dtype properties walk every module, for milliseconds.
         weight = next(self.transformer.parameters())
-        labels = self._checked_labels(class_labels, guided=guidance_scale > 1)
         shape = (len(class_labels), config.in_channels, config.sample_size, config.sample_size)
         with cuda.capture_lock:
             noise = randn_tensor(shape, generator, weight.device, weight.dtype)
@@ -82,13 +84,13 @@ class DiTSampler:
         latents = self._sample_fastest(noise, labels, pipe.scheduler.timesteps, guidance)
 
         images = pipe.vae.decode(1 / pipe.vae.config.scaling_factor * latents).sample
-        images = _convert((images / 2 + 0.5).clamp(0, 1), output_type)
+        images = _convert(pipe, (images / 2 + 0.5).clamp(0, 1), output_type)
         pipe.maybe_free_model_hooks()
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
     def _obstacle(self) -> str | None:
         if self.pipe.transformer is not self.transformer:
-            return "the transformer was replaced (call optimize again)"
+            return "transformer was replaced (call optimize again)"
         if is_offloaded(self.transformer):
             return "transformer is offloaded"
         if is_hooked(self.transformer):
@@ -103,7 +105,7 @@ class DiTSampler:
             labels = torch.as_tensor(class_labels).reshape(-1).cpu()
         except (TypeError, ValueError, RuntimeError):
             labels = torch.empty(0)
-        rows = self.transformer.config.num_embeds_ada_norm + 1
+        rows = self.pipe.transformer.config.num_embeds_ada_norm + 1
         if len(labels) == 0 or labels.is_floating_point():
             raise InputError(
                 "class_labels must be a list of one or more whole numbers. "
@@ -203,12 +205,14 @@ class DiTSampler:
         )
 
 
-def _convert(images: Tensor, output_type: str | None) -> Any:
+def _convert(pipe: Any, images: Tensor, output_type: str | None) -> Any:
     if output_type == "pt":
         return images
     pixels = images.permute(0, 2, 3, 1).float()
     if output_type != "pil":
         return pixels.cpu().numpy()
+    if pipe.numpy_to_pil is not DiTPipeline.numpy_to_pil:
+        return pipe.numpy_to_pil(pixels.cpu().numpy())
     # Stock's rounding, done before the copy so that a quarter of the bytes cross.
     as_bytes = (pixels * 255).round().to(torch.uint8).contiguous().squeeze(-1)
     return [Image.fromarray(image) for image in as_bytes.cpu().numpy()]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from optpipe import settings
+from optpipe.errors import first_line
 
 try:
     import triton
@@ -24,11 +26,22 @@ _library = torch.library.Library("optpipe", "FRAGMENT")
 _binaries_seen: set[str] = set()
 
 
-class _ThreadCounts(threading.local):
-    compiles = 0
+class Observer(Protocol):
+    def count_compile(self) -> None: ...
+
+    def fall_back(self, reason: str) -> None: ...
 
 
-this_thread = _ThreadCounts()
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def jit(function: Callable[..., None]) -> Any:
@@ -43,7 +56,7 @@ def why_no_triton(device: torch.device) -> str | None:
         return "INFERENCE_OPTIMIZE_TRITON is off"
     if device.type == "cpu" and triton.knobs.runtime.interpret:
         return None
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.version.hip:
         return "Triton needs a CUDA device"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or newer"
@@ -74,7 +87,8 @@ def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -
         binary = program[grid](*args, **options)
     if binary is not None and binary.hash not in _binaries_seen:
         _binaries_seen.add(binary.hash)
-        this_thread.compiles += 1
+        if observer := _observer.get():
+            observer.count_compile()
 
 
 def power_of_two_above(size: int) -> int:
@@ -103,6 +117,7 @@ class Kernel:
         self.reference = reference
         self.supports = supports
         self.launcher = launcher
+        self._failures: dict[tuple[Any, ...], str] = {}
 
         def with_fixed_layout(function: Callable[..., Any]) -> Callable[..., Any]:
             # A tracer must know the strides of the result without knowing which side will run.
@@ -123,5 +138,14 @@ class Kernel:
     def _dispatch(self, first: Tensor, *args: Any) -> Any:
         usable = first.numel() > 0 and why_no_triton(first.device) is None
         if usable and self.supports(first, *args):
-            return self.launcher(first, *args)
+            kind = (first.shape, first.dtype, first.device)
+            if kind not in self._failures:
+                try:
+                    return self.launcher(first, *args)
+                except Exception as error:  # Commonly, Triton finds no C compiler to build with.
+                    if isinstance(error, torch.OutOfMemoryError) or _observer.get() is None:
+                        raise
+                    self._failures[kind] = first_line(error)
+            if observer := _observer.get():
+                observer.fall_back(f"the {self.name} kernel cannot run ({self._failures[kind]})")
         return self.reference(first, *args)

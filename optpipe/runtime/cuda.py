@@ -1,7 +1,9 @@
 """The few calls that touch CUDA's graph API."""
 
+import gc
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -32,12 +34,29 @@ def record(
     with capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
         # cuBLAS's workspace must come from this graph's pool: torch.compile frees the shared one.
         torch._C._cuda_clearCublasWorkspaces()
+        collecting = gc.isenabled()
+        gc.disable()  # Collecting a discarded pipeline's graph would invalidate this capture.
         try:
             with torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"):
                 outputs = function()
+        except RuntimeError:
+            _end_failed_capture(device, pool)
+            raise
         finally:
+            if collecting:
+                gc.enable()
             torch._C._cuda_clearCublasWorkspaces()
     return graph.replay, outputs
+
+
+def _end_failed_capture(device: torch.device, pool: Any) -> None:
+    """An invalidated capture leaves the allocator and the default generator in capture mode."""
+    with suppress(RuntimeError):  # Raised if the capture did end, as after running out of memory.
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+    counter = torch.zeros(1, device=device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, _capture_stream(device), "thread_local"):
+        counter += 1
 
 
 class StreamOrder:

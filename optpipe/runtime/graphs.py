@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from optpipe import settings
-from optpipe.errors import OptpipeError, first_line
+from optpipe.errors import StrictError, first_line
 from optpipe.runtime import cuda
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.probe import find_hazard
 from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
-from optpipe.runtime.weights import ordinary_tensors
 
 _MAX_REFUSALS = 256
 
@@ -51,6 +50,8 @@ class GraphCache:
         self.max_graphs = max_graphs
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._refusals: dict[Hashable, str] = {}
+        self._pool: Any = None
+        self._captures_in_pool = 0
         self._order = cuda.StreamOrder()
 
     def __len__(self) -> int:
@@ -133,12 +134,14 @@ class GraphCache:
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None],
     ) -> _Graph:
-        if refusal := self._refusals.get((key, watch.version)):
+        refusal = self._refusals.get((key, watch.version))
+        if refusal and not self.monitor.is_warming_up():
             raise NotCapturable(refusal)
         device = next(iter(watch.devices))
         _this_thread.capturing = True
         try:
-            with ordinary_tensors():
+            # The buffers must stay writable outside the caller's inference mode.
+            with torch.inference_mode(False), torch.no_grad():
                 if refusal := hazard():
                     raise NotCapturable(refusal)
                 self.monitor.before_capture()
@@ -149,7 +152,8 @@ class GraphCache:
         except NotCapturable as error:
             if len(self._refusals) >= _MAX_REFUSALS:
                 self._refusals.clear()
-            self._refusals[key, watch.refresh().version] = str(error)
+            if not isinstance(error.__cause__, torch.OutOfMemoryError):  # That may pass.
+                self._refusals[key, watch.refresh().version] = str(error)
             raise
         finally:
             _this_thread.capturing = False
@@ -159,19 +163,24 @@ class GraphCache:
 
     def _make_room(self) -> Any:
         """The memory pool for the next graph."""
-        if 0 < len(self._graphs) < self.max_graphs:
-            return next(reversed(self._graphs.values())).pool
-        if self._graphs:
+        if len(self._graphs) >= self.max_graphs:
+            if self.monitor.strict and self.monitor.is_warming_up():
+                raise StrictError(
+                    f"Warming up this call would evict another, as all {self.max_graphs} graphs "
+                    "are in use. Raise max_graphs in the profile's cuda_graph rule."
+                )
             self._graphs.popitem(last=False)
-        # A pool never shrinks while a graph uses it, so after an eviction a new one starts.
-        return cuda.new_pool()
+        # A pool never shrinks while a graph uses it, so each takes a limited number of captures.
+        in_use = any(graph.pool is self._pool for graph in self._graphs.values())
+        if not in_use or self._captures_in_pool >= self.max_graphs:
+            self._pool, self._captures_in_pool = cuda.new_pool(), 0
+        self._captures_in_pool += 1
+        return self._pool
 
 
 def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:
     try:
         return cuda.record(function, device, pool)
-    except OptpipeError:
-        raise
     except RuntimeError as error:
         raise NotCapturable(f"the capture failed ({first_line(error)})") from error
 

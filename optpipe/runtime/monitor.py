@@ -11,6 +11,13 @@ from optpipe.errors import StrictError
 logger = logging.getLogger("optpipe")
 
 
+class _ThreadState(threading.local):
+    warming_up = False  # Not kept by pipeline: a warm-up may reach a model shared with another.
+
+
+_this_thread = _ThreadState()
+
+
 @dataclass
 class Stats:
     captures: int = 0
@@ -37,31 +44,34 @@ class Monitor:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Hold the pipeline: its scheduler and its graphs' buffers serve one call at a time."""
-        from optpipe.kernels.dispatch import this_thread
+        from optpipe.kernels.dispatch import observed_by
 
-        with self.lock:
-            compiles_before = this_thread.compiles
+        with self.lock, observed_by(self):
             self._depth += 1
             try:
                 yield
             finally:
                 self._depth -= 1
                 if self._depth == 0:
-                    self.stats.compiles += this_thread.compiles - compiles_before
                     self._reasons_this_turn.clear()
+
+    def count_compile(self) -> None:
+        self.stats.compiles += 1
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        with self.lock:
-            before, self._warmed_up = self._warmed_up, False
-            try:
-                yield
-                before = True
-            finally:
-                self._warmed_up = before
+        _this_thread.warming_up = True
+        try:
+            yield
+        finally:
+            _this_thread.warming_up = False
+        self._warmed_up = True
+
+    def is_warming_up(self) -> bool:
+        return _this_thread.warming_up
 
     def before_capture(self) -> None:
-        if self.strict and self._warmed_up:
+        if self.strict and self._warmed_up and not self.is_warming_up():
             raise StrictError(
                 "This call needs a new CUDA graph, which strict=True forbids after warmup(). "
                 "Call warmup() with its batch size, step count and guidance (above 1 or not), "

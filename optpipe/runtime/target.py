@@ -64,18 +64,30 @@ class Target:
     def call_stock(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock_class.__call__(self.pipeline, *args, **kwargs)
 
+    def _check_models(self) -> None:
+        for name, model in self.models.items():
+            if name in self._watches and getattr(self.pipeline, name) is not model:
+                self.monitor.fall_back(f"{name} was replaced (call optimize again)")
+
     def intercept_calls(self) -> None:
         """Make calls of the pipeline take turns, and send them to `sampler` if there is one."""
         stock = self.stock_class
 
         @functools.wraps(stock.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if pipeline is not self.pipeline:  # A copy, or another pipeline built by this class.
-                return stock.__call__(pipeline, *args, **kwargs)
             with self.monitor.turn():
+                self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 
-        # Python looks __call__ up on the class. The names must stay: save_pretrained writes them.
-        names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-        subclass = type(stock.__name__, (stock,), {"__call__": call, **names})
+        # Python looks __call__ up on the class, so the pipeline gets a subclass to itself.
+        members = {
+            "__call__": call,
+            # save_pretrained writes these names.
+            "__module__": stock.__module__,
+            "__qualname__": stock.__qualname__,
+            # New instances and copies are stock.
+            "__new__": lambda _, *args, **kwargs: stock(*args, **kwargs),
+            "__reduce_ex__": lambda pipeline, _: (object.__new__, (stock,), vars(pipeline)),
+        }
+        subclass = type(stock.__name__, (stock,), members)
         self.journal.set(self.pipeline, "__class__", subclass)

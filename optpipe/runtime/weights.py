@@ -10,15 +10,15 @@ from optpipe.runtime.journal import Journal
 
 
 @contextmanager
-def ordinary_tensors() -> Iterator[None]:
-    """Tensors that outlive a call must stay writable outside the caller's inference mode."""
-    with torch.inference_mode(False), torch.no_grad():
+def storing_for(parameter: Tensor) -> Iterator[None]:
+    """New storage must be an inference tensor exactly if its parameter is, whoever is calling."""
+    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
         yield
 
 
 def join(parameters: Sequence[Tensor]) -> None:
     """Make the parameters consecutive views of one tensor."""
-    with ordinary_tensors():
+    with storing_for(parameters[0]):
         parts = torch.cat(list(parameters)).split([len(parameter) for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.data = part
@@ -45,9 +45,9 @@ def joined_view(parameters: Sequence[Tensor]) -> Tensor | None:
 
 def separate(parameters: Sequence[Tensor]) -> None:
     """Give each parameter storage of its own again, with its current values."""
-    with ordinary_tensors():
-        for parameter in parameters:
-            if parameter.untyped_storage().nbytes() > parameter.nbytes:
+    for parameter in parameters:
+        if parameter.untyped_storage().nbytes() > parameter.nbytes:
+            with storing_for(parameter):
                 parameter.data = parameter.data.clone()
 
 
@@ -60,8 +60,8 @@ def store_channels_last(model: nn.Module, journal: Journal) -> None:
     ]
 
     def store(memory_format: torch.memory_format) -> None:
-        with ordinary_tensors():
-            for weight in filters:
+        for weight in filters:
+            with storing_for(weight):
                 weight.data = weight.data.contiguous(memory_format=memory_format)
 
     journal.on_undo(lambda: store(torch.contiguous_format))
