@@ -124,20 +124,20 @@ def triton_launches(monkeypatch, pipe):
     launches = {}
     for module in ("adaptive_norm", "attention", "group_norm", "bias_residual"):
         launches[module] = count_calls(monkeypatch, getattr(optpipe.kernels, module), "launch")
-    images = generate(pipe, steps=1)
+    images = generate(pipe, steps=1, guidance=1)
     return images, +Counter({module: len(calls) for module, calls in launches.items()})
 
 
 def test_triton_kernels_run_in_the_pipeline_and_only_they_obey_their_switch(
     triton_device, monkeypatch
 ):
-    exact = generate(tiny_pipeline().to(triton_device), steps=1)
-    pipe = tiny_pipeline().to(triton_device)
+    exact = generate(tiny_pipeline(sample_size=32).to(triton_device), steps=1, guidance=1)
+    pipe = tiny_pipeline(sample_size=32).to(triton_device)
     pipe.transformer.half()
     pipe.vae.half()
-    noise = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(1, 4, 32, 32, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(torch, "randn", lambda shape, dtype, **_: noise.to(dtype))
-    stock_error = distance(generate(pipe, steps=1), exact)
+    stock_error = distance(generate(pipe, steps=1, guidance=1), exact)
     profile = {"rules": ["concat_qkv", "fuse_kernels"]}
 
     with optpipe.optimize(pipe, profile):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from optpipe.kernels import FUSED, PLAIN
+from optpipe.kernels.attention import MAX_TOKENS
 from tests.calls import distance
 
 BOUNDS = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
@@ -136,15 +137,15 @@ def test_squares_past_the_float16_range_stay_finite(triton_device):
     out = launch(FUSED.adaptive_norm, x, shift, scale, None, None, 1e-6)
     assert distance(out, modulated(x, shift, scale)) < BOUNDS[torch.float16]
 
-    query, key, value = random(triton_device, torch.float16, 3, 1, 8, 1, 16)
+    query, key, value = random(triton_device, torch.float16, 3, 1, 128, 1, 16)
     out = launch(FUSED.attention, query * 300, key * 300, value)
     assert distance(out, attended(query * 300, key * 300, value)) < BOUNDS[torch.float16]
 
 
 def test_offsets_past_two_to_the_31(triton_device):
     stride = 2**30 + 16
-    memory = torch.empty(2 * stride + 512, dtype=torch.float16, device=triton_device)  # Untouched.
-    x = memory.as_strided((3, 4, 32), (stride, 32, 1)).normal_()
+    memory = torch.empty(2 * stride + 4096, dtype=torch.float16, device=triton_device)  # Untouched.
+    x = memory.as_strided((3, 128, 32), (stride, 32, 1)).normal_()
     shift, scale = random(triton_device, torch.float16, 2, 3, 32)
     out = launch(FUSED.adaptive_norm, x, shift, scale, None, None, 1e-6)
     assert distance(out, modulated(x, shift, scale)) < BOUNDS[torch.float16]
@@ -171,15 +172,26 @@ def check_attention(device, dtype, batch, tokens, heads, head_size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize(("tokens", "head_size"), [(1, 17), (31, 24), (33, 72), (256, 72)])
-def test_attention_at_the_edges(triton_device, sentinels, dtype, tokens, head_size):
-    check_attention(triton_device, dtype, 2, tokens, 2, head_size)
+@pytest.mark.parametrize("head_size", range(16, 129, 8))
+def test_attention_for_every_supported_head(triton_device, sentinels, dtype, head_size):
+    # A compiler can fail on one shape alone, so a GPU checks each that `supports` admits.
+    for tokens in range(128, (MAX_TOKENS if triton_device == "cuda" else 128) + 1, 64):
+        check_attention(triton_device, dtype, 2, tokens, 2, head_size)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "head_size"), [(1, 17), (31, 24), (33, 72), (64, 72), (128, 65)]
+)
+def test_attention_at_the_edges_goes_to_pytorch(triton_device, tokens, head_size):
+    packed = random(triton_device, torch.float16, 2, tokens, 3, 2, head_size).unbind(2)
+    assert not FUSED.attention.supports(*packed)
+    assert distance(FUSED.attention(*packed), attended(*packed)) < BOUNDS[torch.float16]
 
 
 @quick
-@given(st.integers(1, 2), st.integers(1, 150), st.integers(1, 3), st.integers(16, 128))
-def test_attention_on_any_shape(triton_device, sentinels, batch, tokens, heads, head_size):
-    check_attention(triton_device, torch.float16, batch, tokens, heads, head_size)
+@given(st.integers(1, 3), st.integers(2, 4), st.integers(1, 3), st.sampled_from([64, 72]))
+def test_attention_on_any_shape(triton_device, sentinels, batch, tiles, pairs, head_size):
+    check_attention(triton_device, torch.float16, batch, 64 * tiles, 2 * pairs, head_size)
 
 
 def check_image_kernels(device, dtype, batch, groups, group_size, height, width, optional):

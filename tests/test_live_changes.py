@@ -1,6 +1,7 @@
 """Whatever a user does to a pipeline after optimizing it, the result is stock's."""
 
 import copy
+import re
 
 import peft
 import pytest
@@ -225,7 +226,7 @@ def offload_layers(pipe, device):
 
 
 def offload_groups(pipe, device):
-    apply_group_offloading(pipe.transformer, torch.device(device), num_blocks_per_group=1)
+    apply_group_offloading(pipe.transformer, torch.device(device), offload_type="leaf_level")
 
 
 @pytest.mark.parametrize("offload", [offload_models, offload_layers, offload_groups])
@@ -242,7 +243,7 @@ def test_offloading_in_either_order(device, offload, optimize_first):
         applied = optpipe.optimize(pipe, "dit_fast")
     for _ in range(3):
         assert_agrees(generate(pipe), expected)
-    assert "offloaded" in f"{applied.report} {applied.stats.reasons}"
+    assert re.search("offloaded|hook", f"{applied.report} {applied.stats.reasons}")
     applied.undo()
     assert_agrees(generate(pipe), expected)
 

@@ -84,8 +84,8 @@ class DiTSampler:
         latents = self._sample_fastest(noise, labels, pipe.scheduler.timesteps, guidance)
 
         images = pipe.vae.decode(1 / pipe.vae.config.scaling_factor * latents).sample
+        pipe.maybe_free_model_hooks()  # Before the copy to the host, while the GPU still works.
         images = _convert(pipe, (images / 2 + 0.5).clamp(0, 1), output_type)
-        pipe.maybe_free_model_hooks()
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
     def _obstacle(self) -> str | None:

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from optpipe.kernels.dispatch import (
     Kernel,
-    blocks_needed,
     jit,
     launch,
     power_of_two_above,
@@ -22,7 +21,8 @@ from optpipe.kernels.dispatch import (
     wait_for_inputs,
 )
 
-MAX_TOKENS = 1024  # Longer sequences are faster in PyTorch's own back ends.
+MAX_TOKENS = 256  # Longer sequences go to PyTorch's own back ends.
+TILE = 64
 
 
 def _reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -40,9 +40,13 @@ def _supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
         and query.shape == key.shape == value.shape
         and query.stride() == key.stride() == value.stride()
         and query.stride()[2:] == (head_size, 1)
-        and 16 <= head_size <= 128
-        and tokens <= MAX_TOKENS
         and tokens * query.stride(1) < 2**31
+        # On Hopper, Triton 3.6 miscompiles this program unless its loop is pipelined, which takes
+        # two tiles or more and 16-byte loads.
+        and tokens in range(2 * TILE, MAX_TOKENS + 1, TILE)
+        and head_size in range(16, 129, 8)
+        and query.stride(0) % 16 == query.stride(1) % 16 == 0
+        and all(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
     )
 
 
@@ -52,10 +56,9 @@ def _load_part(
     token: tl.tensor,
     column: tl.tensor,
     token_stride: int,
-    TOKENS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    inside = (token[:, None] < TOKENS) & (column[None, :] < HEAD_SIZE)
+    inside = column[None, :] < HEAD_SIZE
     return tl.load(head_ptr + token[:, None] * token_stride + column[None, :], inside, 0.0)
 
 
@@ -78,7 +81,7 @@ def _attention_program(
     OVERLAP: tl.constexpr,
 ) -> None:
     wait_for_inputs(OVERLAP)
-    tiles = (TOKENS + QUERIES - 1) // QUERIES
+    tiles = TOKENS // QUERIES
     program = tl.program_id(0)
     head = program // tiles % HEADS
     batch = (program // tiles // HEADS).to(tl.int64)
@@ -86,24 +89,22 @@ def _attention_program(
     row = program % tiles * QUERIES + tl.arange(0, QUERIES)
 
     main = tl.arange(0, MAIN)
-    query = _load_part(query_ptr + start, row, main, token_stride, TOKENS, HEAD_SIZE)
+    query = _load_part(query_ptr + start, row, main, token_stride, HEAD_SIZE)
     mixed = tl.zeros((QUERIES, MAIN), tl.float32)
     if TAIL > 0:
         tail = MAIN + tl.arange(0, TAIL)
-        query_tail = _load_part(query_ptr + start, row, tail, token_stride, TOKENS, HEAD_SIZE)
+        query_tail = _load_part(query_ptr + start, row, tail, token_stride, HEAD_SIZE)
         mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
 
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     for first_key in range(0, TOKENS, KEYS):
         token = first_key + tl.arange(0, KEYS)
-        key = _load_part(key_ptr + start, token, main, token_stride, TOKENS, HEAD_SIZE)
+        key = _load_part(key_ptr + start, token, main, token_stride, HEAD_SIZE)
         score = tl.dot(query, tl.trans(key))
         if TAIL > 0:
-            key_tail = _load_part(key_ptr + start, token, tail, token_stride, TOKENS, HEAD_SIZE)
+            key_tail = _load_part(key_ptr + start, token, tail, token_stride, HEAD_SIZE)
             score = tl.dot(query_tail, tl.trans(key_tail), score)
-        if TOKENS % KEYS != 0:
-            score = tl.where(token[None, :] < TOKENS, score, float("-inf"))
 
         # Online softmax: what was summed so far shrinks when a larger score turns up.
         new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
@@ -113,20 +114,19 @@ def _attention_program(
         peak = new_peak
 
         weight = weight.to(query.dtype)
-        value = _load_part(value_ptr + start, token, main, token_stride, TOKENS, HEAD_SIZE)
+        value = _load_part(value_ptr + start, token, main, token_stride, HEAD_SIZE)
         mixed = tl.dot(weight, value, mixed * shrink[:, None])
         if TAIL > 0:
-            value_tail = _load_part(value_ptr + start, token, tail, token_stride, TOKENS, HEAD_SIZE)
+            value_tail = _load_part(value_ptr + start, token, tail, token_stride, HEAD_SIZE)
             mixed_tail = tl.dot(weight, value_tail, mixed_tail * shrink[:, None])
 
     out_row = out_ptr + ((batch * TOKENS + row[:, None]) * HEADS + head) * HEAD_SIZE
-    inside = row[:, None] < TOKENS
     reciprocal = (1.0 / total)[:, None]
     out = (mixed * reciprocal).to(query.dtype)
-    tl.store(out_row + main[None, :], out, inside & (main[None, :] < HEAD_SIZE))
+    tl.store(out_row + main[None, :], out, main[None, :] < HEAD_SIZE)
     if TAIL > 0:
         out_tail = (mixed_tail * reciprocal).to(query.dtype)
-        tl.store(out_row + tail[None, :], out_tail, inside & (tail[None, :] < HEAD_SIZE))
+        tl.store(out_row + tail[None, :], out_tail, tail[None, :] < HEAD_SIZE)
 
 
 def _split_head(head_size: int) -> tuple[int, int]:
@@ -136,18 +136,13 @@ def _split_head(head_size: int) -> tuple[int, int]:
     return (main, tail) if main + tail < whole else (whole, 0)
 
 
-def _tiling(query: Tensor) -> dict[str, int]:
-    return {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
-
-
 def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     batch, tokens, heads, head_size = query.shape
     out = query.new_empty(batch, tokens, heads * head_size)
     main, tail = _split_head(head_size)
-    tiling = _tiling(query)
     launch(
         _attention_program,
-        (batch * heads * blocks_needed(tokens, tiling["QUERIES"]),),
+        (batch * heads * tokens // TILE,),
         *(query, key, value, out),
         *query.stride()[:2],
         LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
@@ -156,7 +151,9 @@ def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         HEAD_SIZE=head_size,
         MAIN=main,
         TAIL=tail,
-        **tiling,
+        QUERIES=TILE,
+        KEYS=TILE,
+        num_stages=3,
     )
     return out
 

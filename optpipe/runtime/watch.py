@@ -44,32 +44,37 @@ class Watch:
                 self._record()
         return self
 
-    def _contents(self) -> Iterator[Any]:
-        return chain(chain.from_iterable(self._value_views), chain.from_iterable(self._lists))
-
     def _unchanged(self) -> bool:
-        # This runs on every call over some 20,000 values, so the loops stay inside C.
+        # This runs on every call, over some 20,000 values, so the loops stay inside C.
+        if not all(map(operator.is_, self._held_tensors(), self._tensors_seen)):
+            return False
+        try:
+            if self._containers != self._copies:
+                return False
+        except (RuntimeError, ValueError):  # Something was replaced by an array.
+            return False
         return (
-            list(map(len, self._value_views)) == self._view_sizes
-            and list(map(len, self._lists)) == self._list_sizes
-            and all(map(operator.is_, self._contents(), self._recorded))
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and list(map(operator.attrgetter("dtype"), self._tensors)) == self._dtypes
         )
 
+    def _held_tensors(self) -> Iterator[Any]:
+        """Tensors are compared by identity, since `==` would compare their elements."""
+        return chain.from_iterable(self._views_with_tensors)
+
     def _record(self) -> None:
-        self._value_views: list[Any] = []
-        self._lists: list[list[Any]] = []
+        self._containers: list[Any] = []
         for module in self.model.modules():
-            self._value_views.append(vars(module).values())
-            for name, value in vars(module).items():
-                if isinstance(value, dict) and name not in _IRRELEVANT_CONTAINERS:
-                    self._value_views.append(value.values())
-                elif isinstance(value, list):
-                    self._lists.append(value)
-        self._view_sizes = list(map(len, self._value_views))
-        self._list_sizes = list(map(len, self._lists))
-        self._recorded = list(self._contents())
+            self._containers.append(vars(module))
+            self._containers += [
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, dict | list) and name not in _IRRELEVANT_CONTAINERS
+            ]
+        self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._containers]
+        views = [c.values() if isinstance(c, dict) else c for c in self._containers]
+        self._views_with_tensors = [view for view in views if any(map(torch.is_tensor, view))]
+        self._tensors_seen = list(self._held_tensors())
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._dtypes = [tensor.dtype for tensor in self._tensors]
