@@ -1,0 +1,27 @@
+"""The bundled model is small, and really draws what it is asked for."""
+
+import torch
+
+import optpipe
+from optpipe.loading.sources import DEMO_FOLDER
+from scripts.train_demo import COLOURS, NAMES, draw
+
+
+def test_the_demo_is_at_most_six_megabytes():
+    assert 0 < sum(path.stat().st_size for path in DEMO_FOLDER.rglob("*.*")) <= 6_000_000
+
+
+def test_optimized_pictures_show_their_class():
+    pipe = optpipe.load("demo", device="cpu")
+    optpipe.optimize(pipe, "dit_fast")
+    labels = [0, 5, 10, 15, 16]  # Each shape and each colour.
+    assert pipe.get_label_ids([NAMES[label] for label in labels]) == labels
+    pictures = pipe(
+        labels, generator=torch.manual_seed(0), num_inference_steps=10, output_type="pt"
+    )
+
+    # Each picture's nearest neighbour among freshly drawn shapes must be of its class.
+    drawn_labels = torch.arange(len(NAMES)).repeat(150)
+    drawn = draw(drawn_labels, torch.tensor(list(COLOURS.values()))) / 2 + 0.5
+    nearest = torch.cdist(pictures.images.flatten(1), drawn.flatten(1)).argmin(1)
+    assert drawn_labels[nearest].tolist() == labels
