@@ -7,6 +7,13 @@ from optpipe.loading.sources import DEMO_FOLDER
 from scripts.train_demo import COLOURS, NAMES, draw
 
 
+def cropped(picture):
+    """The shape alone, at one size: its place and size are random."""
+    rows, columns = (picture.amax(0) > 0.5).nonzero().T
+    box = picture[:, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+    return torch.nn.functional.adaptive_avg_pool2d(box, 16).flatten()
+
+
 def test_the_demo_is_at_most_six_megabytes():
     assert 0 < sum(path.stat().st_size for path in DEMO_FOLDER.rglob("*.*")) <= 6_000_000
 
@@ -21,7 +28,9 @@ def test_optimized_pictures_show_their_class():
     )
 
     # Each picture's nearest neighbour among freshly drawn shapes must be of its class.
-    drawn_labels = torch.arange(len(NAMES)).repeat(150)
+    drawn_labels = torch.arange(len(NAMES)).repeat(30)
     drawn = draw(drawn_labels, torch.tensor(list(COLOURS.values()))) / 2 + 0.5
-    nearest = torch.cdist(pictures.images.flatten(1), drawn.flatten(1)).argmin(1)
+    nearest = torch.cdist(
+        *(torch.stack([*map(cropped, x)]) for x in (pictures.images, drawn))
+    ).argmin(1)
     assert drawn_labels[nearest].tolist() == labels
