@@ -1,0 +1,73 @@
+"""Questions and edits that several passes share.
+
+Passes change a node that the graph returns only with `become`, so output names stay valid.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+# These can return their argument's memory, though their schemas do not say so.
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.type_as.default, aten.dropout.default)
+
+
+def value_of(argument: Any) -> Any:
+    """The fake tensor or symbol that a node yields. Any other argument is its own value."""
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether strides and offsets are equal for every allowed shape. It adds no guard."""
+    layouts = [(*tensor.stride(), tensor.storage_offset()) for tensor in (first, second)]
+    return statically_known_true(sym_eq(*layouts))
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    if isinstance(node.target, OpOverload):
+        return node.target.is_view or node.target in _UNDECLARED_VIEWS
+    return False
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the caller may get this node's memory, and so could write to it."""
+    return any(
+        user.op == "output"
+        or isinstance(user.target, torch._ops.HigherOrderOperator)
+        or (is_view(user) and is_returned(user))
+        for user in node.users
+    )
+
+
+def become(node: Node, target: OpOverload, *args: Any, **kwargs: Any) -> None:
+    """Compute the same value in another way, under the same name."""
+    node.target, node.args, node.kwargs = target, args, kwargs
+
+
+def is_metadata_check(node: Node) -> bool:
+    """Export puts one before each cast. It restates what tracing has already established."""
+    return node.target is aten._assert_tensor_metadata.default
+
+
+def erase_if_unused(node: Node) -> bool:
+    if not all(map(is_metadata_check, node.users)):
+        return False
+    for unused in (*node.users, node):
+        node.graph.erase_node(unused)
+    return True
+
+
+def replace(node: Node, substitute: Node) -> None:
+    """Use `substitute` instead. A caller still gets memory of its own."""
+    if is_returned(node):
+        become(node, aten.clone.default, substitute)
+    else:
+        node.replace_all_uses_with(substitute)
+        node.graph.erase_node(node)
