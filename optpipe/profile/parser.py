@@ -166,9 +166,17 @@ def _listed_rules(rules: Value) -> dict[str, _ListedRule]:
             raise entry.error(
                 f"{found.name} is already listed at {listed[found.name].place}. List it once."
             )
-        options = known_entries(entry.value, names, found.name)
+        options = known_entries(_spelt_out(entry, found), names, found.name)
         listed[found.name] = _ListedRule(found, entry.place, options)
     return listed
+
+
+def _spelt_out(entry: Entry, rule: type[Rule]) -> Value:
+    """A rule's options as a mapping, even if the profile used its shorthand."""
+    value = entry.value
+    if rule.shorthand is None or value.data is None or isinstance(value.data, dict):
+        return value
+    return Value({rule.shorthand: Entry(rule.shorthand, entry.place, value)}, value.place)
 
 
 def _name_and_options(item: Value) -> Entry:

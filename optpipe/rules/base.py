@@ -63,6 +63,8 @@ class Rule:
     fidelity: ClassVar[Fidelity]
     needs: ClassVar[tuple[str, ...]] = ()
     """Rules that must run first. The engine adds those that the profile lacks."""
+    shorthand: ClassVar[str | None] = None
+    """The option that a bare value sets: `- name: [a, b]` means `- name: {option: [a, b]}`."""
 
     optional: bool = option(False, "Finding no site in the model is not an error.")
     enabled: bool = option(True, "Set to false to drop a rule that `extends` brought in.")
