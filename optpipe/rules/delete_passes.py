@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.passes import check_names
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.override import find_override
+from optpipe.runtime.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeletePasses(Rule):
+    """Leave graph passes out of `compile`: optpipe's own, or Inductor's.
+
+    Write `delete_passes: [fold_constants, remove_noop_ops]`. `optpipe passes` prints the names,
+    and any other name is refused.
+    """
+
+    name = "delete_passes"
+    phase = Phase.COMPILE
+    fidelity = Fidelity.ROUNDING
+    needs = ("compile",)
+    shorthand = "passes"
+
+    passes: list[str] = option([], "The names of the passes to leave out.")
+
+    def __post_init__(self) -> None:
+        check_names(self.passes)
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.static.forward import StaticForward
+
+        note = ", ".join(check_names(self.passes)) or "no pass is named"
+        sites = [
+            Site(path, static, note)
+            for path, module in target.modules()
+            if (static := find_override(module, StaticForward))
+        ]
+        yield from sites
+        if not sites:
+            yield Skip("nothing is compiled")
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        target.journal.set(site.subject, "deleted_passes", check_names(self.passes))
