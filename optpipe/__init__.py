@@ -1,8 +1,9 @@
 """Rewrite a pipeline for speed from a YAML profile, and check that its outputs still agree."""
 
+from optpipe.decorator import inference
 from optpipe.engine import Applied, optimize
 from optpipe.errors import OptpipeError
 from optpipe.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["Applied", "OptpipeError", "load", "optimize"]
+__all__ = ["Applied", "OptpipeError", "inference", "load", "optimize"]

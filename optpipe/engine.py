@@ -118,6 +118,9 @@ class Applied:
         held = (self._pipeline, *self._target.models.values()) if self._target else ()
         return any(instance is candidate for candidate in held)
 
+    def _request(self) -> tuple[object, ...]:
+        return self._profile.rules, self._profile.shapes, self._monitor.strict
+
     def _is_current(self) -> bool:
         """Whether applying the rules again would change nothing."""
         complete = all(entry.status == "applied" for entry in self._entries)
@@ -141,9 +144,10 @@ class Applied:
             self._monitor.lock = (
                 owner._monitor.lock
             )  # Two locks taken in two orders would deadlock.
-        target = self._target = Target(self._pipeline, models, self._monitor)
+        target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)
         try:
             steps = plan(self._profile.rules)
+            target.rules = [step.rule for step in steps]
             self._entries = [_apply_rule(step, target, shared) for step in steps]
             if self._pipeline not in everything.values():
                 target.intercept_calls()
@@ -204,10 +208,7 @@ def optimize(pipe: Any, profile: ProfileSource | None = None, *, strict: bool = 
         previous = _owner(pipe)
         if previous and previous._pipeline is not pipe:
             raise InputError("This model is optimized as part of a pipeline. Undo that first.")
-        if previous and (previous._profile.rules, previous._monitor.strict) == (
-            resolved.rules,
-            strict,
-        ):
+        if previous and previous._request() == applied._request():
             applied = previous  # One handle, so that either caller's undo works.
             if settings.optimization_enabled() and applied._is_current():
                 return applied

@@ -5,10 +5,15 @@ recording, and keeps every Python number as it was then.
 """
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optpipe.runtime import cuda
+from optpipe.static.library import Library
 
 
 def pin_memory_of(tensors):
@@ -48,3 +53,20 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "why_no_graphs", lambda device: None)
     monkeypatch.setattr(cuda, "new_pool", object)
     monkeypatch.setattr(cuda, "record", record)
+
+
+def see_libraries(monkeypatch):
+    """Record a compiled library's call as one operation: most of its kernels bypass PyTorch."""
+    unseen = Library.run
+
+    def run(library, inputs):
+        recorder = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            outputs = unseen(library, inputs)
+            if isinstance(recorder, Recorder):
+                recorder.operations.append(
+                    (unseen, *pin_memory_of(((library, inputs), {}, outputs)))
+                )
+        return outputs
+
+    monkeypatch.setattr(Library, "run", run)

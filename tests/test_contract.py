@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections import Counter
 
 import pytest
@@ -15,11 +16,14 @@ from optpipe.kernels.dispatch import Kernel
 from optpipe.rules import Fidelity, Phase
 from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime.graphs import GraphCache
+from optpipe.static.library import Library
+from tests import fake_graphs
 from tests.calls import assert_agrees, denoise, distance, generate
 from tests.models import tiny_pipeline
 
-# remap_keys acts while loading, and has its own tests.
-RULES = [name for name, rule in BUILT_IN.items() if rule.phase is not Phase.WEIGHTS]
+# remap_keys acts while loading, and has its own tests. Builds are slow, so the rules of the compile
+# phase keep the contract together, in one test.
+RULES = [n for n, rule in BUILT_IN.items() if rule.phase not in (Phase.WEIGHTS, Phase.COMPILE)]
 PROOF_OF_RUNNING = {
     "concat_qkv": (JoinedLayers, "project"),
     "simplify_blocks": (LeanDiT, "_denoise"),
@@ -75,6 +79,48 @@ def test_rule_keeps_the_contract(device, monkeypatch, name):
 
     assert optpipe.optimize(pipe, {"rules": [name]}, strict=True) is applied
     assert torch.equal(generate(pipe), actual)
+
+    applied.undo()
+    calls.clear()
+    assert torch.equal(generate(pipe), expected)
+    assert structure_of(pipe) == structure
+    assert not calls
+
+
+def test_the_compile_phase_keeps_the_contract_on_top_of_every_other_rule(
+    device, monkeypatch, tmp_path
+):
+    pipe, tuned = tiny_pipeline(num_layers=1).to(device), tiny_pipeline(1, num_layers=1).to(device)
+    expected, expected_tuned = generate(pipe), generate(tuned, (3, 9, 27))
+    unguided, structure = generate(pipe, guidance=1), structure_of(pipe)
+    weights = copy.deepcopy(pipe.transformer.state_dict())
+    fake_graphs.see_libraries(monkeypatch)
+    calls = count_calls(monkeypatch, Library, "run")
+    profile = {"extends": "dit_static", "rules": [{"compile": {"dump_graph": str(tmp_path)}}]}
+
+    applied = optpipe.optimize(pipe, profile, strict=True)
+    for name in (name for name, rule in BUILT_IN.items() if rule.phase is Phase.COMPILE):
+        assert applied.report[name].sites == ("transformer", "vae.decoder")
+    assert torch.equal(generate(tuned, (3, 9, 27)), expected_tuned)
+    assert not calls
+
+    actual = generate(pipe)
+    assert len({library for library, _ in calls}) == 2
+    assert_agrees(actual, expected)
+    assert_agrees(generate(pipe, guidance=1), unguided)
+    assert (applied.stats.cache_misses, applied.stats.captures) == (2, 3)
+    assert "whole loop" in applied.report["cuda_graph"].note
+    torch.testing.assert_close(pipe.transformer.state_dict(), weights, rtol=0, atol=0)
+    graph = next(tmp_path.glob("transformer-*.graph.txt")).read_text()
+    assert "torch.ops.optpipe.gated_adaptive_norm" in graph
+    assert re.search(r", 144\].* = torch.ops.aten.linear", graph)  # q, k and v, 48 wide each.
+
+    assert optpipe.optimize(pipe, profile, strict=True) is applied
+    assert torch.equal(generate(pipe), actual)
+
+    with optpipe.optimize(tuned, "dit_static", strict=True) as second:
+        assert_agrees(generate(tuned, (3, 9, 27)), expected_tuned)
+    assert (second.stats.cache_hits, second.stats.cache_misses) == (2, 0)
 
     applied.undo()
     calls.clear()

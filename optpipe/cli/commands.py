@@ -12,6 +12,7 @@ import optpipe
 from optpipe import settings
 from optpipe.cli import listings, terminal
 from optpipe.cli.guard import guarded
+from optpipe.cli.static import cache_app, dumping_graphs
 from optpipe.profile import load_profile
 from optpipe.runs.request import Request
 
@@ -22,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(cache_app, name="cache")
 
 
 def _group(title: str) -> Any:
@@ -84,6 +86,9 @@ def run(
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
     ] = None,
+    dump_graph: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write the graphs that `compile` makes.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Generate images with a profile applied, and save them as a run."""
@@ -93,6 +98,8 @@ def run(
 
         settings.check_switches()
         resolved = load_profile(profile)
+        if dump_graph is not None:
+            resolved = dumping_graphs(resolved, dump_graph)
         request = Request(
             model=model,
             heads=heads,
@@ -160,6 +167,15 @@ def rules(name: Annotated[str | None, Argument(help="A rule to describe in full.
             listings.show_rules()
         else:
             listings.show_rule(name)
+
+
+@app.command()
+def passes() -> None:
+    """List the graph passes that delete_passes can leave out."""
+    with guarded():
+        from optpipe.cli.passes_view import show_passes
+
+        show_passes()
 
 
 @app.command()

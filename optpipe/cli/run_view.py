@@ -61,6 +61,8 @@ def _show_rules(record: Record) -> None:
         f"\n{count(stats['captures'], 'capture')}, {count(stats['compiles'], 'compile')}, "
         f"{count(stats['fallbacks'], 'fallback')}."
     )
+    if record.cache:
+        terminal.say(f"Static model cache: {record.cache}.")
     for reason, times in stats["reasons"].items():
         terminal.say(f"  {count(times, 'fallback')}: {reason}")
 

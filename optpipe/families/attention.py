@@ -64,6 +64,8 @@ class JoinedLayers:
     def __init__(self, layers: Sequence[nn.Linear], model: nn.Module) -> None:
         self.layers = layers
         self.model = model
+        self.traced: Sequence[Tensor] | None = None
+        """What stands for `views()` while the `compile` rule traces the model."""
 
     def _parameter_sets(self) -> list[list[Tensor]]:
         sets = [[getattr(layer, name) for layer in self.layers] for name in ("weight", "bias")]
@@ -77,10 +79,8 @@ class JoinedLayers:
         for parameters in self._parameter_sets():
             weights.separate(parameters)
 
-    def project(self, x: Tensor) -> Sequence[Tensor] | None:
-        """Every layer's output from one product; None if the layers must run on their own."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return None
+    def views(self) -> list[Any] | None:
+        """The joined matrix, then any joined bias; None if the layers cannot be joined now."""
         views = [weights.joined_view(parameters) for parameters in self._parameter_sets()]
         if len({layer.bias is None for layer in self.layers}) > 1:
             return None
@@ -89,9 +89,17 @@ class JoinedLayers:
             if is_offloaded(self.model) or not _can_join(self.layers):
                 return None
             self.join()
-            return self.project(x)
-        matrix: Any = views[0]
-        product = functional.linear(x, matrix, views[1] if len(views) > 1 else None)
+            return self.views()
+        return views
+
+    def project(self, x: Tensor) -> Sequence[Tensor] | None:
+        """Every layer's output from one product; None if the layers must run on their own."""
+        if torch.is_grad_enabled():
+            return None
+        views = self.traced if torch.compiler.is_compiling() else self.views()
+        if views is None:
+            return None
+        product = functional.linear(x, *views)
         return product.split([layer.weight.shape[0] for layer in self.layers], dim=-1)
 
 
@@ -117,7 +125,7 @@ class JoinedAttention(Override):
                 _JoinedLayer(layer, group, self.call).install(journal)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return self.inner(*args, **kwargs)
         # Custom code might change the input between projections, and `_version` would miss it.
         if torch.is_inference_mode_enabled() and not is_from_known_package(self.module.processor):
@@ -143,7 +151,7 @@ class _JoinedLayer(Override):
         self.call = call
 
     def forward(self, input: Tensor) -> Tensor:
-        waiting = None if torch.compiler.is_compiling() else self.call.waiting
+        waiting = None if torch.compiler.is_dynamo_compiling() else self.call.waiting
         if waiting is None:
             return self.inner(input)
         if self.module in waiting:
@@ -165,7 +173,9 @@ def _version(tensor: Tensor) -> int:
 def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     """Self-attention's q, k and v, for a family that bypasses the processor."""
     layers = [attention.to_q, attention.to_k, attention.to_v]
-    joined = None if torch.compiler.is_compiling() else find_override(attention, JoinedAttention)
+    joined = (
+        None if torch.compiler.is_dynamo_compiling() else find_override(attention, JoinedAttention)
+    )
     if joined is None:
         return [layer(x) for layer in layers]
     if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x)):

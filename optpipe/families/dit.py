@@ -126,7 +126,7 @@ class LeanDiT(LeanForward):
         # A branch is added to h by the norm that follows it, which saves a pass over both.
         update: tuple[Tensor, Tensor] | None = None
         for block in model.transformer_blocks:
-            modulation = next(modulations).expand(len(h), -1)
+            modulation = next(modulations).expand(h.shape[0], -1)
             shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
             h, x = self._add_and_norm(h, update, block.norm1.norm, shift1, scale1)
             update = self._attend(block.attn1, x), gate1
@@ -173,5 +173,5 @@ class LeanDiT(LeanForward):
 
     def _unpatchify(self, tokens: Tensor) -> Tensor:
         side, size = int(tokens.shape[1] ** 0.5), self.module.patch_size
-        grid = tokens.reshape(len(tokens), side, side, size, size, -1).permute(0, 5, 1, 3, 2, 4)
-        return grid.reshape(len(tokens), -1, side * size, side * size)
+        grid = tokens.reshape(tokens.shape[0], side, side, size, size, -1).permute(0, 5, 1, 3, 2, 4)
+        return grid.reshape(tokens.shape[0], -1, side * size, side * size)

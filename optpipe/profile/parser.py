@@ -16,11 +16,12 @@ from optpipe.profile.sources import existing_path, find_profile
 from optpipe.profile.tree import Entry, Value, error_at, quote, read_dict, read_file
 from optpipe.rules.base import Rule
 from optpipe.rules.registry import plan, rule_class
+from optpipe.runtime.shapes import Shapes
 
 ProfileSource = str | os.PathLike[str] | Mapping[str, Any] | Profile
 
 MAX_EXTENDS = 16
-_KEYS = ("version", "description", "extends", "model", "dtype", "rules", "tolerance")
+_KEYS = ("version", "description", "extends", "model", "dtype", "rules", "shapes", "tolerance")
 _DTYPE = Literal["auto", "float32", "float16", "bfloat16"]
 
 
@@ -59,6 +60,7 @@ class _Draft:
     texts: dict[str, Any] = field(default_factory=dict)
     rules: dict[str, _ListedRule] = field(default_factory=dict)
     limits: dict[str, Entry] = field(default_factory=dict)
+    ranges: dict[str, Entry] = field(default_factory=dict)
 
     def add(self, root: Value, folder: Path, chain: tuple[Path, ...]) -> None:
         """`chain` holds the files whose `extends` led here, and this one."""
@@ -77,6 +79,8 @@ class _Draft:
             self.texts["dtype"] = convert(given["dtype"], _DTYPE, "dtype")
         if "tolerance" in given:
             self.limits |= known_entries(given["tolerance"], option_types(Tolerance), "tolerance")
+        if "shapes" in given:
+            self.ranges |= known_entries(given["shapes"], option_types(Shapes), "shapes")
         if "rules" in given:
             for name, listed in _listed_rules(given["rules"]).items():
                 inherited = self.rules[name].options if name in self.rules else {}
@@ -88,6 +92,7 @@ class _Draft:
 
     def finish(self, name: str, place: str) -> Profile:
         tolerance = build(Tolerance, self.limits, "tolerance", place)
+        shapes = build(Shapes, self.ranges, "shapes", place)
         rules = [build(r.rule_class, r.options, key, r.place) for key, r in self.rules.items()]
         try:
             plan(rules)
@@ -95,7 +100,7 @@ class _Draft:
             blamed = self.rules.get(str(error).partition(" ")[0])
             raise error_at(blamed.place if blamed else place, str(error)) from None
         enabled = tuple(rule for rule in rules if rule.enabled)
-        return Profile(name, rules=enabled, tolerance=tolerance, **self.texts)
+        return Profile(name, rules=enabled, tolerance=tolerance, shapes=shapes, **self.texts)
 
 
 def _top_level(root: Value) -> list[Entry]:

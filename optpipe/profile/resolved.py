@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from optpipe.errors import InputError, suggest
 from optpipe.rules.base import Rule
+from optpipe.runtime.shapes import Shapes
 
 FORMAT_VERSION = 1
 
@@ -53,6 +54,7 @@ class Profile:
     rules: tuple[Rule, ...] = ()
     """The enabled rules, as listed. The engine orders them and adds prerequisites."""
     tolerance: Tolerance = Tolerance()
+    shapes: Shapes = field(default_factory=Shapes)
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-safe data, with every option spelt out, that `load_profile` accepts back."""
@@ -67,4 +69,6 @@ class Profile:
             ],
             "tolerance": {k: v for k, v in asdict(self.tolerance).items() if v is not None},
         }
+        if declared := {name: span for name, span in asdict(self.shapes).items() if span}:
+            data["shapes"] = declared
         return json.loads(json.dumps(data))  # A deep copy, in which tuples are lists.

@@ -7,8 +7,11 @@ from importlib.metadata import EntryPoint, entry_points
 
 from optpipe.errors import ProfileError, first_line, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule
+from optpipe.rules.cache_static_model import CacheStaticModel
+from optpipe.rules.compile import Compile
 from optpipe.rules.concat_qkv import ConcatQkv
 from optpipe.rules.cuda_graph import CudaGraph
+from optpipe.rules.delete_passes import DeletePasses
 from optpipe.rules.fuse_kernels import FuseKernels
 from optpipe.rules.hoist_conditioning import HoistConditioning
 from optpipe.rules.remap_keys import RemapKeys
@@ -17,7 +20,17 @@ from optpipe.rules.simplify_blocks import SimplifyBlocks
 ENTRY_POINT_GROUP = "optpipe.rules"
 BUILT_IN: dict[str, type[Rule]] = {
     rule.name: rule
-    for rule in (RemapKeys, ConcatQkv, SimplifyBlocks, HoistConditioning, FuseKernels, CudaGraph)
+    for rule in (
+        RemapKeys,
+        ConcatQkv,
+        SimplifyBlocks,
+        HoistConditioning,
+        FuseKernels,
+        Compile,
+        DeletePasses,
+        CacheStaticModel,
+        CudaGraph,
+    )
 }
 
 

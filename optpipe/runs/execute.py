@@ -81,6 +81,7 @@ def execute(request: Request, profile: Profile, out: Path | None, progress: Prog
         timings=timings,
         benchmark=summary,
         notes=list(_notes(caller.pipe, caller.inputs, outputs)),
+        cache="miss" if stats.cache_misses else "hit" if stats.cache_hits else None,
     )
     return save_run(record, outputs, out)
 

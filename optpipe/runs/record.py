@@ -48,6 +48,8 @@ class Record:
     timings: dict[str, float]
     benchmark: dict[str, Any] | None
     notes: list[str]
+    cache: str | None = None
+    """With `cache_static_model`: "hit" if it had every graph, and otherwise "miss"."""
 
     @property
     def device(self) -> str:

@@ -77,7 +77,7 @@ class GraphCache:
         with self.monitor.turn():
             device = self._device_for(watch)
             shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-            key = (key, watch, shapes, _numeric_settings())
+            key = (key, watch, shapes, numeric_settings())
             self._order.wait_for_earlier_use(device)
             graph = self._graphs.get(key)
             if graph is None or graph.version != watch.version:
@@ -185,7 +185,7 @@ def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tup
         raise NotCapturable(f"the capture failed ({first_line(error)})") from error
 
 
-def _numeric_settings() -> Hashable:
+def numeric_settings() -> Hashable:
     """Process-wide switches that decide which kernels run."""
     backends = torch.backends
     return (

@@ -23,11 +23,15 @@ class Stats:
     captures: int = 0
     """CUDA graphs recorded."""
     compiles: int = 0
-    """Triton kernels built, or loaded from Triton's cache."""
+    """Static graphs built, and Triton kernels built or loaded from Triton's cache."""
     fallbacks: int = 0
     """Times that a call took a slower path than the profile asks for."""
     reasons: dict[str, int] = field(default_factory=dict)
     """The fallbacks, by cause."""
+    cache_hits: int = 0
+    """Static graphs loaded by `cache_static_model`."""
+    cache_misses: int = 0
+    """Static graphs that it did not have, and so were built."""
 
 
 class Monitor:
@@ -76,6 +80,13 @@ class Monitor:
                 "This call needs a new CUDA graph, which strict=True forbids after warmup(). "
                 "Call warmup() with its batch size, step count and guidance (above 1 or not), "
                 "and again whenever weights move or the scheduler changes."
+            )
+
+    def before_build(self) -> None:
+        if self.strict and self._warmed_up and not self.is_warming_up():
+            raise StrictError(
+                "This call needs a new compilation, which strict=True forbids after warmup(). "
+                "Call warmup() with arguments like these, or widen the profile's shapes."
             )
 
     def fall_back(self, reason: str) -> None:

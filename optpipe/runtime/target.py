@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from optpipe.errors import InputError
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.shapes import Shapes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -35,11 +36,16 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
 
 
 class Target:
-    def __init__(self, pipeline: Any, models: dict[str, nn.Module], monitor: Monitor) -> None:
+    def __init__(
+        self, pipeline: Any, models: dict[str, nn.Module], monitor: Monitor, shapes: Shapes
+    ) -> None:
         self.pipeline = pipeline
         self.models = models
         """The networks that rules may change, by their names in the pipeline."""
         self.monitor = monitor
+        self.shapes = shapes
+        self.rules: list[Any] = []
+        """Every rule that is being applied, in order."""
         self.journal = Journal()
         self.stock_class = type(pipeline)
         self.sampler: Any = None

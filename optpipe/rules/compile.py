@@ -1,0 +1,68 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from optpipe.errors import ProfileError, suggest
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.target import DENOISER_NAMES, Target
+
+_DEFAULT_PATHS = (*DENOISER_NAMES, "model", "vae.decoder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compile(Rule):
+    """Turn a model into a static graph, and compile it with torch.export and AOTInductor.
+
+    It works on any model that PyTorch can trace, after the other rules and with their kernels
+    inside. Each kind of call is built when it is first made; the profile's `shapes` let one build
+    serve a range of sizes. Weights are inputs of the graph, so changing them needs no new build.
+    A call that cannot be traced runs uncompiled and counts a fallback. It needs a C++ compiler.
+    """
+
+    name = "compile"
+    phase = Phase.COMPILE
+    fidelity = Fidelity.ROUNDING
+
+    components: list[str] = option(
+        [], "Paths such as text_encoder; by default the denoiser and vae.decoder, or a bare model."
+    )
+    max_builds: int = option(8, "Kinds of call built for each component; others run uncompiled.")
+    dump_graph: str | None = option(None, "A folder for each graph and its generated code.")
+
+    def __post_init__(self) -> None:
+        if self.max_builds < 1:
+            raise ValueError("max_builds must be at least 1")
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.runtime.override import has_foreign_forward
+        from optpipe.runtime.watch import is_offloaded
+        from optpipe.static.compiler import require_compiler
+
+        modules = dict(target.modules())
+        for path in dict.fromkeys(self.components or _DEFAULT_PATHS):
+            if path not in modules:
+                if self.components:
+                    raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")
+                continue
+            model = path.partition(".")[0]
+            if is_offloaded(target.models[model]):
+                yield Skip(f"{model} is offloaded")
+            elif has_foreign_forward(modules[path]):
+                yield Skip(f"{path} is wrapped by a hook")
+            elif path == "vae":
+                raise ProfileError("Pipelines never call vae as a whole. Compile vae.decoder.")
+            else:
+                if not any(rule.name == "cache_static_model" for rule in target.rules):
+                    require_compiler()  # A warm cache needs none.
+                yield Site(path, modules[path])
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.runtime.override import find_override
+        from optpipe.static.forward import StaticForward
+
+        static = StaticForward(site.subject, site.path, target, self)
+        static.install(target.journal)
+        lean = getattr(target.sampler, "lean", None)
+        if lean is not None and find_override(site.subject, type(lean)) is lean:
+            # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
+            target.journal.set(lean, "denoise", partial(static.call, "denoise", lean.denoise))

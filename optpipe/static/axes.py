@@ -1,0 +1,72 @@
+"""Which dimensions of a call's tensors are its batch, height, width and sequence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from optpipe.runtime.shapes import Range
+from optpipe.runtime.target import DENOISER_NAMES, Target
+from optpipe.static import NotStatic
+
+
+@dataclass(frozen=True)
+class Axes:
+    shapes: tuple[tuple[int | str, ...], ...]
+    """Each tensor's shape, with an axis's name where its size may vary."""
+    ranges: tuple[tuple[str, Range], ...] = ()
+
+    def __str__(self) -> str:
+        shapes = " ".join(f"[{', '.join(map(str, shape))}]" for shape in self.shapes)
+        return shapes + "".join(f", {axis} {low}..{high}" for axis, (low, high) in self.ranges)
+
+    def places(self) -> dict[str, list[tuple[int, int]]]:
+        """By axis: the tensors, and their dimensions, that have it."""
+        return {
+            axis: [(n, shape.index(axis)) for n, shape in enumerate(self.shapes) if axis in shape]
+            for axis, _ in self.ranges
+        }
+
+    def sizes(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        return {axis: tensors[n].shape[dim] for axis, [(n, dim), *_] in self.places().items()}
+
+
+def find_axes(tensors: Sequence[Tensor], declared: dict[str, Range]) -> Axes:
+    """The first tensor with an axis sets its size. A wrong guess costs a build, never a result."""
+    sizes: dict[str, int] = {}
+    shapes = []
+    for tensor in tensors:
+        shape: list[int | str] = list(tensor.shape)
+        for dim, axis in _candidates(tensor, "sequence" in sizes).items():
+            if axis in declared and sizes.setdefault(axis, tensor.shape[dim]) == shape[dim]:
+                low, high = declared[axis]
+                if not low <= sizes[axis] <= high:
+                    raise NotStatic(f"was called outside the profile's shapes ({axis})")
+                shape[dim] = axis if low < high else low
+        shapes.append(tuple(shape))
+    varying = [axis for axis in sizes if any(axis in shape for shape in shapes)]
+    return Axes(tuple(shapes), tuple((axis, declared[axis]) for axis in varying))
+
+
+def _candidates(tensor: Tensor, has_sequence: bool) -> dict[int, str]:
+    if tensor.ndim == 4 and tensor.is_floating_point():
+        return {0: "batch", 2: "height", 3: "width"}
+    is_tokens = tensor.ndim == 2 and (has_sequence or not tensor.is_floating_point())
+    if tensor.ndim == 3 or is_tokens:
+        return {0: "batch", 1: "sequence"}
+    return {0: "batch"} if tensor.ndim else {}
+
+
+def ranges_for(path: str, target: Target) -> dict[str, Range]:
+    """The profile's shapes, which describe the pipeline's call, as one component meets them."""
+    ranges = target.shapes.ranges()
+    is_denoiser = path.partition(".")[0] in DENOISER_NAMES
+    if is_denoiser and "batch" in ranges:  # Guidance doubles it.
+        ranges["batch"] = ranges["batch"][0], 2 * ranges["batch"][1]
+    config = getattr(getattr(target.pipeline, "vae", None), "config", None)
+    if is_denoiser or path == "vae.decoder":
+        scale = 2 ** (len(getattr(config, "block_out_channels", [0])) - 1)
+        for axis in ranges.keys() & {"height", "width"}:
+            ranges[axis] = max(ranges[axis][0] // scale, 1), max(ranges[axis][1] // scale, 1)
+    return ranges

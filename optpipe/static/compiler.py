@@ -1,0 +1,168 @@
+"""Tracing one kind of call with torch.export, and compiling it with AOTInductor."""
+
+import os
+import shutil
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from optpipe.errors import OptpipeError, abridge, first_line
+from optpipe.runtime import cuda
+from optpipe.static import NotStatic, Untraceable, trees
+from optpipe.static.axes import Axes
+from optpipe.static.bounds import check_indices
+from optpipe.static.library import GRAPH, PACKAGE, Details
+from optpipe.static.model import ModelState
+
+_build_lock = threading.RLock()  # The tracer and the compiler keep their state in globals.
+_INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True}  # Another process may have other cores.
+
+
+@dataclass(frozen=True)
+class Call:
+    entry: str
+    """The name of `function` within its model."""
+    function: Callable[..., Any]
+    layout: trees.Layout
+    """Of `(args, kwargs)`."""
+    classes: dict[str, type]
+    tensors: list[Tensor]
+
+    def make_with(self, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = trees.join(self.layout, iter(tensors), self.classes)
+        return self.function(*args, **kwargs)
+
+
+def require_compiler() -> None:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        raise OptpipeError(
+            f"The compile rule needs a C++ compiler, and '{compiler}' was not found. Install one "
+            "(on Debian, `apt install g++`), name yours in CXX, or remove the rule."
+        )
+
+
+def is_tracing() -> bool:
+    """Whether this thread is; `torch.compiler.is_compiling` answers for all of them."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def build(
+    call: Call, model: ModelState, axes: Axes, deleted: Collection[str], folder: Path
+) -> dict[str, type]:
+    """Write a library's files into `folder`. Returns the classes in its result."""
+    from optpipe import passes
+
+    require_compiler()
+    with (
+        _build_lock,
+        cuda.capture_lock,  # Tuning kernels draws random inputs.
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng({t.device for t in model.weights.read() + call.tensors if t.is_cuda}),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        stage = "traced"
+        try:
+            program, result, classes = _trace(call, model, axes)
+            stage = "compiled"
+            sizes = _traced_sizes(program, axes)
+            changed = passes.run_passes(program, deleted)
+            check_indices(program.graph_module)
+            graph = program.graph_module.print_readable(print_output=False)
+            (folder / GRAPH).write_text(graph, encoding="utf-8")
+            torch._inductor.aoti_compile_and_package(
+                program,
+                package_path=str(folder / PACKAGE),
+                inductor_configs=_INDUCTOR_OPTIONS | passes.inductor_options(deleted),
+            )
+        except (NotStatic, OptpipeError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Untraceable(f"cannot be {stage} ({first_line(error)[:200]})") from error
+        Details(result, list(classes), _guards(sizes), changed).write(folder)
+    return classes
+
+
+def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout, dict[str, type]]:
+    weights = model.weights
+    count, results, layouts = len(call.tensors), trees.Splitter(results=True), []
+
+    class Function(nn.Module):  # It owns no weights, so export finds none to keep.
+        def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+            for axis, size in axes.sizes(inputs).items():
+                for n, dim in axes.places()[axis]:
+                    torch._check(inputs[n].shape[dim] == size)
+            with weights.replaced_by(inputs[count:]) as assigned:
+                layouts.append(results.split(call.make_with(inputs[:count])))
+            if assigned:
+                raise NotStatic(f"changes its own attributes ({abridge(assigned)})")
+            return tuple(results.tensors)
+
+    inputs = [*map(_example, call.tensors, axes.shapes), *(t.detach() for t in weights.read())]
+    varying: list[dict[int, Any]] = [{} for _ in inputs]
+    for axis, (low, high) in axes.ranges:
+        for n, dim in axes.places()[axis]:
+            # AUTO lets the model narrow the range. The guards record where it did.
+            varying[n][dim] = torch.export.Dim.AUTO(min=max(low, 2), max=high)
+    program = torch.export.export(Function(), (inputs,), dynamic_shapes=(varying,), strict=False)
+    if not model.is_current():
+        raise NotStatic("changes a global, a config or another object as it runs")
+    _refuse_outside_tensors(program)
+    program = program.run_decompositions({})
+    _refuse_effects(program)
+    return program, layouts[-1], results.classes
+
+
+def _example(tensor: Tensor, shape: Sequence[int | str]) -> Tensor:
+    """A copy with no varying size of 1, which the tracer would take for a constant."""
+    sizes = [
+        max(n, 2) if isinstance(s, str) else n for n, s in zip(tensor.shape, shape, strict=True)
+    ]
+    return tensor.detach().expand(sizes).clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_outside_tensors(program: Any) -> None:
+    """Only a literal in the code, such as `torch.tensor(0.5)`, may become a constant."""
+    inputs = set(program.graph_signature.user_inputs)
+    for node in program.graph.find_nodes(op="placeholder"):
+        is_literal = all(u.target is torch.ops.aten.lift_fresh_copy.default for u in node.users)
+        if node.name not in inputs and not is_literal:
+            raise NotStatic("reads a tensor that is neither an argument nor its own attribute")
+
+
+def _refuse_effects(program: Any) -> None:
+    if any("MUTATION" in spec.kind.name for spec in program.graph_signature.output_specs):
+        raise NotStatic("changes an argument or a buffer in place (is it in training mode?)")
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+                continue
+            names = [argument.name for argument in node.target._schema.arguments]
+            given = dict(zip(names, node.args, strict=False)) | node.kwargs
+            # Attention is tagged as random for the sake of its dropout.
+            if "dropout_p" not in names or given.get("dropout_p"):
+                raise NotStatic("draws random numbers (is it in training mode?)")
+
+
+def _traced_sizes(program: Any, axes: Axes) -> list[Any]:
+    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    inputs = [values[name] for name in program.graph_signature.user_inputs]
+    return list(axes.sizes(inputs).values())
+
+
+def _guards(sizes: list[Any]) -> str | None:
+    """AOTInductor checks none of its assumptions about sizes, so the caller must."""
+    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not symbolic:
+        return " and ".join(f"L['t{n}'] == {size}" for n, size in enumerate(sizes)) or None
+    return symbolic[0].node.shape_env.produce_guards_expression(sizes, ignore_static=False)

@@ -1,0 +1,105 @@
+"""A model's tensors as inputs of its graph, so that no artifact holds their values."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from optpipe.runtime.override import Override
+
+_MAX_NESTING = 4
+
+
+class Weights:
+    """Parameters, buffers, and tensors kept in attributes, lists and dicts. Tied ones count once.
+
+    It holds until the model's `Watch` sees a change.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._groups = [group for group in _joined_groups(model) if group.views()]
+        joined = {id(p) for group in self._groups for p in _parameters_of(group)}
+        self._containers = [c for module in model.modules() for c in _containers(vars(module))]
+        self._places = [
+            (container, name, value)
+            for container in self._containers
+            for name, value in _items(container)
+            if isinstance(value, Tensor)
+        ]
+        distinct = {id(tensor): tensor for *_, tensor in self._places}
+        self.unjoined = [tensor for identity, tensor in distinct.items() if identity not in joined]
+        numbers = {identity: number for number, identity in enumerate(distinct)}
+        self.sharing = [(numbers[id(tensor)], id(tensor) in joined) for *_, tensor in self._places]
+        """Which places hold the same tensor, and which a part of a joined one."""
+
+    def read(self) -> list[Tensor]:
+        return self.unjoined + [view for group in self._groups for view in group.views()]
+
+    def require_gradients(self) -> bool:
+        return any(tensor.requires_grad for *_, tensor in self._places)
+
+    @contextmanager
+    def replaced_by(self, stand_ins: Sequence[Tensor]) -> Iterator[list[str]]:
+        """Put stand-ins for `read()` into the model. Afterwards, whatever ran, it is as it was.
+
+        On exit, the list holds the names that were assigned to meanwhile.
+        """
+        remaining = iter(stand_ins)
+        by_identity = {id(tensor): next(remaining) for tensor in self.unjoined}
+        originals = [container.copy() for container in self._containers]
+        assigned: list[str] = []
+        try:
+            for group in self._groups:
+                rows = [layer.weight.shape[0] for layer in group.layers]
+                has_bias = group.layers[0].bias is not None
+                group.traced = [next(remaining) for _ in range(1 + has_bias)]
+                parts = [part for view in group.traced for part in view.split(rows)]
+                by_identity |= zip(map(id, _parameters_of(group)), parts, strict=True)
+            for container, name, tensor in self._places:
+                container[name] = by_identity[id(tensor)]
+            before = [dict(_items(container)) for container in self._containers]
+            yield assigned
+            for container, earlier in zip(self._containers, before, strict=True):
+                now = dict(_items(container))
+                assigned += [str(k) for k in now | earlier if now.get(k) is not earlier.get(k)]
+        finally:
+            for group in self._groups:
+                group.traced = None
+            for container, original in zip(self._containers, originals, strict=True):
+                _restore(container, original)
+
+
+def _joined_groups(model: nn.Module) -> Iterator[Any]:
+    """The `JoinedLayers` of concat_qkv, found without importing diffusers for other models."""
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while isinstance(forward, Override):
+            yield from getattr(forward, "groups", ()) if forward.active else ()
+            forward = forward.inner
+
+
+def _parameters_of(group: Any) -> list[Tensor]:
+    parameters = (getattr(layer, name) for name in ("weight", "bias") for layer in group.layers)
+    return [parameter for parameter in parameters if parameter is not None]
+
+
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def _containers(container: Any, depth: int = 0) -> Iterator[Any]:
+    yield container
+    for name, value in _items(container):
+        is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
+        if (type(value) in (dict, list) or is_hooks) and depth < _MAX_NESTING:
+            yield from _containers(value, depth + 1)
+
+
+def _restore(container: Any, original: Any) -> None:
+    if isinstance(container, list):
+        container[:] = original
+        return
+    for name in container.keys() - original.keys():
+        del container[name]
+    container.update(original)
