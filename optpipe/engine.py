@@ -141,9 +141,8 @@ class Applied:
             if name not in models
         ]
         for owner in filter(None, map(_owner, everything.values())):
-            self._monitor.lock = (
-                owner._monitor.lock
-            )  # Two locks taken in two orders would deadlock.
+            # Two locks taken in two orders would deadlock.
+            self._monitor.lock = owner._monitor.lock
         target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)
         try:
             steps = plan(self._profile.rules)
