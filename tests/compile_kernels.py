@@ -16,13 +16,11 @@ def compile_instead(program, grid, *args, **options):
     constants = {name: options.pop(name) for name in program.arg_names if name in options}
     values = dict(zip(program.arg_names, args, strict=False))
     constants |= {name: None for name, value in values.items() if value is None}
+    signature = {
+        name: "constexpr" if name in constants else mangle_type(values[name])
+        for name in program.arg_names
+    }
     for capability in (80, 90):
-        if "OVERLAP" in program.arg_names:
-            constants["OVERLAP"] = capability >= 90
-        signature = {
-            name: "constexpr" if name in constants else mangle_type(values[name])
-            for name in program.arg_names
-        }
         source = ASTSource(program, signature, constants)
         binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         print(program.__name__, capability, len(binary.asm["cubin"]), "bytes of machine code")

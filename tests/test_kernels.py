@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+import optpipe
 from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.attention import MAX_TOKENS
 from tests.calls import distance
@@ -173,10 +174,14 @@ def check_attention(device, dtype, batch, tokens, heads, head_size):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("head_size", range(16, 129, 8))
-def test_attention_for_every_supported_head(triton_device, sentinels, dtype, head_size):
+@pytest.mark.parametrize("tall_rows", [0, 2**16], ids=["tall tiles", "square tiles"])
+def test_attention_for_every_supported_head(
+    triton_device, sentinels, monkeypatch, dtype, head_size, tall_rows
+):
+    monkeypatch.setattr(optpipe.kernels.attention, "TALL_TILE_ROWS", tall_rows)
     # A compiler can fail on one shape alone, so a GPU checks each that `supports` admits.
     for tokens in range(128, (MAX_TOKENS if triton_device == "cuda" else 128) + 1, 64):
-        check_attention(triton_device, dtype, 2, tokens, 2, head_size)
+        check_attention(triton_device, dtype, 1, tokens, 2, head_size)
 
 
 @pytest.mark.parametrize(

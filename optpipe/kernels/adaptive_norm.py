@@ -11,15 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    FLOAT_DTYPES,
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512
@@ -90,9 +82,7 @@ def _adaptive_norm_program(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    wait_for_inputs(OVERLAP)
     program = tl.program_id(0)
     row = program.to(tl.int64)
     batch = (program // tokens).to(tl.int64)

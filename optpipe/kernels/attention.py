@@ -12,17 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import Kernel, jit, launch, power_of_two_above, tl
 
-MAX_TOKENS = 256  # Longer sequences go to PyTorch's own back ends.
+MAX_TOKENS = 256  # At 1,024 tokens, cuDNN through PyTorch is as fast.
 TILE = 64
+TALL_TILE_ROWS = 2**16
 
 
 def _reference(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -78,9 +72,7 @@ def _attention_program(
     TAIL: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    wait_for_inputs(OVERLAP)
     tiles = TOKENS // QUERIES
     program = tl.program_id(0)
     head = program // tiles % HEADS
@@ -140,9 +132,12 @@ def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     batch, tokens, heads, head_size = query.shape
     out = query.new_empty(batch, tokens, heads * head_size)
     main, tail = _split_head(head_size)
+    # Taller tiles read the keys half as often, and pay once there are enough to fill the card.
+    tall = tokens % (2 * TILE) == 0 and batch * heads * tokens >= TALL_TILE_ROWS
+    queries = 2 * TILE if tall else TILE
     launch(
         _attention_program,
-        (batch * heads * tokens // TILE,),
+        (batch * heads * tokens // queries,),
         *(query, key, value, out),
         *query.stride()[:2],
         LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
@@ -151,7 +146,7 @@ def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         HEAD_SIZE=head_size,
         MAIN=main,
         TAIL=tail,
-        QUERIES=TILE,
+        QUERIES=queries,
         KEYS=TILE,
         num_stages=3,
     )

@@ -63,26 +63,8 @@ def why_no_triton(device: torch.device) -> str | None:
     return None
 
 
-def _can_overlap(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-@jit
-def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """The first line of a program with an `OVERLAP` argument.
-
-    From Hopper on, such a program is launched while the one before it still runs, and lets the
-    next be launched likewise. That hides launch latency, which is most of a short kernel's time.
-    """
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
 def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
     """Run a Triton program on the device of its first argument, noting any compilation."""
-    if "OVERLAP" in program.arg_names:
-        options["OVERLAP"] = options["launch_pdl"] = _can_overlap(args[0].device)
     with torch.cuda.device_of(args[0]):
         binary = program[grid](*args, **options)
     if binary is not None and binary.hash not in _binaries_seen:
