@@ -66,7 +66,7 @@ def _load_checked(
     """The denoiser, the VAE and the scheduler. diffusers only warns about keys that do not fit."""
     classes = {name: entry[1] for name, entry in components.items() if entry[0] == "diffusers"}
     loaded = {
-        name: load_denoiser(folder / name, classes[name], options)
+        name: load_denoiser(_home(folder, name, "config.json"), classes[name], options)
         for name in DENOISER_NAMES
         if name in classes
     }
@@ -74,8 +74,14 @@ def _load_checked(
         vae = options.vae or Source(Kind.FOLDER, str(folder / "vae"))
         loaded["vae"] = load_vae(vae, options, _latent_channels(folder, loaded))
     if "scheduler" in classes:
-        loaded["scheduler"] = load_scheduler(folder / "scheduler", classes["scheduler"])
+        home = _home(folder, "scheduler", "scheduler_config.json")
+        loaded["scheduler"] = load_scheduler(home, classes["scheduler"])
     return loaded
+
+
+def _home(folder: Path, name: str, config: str) -> Path:
+    """Early pipelines, such as google/ddpm-cifar10-32, keep every file beside the index."""
+    return folder if not (folder / name).is_dir() and (folder / config).is_file() else folder / name
 
 
 def _read_index(path: Path) -> dict[str, Any]:
