@@ -38,12 +38,16 @@ def pixels(batch, _):
     return {"pixel_values": torch.randn(batch, 3, 16, 16)}
 
 
+def pixels_of_any_size(batch, length):
+    return {"pixel_values": torch.randn(batch**3, 3, 27 + length, 40 - 2 * length)}
+
+
 _LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 ARCHITECTURES = {
     "GPT2LMHeadModel": (text, {**_LAYERS, "vocab_size": 50}),
     "BertForMaskedLM": (text, {**_LAYERS, "vocab_size": 50, "intermediate_size": 8}),
     "ResNetForImageClassification": (
-        pixels,
+        pixels_of_any_size,
         {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]},
     ),
     "ViTForImageClassification": (
@@ -56,13 +60,14 @@ ARCHITECTURES = {
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_transformers_model_and_its_fine_tune_share_one_build(name, tmp_path):
     (inputs, sizes), kind = ARCHITECTURES[name], getattr(transformers, name)
+    profile = {"extends": "static", "shapes": {"size": [16, 64]}}
     for seed in (0, 1):
         made = randomize(kind(kind.config_class(**sizes)), seed)
         for buffer in filter(torch.is_floating_point, made.buffers()):
             buffer.uniform_(0.5, 1.5)
         made.save_pretrained(tmp_path / str(seed))
         model = kind.from_pretrained(tmp_path / str(seed))
-        applied = optpipe.optimize(model, "static", strict=True)
+        applied = optpipe.optimize(model, profile, strict=True)
         for call in (inputs(1, 5), inputs(3, 9), inputs(1, 1)):
             actual, expected = model(**call), made(**call)
             assert (type(actual), list(actual)) == (type(expected), list(expected))
@@ -87,6 +92,10 @@ def test_run_says_miss_then_hit_and_dumps_the_graph(cli, tmp_path):
         mid_block_type=None,
     )
     DDPMPipeline(randomize(unet), DDPMScheduler()).save_pretrained(tmp_path / "ddpm")
+    for file in list(tmp_path.glob("ddpm/*/*")):  # Flat, as google/ddpm-cifar10-32 is.
+        file.rename(tmp_path / "ddpm" / file.name)
+    for name in ("unet", "scheduler"):
+        (tmp_path / "ddpm" / name).rmdir()
     for outcome in ("miss", "hit"):
         flags = "--profile", "static", "--out", outcome, "--dump-graph", f"{outcome}-graphs"
         assert f"cache: {outcome}" in cli.run("--model", tmp_path / "ddpm", *flags).out
@@ -103,11 +112,11 @@ def test_code_that_branches_on_a_size_gets_the_right_branch(caplog):
     def branching(x):
         return x + 1 if x.shape[0] == 1 or x.shape[0] > 4 else x * 2
 
-    for batch, compiles in [(3, 1), (4, 1), (1, 2), (6, 3), (2, 3)]:
+    for batch, compiles in [(3, 1), (4, 1), (1, 2), (6, 3), (8, 3), (2, 3)]:
         x = torch.randn(batch, 2)
         torch.testing.assert_close(branching(x), branching.__wrapped__(x))
         assert branching.applied().stats.compiles == compiles
-    assert caplog.text.count("a graph of its own") == 1
+    assert caplog.text.count("several graphs") == 1
 
 
 def test_a_function_sees_its_module_and_tensor_change_and_obeys_the_toggle(monkeypatch):
@@ -193,11 +202,15 @@ def test_what_a_graph_cannot_do_runs_as_written(habit):
     assert habit in next(iter(applied.stats.reasons))
 
 
-def test_a_callers_mistake_raises_stocks_error():
-    applied = optpipe.optimize(model := nn.Linear(3, 3), "static")
+def test_a_callers_mistake_raises_stocks_error_and_uses_no_build(monkeypatch):
+    applied = optpipe.optimize(
+        model := nn.Linear(3, 3), {"rules": [{"compile": {"max_builds": 1}}]}
+    )
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         model(torch.ones(2, 4))
-    assert applied.stats.fallbacks == 0
+    refuse_builds(monkeypatch)
+    model(torch.ones(2, 3))
+    assert applied.stats.reasons == {"model would be built": 1}
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

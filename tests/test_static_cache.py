@@ -16,7 +16,7 @@ import optpipe
 from optpipe.errors import StrictError
 from optpipe.static import key
 from optpipe.static.store import Store
-from tests import static_models
+from tests import fake_graphs, static_models
 from tests.cli_harness import Cli
 from tests.static_models import (
     PROFILE,
@@ -218,6 +218,28 @@ def test_hooks_gradients_and_autocast_get_the_stock_pass(entry):
     for reason, word in zip(applied.stats.reasons, ("gradients", "autocast", "hook"), strict=True):
         assert word in reason
     assert (applied.stats.fallbacks, applied.stats.cache_hits) == (3, 1)
+
+
+def test_a_cuda_graph_records_the_compiled_code_of_a_custom_model(entry, monkeypatch):
+    fake_graphs.install(monkeypatch)
+    fake_graphs.see_libraries(monkeypatch)
+    net = Net()
+    net.inner = type(
+        "Custom", (torch.nn.Module,), {}
+    )()  # Uncompiled, a custom module rules out capture.
+    build_by_copying(monkeypatch, entry.parent.parent)
+    applied = optpipe.optimize(net, PROFILE | {"rules": ["compile", "cuda_graph"]}, strict=True)
+    with torch.no_grad():
+        first = net(tokens()).logits
+    kept = first.clone()
+    net.load_state_dict(Net(1).state_dict())
+    assert_as_stock(net, tokens().flip(1))
+    assert torch.equal(first, kept)
+    assert applied.stats.captures == 1
+    net.plain.data = torch.randn(4)
+    assert_as_stock(net, tokens())
+    assert_as_stock(net, tokens(1))
+    assert (applied.stats.captures, applied.stats.compiles) == (3, 1)
 
 
 def test_strict_forbids_a_build_after_warmup(entry):

@@ -132,7 +132,7 @@ class LeanDiT(LeanForward):
             update = self._attend(block.attn1, x), gate1
             h, x = self._add_and_norm(h, update, block.norm3, shift2, scale2)
             update = self._feed_forward(block.ff, x), gate2
-        shift, scale = next(modulations).expand(len(h), -1).chunk(2, dim=1)
+        shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
         _, x = self._add_and_norm(h, update, model.norm_out, shift, scale)
         return self._unpatchify(model.proj_out_2(x))
 

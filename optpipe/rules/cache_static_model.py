@@ -32,7 +32,9 @@ class CacheStaticModel(Rule):
 
         found = [(path, find_override(module, StaticForward)) for path, module in target.modules()]
         sites = [Site(path, static) for path, static in found if static]
-        yield from sites or [Skip("nothing is compiled")]
+        yield from sites
+        if not sites:
+            yield Skip("nothing is compiled")
 
     def rewrite(self, site: Site, target: Target) -> None:
         target.journal.set(site.subject, "store", Store(self.max_gb))

@@ -57,12 +57,11 @@ class Compile(Rule):
                 yield Site(path, modules[path])
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.runtime.override import find_override
         from optpipe.static.forward import StaticForward
 
         static = StaticForward(site.subject, site.path, target, self)
         static.install(target.journal)
         lean = getattr(target.sampler, "lean", None)
-        if lean is not None and find_override(site.subject, type(lean)) is lean:
+        if lean is not None and lean.module is site.subject:
             # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
             target.journal.set(lean, "denoise", partial(static.call, "denoise", lean.denoise))

@@ -53,14 +53,18 @@ class CudaGraph(Rule):
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.families import install_sampler
         from optpipe.runtime.graphs import GraphCache, GraphedForward
+        from optpipe.runtime.override import find_override
+        from optpipe.static.forward import StaticForward
 
         if target.graphs is None:
             target.journal.set(target, "graphs", GraphCache(target.monitor, self.max_graphs))
         assert target.graphs is not None
         target.journal.on_undo(target.graphs.clear)
         is_denoiser = site.path != "vae.decoder"
-        GraphedForward(site.subject, target.watch(site.path), target.graphs, is_denoiser).install(
-            target.journal
-        )
+        if static := find_override(site.subject, StaticForward):
+            target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
+        else:
+            watch = target.watch(site.path)
+            GraphedForward(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)

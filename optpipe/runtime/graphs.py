@@ -68,14 +68,16 @@ class GraphCache:
         function: Callable[..., Any],
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None] = lambda: None,
+        compiled: bool = False,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
         `key` must cover every Python value that `function` reads, apart from the model's, which
         the freshly refreshed `watch` covers. `hazard` may veto a capture, and is asked only once.
+        A `compiled` function runs none of the model's Python, so custom modules are no obstacle.
         """
         with self.monitor.turn():
-            device = self._device_for(watch)
+            device = self._device_for(watch, compiled)
             shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
             key = (key, watch, shapes, numeric_settings())
             self._order.wait_for_earlier_use(device)
@@ -106,7 +108,7 @@ class GraphCache:
     def report(self, capture: str) -> None:
         self.monitor.notes["cuda_graph"] = f"latest call: {capture}"
 
-    def _device_for(self, watch: Watch) -> torch.device:
+    def _device_for(self, watch: Watch, compiled: bool) -> torch.device:
         device = next(iter(watch.devices))
         if is_offloaded(watch.model):
             problem = f"{watch.name} is offloaded"
@@ -115,7 +117,7 @@ class GraphCache:
         elif cuda.why_no_graphs(device):
             problem = f"{watch.name} has moved to {device}"
         else:
-            problem = watch.obstacle or ambient_obstacle() or ""
+            problem = (None if compiled else watch.obstacle) or ambient_obstacle() or ""
         if problem:
             self._drop_stale(watch)
             raise NotCapturable(problem)
@@ -215,7 +217,7 @@ class GraphedForward(Override):
         self.is_denoiser = is_denoiser
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _this_thread.capturing or _user_is_capturing():
+        if torch.compiler.is_compiling() or is_capturing():
             return self.inner(*args, **kwargs)
         return self.graphs.step(
             replay=lambda: self._replay(args, kwargs),
@@ -247,5 +249,8 @@ class GraphedForward(Override):
         return self.graphs.run(key, self.watch.refresh(), call, tensors, hazard)
 
 
-def _user_is_capturing() -> bool:
+def is_capturing() -> bool:
+    """Whether this thread is making a graph, for us or for the user."""
+    if _this_thread.capturing:
+        return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

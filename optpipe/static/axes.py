@@ -16,10 +16,12 @@ class Axes:
     shapes: tuple[tuple[int | str, ...], ...]
     """Each tensor's shape, with an axis's name where its size may vary."""
     ranges: tuple[tuple[str, Range], ...] = ()
+    variant: int = 0
 
     def __str__(self) -> str:
         shapes = " ".join(f"[{', '.join(map(str, shape))}]" for shape in self.shapes)
-        return shapes + "".join(f", {axis} {low}..{high}" for axis, (low, high) in self.ranges)
+        ranges = "".join(f", {axis} {low}..{high}" for axis, (low, high) in self.ranges)
+        return shapes + ranges + (f", variant {self.variant}" if self.variant else "")
 
     def places(self) -> dict[str, list[tuple[int, int]]]:
         """By axis: the tensors, and their dimensions, that have it."""

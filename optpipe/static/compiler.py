@@ -1,14 +1,17 @@
 """Tracing one kind of call with torch.export, and compiling it with AOTInductor."""
 
+import logging
 import os
 import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +72,8 @@ def build(
         torch.inference_mode(False),
         torch.no_grad(),
         torch.random.fork_rng({t.device for t in model.weights.read() + call.tensors if t.is_cuda}),
-        warnings.catch_warnings(action="ignore"),
+        _any_batch_size(),
+        _quiet(),
     ):
         stage = "traced"
         try:
@@ -93,6 +97,33 @@ def build(
     return classes
 
 
+@contextmanager
+def _any_batch_size() -> Iterator[None]:
+    """Choosing a CPU convolution's backend asks if the batch is under 16, which would become a
+    guard. The graph does not depend on the answer: the backend is chosen again when it runs."""
+    select = torch._C._select_conv_backend
+
+    def select_without_guards(input: Any, *args: Any, **kwargs: Any) -> Any:
+        sizes = getattr(getattr(input, "fake_mode", None), "shape_env", None)
+        with sizes.suppress_guards() if sizes and input.device.type == "cpu" else nullcontext():
+            return select(input, *args, **kwargs)
+
+    with patch.object(torch._C, "_select_conv_backend", select_without_guards):
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The tracer logs a traceback for an error that it then raises, and warns about itself."""
+    tracer = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, tracer.disabled = tracer.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        tracer.disabled = was_disabled
+
+
 def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout, dict[str, type]]:
     weights = model.weights
     count, results, layouts = len(call.tensors), trees.Splitter(results=True), []
@@ -105,7 +136,7 @@ def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout
             with weights.replaced_by(inputs[count:]) as assigned:
                 layouts.append(results.split(call.make_with(inputs[:count])))
             if assigned:
-                raise NotStatic(f"changes its own attributes ({abridge(assigned)})")
+                raise NotStatic(f"changes its own attributes ({abridge(dict.fromkeys(assigned))})")
             return tuple(results.tensors)
 
     inputs = [*map(_example, call.tensors, axes.shapes), *(t.detach() for t in weights.read())]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.errors import first_line
-from optpipe.runtime.graphs import numeric_settings
+from optpipe.runtime.graphs import GraphCache, is_capturing, numeric_settings
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import Target
@@ -27,8 +29,7 @@ from optpipe.static.store import Key, Store, digest
 if TYPE_CHECKING:
     from optpipe.rules.compile import Compile
 
-_MAX_REMEMBERED_SIZES = 4096
-_ROUNDING = {torch.float16: 0.03, torch.bfloat16: 0.15}
+_MAX_VARIANTS = 4
 
 
 class StaticForward(Override):
@@ -37,6 +38,8 @@ class StaticForward(Override):
     """Set by `delete_passes`."""
     store: Store | None = None
     """Set by `cache_static_model`."""
+    graphs: GraphCache | None = None
+    """Set by `cuda_graph`."""
 
     def __init__(self, module: nn.Module, path: str, target: Target, options: Compile) -> None:
         super().__init__(module)
@@ -49,7 +52,7 @@ class StaticForward(Override):
         self._state: ModelState | None = None
         # A library is never unloaded, since a CUDA graph may still launch its kernels.
         self._libraries: dict[Hashable, Library | NotStatic] = {}
-        self._verdicts: dict[Hashable, bool] = {}
+        self._right_at: dict[Hashable, bool] = {}
         self._builds = 0
         self._warned = False
 
@@ -61,6 +64,7 @@ class StaticForward(Override):
         if torch.compiler.is_dynamo_compiling() or compiler.is_tracing() or torch.jit.is_tracing():
             return function(*args, **kwargs)
         with self.monitor.turn():
+            known = len(self._libraries)
             try:
                 arguments = trees.Splitter()
                 layout = arguments.split((args, kwargs))
@@ -69,9 +73,19 @@ class StaticForward(Override):
                 )
             except NotStatic as error:
                 reason = f"{self.path} {error}"
-            result = function(*args, **kwargs)  # A caller's mistake raises here, as stock does.
+            try:
+                result = function(*args, **kwargs)
+            except Exception:  # The caller's mistake, which must not cost later calls their graph.
+                self._forget_failures(since=known)
+                raise
             self.monitor.fall_back(reason)
             return result
+
+    def _forget_failures(self, since: int) -> None:
+        for kind, library in list(self._libraries.items())[since:]:
+            if isinstance(library, NotStatic):
+                del self._libraries[kind]
+                self._builds -= 1
 
     def _run(self, call: Call) -> Any:
         if self._state is None or not self._state.is_current():
@@ -83,42 +97,66 @@ class StaticForward(Override):
                 raise NotStatic(f"is not compiled while {obstacle}")
             device = state.device_for(call.tensors)
             tensors = [tensor.to(device).contiguous() for tensor in call.tensors]
-            call = Call(call.entry, call.function, call.layout, call.classes, tensors)
-            return self._choose(call, state, device)(tensors + state.weights.read())
+            call = replace(call, tensors=tensors)
+            library = self._choose(call, state, device)
+            try:
+                return library.result(self._execute(library, tensors, state))
+            except RuntimeError as error:  # It says little; the uncompiled pass will say more.
+                raise NotStatic("failed in its compiled graph") from error
+
+    def _execute(self, library: Library, tensors: list[Tensor], state: ModelState) -> list[Tensor]:
+        def run(*arguments: Tensor) -> list[Tensor]:
+            return library.run([*arguments, *state.weights.read()])
+
+        def hazard() -> str | None:
+            return f"{self.path} keeps a tensor on the host" if state.is_mixed else None
+
+        graphs, name = self.graphs, (library, state.loose_addresses())
+        if graphs is None or is_capturing():
+            return run(*tensors)
+        return graphs.step(
+            replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, compiled=True),
+            eager=lambda: run(*tensors),
+            reported=self.path != "vae.decoder",
+        )
 
     def _choose(self, call: Call, state: ModelState, device: torch.device) -> Library:
-        """The graph for the declared shapes if it is right for this call, or else one for it."""
+        """A graph for the declared shapes that is right for this call, or else one for it alone."""
         axes = find_axes(call.tensors, self._ranges)
         if not axes.ranges:
             return self._library(call, state, device, axes)
-        try:
-            library = self._library(call, state, device, axes)
-            if self._fits(library, call, state, axes.sizes(call.tensors)):
-                return library
-        except Untraceable:
-            pass  # Its code may need to know the sizes.
+        sizes = axes.sizes(call.tensors)
+        ones = tuple(axis for axis, size in sizes.items() if size == 1)
+        traced = tuple(max(size, 2) for size in sizes.values())
+        with suppress(Untraceable):  # Its code may need to know the sizes.
+            # Code that branches on a size splits the range, and each part is a variant.
+            for variant in range(_MAX_VARIANTS):
+                library = self._library(call, state, device, replace(axes, variant=variant))
+                if library.accepts(traced):
+                    if not ones or self._is_right_at(ones, library, call, state):
+                        return library
+                    break
+                self._warn_of_more_graphs()
         library = self._library(call, state, device, find_axes(call.tensors, {}))
-        if not self._warned:
-            self._warned = True
-            logger.warning("optpipe: %s's code needs a graph of its own for some sizes.", self.path)
+        self._warn_of_more_graphs()
         return library
 
-    def _fits(self, library: Library, call: Call, state: ModelState, sizes: dict[str, int]) -> bool:
-        ones = tuple(axis for axis in ("batch", "sequence") if sizes.get(axis) == 1)
-        traced = tuple(2 if axis in ones else size for axis, size in sizes.items())
-        if len(self._verdicts) > _MAX_REMEMBERED_SIZES:
-            self._verdicts.clear()
-        if (library, traced) not in self._verdicts:
-            self._verdicts[library, traced] = library.accepts(traced)
-        if not ones or not self._verdicts[library, traced]:
-            return self._verdicts[library, traced]
-        # The tracer assumes sizes above 1, and so misses a `squeeze()` or an `if batch == 1`.
-        if (library, ones) not in self._verdicts:
+    def _is_right_at(
+        self, ones: tuple[str, ...], library: Library, call: Call, state: ModelState
+    ) -> bool:
+        """The tracer assumes sizes above 1, and so misses a `squeeze()` or an `if batch == 1`."""
+        if "height" in ones or "width" in ones:
+            return False
+        if (library, ones) not in self._right_at:
             expected = call.make_with(call.tensors)
-            self._verdicts[library, ones] = _agrees(
-                library, call.tensors + state.weights.read(), expected
-            )
-        return self._verdicts[library, ones]
+            inputs = call.tensors + state.weights.read()
+            self._right_at[library, ones] = library.agrees(inputs, expected)
+        return self._right_at[library, ones]
+
+    def _warn_of_more_graphs(self) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("optpipe needs several graphs of %s for the declared shapes.", self.path)
 
     def _library(self, call: Call, state: ModelState, device: torch.device, axes: Axes) -> Library:
         dtypes = tuple(tensor.dtype for tensor in call.tensors)
@@ -217,22 +255,3 @@ class StaticForward(Override):
         notes = self.monitor.notes.get(rule, "").split("; ")
         others = [note for note in notes if note and not note.startswith(f"{self.path}: ")]
         self.monitor.notes[rule] = "; ".join([*others, f"{self.path}: {text}"])
-
-
-def _agrees(library: Library, inputs: list[Tensor], expected: Any) -> bool:
-    theirs, ours = trees.Splitter(results=True), trees.Splitter(results=True)
-    try:
-        same_layout = ours.split(library(inputs)) == theirs.split(expected)
-    except NotStatic:
-        return False
-    return same_layout and all(map(_is_close, ours.tensors, theirs.tensors))
-
-
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    if not actual.is_floating_point():
-        return torch.equal(actual, expected)
-    bound = _ROUNDING.get(actual.dtype, 0.003)
-    actual, expected = (t.double().nan_to_num(0, 0, 0) for t in (actual, expected))
-    return bool((actual - expected).norm() <= bound * expected.norm())

@@ -2,8 +2,8 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from optpipe.errors import InputError
-from optpipe.static import NotStatic, trees
+from optpipe.static import trees
 
 PACKAGE, GRAPH, _DETAILS = "model.pt2", "graph.txt", "details.json"
+_ROUNDING = {torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Details:
 class Library:
     def __init__(self, folder: Path, device: torch.device, classes: dict[str, type]) -> None:
         self.details = Details(**json.loads((folder / _DETAILS).read_bytes()))
+        self.accepts = lru_cache(4096)(self._accepts)
+        """Whether the graph's guards hold for these sizes of its varying axes."""
         self._classes = {}
         for name in self.details.classes:
             if (kind := classes.get(name) or trees.find_class(name)) is None:
@@ -42,11 +45,11 @@ class Library:
         # Calls take turns already, and a runner's own synchronization cannot be captured.
         single_threaded, runners = True, 1
         index = -1 if device.index is None else device.index
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(  # type: ignore[call-arg]
+        self._loader = torch._C._aoti.AOTIModelPackageLoader(
             str(folder / PACKAGE), "model", single_threaded, runners, index
         )
 
-    def accepts(self, sizes: Sequence[int]) -> bool:
+    def _accepts(self, sizes: tuple[int, ...]) -> bool:
         if not self.details.guards:
             return True
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -56,12 +59,28 @@ class Library:
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         return self._loader.run(inputs)
 
-    def __call__(self, inputs: list[Tensor]) -> Any:
-        try:
-            outputs = self.run(inputs)
-        except RuntimeError as error:  # Its errors say little; the uncompiled pass's will say more.
-            raise NotStatic("failed in its compiled graph") from error
+    def result(self, outputs: list[Tensor]) -> Any:
+        """What the model would have returned, given what `run` did."""
         return trees.join(self.details.result, iter(outputs), self._classes)
+
+    def agrees(self, inputs: list[Tensor], expected: Any) -> bool:
+        """Whether its result is `expected`, but for rounding."""
+        theirs, ours = trees.Splitter(results=True), trees.Splitter(results=True)
+        try:
+            same_layout = ours.split(self.result(self.run(inputs))) == theirs.split(expected)
+        except RuntimeError:
+            return False
+        return same_layout and all(map(_is_close, ours.tensors, theirs.tensors))
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    bound = _ROUNDING.get(actual.dtype, 0.003)
+    actual, expected = (t.double().nan_to_num(0, 0, 0) for t in (actual, expected))
+    return bool((actual - expected).norm() <= bound * expected.norm())
 
 
 def dump(files: Path, folder: Path, stem: str) -> None:

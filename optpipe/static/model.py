@@ -27,6 +27,7 @@ class ModelState:
         _recheck_lean_passes(module)
         self._architecture = Architecture(module)
         self._devices = {tensor.device for tensor in tensors if tensor.ndim}
+        self.is_mixed = len({tensor.device for tensor in tensors}) > 1
         # The watch follows the storage of parameters and buffers only.
         registered = set(map(id, (*module.parameters(), *module.buffers())))
         self._loose = [t for t in self.weights.unjoined if id(t) not in registered]
@@ -45,6 +46,9 @@ class ModelState:
             and self._architecture.is_current()
             and list(map(_format, self._loose)) == self._loose_formats
         )
+
+    def loose_addresses(self) -> tuple[int, ...]:
+        return tuple(map(Tensor.data_ptr, self._loose))
 
     def key_parts(self, argument_dtypes: Sequence[torch.dtype]) -> Key:
         dtypes = self._dtypes + list(map(str, argument_dtypes))

@@ -62,7 +62,8 @@ class Weights:
             yield assigned
             for container, earlier in zip(self._containers, before, strict=True):
                 now = dict(_items(container))
-                assigned += [str(k) for k in now | earlier if now.get(k) is not earlier.get(k)]
+                changed = [k for k in now | earlier if now.get(k) is not earlier.get(k)]
+                assigned += [k if isinstance(k, str) else "a list or a hook" for k in changed]
         finally:
             for group in self._groups:
                 group.traced = None
