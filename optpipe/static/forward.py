@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.errors import first_line
-from optpipe.runtime.graphs import GraphCache, is_capturing, numeric_settings
+from optpipe.runtime.graphs import GraphCache, is_capturing
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import Target
@@ -160,7 +160,7 @@ class StaticForward(Override):
 
     def _library(self, call: Call, state: ModelState, device: torch.device, axes: Axes) -> Library:
         dtypes = tuple(tensor.dtype for tensor in call.tensors)
-        settings = numeric_settings(), torch.get_default_dtype()
+        settings = key.torch_settings()
         kind = state.identity, call.entry, call.layout, dtypes, axes, device, settings
         if kind not in self._libraries:
             entry = "" if call.entry == "forward" else f".{call.entry}"

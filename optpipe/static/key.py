@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from optpipe.runtime.graphs import numeric_settings
 from optpipe.static.architecture import file_digest
 from optpipe.static.store import digest
 
@@ -30,6 +31,12 @@ def rules_part(rules: Iterable[Any]) -> str:
             and rule.name not in ("cache_static_model", "delete_passes")
         ]
     )
+
+
+def torch_settings() -> tuple[Any, ...]:
+    """A precision of "none" means "ieee", and torch.compile leaves the one in the other's place."""
+    switches: Any = numeric_settings()
+    return *("ieee" if value == "none" else value for value in switches), torch.get_default_dtype()
 
 
 @cache
