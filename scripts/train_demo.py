@@ -2,7 +2,7 @@
 
     python scripts/train_demo.py optpipe/demo
 
-The defaults take about two minutes on an H100. It runs on a CPU too, for hours.
+The defaults take about two minutes on an H200. It runs on a CPU too, for hours.
 """
 
 import argparse
