@@ -2,8 +2,11 @@
 
 import copy
 import json
+import random
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -161,11 +164,17 @@ class Awkward(nn.Module):
     def __init__(self, habit):
         super().__init__()
         self.habit, self.calls = habit, 0
+        self.state = SimpleNamespace(step=0)
 
     def forward(self, x):
         if self.habit == "changes its own attributes":
             self.calls += 1
             return x * self.calls
+        if self.habit == "changes a global, a config or another object":
+            self.state.step += 1
+            return x * self.state.step
+        if self.habit == "from Python or NumPy":
+            return x + random.random() + np.random.rand()
         if self.habit == "cannot be traced":
             return x + 1 if x.sum() > 0 else x - 1
         if self.habit == "draws random numbers":
@@ -181,6 +190,8 @@ class Awkward(nn.Module):
     "habit",
     [
         "changes its own attributes",
+        "changes a global, a config or another object",
+        "from Python or NumPy",
         "cannot be traced",
         "draws random numbers",
         "changes an argument",
@@ -194,7 +205,8 @@ def test_what_a_graph_cannot_do_runs_as_written(habit):
     for sign in (1, -1):
         outcomes = []
         for each in (model, stock):
-            torch.manual_seed(0)
+            for seed in (torch.manual_seed, random.seed, np.random.seed):
+                seed(0)
             x = sign * torch.ones(4, 3)
             outcomes.append(repr((each(x), x, each.calls)))
         assert outcomes[0] == outcomes[1]

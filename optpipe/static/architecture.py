@@ -5,9 +5,9 @@ import enum
 import functools
 import hashlib
 import inspect
-import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from optpipe.static import NotStatic
+from optpipe.static.snapshot import Snapshot
 from optpipe.static.store import digest
 
 MAX_DEPTH = 100
@@ -32,31 +33,21 @@ _PROVENANCE |= {"_diffusers_version", "_use_default_values", "_class_name", "arc
 _PROVENANCE |= {"generation_config", "label2id", "_is_hf_initialized", "_weight_conversions"}
 _MODULE_MACHINERY = set(vars(nn.Module())) - {"training", "_modules", "_parameters", "_buffers"}
 _MODULE_MACHINERY |= {"forward", "_optpipe_claim", OWNED_FUNCTIONS}
-_ABSENT = object()
+_NOT_RUN_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__annotate_func__"}
 
 
 class Architecture:
     """Digests of a model's structure and settings, and of its code.
 
-    It also remembers what it read beyond a `Watch`'s reach: configs, processors and globals.
+    Its snapshot holds what it read beyond a `Watch`'s reach: configs, processors and globals.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, Any] = {}
-        self._views: list[Any] = []
-        self._lookups: list[tuple[Callable[[], Any], Any]] = []
+        self.snapshot = Snapshot()
         self.structure = digest(self._describe(model, 0))
         self.code = digest(list(self._code.values()))
-        self._sizes = list(map(len, self._views))
-        self._contents = list(chain.from_iterable(self._views))
-
-    def is_current(self) -> bool:
-        return (
-            list(map(len, self._views)) == self._sizes
-            and all(map(operator.is_, chain.from_iterable(self._views), self._contents))
-            and all(look_up() is value for look_up, value in self._lookups)
-        )
 
     def _describe(self, value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -67,6 +58,7 @@ class Architecture:
         if isinstance(value, Tensor):
             return "tensor", tuple(value.shape)
         if isinstance(value, np.ndarray):
+            self.snapshot.keep(value)
             return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, type | FunctionType):
             self._note_code(value, depth)
@@ -77,16 +69,22 @@ class Architecture:
             return self._describe((value.__func__, value.__self__), depth)
         if isinstance(value, functools.partial):
             return self._describe((value.func, value.args, value.keywords), depth)
-        if isinstance(value, set | frozenset):
-            return sorted(str(self._describe(item, depth)) for item in value)
-        if isinstance(value, list | tuple):
-            if isinstance(value, list):
-                self._views.append(value)
-            return [self._describe(item, depth) for item in value]
-        if isinstance(value, dict):
-            self._views.append(value.values())
-            return self._describe_items(value, depth)
+        if isinstance(value, set | frozenset | list | tuple | dict):
+            return self._describe_container(value, depth)
         return self._describe_object(value, depth)
+
+    def _describe_container(self, value: Any, depth: int) -> Any:
+        if isinstance(value, set | list | dict):
+            self.snapshot.keep(value)
+        if isinstance(value, dict):
+            items = self._describe_items(value, depth)
+        else:
+            items = [self._describe(item, depth) for item in value]
+        if isinstance(value, set | frozenset):
+            items = sorted(map(str, items))
+        if _package(type(value)) in _LIBRARIES:
+            return items
+        return items, self._describe_object(value, depth)  # A subclass has code of its own.
 
     def _describe_items(self, items: Mapping[Any, Any], depth: int) -> Any:
         return [
@@ -105,18 +103,18 @@ class Architecture:
             return self._describe(value.__wrapped__, depth)
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
         has_state = hasattr(value, "__dict__") or slots
-        if not has_state or (is_standard and not isinstance(value, SimpleNamespace)):
+        if not has_state or (is_standard and not isinstance(value, SimpleNamespace | Namespace)):
             return kind, repr(value).partition(" at 0x")[0]
         if id(value) in self._numbers:
             return "same as", self._numbers[id(value)][0]
         self._numbers[id(value)] = len(self._numbers), value
         attributes = getattr(value, "__dict__", {})
-        self._views.append(attributes.values())
+        self.snapshot.keep(attributes)
         ignored = _MODULE_MACHINERY if isinstance(value, nn.Module) else {OWNED_FUNCTIONS}
         kept = {name: attributes[name] for name in sorted(attributes) if name not in ignored}
         for name in slots:
             if not name.startswith("__"):
-                kept[name] = self._look_up(functools.partial(getattr, value, name, None))
+                kept[name] = self.snapshot.attribute(value, name)
         return kind, self._describe_items(kept, depth)
 
     def _note_code(self, subject: Any, depth: int) -> None:
@@ -131,11 +129,12 @@ class Architecture:
         members = {
             name: getattr(member, "fget", None) or getattr(member, "__func__", member)
             for name, member in vars(kind).items()
-            if name in ("__call__", "__getattr__") or not name.startswith(("__", "_abc_"))
+            if not name.startswith(("__", "_abc_"))
+            or (isinstance(member, FunctionType) and name not in _NOT_RUN_IN_A_CALL)
         }
         if _package(kind) not in _LIBRARIES:
             for name in members:
-                self._look_up(functools.partial(vars(kind).get, name))
+                self.snapshot.member(kind, name)
             return bases, self._describe_items(members, depth)
         patches = {
             name: member
@@ -143,7 +142,7 @@ class Architecture:
             if isinstance(member, FunctionType) and _home(member) not in _LIBRARIES
         }
         if "forward" in members:
-            self._look_up(functools.partial(vars(kind).get, "forward"))
+            self.snapshot.member(kind, "forward")
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
         return bases, file_digest(file), self._describe_items(patches, depth)
 
@@ -154,8 +153,13 @@ class Architecture:
         codes = list(_nested_code(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
         read = self._read_names(function.__globals__, global_names(function), names, set())
-        read += [self._look_up(functools.partial(_in_cell, c)) for c in function.__closure__ or ()]
+        read += [self.snapshot.attribute(c, "cell_contents") for c in function.__closure__ or ()]
+        for module in _imported_inside(codes, function.__globals__):
+            read += self._read_names(vars(module), names, names, {module.__name__})
         constants = [[c for c in code.co_consts if not inspect.iscode(c)] for code in codes]
+        if {"environ", "getenv"} & set(names):
+            variables = [text for text in chain(*constants) if isinstance(text, str)]
+            read += [self.snapshot.variable(name) for name in variables if name.isidentifier()]
         instructions = [(code.co_code, code.co_names, code.co_varnames) for code in codes]
         defaults = function.__defaults__, function.__kwdefaults__
         return self._describe((instructions, constants, defaults, read), depth)
@@ -167,7 +171,7 @@ class Architecture:
         read = []
         for name in names:
             if name in scope and not name.startswith("__"):
-                value = self._look_up(functools.partial(scope.get, name, _ABSENT))
+                value = self.snapshot.entry(scope, name)
                 read.append((name, value))
                 is_module = isinstance(value, ModuleType) and value.__name__ not in seen
                 if is_module and value.__name__.partition(".")[0] not in _LIBRARIES:
@@ -175,10 +179,6 @@ class Architecture:
                         vars(value), attributes, attributes, seen | {value.__name__}
                     )
         return read
-
-    def _look_up(self, look_up: Callable[[], Any]) -> Any:
-        self._lookups.append((look_up, value := look_up()))
-        return value
 
 
 def _package(kind: type) -> str:
@@ -190,10 +190,16 @@ def _home(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _in_cell(cell: Any) -> Any:
-    with suppress(ValueError):
-        return cell.cell_contents
-    return None
+def _imported_inside(codes: list[CodeType], scope: dict[str, Any]) -> Iterator[ModuleType]:
+    """The user's modules that the code's own import statements name."""
+    for code in codes:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            if level.argval or step.argval.partition(".")[0] not in _LIBRARIES:
+                with suppress(ImportError):
+                    yield __import__(step.argval, scope, None, members.argval, level.argval)
 
 
 def global_names(function: Any) -> list[str]:

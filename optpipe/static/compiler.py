@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import shutil
 import sys
 import threading
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -133,7 +135,7 @@ def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout
             for axis, size in axes.sizes(inputs).items():
                 for n, dim in axes.places()[axis]:
                     torch._check(inputs[n].shape[dim] == size)
-            with weights.replaced_by(inputs[count:]) as assigned:
+            with weights.replaced_by(inputs[count:]) as assigned, _without_host_randomness():
                 layouts.append(results.split(call.make_with(inputs[:count])))
             if assigned:
                 raise NotStatic(f"changes its own attributes ({abridge(dict.fromkeys(assigned))})")
@@ -145,13 +147,38 @@ def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout
         for n, dim in axes.places()[axis]:
             # AUTO lets the model narrow the range. The guards record where it did.
             varying[n][dim] = torch.export.Dim.AUTO(min=max(low, 2), max=high)
-    program = torch.export.export(Function(), (inputs,), dynamic_shapes=(varying,), strict=False)
-    if not model.is_current():
-        raise NotStatic("changes a global, a config or another object as it runs")
+    with _without_python_effects(model):
+        program = torch.export.export(
+            Function(), (inputs,), dynamic_shapes=(varying,), strict=False
+        )
     _refuse_outside_tensors(program)
     program = program.run_decompositions({})
     _refuse_effects(program)
     return program, layouts[-1], results.classes
+
+
+@contextmanager
+def _without_python_effects(model: ModelState) -> Iterator[None]:
+    """Tracing runs the model's Python. Its effects are taken back, or a fallback repeats them."""
+    try:
+        yield
+        if not model.is_current():
+            raise NotStatic("changes a global, a config or another object as it runs")
+    finally:
+        model.snapshot.restore()
+
+
+@contextmanager
+def _without_host_randomness() -> Iterator[None]:
+    """A number drawn by Python or NumPy would become a constant of the graph."""
+    python_state = random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=True)
+    yield
+    numpy_after: Any = np.random.get_state(legacy=True)
+    if random.getstate() != python_state or not all(map(np.array_equal, numpy_state, numpy_after)):
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        raise NotStatic("draws random numbers from Python or NumPy")
 
 
 def _example(tensor: Tensor, shape: Sequence[int | str]) -> Tensor:

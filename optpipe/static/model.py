@@ -25,7 +25,8 @@ class ModelState:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
         _recheck_lean_passes(module)
-        self._architecture = Architecture(module)
+        architecture = Architecture(module)
+        self.snapshot = architecture.snapshot
         self._devices = {tensor.device for tensor in tensors if tensor.ndim}
         self.is_mixed = len({tensor.device for tensor in tensors}) > 1
         # The watch follows the storage of parameters and buffers only.
@@ -34,8 +35,8 @@ class ModelState:
         self._loose_formats = list(map(_format, self._loose))
         self._dtypes = [str(tensor.dtype) for tensor in tensors]
         self._parts = {
-            "architecture": digest([self._architecture.structure, self.weights.sharing]),
-            "code": self._architecture.code,
+            "architecture": digest([architecture.structure, self.weights.sharing]),
+            "code": architecture.code,
             "weight layout": digest([(t.shape, t.stride(), t.is_cpu) for t in tensors]),
         }
         self.identity = digest([self._parts, self._dtypes])
@@ -43,7 +44,7 @@ class ModelState:
     def is_current(self) -> bool:
         return (
             self._watch.refresh().version == self._version
-            and self._architecture.is_current()
+            and self.snapshot.is_current()
             and list(map(_format, self._loose)) == self._loose_formats
         )
 

@@ -1,0 +1,84 @@
+"""Python values that a graph depends on, kept so that a change can be noticed or taken back."""
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+_ABSENT = object()
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._views: list[Any] = []
+        self._sizes: list[int] = []
+        self._contents: list[Any] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._values: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
+
+    def keep(self, container: Any) -> None:
+        """Follow the contents of a list, set, dict or array."""
+        if isinstance(container, np.ndarray):
+            self._arrays.append((container, container.copy()))
+            return
+        copy = dict(container) if isinstance(container, dict) else list(container)
+        self._containers.append((container, copy))
+        self._views.append(_items(container))
+        self._sizes.append(len(copy))
+        self._contents += _items(copy)
+
+    def attribute(self, owner: object, name: str) -> Any:
+        def read() -> Any:
+            try:
+                return getattr(owner, name, None)
+            except ValueError:  # An empty closure cell.
+                return None
+
+        return self._follow(read, partial(setattr, owner, name))
+
+    def member(self, kind: type, name: str) -> Any:
+        return self._follow(partial(vars(kind).get, name), partial(setattr, kind, name))
+
+    def entry(self, scope: dict[str, Any], name: str) -> Any:
+        return self._follow(partial(scope.get, name, _ABSENT), partial(scope.__setitem__, name))
+
+    def variable(self, name: str) -> str:
+        """An environment variable. Interning lets it be compared by identity like the rest."""
+        return self._follow(lambda: sys.intern(repr(os.environ.get(name))), lambda _: None)
+
+    def _follow(self, read: Callable[[], Any], write: Callable[[Any], object]) -> Any:
+        self._values.append((read, write, value := read()))
+        return value
+
+    def is_current(self) -> bool:
+        return (
+            list(map(len, self._views)) == self._sizes
+            and all(map(operator.is_, chain.from_iterable(self._views), self._contents))
+            and all(read() is value for read, _, value in self._values)
+            and all(array.tobytes() == copy.tobytes() for array, copy in self._arrays)
+        )
+
+    def restore(self) -> None:
+        for container, copy in self._containers:
+            if len(container) == len(copy) and all(
+                map(operator.is_, _items(container), _items(copy))
+            ):
+                continue
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(copy)
+        for read, write, value in self._values:
+            if read() is not value:
+                write(value)
+        for array, copy in self._arrays:
+            if array.tobytes() != copy.tobytes():
+                array[...] = copy
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
