@@ -4,9 +4,7 @@ from functools import partial
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DENOISER_NAMES, Target
-
-_DEFAULT_PATHS = (*DENOISER_NAMES, "model", "vae.decoder")
+from optpipe.runtime.target import HEAVY_PATHS, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +37,7 @@ class Compile(Rule):
         from optpipe.static.compiler import require_compiler
 
         modules = dict(target.modules())
-        for path in dict.fromkeys(self.components or _DEFAULT_PATHS):
+        for path in dict.fromkeys(self.components or HEAVY_PATHS):
             if path not in modules:
                 if self.components:
                     raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")

@@ -2,9 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DENOISER_NAMES, Target
-
-_GRAPHED_PATHS = (*DENOISER_NAMES, "model", "vae.decoder")
+from optpipe.runtime.target import DECODER_PATH, HEAVY_PATHS, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +36,7 @@ class CudaGraph(Rule):
         from optpipe.runtime.watch import is_offloaded
 
         for path, module in target.modules():
-            if path not in _GRAPHED_PATHS or (weight := next(module.parameters(), None)) is None:
+            if path not in HEAVY_PATHS or (weight := next(module.parameters(), None)) is None:
                 continue
             model = path.partition(".")[0]
             if is_offloaded(target.models[model]):
@@ -60,7 +58,7 @@ class CudaGraph(Rule):
             target.journal.set(target, "graphs", GraphCache(target.monitor, self.max_graphs))
         assert target.graphs is not None
         target.journal.on_undo(target.graphs.clear)
-        is_denoiser = site.path != "vae.decoder"
+        is_denoiser = site.path != DECODER_PATH
         if static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from optpipe.runtime.journal import Journal
@@ -50,13 +51,17 @@ class Override:
 OverrideType = TypeVar("OverrideType", bound=Override)
 
 
-def find_override(module: nn.Module, kind: type[OverrideType]) -> OverrideType | None:
+def overrides_of(module: nn.Module) -> Iterator[Override]:
+    """The active overrides of a module's `forward`, the outermost first."""
     forward = vars(module).get("forward")
     while isinstance(forward, Override):
-        if isinstance(forward, kind) and forward.active:
-            return forward
+        if forward.active:
+            yield forward
         forward = forward.inner
-    return None
+
+
+def find_override(module: nn.Module, kind: type[OverrideType]) -> OverrideType | None:
+    return next((found for found in overrides_of(module) if isinstance(found, kind)), None)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

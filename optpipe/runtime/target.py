@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from optpipe.runtime.watch import Watch
 
 DENOISER_NAMES = ("transformer", "unet")
+DECODER_PATH = "vae.decoder"
+HEAVY_PATHS = (*DENOISER_NAMES, "model", DECODER_PATH)
+"""Where a call spends its time, and so what is compiled and captured."""
 
 
 def models_in(pipeline: Any) -> dict[str, nn.Module]:

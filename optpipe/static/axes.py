@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from optpipe.runtime.shapes import Range
-from optpipe.runtime.target import DENOISER_NAMES, Target
+from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, Target
 from optpipe.static import NotStatic
 
 
@@ -67,7 +67,7 @@ def ranges_for(path: str, target: Target) -> dict[str, Range]:
     if is_denoiser and "batch" in ranges:  # Guidance doubles it.
         ranges["batch"] = ranges["batch"][0], 2 * ranges["batch"][1]
     config = getattr(getattr(target.pipeline, "vae", None), "config", None)
-    if is_denoiser or path == "vae.decoder":
+    if is_denoiser or path == DECODER_PATH:
         scale = 2 ** (len(getattr(config, "block_out_channels", [0])) - 1)
         for axis in ranges.keys() & {"height", "width"}:
             ranges[axis] = max(ranges[axis][0] // scale, 1), max(ranges[axis][1] // scale, 1)

@@ -17,7 +17,7 @@ from optpipe.errors import first_line
 from optpipe.runtime.graphs import GraphCache, is_capturing
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
-from optpipe.runtime.target import Target
+from optpipe.runtime.target import DECODER_PATH, Target
 from optpipe.runtime.watch import ambient_obstacle
 from optpipe.static import NotStatic, Untraceable, compiler, key, trees
 from optpipe.static.axes import Axes, find_axes, ranges_for
@@ -117,7 +117,7 @@ class StaticForward(Override):
         return graphs.step(
             replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, compiled=True),
             eager=lambda: run(*tensors),
-            reported=self.path != "vae.decoder",
+            reported=self.path != DECODER_PATH,
         )
 
     def _choose(self, call: Call, state: ModelState, device: torch.device) -> Library:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.runtime.override import Override, has_foreign_forward
+from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.watch import Watch, is_offloaded
 from optpipe.static import NotStatic, trees
 from optpipe.static.architecture import Architecture
@@ -92,8 +92,6 @@ def _is_from_transformers(hook: object) -> bool:
 def _recheck_lean_passes(model: nn.Module) -> None:
     """While being traced, a lean pass goes by what it last found."""
     for module in model.modules():
-        forward = vars(module).get("forward")
-        while isinstance(forward, Override):
-            if hasattr(forward, "obstacle"):
-                forward.obstacle()
-            forward = forward.inner
+        for override in overrides_of(module):
+            if hasattr(override, "obstacle"):
+                override.obstacle()

@@ -70,14 +70,24 @@ class Snapshot:
                 map(operator.is_, _items(container), _items(copy))
             ):
                 continue
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(copy)
+            put_back(container, copy)
         for read, write, value in self._values:
             if read() is not value:
                 write(value)
         for array, copy in self._arrays:
             if array.tobytes() != copy.tobytes():
                 array[...] = copy
+
+
+def put_back(container: Any, contents: Any) -> None:
+    """Give a list, set or dict its earlier contents, in place."""
+    if isinstance(container, list):
+        container[:] = contents
+        return
+    remove = container.pop if isinstance(container, dict) else container.remove
+    for added in set(container) - set(contents):
+        remove(added)
+    container.update(contents)
 
 
 def _items(container: Any) -> Iterable[Any]:

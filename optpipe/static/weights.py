@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from optpipe.runtime.override import Override
+from optpipe.runtime.override import overrides_of
+from optpipe.static.snapshot import put_back
 
 _MAX_NESTING = 4
 
@@ -68,16 +69,14 @@ class Weights:
             for group in self._groups:
                 group.traced = None
             for container, original in zip(self._containers, originals, strict=True):
-                _restore(container, original)
+                put_back(container, original)
 
 
 def _joined_groups(model: nn.Module) -> Iterator[Any]:
     """The `JoinedLayers` of concat_qkv, found without importing diffusers for other models."""
     for module in model.modules():
-        forward = vars(module).get("forward")
-        while isinstance(forward, Override):
-            yield from getattr(forward, "groups", ()) if forward.active else ()
-            forward = forward.inner
+        for override in overrides_of(module):
+            yield from getattr(override, "groups", ())
 
 
 def _parameters_of(group: Any) -> list[Tensor]:
@@ -95,12 +94,3 @@ def _containers(container: Any, depth: int = 0) -> Iterator[Any]:
         is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
         if (type(value) in (dict, list) or is_hooks) and depth < _MAX_NESTING:
             yield from _containers(value, depth + 1)
-
-
-def _restore(container: Any, original: Any) -> None:
-    if isinstance(container, list):
-        container[:] = original
-        return
-    for name in container.keys() - original.keys():
-        del container[name]
-    container.update(original)
