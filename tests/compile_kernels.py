@@ -33,6 +33,7 @@ if __name__ == "__main__":
     row, heads, channel = x[:, 0], x.unflatten(-1, (16, 72)), x[0, 0]
     image = x.view(2, 16, 16, 1152).permute(0, 3, 1, 2)
     FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
+    FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True)
     FUSED.attention.launcher(heads, heads, heads)
     FUSED.group_norm_silu.launcher(image, channel, channel, channel, 32, 1e-6)
     FUSED.bias_residual.launcher(image, channel, image)

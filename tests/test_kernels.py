@@ -39,12 +39,14 @@ def image(device, dtype, *shape):
     return random(device, dtype, *shape).contiguous(memory_format=torch.channels_last)
 
 
-def modulated(x, shift, scale, weight=None, bias=None, eps=1e-6):
-    x, shift, scale = x.double(), shift.double()[:, None], scale.double()[:, None]
-    normed = (x - x.mean(-1, True)) / (x.var(-1, False, True) + eps).sqrt()
-    if weight is not None:
-        normed = normed * weight.double() + bias.double()
-    return normed * (1 + scale) + shift
+def normed(x, weight=None, bias=None, eps=1e-6, rms=False):
+    x = x.double() if rms else x.double() - x.double().mean(-1, True)
+    x = x / (x.square().mean(-1, True) + eps).sqrt()
+    return x if weight is None else x * weight.double() + bias.double()
+
+
+def modulated(x, shift, scale, *norm):
+    return normed(x, *norm) * (1 + scale.double()[:, None]) + shift.double()[:, None]
 
 
 def attended(query, key, value):
@@ -87,25 +89,32 @@ def sentinels(monkeypatch):
     assert all(margin.isnan().all() for margin in margins)
 
 
-def check_norms(device, dtype, batch, tokens, width, affine):
+def check_norms(device, dtype, batch, tokens, width, affine, rms):
     torch.manual_seed(tokens)
     # Views with gaps, as slices of a joined product and of the modulation table are.
     x = random(device, dtype, batch, tokens + 1, width + 3)[:, 1:, 3:]
     branch = random(device, dtype, tokens, batch, width).transpose(0, 1)
     gate, shift, scale = random(device, dtype, batch, 3 * width).chunk(3, dim=1)
     weights = tuple(random(device, dtype, 2, width)) if affine else (None, None)
+    norm = *weights, 0.01, rms
 
-    out = launch(FUSED.adaptive_norm, x, shift, scale, *weights, 0.01)
-    assert distance(out, modulated(x, shift, scale, *weights, 0.01)) < BOUNDS[dtype]
-    residual, out = launch(FUSED.gated_adaptive_norm, x, branch, gate, shift, scale, *weights, 0.01)
+    out = launch(FUSED.adaptive_norm, x, shift, scale, *norm)
+    assert distance(out, modulated(x, shift, scale, *norm)) < BOUNDS[dtype]
+    residual, out = launch(FUSED.gated_adaptive_norm, x, branch, gate, shift, scale, *norm)
     assert distance(residual, x.double() + gate.double()[:, None] * branch) < BOUNDS[dtype]
-    assert distance(out, modulated(residual, shift, scale, *weights, 0.01)) < BOUNDS[dtype]
+    assert distance(out, modulated(residual, shift, scale, *norm)) < BOUNDS[dtype]
+    residual, out = launch(FUSED.add_norm, x, branch, *norm)
+    assert distance(residual, x.double() + branch) < BOUNDS[dtype]
+    assert distance(out, normed(residual, *norm)) < BOUNDS[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "width"), [(1, 17), (31, 17), (33, 17), (2, 1152)])
-def test_norms_at_the_edges(triton_device, sentinels, dtype, tokens, width):
-    check_norms(triton_device, dtype, 1, tokens, width, affine=False)
+@pytest.mark.parametrize(
+    ("tokens", "width", "rms"),
+    [(1, 17, False), (31, 17, True), (33, 17, False), (2, 1152, False), (2, 3072, True)],
+)
+def test_norms_at_the_edges(triton_device, sentinels, dtype, tokens, width, rms):
+    check_norms(triton_device, dtype, 1, tokens, width, affine=False, rms=rms)
 
 
 @quick
@@ -115,9 +124,20 @@ def test_norms_at_the_edges(triton_device, sentinels, dtype, tokens, width):
     st.integers(1, 5),
     st.integers(4, 300),
     st.booleans(),
+    st.booleans(),
 )
-def test_norms_on_any_shape(triton_device, sentinels, dtype, batch, tokens, width, affine):
-    check_norms(triton_device, dtype, batch, tokens, width, affine)
+def test_norms_on_any_shape(triton_device, sentinels, dtype, batch, tokens, width, affine, rms):
+    check_norms(triton_device, dtype, batch, tokens, width, affine, rms)
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_the_references_of_the_norms(device, rms):
+    x, branch = random(device, torch.float32, 2, 2, 3, 16) + 1
+    shift, scale, weights = random(device, torch.float32, 3, 2, 16)
+    norm = *weights, 0.01, rms
+    out = PLAIN.adaptive_norm(x, shift, scale, *norm)
+    assert distance(out, modulated(x, shift, scale, *norm)) < 2e-6
+    assert distance(PLAIN.add_norm(x, branch, *norm)[1], normed(x + branch, *norm)) < 2e-6
 
 
 def test_norms_stay_accurate_when_the_mean_is_large(triton_device):
@@ -259,4 +279,4 @@ def test_kernels_compile_for_ampere_and_hopper():
     command = [sys.executable, "-m", "tests.compile_kernels"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("bytes of machine code") == 2 * 6
+    assert result.stdout.count("bytes of machine code") == 2 * 7

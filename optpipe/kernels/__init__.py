@@ -12,6 +12,7 @@ from optpipe.kernels import adaptive_norm, attention, bias_residual, group_norm,
 class Operations:
     adaptive_norm: Callable[..., Tensor]
     gated_adaptive_norm: Callable[..., tuple[Tensor, Tensor]]
+    add_norm: Callable[..., tuple[Tensor, Tensor]]
     attention: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
@@ -21,6 +22,7 @@ class Operations:
 _TRITON_KERNELS = (
     adaptive_norm.adaptive_norm,
     adaptive_norm.gated_adaptive_norm,
+    adaptive_norm.add_norm,
     attention.attention,
     group_norm.group_norm_silu,
     bias_residual.bias_residual,

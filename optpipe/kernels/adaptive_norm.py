@@ -1,4 +1,4 @@
-"""Adaptive layer norm, alone or after a gated residual.
+"""Layer or RMS norm, with a residual added before it and modulation applied after it.
 
 `x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
 """
@@ -17,11 +17,23 @@ MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512
 
 
+def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    if not rms:
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    normed = functional.rms_norm(x, x.shape[-1:], weight, eps)
+    return normed if bias is None else normed + bias
+
+
 def _reference(
-    x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool = False,
 ) -> Tensor:
-    normed = functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    return torch.addcmul(shift[:, None], normed, 1 + scale[:, None])
+    return torch.addcmul(shift[:, None], _norm(x, weight, bias, eps, rms), 1 + scale[:, None])
 
 
 def _gated_reference(
@@ -33,34 +45,43 @@ def _gated_reference(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    rms: bool = False,
 ) -> tuple[Tensor, Tensor]:
     residual = torch.addcmul(x, gate[:, None], branch)
-    return residual, _reference(residual, shift, scale, weight, bias, eps)
+    return residual, _reference(residual, shift, scale, weight, bias, eps, rms)
 
 
-def _supports(
-    x: Tensor, shift: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+def _add_reference(
+    x: Tensor, branch: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, Tensor]:
+    residual = x + branch
+    return residual, _norm(residual, weight, bias, eps, rms)
+
+
+def _gated_supports(
+    x: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    shift: Tensor | None,
+    scale: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool = False,
 ) -> bool:
-    given = [tensor for tensor in (x, shift, scale, weight, bias) if tensor is not None]
-    return (
-        x.dtype in FLOAT_DTYPES
-        and x.ndim == 3
-        and x.shape[2] <= MAX_WIDTH
-        and shift.shape == scale.shape == (x.shape[0], x.shape[2])
-        and all(tensor.stride(-1) == 1 and tensor.dtype == x.dtype for tensor in given)
+    if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH:
+        return False
+    batch, _, width = x.shape
+    tensors = x, branch, gate, shift, scale, weight, bias
+    shapes = 2 * [x.shape] + 3 * [(batch, width)] + 2 * [(width,)]
+    return all(
+        tensor.shape == shape and tensor.stride(-1) == 1 and tensor.dtype == x.dtype
+        for tensor, shape in zip(tensors, shapes, strict=True)
+        if tensor is not None
     )
 
 
-def _gated_supports(x: Tensor, branch: Tensor, gate: Tensor, shift: Tensor, *rest: Any) -> bool:
-    return (
-        _supports(x, shift, *rest)
-        and (branch.shape, gate.shape) == (x.shape, shift.shape)
-        and branch.stride(-1) == gate.stride(-1) == 1
-        and branch.dtype == gate.dtype == x.dtype
-    )
-
-
-@jit
+@jit(do_not_specialize=["tokens"])
 def _adaptive_norm_program(
     x_ptr: tl.tensor,
     branch_ptr: tl.tensor,
@@ -80,6 +101,7 @@ def _adaptive_norm_program(
     shift_stride: int,
     scale_stride: int,
     eps: float,
+    RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -92,25 +114,36 @@ def _adaptive_norm_program(
 
     # Every load is issued before the first reduction, so that their latencies overlap.
     x = tl.load(x_ptr + batch * x_batch_stride + token * x_token_stride + column, inside, 0.0)
-    shift = tl.load(shift_ptr + batch * shift_stride + column, inside, 0.0)
-    scale = tl.load(scale_ptr + batch * scale_stride + column, inside, 0.0)
     x = x.to(tl.float32)
+    if shift_ptr is not None:
+        shift = tl.load(shift_ptr + batch * shift_stride + column, inside, 0.0)
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr + batch * scale_stride + column, inside, 0.0)
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + column, inside, 0.0)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + column, inside, 0.0)
     if branch_ptr is not None:
         branch_row = branch_ptr + batch * branch_batch_stride + token * branch_token_stride
         branch = tl.load(branch_row + column, inside, 0.0).to(tl.float32)
-        gate = tl.load(gate_ptr + batch * gate_stride + column, inside, 0.0).to(tl.float32)
-        residual = (x + gate * branch).to(residual_ptr.dtype.element_ty)
+        if gate_ptr is not None:
+            branch *= tl.load(gate_ptr + batch * gate_stride + column, inside, 0.0).to(tl.float32)
+        residual = (x + branch).to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + row * WIDTH + column, residual, inside)
         x = residual.to(tl.float32)
 
-    # Centre first: mean(x²) - mean(x)² cancels badly in rows with a large mean.
-    centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    if not RMS:
+        # Centre first: mean(x²) - mean(x)² cancels badly in rows with a large mean.
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    out = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     if weight_ptr is not None:
-        normed *= tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+        out *= weight.to(tl.float32)
     if bias_ptr is not None:
-        normed += tl.load(bias_ptr + column, inside, 0.0).to(tl.float32)
-    out = normed * (1.0 + scale.to(tl.float32)) + shift.to(tl.float32)
+        out += bias.to(tl.float32)
+    if scale_ptr is not None:
+        out *= 1.0 + scale.to(tl.float32)
+    if shift_ptr is not None:
+        out += shift.to(tl.float32)
     tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
@@ -118,11 +151,12 @@ def _gated_launch(
     x: Tensor,
     branch: Tensor | None,
     gate: Tensor | None,
-    shift: Tensor,
-    scale: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    rms: bool = False,
 ) -> tuple[Tensor | None, Tensor]:
     batch, tokens, width = x.shape
     residual = None if branch is None else x.new_empty(x.shape)
@@ -135,8 +169,9 @@ def _gated_launch(
         tokens,
         *x.stride()[:2],
         *((0, 0) if branch is None else branch.stride()[:2]),
-        *(0 if gate is None else gate.stride(0), shift.stride(0), scale.stride(0)),
+        *(0 if vector is None else vector.stride(0) for vector in (gate, shift, scale)),
         eps,
+        RMS=rms,
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
@@ -144,11 +179,24 @@ def _gated_launch(
     return residual, out
 
 
+def _supports(x: Tensor, *rest: Any) -> bool:
+    return _gated_supports(x, None, None, *rest)
+
+
 def _launch(x: Tensor, *rest: Any) -> Tensor:
     return _gated_launch(x, None, None, *rest)[1]
+
+
+def _add_supports(x: Tensor, branch: Tensor, *rest: Any) -> bool:
+    return _gated_supports(x, branch, None, None, None, *rest)
+
+
+def _add_launch(x: Tensor, branch: Tensor, *rest: Any) -> tuple[Tensor | None, Tensor]:
+    return _gated_launch(x, branch, None, None, None, *rest)
 
 
 adaptive_norm = Kernel("adaptive_norm", _reference, _supports, _launch)
 gated_adaptive_norm = Kernel(
     "gated_adaptive_norm", _gated_reference, _gated_supports, _gated_launch
 )
+add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)

@@ -44,9 +44,11 @@ def observed_by(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
-def jit(function: Callable[..., None]) -> Any:
+def jit(function: Callable[..., None] | None = None, **options: Any) -> Any:
     """`triton.jit`, in a form that lets kernel files be imported without Triton."""
-    return triton.jit(function) if triton else function
+    if function is None:
+        return lambda function: jit(function, **options)
+    return triton.jit(function, **options) if triton else function
 
 
 def why_no_triton(device: torch.device) -> str | None:
