@@ -1,14 +1,6 @@
-"""DiT (Peebles and Xie, 2023), as diffusers' `DiTTransformer2DModel` holds it.
+"""DiT (Peebles and Xie, 2023), as diffusers' `DiTTransformer2DModel` holds it."""
 
-Each block computes, with mod(u) = u·(1 + scale) + shift:
-
-    h += gate1 · Attention(mod1(Norm(h)))
-    h += gate2 · FeedForward(mod2(Norm(h)))
-
-The shifts, scales and gates (the modulation) depend only on the timestep and the label.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,18 +9,16 @@ from diffusers.models.activations import GELU
 from diffusers.models.attention import BasicTransformerBlock, FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, PatchEmbed, Timesteps
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.normalization import AdaLayerNormZero
 from torch import Tensor, nn
 from torch.nn import functional
 
 from optpipe.families.attention import project_qkv
-from optpipe.families.lean import LeanForward, unexpected_types
+from optpipe.families.lean import unexpected_types
+from optpipe.families.modulated import Block, ModulatedTransformer
 
 
-class LeanDiT(LeanForward):
-    module: Any
-
+class LeanDiT(ModulatedTransformer):
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is DiTTransformer2DModel.forward
@@ -68,39 +58,9 @@ class LeanDiT(LeanForward):
             if block._chunk_size is not None:
                 yield "feed-forward chunking is on"
 
-    def compute(
-        self,
-        hidden_states: Tensor,
-        timestep: Tensor,
-        class_labels: Tensor,
-        cross_attention_kwargs: dict[str, Any] | None = None,
-        return_dict: bool = True,
-    ) -> Any:
-        if cross_attention_kwargs:
-            self.monitor.fall_back("the denoiser was given cross_attention_kwargs")
-            return self.inner(
-                hidden_states, timestep, class_labels, cross_attention_kwargs, return_dict
-            )
-        modulations: Iterable[Tensor] = self._modulations(
-            timestep, class_labels, hidden_states.dtype
-        )
-        if self.hoisted:
-            modulations = list(modulations)
-        sample = self._denoise(hidden_states, iter(modulations))
-        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
-
-    def modulation_table(self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
-        """[steps, batch, features]: all the modulation of several steps, reading weights once."""
-        return torch.cat(list(self._modulations(timesteps[:, None], labels, dtype)), dim=-1)
-
-    def denoise(self, latents: Tensor, table_row: Tensor) -> Tensor:
-        """The model's output, given one step's row of `modulation_table`."""
-        return self._denoise(latents, iter(table_row.split(6 * self.module.inner_dim, dim=-1)))
-
     def _modulations(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> Iterator[Tensor]:
-        """Each block's modulation, then the output layer's. Timesteps broadcast against labels."""
         sinusoids: dict[tuple[Any, ...], Tensor] = {}
         conditions = []
         for block in self.module.transformer_blocks:
@@ -121,35 +81,14 @@ class LeanDiT(LeanForward):
         yield self.module.proj_out_1(conditions[0])
 
     def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
-        model = self.module
-        h = self._embed_patches(latents)
-        # A branch is added to h by the norm that follows it, which saves a pass over both.
-        update: tuple[Tensor, Tensor] | None = None
-        for block in model.transformer_blocks:
-            modulation = next(modulations).expand(h.shape[0], -1)
-            shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
-            h, x = self._add_and_norm(h, update, block.norm1.norm, shift1, scale1)
-            update = self._attend(block.attn1, x), gate1
-            h, x = self._add_and_norm(h, update, block.norm3, shift2, scale2)
-            update = self._feed_forward(block.ff, x), gate2
-        shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
-        _, x = self._add_and_norm(h, update, model.norm_out, shift, scale)
-        return self._unpatchify(model.proj_out_2(x))
+        x = self._run_blocks(self._embed_patches(latents), modulations)
+        return self._unpatchify(self.module.proj_out_2(x))
 
-    def _add_and_norm(
-        self,
-        h: Tensor,
-        update: tuple[Tensor, Tensor] | None,
-        norm: nn.LayerNorm,
-        shift: Tensor,
-        scale: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        modulated_norm = shift, scale, norm.weight, norm.bias, norm.eps
-        if update is None:
-            return h, self.ops.adaptive_norm(h, *modulated_norm)
-        return self.ops.gated_adaptive_norm(h, *update, *modulated_norm)
+    def _blocks(self) -> Iterator[Block]:
+        for block in self.module.transformer_blocks:
+            yield Block(block.norm1.norm, block.attn1, block.norm3, block.ff)
 
-    def _attend(self, attention: Attention, x: Tensor) -> Tensor:
+    def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Tensor:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
         return attention.to_out[0](self.ops.attention(*by_head))
 

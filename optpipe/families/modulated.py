@@ -1,0 +1,103 @@
+"""What DiT and its descendants share. Each block computes, with mod(u) = u·(1 + scale) + shift:
+
+    h += gate1 · Attention(mod1(Norm(h)))
+    h += gate2 · FeedForward(mod2(Norm(h)))
+
+The shifts, scales and gates (the modulation) depend only on the timestep and the label.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor, nn
+
+from optpipe.families.lean import LeanForward
+
+
+class Block(NamedTuple):
+    attention_norm: nn.Module
+    attention: nn.Module
+    feed_forward_norm: nn.Module
+    feed_forward: nn.Module
+
+
+class ModulatedTransformer(LeanForward):
+    module: Any
+
+    def compute(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        class_labels: Tensor,
+        cross_attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        if cross_attention_kwargs:
+            self.monitor.fall_back("the denoiser was given cross_attention_kwargs")
+            return self.inner(
+                hidden_states, timestep, class_labels, cross_attention_kwargs, return_dict
+            )
+        modulations: Iterable[Tensor] = self._modulations(
+            timestep, class_labels, hidden_states.dtype
+        )
+        if self.hoisted:
+            modulations = list(modulations)
+        sample = self._denoise(hidden_states, iter(modulations))
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def modulation_table(self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+        """[steps, batch, features]: all the modulation of several steps, reading weights once."""
+        return torch.cat(list(self._modulations(timesteps[:, None], labels, dtype)), dim=-1)
+
+    def denoise(self, latents: Tensor, table_row: Tensor) -> Tensor:
+        """The model's output, given one step's row of `modulation_table`."""
+        return self._denoise(latents, iter(table_row.split(6 * self.module.inner_dim, dim=-1)))
+
+    def _modulations(
+        self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> Iterator[Tensor]:
+        """Each block's modulation, then the output layer's. Timesteps broadcast against labels."""
+        raise NotImplementedError
+
+    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
+        """Patches in, `_run_blocks`, and patches out."""
+        raise NotImplementedError
+
+    def _blocks(self) -> Iterator[Block]:
+        raise NotImplementedError
+
+    def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _feed_forward(self, feed_forward: Any, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _run_blocks(self, h: Tensor, modulations: Iterator[Tensor], *positions: Tensor) -> Tensor:
+        """Every block, and then the output layer's modulated norm."""
+        # A branch is added to h by the norm that follows it, which saves a pass over both.
+        update: tuple[Tensor, Tensor] | None = None
+        for block in self._blocks():
+            modulation = next(modulations).expand(h.shape[0], -1)
+            shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
+            h, x = self._add_and_norm(h, update, block.attention_norm, shift1, scale1)
+            update = self._attend(block.attention, x, *positions), gate1
+            h, x = self._add_and_norm(h, update, block.feed_forward_norm, shift2, scale2)
+            update = self._feed_forward(block.feed_forward, x), gate2
+        shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
+        return self._add_and_norm(h, update, self.module.norm_out, shift, scale)[1]
+
+    def _add_and_norm(
+        self,
+        h: Tensor,
+        update: tuple[Tensor, Tensor] | None,
+        norm: nn.Module,
+        shift: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        rms = isinstance(norm, nn.RMSNorm)
+        modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
+        if update is None:
+            return h, self.ops.adaptive_norm(h, *modulated_norm)
+        return self.ops.gated_adaptive_norm(h, *update, *modulated_norm)
