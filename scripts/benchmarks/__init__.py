@@ -1,0 +1,1 @@
+"""Static models against their peers: python -m scripts.benchmarks --help"""

@@ -1,0 +1,117 @@
+"""DiT-XL/2 from a warm cache: its first image in a new process, then its pace beside dit_fast."""
+
+import copy
+import cProfile
+import io
+import os
+import pstats
+from functools import cache, partial
+from typing import Any, cast
+
+import optpipe
+from optpipe.profile import ProfileSource, Tolerance
+from optpipe.runs.calling import Caller
+from optpipe.runs.inputs import Inputs
+from optpipe.runs.metrics import compare
+from optpipe.runs.record import Outputs
+
+from .plan import Check, Job, Options, Side, Subject, Suite, describe, our_name, profile_without
+from .timing import seconds, top_kernels
+
+EARLY = 100
+"""Loading is quick, but at the back of the queue it could miss the deadline."""
+
+
+def suite(options: Options) -> Suite:
+    load = partial(_load_ahead, options)
+    jobs = [Job("dit_fast's kernels", 25, setup=partial(_fill_caches, options, "dit_fast"))]
+    for without in options.variants:
+        name, profile = our_name(without), profile_without("dit_static", without)
+        sides = [Side("dit", name, partial(_warm_start, options, profile), late=True)]
+        if not without:
+            sides.append(Side("dit", "dit_fast", partial(_dit_fast, options), late=True))
+        fill = partial(_fill_caches, options, profile)
+        jobs.append(Job(f"dit {name}, cold", 170, setup=fill, threads=4, fresh=True))
+        jobs.append(Job(f"dit {name}, loading", EARLY, sides, load, threads=2, fresh=True))
+    if options.kernels:
+        side = Side("dit start", "cProfile", partial(_profiled_start, options), late=True)
+        jobs.append(Job("dit cProfile, loading", EARLY, [side], load, threads=2, fresh=True))
+    model = "The demo DiT, 2 steps" if options.tiny else "DiT-XL/2-256, random weights, 25 steps"
+    return Suite(f"{model}, one label, guidance 4, to a PIL image", "dit_fast", jobs)
+
+
+@cache
+def _callers(options: Options) -> tuple[Caller, Caller]:
+    """Of two equal pipelines: one for dit_static, and one for stock and then dit_fast."""
+    source, steps = ("demo", 2) if options.tiny else ("random:dit-xl-2-256", 25)
+    pipe = optpipe.load(source, dtype=options.dtype, device=options.device)
+    pipe.set_progress_bar_config(disable=True)
+    unnamed = cast(Any, None)  # Only run folders need the model's identity.
+    inputs = Inputs(
+        unnamed, steps, seed=0, batch=1, guidance=4.0, size=None,
+        labels=[0], label_names=None, prompts=None,
+    )  # fmt: skip
+    return Caller(pipe, inputs), Caller(copy.deepcopy(pipe), inputs)
+
+
+@cache
+def _stock_outputs(options: Options) -> Outputs:
+    return _callers(options)[1].record()[0]
+
+
+def _load_ahead(options: Options) -> None:
+    os.environ["CXX"] = "none-for-a-warm-start"  # A miss fails at once, instead of building.
+    _callers(options)
+
+
+def _fill_caches(options: Options, profile: ProfileSource) -> None:
+    _first_image(_callers(options)[0], profile)
+
+
+def _first_image(caller: Caller, profile: ProfileSource) -> optpipe.Applied:
+    applied = optpipe.optimize(caller.pipe, profile)
+    caller.time()
+    return applied
+
+
+def _warm_start(options: Options, profile: ProfileSource) -> Subject:
+    caller, handles = _callers(options)[0], []
+    first_image = seconds(lambda: handles.append(_first_image(caller, profile)))
+
+    def check() -> Check:
+        stats, outputs = handles[0].stats, _against_stock(options, caller)
+        is_warm = stats.cache_hits > 0 and stats.cache_misses == stats.fallbacks == 0
+        note = (
+            f"first image in {first_image:.2f} s; {stats.cache_hits} hits, "
+            f"{stats.cache_misses} misses, {describe(handles[0])}; {outputs.note}"
+        )
+        return Check(outputs.error, outputs.passed and is_warm, note)
+
+    return Subject({"image": partial(_images, caller)}, check, partial(top_kernels, caller.time))
+
+
+def _dit_fast(options: Options) -> Subject:
+    _stock_outputs(options)  # While the pipeline is still stock.
+    caller = _callers(options)[1]
+    _first_image(caller, "dit_fast")
+    check = partial(_against_stock, options, caller)
+    return Subject({"image": partial(_images, caller)}, check, partial(top_kernels, caller.time))
+
+
+def _profiled_start(options: Options) -> Subject:
+    caller, text = _callers(options)[0], io.StringIO()
+    with cProfile.Profile() as profiler:
+        _first_image(caller, "dit_static")
+    pstats.Stats(profiler, stream=text).sort_stats("cumulative").print_stats(30)
+    return Subject({}, partial(_against_stock, options, caller), text.getvalue)
+
+
+def _images(caller: Caller) -> list[float]:
+    return [caller.time() for _ in range(3)]
+
+
+def _against_stock(options: Options, caller: Caller) -> Check:
+    agreement = compare(_stock_outputs(options), caller.record()[0])
+    failures = agreement.failures(Tolerance().for_dtype(options.dtype))
+    assert agreement.worst.latent_error is not None
+    return Check(agreement.worst.latent_error, not failures, f"{agreement.worst.psnr:.1f} dB")

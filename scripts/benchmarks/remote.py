@@ -1,0 +1,52 @@
+"""The functions that workers are asked to run."""
+
+import logging
+from importlib.metadata import version
+
+import torch
+
+from .plan import Check, Job, Side, Subject
+from .timing import tune_in_turns
+
+_subjects: dict[tuple[str, str], Subject] = {}
+
+
+def describe_machine(device: str) -> str:
+    torch.ones(1, device=device)
+    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    libraries = ("torch", "triton", "transformers", "diffusers")
+    return ", ".join([card, *(f"{name} {version(name)}" for name in libraries)])
+
+
+def set_up(job: Job, device: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {job.name}: %(message)s")
+    logging.getLogger("optpipe").setLevel(logging.INFO)  # It gives the cause of a miss.
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(job.threads)
+    torch.ones(1, device=device)  # A context is slow to make, so not while holding the lock.
+    if not any(side.late for side in job.sides):  # A timed start must pay for its own imports.
+        from torch._inductor import config
+
+        config.compile_threads = job.threads
+        tune_in_turns()
+    if job.setup:
+        job.setup()
+
+
+def build(side: Side) -> None:
+    _subjects[side.case, side.name] = side.build()
+    torch.cuda.empty_cache()
+
+
+def sample(side: Side) -> dict[str, list[float]]:
+    return {metric: timer() for metric, timer in _subjects[side.case, side.name].timers.items()}
+
+
+def check(side: Side) -> Check:
+    result = _subjects[side.case, side.name].check()
+    torch.cuda.empty_cache()
+    return result
+
+
+def profile(side: Side) -> str:
+    return _subjects[side.case, side.name].profile()
