@@ -1,4 +1,4 @@
-"""Compiles each Triton program without a GPU, for the arguments that DiT-XL/2 would give it.
+"""Compiles each Triton program without a GPU, for the arguments that a real model would give it.
 
 The interpreter accepts code that the compiler rejects. It needs a process with no interpreter.
 """
@@ -9,7 +9,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from optpipe.kernels import FUSED, adaptive_norm, attention, bias_residual, group_norm
+from optpipe.kernels import (
+    FUSED,
+    adaptive_norm,
+    attention,
+    bias_residual,
+    group_norm,
+    rotary,
+    swiglu,
+)
 
 
 def compile_instead(program, grid, *args, **options):
@@ -27,7 +35,7 @@ def compile_instead(program, grid, *args, **options):
 
 
 if __name__ == "__main__":
-    for module in (adaptive_norm, attention, bias_residual, group_norm):
+    for module in (adaptive_norm, attention, bias_residual, group_norm, rotary, swiglu):
         module.launch = compile_instead
     x = torch.empty(2, 256, 1152, dtype=torch.float16)
     row, heads, channel = x[:, 0], x.unflatten(-1, (16, 72)), x[0, 0]
@@ -37,3 +45,6 @@ if __name__ == "__main__":
     FUSED.attention.launcher(heads, heads, heads)
     FUSED.group_norm_silu.launcher(image, channel, channel, channel, 32, 1e-6)
     FUSED.bias_residual.launcher(image, channel, image)
+    norm, table = (channel, channel, 1e-5), rotary.rotary_table(256, 72, x.device)
+    FUSED.norm_rotary.launcher(heads, heads[:, :, :4], *table, *norm, None, None, 0.0)
+    FUSED.swiglu.launcher(x, x)

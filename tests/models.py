@@ -3,6 +3,8 @@
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
+from optpipe.models import LargeDiTModel, LargeDiTPipeline
+
 
 def randomize(model, seed=0):
     """Fresh models have zero biases and unit norms, and are in training mode: errors would hide."""
@@ -40,5 +42,13 @@ def tiny_pipeline(seed=0, pipeline_class=DiTPipeline, **config):
         vae=tiny_vae(seed),
         scheduler=DDIMScheduler(clip_sample=False),
     )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def tiny_large_dit(seed=0, **config):
+    sizes = {"width": 48, "num_layers": 2, "num_attention_heads": 4, "feed_forward_width": 80}
+    transformer = randomize(LargeDiTModel(**{**sizes, "sample_size": 8, **config}), seed)
+    pipe = LargeDiTPipeline(transformer, tiny_vae(seed), DDIMScheduler(clip_sample=False))
     pipe.set_progress_bar_config(disable=True)
     return pipe

@@ -6,6 +6,7 @@ from torch import nn
 
 from optpipe.families.dit import LeanDiT
 from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.large_dit import LargeDiTSampler, LeanLargeDiT
 from optpipe.families.lean import LeanForward
 from optpipe.families.vae import LeanDecoder
 from optpipe.runtime.override import has_foreign_forward
@@ -13,9 +14,9 @@ from optpipe.runtime.target import Target
 
 Family = type[LeanForward]
 
-DENOISERS: tuple[Family, ...] = (LeanDiT,)
+DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT)
 DECODERS: tuple[Family, ...] = (LeanDecoder,)
-SAMPLERS = (DiTSampler,)
+SAMPLERS = (DiTSampler, LargeDiTSampler)
 
 
 def find_sites(

@@ -1,4 +1,4 @@
-"""Joined projections for any diffusers attention, whatever its processor.
+"""Joined projections for any diffusers attention, whatever its processor, and for SwiGLU.
 
 Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
 first of them computes the joined product, and the others collect their part of it.
@@ -15,17 +15,19 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.runtime import weights
+from optpipe.models.large_dit import RotaryAttention, SwiGLU
+from optpipe.runtime import cuda, weights
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.watch import is_from_known_package, is_offloaded
 
 _QKV = ("to_q", "to_k", "to_v")
 _ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+GATE_AND_UP = ("gate_proj", "up_proj")
 
 
-def is_attention(module: nn.Module) -> bool:
-    return isinstance(module, Attention | AttentionModuleMixin)
+def has_sibling_projections(module: nn.Module) -> bool:
+    return isinstance(module, Attention | AttentionModuleMixin | RotaryAttention | SwiGLU)
 
 
 def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
@@ -33,7 +35,7 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
     if getattr(attention, "fused_projections", False):
         return []
     own = _QKV[1:] if getattr(attention, "is_cross_attention", False) else _QKV
-    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:])
+    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:]), (GATE_AND_UP,)
     groups = []
     for alternatives in candidates:
         for names in alternatives:
@@ -121,6 +123,7 @@ class JoinedAttention(Override):
         for group in self.groups:
             journal.on_undo(group.separate)
             group.join()
+            cuda.release_if_large(group.layers[0].weight)
             for layer in group.layers:
                 _JoinedLayer(layer, group, self.call).install(journal)
 
@@ -128,7 +131,8 @@ class JoinedAttention(Override):
         if torch.compiler.is_dynamo_compiling():
             return self.inner(*args, **kwargs)
         # Custom code might change the input between projections, and `_version` would miss it.
-        if torch.is_inference_mode_enabled() and not is_from_known_package(self.module.processor):
+        caller = getattr(self.module, "processor", self.module)
+        if torch.is_inference_mode_enabled() and not is_from_known_package(caller):
             return self.inner(*args, **kwargs)
         with self.sharing():
             return self.inner(*args, **kwargs)
@@ -172,9 +176,14 @@ def _version(tensor: Tensor) -> int:
 
 def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     """Self-attention's q, k and v, for a family that bypasses the processor."""
-    layers = [attention.to_q, attention.to_k, attention.to_v]
+    return project_joined(attention, _QKV, x)
+
+
+def project_joined(module: nn.Module, names: Sequence[str], x: Tensor) -> Sequence[Tensor]:
+    """The outputs of the named layers, from one product if `concat_qkv` has joined them."""
+    layers = [getattr(module, name) for name in names]
     joined = (
-        None if torch.compiler.is_dynamo_compiling() else find_override(attention, JoinedAttention)
+        None if torch.compiler.is_dynamo_compiling() else find_override(module, JoinedAttention)
     )
     if joined is None:
         return [layer(x) for layer in layers]

@@ -15,8 +15,9 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from optpipe.errors import InputError
 from optpipe.families.dit import LeanDiT
+from optpipe.families.modulated import ModulatedTransformer
+from optpipe.models.labels import checked_labels
 from optpipe.runtime import cuda
 from optpipe.runtime.graphs import GraphCache, NotCapturable
 from optpipe.runtime.override import find_override
@@ -31,22 +32,27 @@ Predictor = Callable[[Tensor], Tensor]
 
 
 class DiTSampler:
+    """A subclass serves another pipeline with the same loop, but its own labels and guidance."""
+
+    pipeline_class: Any = DiTPipeline
+    family: type[ModulatedTransformer] = LeanDiT
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.pipe = target.pipeline
         self.transformer: Any = target.models["transformer"]
         self.watch = target.watch("transformer")
-        self.lean = find_override(self.transformer, LeanDiT)
+        self.lean = find_override(self.transformer, self.family)
         self.max_loop_steps = 0
 
-    @staticmethod
-    def fits(target: Target) -> bool:
+    @classmethod
+    def fits(cls, target: Target) -> bool:
         """A subclass with a `__call__` of its own keeps it."""
         transformer = target.models.get("transformer")
         return (
-            target.stock_class.__call__ is DiTPipeline.__call__
+            target.stock_class.__call__ is cls.pipeline_class.__call__
             and transformer is not None
-            and LeanDiT.recognizes(transformer)
+            and cls.family.recognizes(transformer)
         )
 
     @torch.no_grad()
@@ -60,7 +66,7 @@ class DiTSampler:
         return_dict: bool = True,
     ) -> Any:
         pipe, config = self.pipe, self.transformer.config
-        labels = self._checked_labels(class_labels, guided=guidance_scale > 1)
+        labels = checked_labels(class_labels, *self._label_rows_and_null(), guidance_scale > 1)
         if obstacle := self._obstacle():
             self.target.monitor.fall_back(obstacle)
             if self.target.graphs is not None:
@@ -99,26 +105,16 @@ class DiTSampler:
             return self.lean.obstacle()
         return self.watch.refresh().obstacle or ambient_obstacle()
 
-    def _checked_labels(self, class_labels: Any, guided: bool) -> Tensor:
-        """On a GPU, a label outside the table would break CUDA for the whole process."""
-        try:
-            labels = torch.as_tensor(class_labels).reshape(-1).cpu()
-        except (TypeError, ValueError, RuntimeError):
-            labels = torch.empty(0)
-        rows = self.pipe.transformer.config.num_embeds_ada_norm + 1
-        if len(labels) == 0 or labels.is_floating_point():
-            raise InputError(
-                "class_labels must be a list of one or more whole numbers. "
-                "pipe.get_label_ids([...]) turns names into numbers."
-            )
-        if labels.min() < 0 or labels.max() >= rows:
-            raise InputError(f"class_labels must lie in 0..{rows - 1}, but are {labels.tolist()}.")
-        if guided and rows <= NULL_LABEL:
-            raise InputError(
-                f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "
-                "labels. Use a guidance scale of 1."
-            )
-        return torch.cat([labels, torch.full_like(labels, NULL_LABEL)]) if guided else labels
+    def _label_rows_and_null(self) -> tuple[int, int]:
+        return self.pipe.transformer.config.num_embeds_ada_norm + 1, NULL_LABEL
+
+    def _for_scheduler(self, output: Tensor, channels: int, scheduler: Any) -> Tensor:
+        """The channels that the scheduler gets: the noise, without any learned variance."""
+        return output[:, :channels] if output.shape[1] // 2 == channels else output
+
+    def _guide(self, output: Tensor, guidance: Tensor) -> Tensor:
+        conditional, null = output.chunk(2)
+        return torch.cat([null + (guidance * (conditional - null)).to(null.dtype)] * 2)
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""
@@ -161,7 +157,6 @@ class DiTSampler:
     ) -> Tensor:
         batch, channels = noise.shape[:2]
         guided = len(labels) > batch
-        learned_sigma = self.transformer.out_channels // 2 == channels
         predictors = self._predictors(timesteps, labels, noise.dtype, step_by_step)
         progress = self.pipe.progress_bar if step_by_step else iter
         latents = noise
@@ -169,12 +164,9 @@ class DiTSampler:
             if guided:
                 latents = torch.cat([latents[:batch]] * 2)
             latents = scheduler.scale_model_input(latents, timestep)
-            output = predict(latents)
-            if learned_sigma:
-                output = output[:, :channels]
+            output = self._for_scheduler(predict(latents), channels, scheduler)
             if guided:
-                conditional, null = output.chunk(2)
-                output = torch.cat([null + (guidance * (conditional - null)).to(null.dtype)] * 2)
+                output = self._guide(output, guidance)
             latents = scheduler.step(output, timestep, latents).prev_sample
         return latents[:batch]
 
@@ -195,7 +187,9 @@ class DiTSampler:
     def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:
         return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
 
-    def _denoise_in_a_graph(self, lean: LeanDiT, latents: Tensor, table_row: Tensor) -> Tensor:
+    def _denoise_in_a_graph(
+        self, lean: ModulatedTransformer, latents: Tensor, table_row: Tensor
+    ) -> Tensor:
         graphs, inputs = self.target.graphs, (latents, table_row)
         if graphs is None:
             return lean.denoise(*inputs)

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from optpipe.kernels import adaptive_norm, attention, bias_residual, group_norm, linear_gelu
+from optpipe.kernels import (
+    adaptive_norm,
+    attention,
+    bias_residual,
+    group_norm,
+    linear_gelu,
+    rotary,
+    swiglu,
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,8 @@ class Operations:
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     attention: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
+    norm_rotary: Callable[..., tuple[Tensor, Tensor]]
+    swiglu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
 
@@ -24,6 +34,8 @@ _TRITON_KERNELS = (
     adaptive_norm.gated_adaptive_norm,
     adaptive_norm.add_norm,
     attention.attention,
+    rotary.norm_rotary,
+    swiglu.swiglu,
     group_norm.group_norm_silu,
     bias_residual.bias_residual,
 )

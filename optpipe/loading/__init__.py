@@ -28,7 +28,7 @@ def load(
 ) -> Any:
     """Load a stock diffusers pipeline, in eval mode.
 
-    `source` is a hub id, a folder, a DiT checkpoint file, `demo` or `random:NAME`. `profile` gives
+    `source` is a hub id, a folder, a checkpoint file, `demo` or `random:NAME`. `profile` gives
     the defaults for `source` and `dtype`, and its `remap_keys` rule; `optimize` applies the rest.
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.

@@ -1,4 +1,4 @@
-"""A DiT pipeline from one checkpoint file, with the original keys or with diffusers'."""
+"""A DiT or Large-DiT pipeline from one checkpoint file, with the original keys or converted."""
 
 import math
 import re
@@ -9,10 +9,10 @@ import torch
 
 from optpipe.errors import InputError
 from optpipe.keymap import load_preset, remap
-from optpipe.loading import dit
+from optpipe.loading import dit, large_dit
 from optpipe.loading.components import load_vae
 from optpipe.loading.files import Weights, read_checkpoint, read_json
-from optpipe.loading.networks import keys_error
+from optpipe.loading.networks import checked_heads, keys_error, no_null_label_error, require_ranks
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
 
@@ -28,18 +28,17 @@ _LABEL_TABLE = "class_embedder.embedding_table.weight"
 def load_checkpoint(source: Source, options: Options) -> Any:
     path = Path(source.name)
     weights, args = read_checkpoint(path)
-    remapped = remap(weights, [*options.key_maps, load_preset(dit.ORIGINAL_PRESET)], dit.is_dit_key)
-    weights.clear()
-
-    _check_is_dit(remapped.weights, source.name)
-    config = _config(remapped.weights, args, _config_beside(path), options.heads, source.name)
-    _pad_label_tables(remapped.weights, args.get("num_classes"), source.name)
-    transformer = dit.build_dit(config, remapped, options, source.name)
+    stated = _config_beside(path)
+    if large_dit.is_large_dit(weights, options.key_maps):
+        args = args or large_dit.arguments_beside(path)
+        transformer = large_dit.build_large_dit(weights, args, stated, options, source.name)
+    else:
+        transformer = _build_dit(weights, args, stated, options, source.name)
 
     flavour = "mse" if str(args.get("vae")).lower() == "mse" else "ema"
     vae = options.vae or Source(Kind.HUB, f"stabilityai/sd-vae-ft-{flavour}")
     try:
-        return dit.dit_pipeline(transformer, load_vae(vae, options, config["in_channels"]))
+        return dit.dit_pipeline(transformer, load_vae(vae, options, transformer.config.in_channels))
     except InputError as error:
         if options.vae:
             raise
@@ -49,15 +48,23 @@ def load_checkpoint(source: Source, options: Options) -> Any:
         ) from error
 
 
+def _build_dit(
+    weights: Weights, args: dict[str, Any], stated: dict[str, Any], options: Options, name: str
+) -> Any:
+    remapped = remap(weights, [*options.key_maps, load_preset(dit.ORIGINAL_PRESET)], dit.is_dit_key)
+    weights.clear()
+    _check_is_dit(remapped.weights, name)
+    config = _config(remapped.weights, args, stated, options.heads, name)
+    _pad_label_tables(remapped.weights, args.get("num_classes"), name)
+    return dit.build_dit(config, remapped, options, name)
+
+
 def _check_is_dit(weights: Weights, name: str) -> None:
     missing = [key for key in dit.one_block_keys() if key not in weights]
     if missing:
         raise keys_error(name, missing, [key for key in weights if not dit.is_dit_key(key)])
     tables = {key: 2 for key in weights if key.endswith(_LABEL_TABLE)}
-    for key, rank in {_PATCHES: 4, _OUTPUT: 2, dit.POSITIONS: 3, **tables}.items():
-        if key in weights and (weights[key].ndim != rank or not weights[key].numel()):
-            shape = list(weights[key].shape)
-            raise InputError(f"{key} in {name} is {shape}; a DiT's has {rank} dimensions.")
+    require_ranks(weights, {_PATCHES: 4, _OUTPUT: 2, dit.POSITIONS: 3, **tables}, name)
 
 
 def _config_beside(path: Path) -> dict[str, Any]:
@@ -73,13 +80,7 @@ def _config(
     width, channels, patch, _ = weights[_PATCHES].shape
     depth = 1 + max(int(block[1]) for key in weights if (block := dit.BLOCK.match(key)))
     heads = heads or stated.get("num_attention_heads") or _known_heads(args, depth, width)
-    if not isinstance(heads, int):
-        raise InputError(
-            f"{name} does not state its number of attention heads, and {depth} blocks of width "
-            f"{width} is no published size. Pass heads=N (--heads N)."
-        )
-    if width % heads:
-        raise InputError(f"{heads} heads (heads=N, --heads) do not divide {name}'s width, {width}.")
+    heads = checked_heads(heads, depth, width, name)
     if dit.POSITIONS in weights:
         size = patch * math.isqrt(weights[dit.POSITIONS].shape[1])
     elif isinstance(args.get("image_size"), int):
@@ -120,9 +121,6 @@ def _pad_label_tables(weights: Weights, classes: object, name: str) -> None:
                 f"diffusers' DiTPipeline takes label {NULL_LABEL} to mean no class."
             )
         if rows == (classes if isinstance(classes, int) else NULL_LABEL):
-            raise InputError(
-                f"{name} has no row for the null label, which guidance needs: "
-                "it was trained without label dropout."
-            )
+            raise no_null_label_error(name)
         if rows <= NULL_LABEL:
             weights[key] = torch.cat([table, table[-1:].expand(NULL_LABEL + 1 - rows, -1)])

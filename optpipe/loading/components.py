@@ -5,6 +5,7 @@ from typing import Any
 
 import diffusers
 
+from optpipe import models
 from optpipe.errors import InputError, first_line
 from optpipe.keymap import remap
 from optpipe.loading import dit, hub
@@ -16,7 +17,9 @@ from optpipe.rules.remap_keys import RECORD
 
 
 def diffusers_class(name: object, base: type, where: Path) -> Any:
-    found = getattr(diffusers, name, None) if isinstance(name, str) else None
+    """A class of diffusers, or one of the few that optpipe adds to it."""
+    library = models if name in models.__all__ else diffusers
+    found = getattr(library, name, None) if isinstance(name, str) else None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(
             f"{where} names {name!r}, which diffusers {diffusers.__version__} does not have as a "

@@ -13,6 +13,7 @@ from optpipe.keymap import Remapped, load_preset
 from optpipe.loading.files import Weights
 from optpipe.loading.networks import build_empty, fill
 from optpipe.loading.options import Options
+from optpipe.models import LargeDiTModel, LargeDiTPipeline
 from optpipe.rules.remap_keys import RECORD
 
 ORIGINAL_PRESET = "facebook_dit"
@@ -53,7 +54,8 @@ def build_dit(config: Mapping[str, Any], remapped: Remapped, options: Options, n
 
 def dit_pipeline(transformer: Any, vae: Any) -> Any:
     scheduler = DDIMScheduler(beta_schedule="linear", clip_sample=False)
-    return DiTPipeline(transformer=transformer, vae=vae, scheduler=scheduler)
+    pipeline_class = LargeDiTPipeline if isinstance(transformer, LargeDiTModel) else DiTPipeline
+    return pipeline_class(transformer=transformer, vae=vae, scheduler=scheduler)
 
 
 def _repeat_embedder(weights: Weights, depth: int) -> None:

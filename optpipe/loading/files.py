@@ -56,6 +56,14 @@ def read_checkpoint(path: Path) -> tuple[Weights, dict[str, Any]]:
     return weights, dict(args) if isinstance(args, Mapping) else {}
 
 
+def read_arguments(path: Path) -> dict[str, Any]:
+    """Training arguments that were saved in a file of their own."""
+    content = _read(path)
+    if not isinstance(content, argparse.Namespace | Mapping):
+        raise InputError(f"{path} holds no training arguments. Copy or download it again.")
+    return vars(content) if isinstance(content, argparse.Namespace) else dict(content)
+
+
 def read_model_folder(folder: Path) -> Weights:
     """The weights that `save_pretrained` wrote, from one file or from shards."""
     path = _weights_file(folder)

@@ -18,9 +18,11 @@ from optpipe.loading.components import diffusers_class, load_denoiser, load_sche
 from optpipe.loading.files import read_json
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
+from optpipe.models import LargeDiTModel, LargeDiTPipeline
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
 _INDEX = "model_index.json"
+_OWN_DENOISER = (LargeDiTModel.__module__, LargeDiTModel.__name__)
 
 
 def load_folder(source: Source, options: Options) -> Any:
@@ -36,11 +38,12 @@ def load_folder(source: Source, options: Options) -> Any:
         raise InputError(f"{source.name} has no VAE to replace. Leave out vae= (--vae).")
 
     loaded = _load_checked(folder, components, options)
+    is_own = index["_class_name"] == LargeDiTPipeline.__name__
     try:
         if isinstance(index.get("id2label"), dict):
             loaded["id2label"] = {int(label): name for label, name in index["id2label"].items()}
         with _no_progress_bar(), _without_bom(folder, index) as readable:
-            pipe = diffusers.DiffusionPipeline.from_pretrained(
+            pipe = (LargeDiTPipeline if is_own else diffusers.DiffusionPipeline).from_pretrained(
                 str(readable),
                 dtype=options.dtype,
                 low_cpu_mem_usage=is_accelerate_available(),
@@ -64,7 +67,11 @@ def _load_checked(
     folder: Path, components: dict[str, tuple[str, str]], options: Options
 ) -> dict[str, Any]:
     """The denoiser, the VAE and the scheduler. diffusers only warns about keys that do not fit."""
-    classes = {name: entry[1] for name, entry in components.items() if entry[0] == "diffusers"}
+    classes = {
+        name: entry[1]
+        for name, entry in components.items()
+        if entry[0] == "diffusers" or entry == _OWN_DENOISER
+    }
     loaded = {
         name: load_denoiser(_home(folder, name, "config.json"), classes[name], options)
         for name in DENOISER_NAMES
@@ -88,13 +95,15 @@ def _read_index(path: Path) -> dict[str, Any]:
     """Refuse an index that would make diffusers import anything but itself and transformers."""
     index = read_json(path)
     diffusers_class(index.get("_class_name"), diffusers.DiffusionPipeline, path)
-    for name, (library, _) in _components(index).items():
+    for name, (library, class_name) in _components(index).items():
+        is_own = name == "transformer" and (library, class_name) == _OWN_DENOISER
         is_plain = name.isidentifier() and library.isidentifier()
         # Stable Diffusion's safety checker, for one, is named by its module in diffusers.pipelines.
         is_known = library in ("diffusers", "transformers") or (
             is_plain and (Path(diffusers.__file__).parent / "pipelines" / library).is_dir()
         )
-        if not (is_plain and is_known) or (path.parent / name / f"{library}.py").exists():
+        code = path.parent / name / f"{library}.py"
+        if not (is_own or (is_plain and is_known)) or code.exists():
             raise InputError(
                 f"{path} takes {name!r} from {library!r}, which is custom code. "
                 "optpipe loads only the classes of diffusers and transformers."
@@ -114,7 +123,7 @@ def _components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
 
 def _latent_channels(folder: Path, denoisers: dict[str, Any]) -> int | None:
     """Other denoisers' inputs may hold masks or packed patches, so their own VAE is the guide."""
-    if isinstance(denoisers.get("transformer"), diffusers.DiTTransformer2DModel):
+    if isinstance(denoisers.get("transformer"), diffusers.DiTTransformer2DModel | LargeDiTModel):
         return denoisers["transformer"].config.in_channels
     config = folder / "vae" / "config.json"
     return read_json(config).get("latent_channels") if config.is_file() else None

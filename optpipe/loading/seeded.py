@@ -11,16 +11,24 @@ from torch import Tensor, nn
 
 from optpipe.loading.components import load_vae
 from optpipe.loading.dit import dit_pipeline
+from optpipe.loading.large_dit import SIZES
 from optpipe.loading.networks import build_empty
 from optpipe.loading.options import Options
-from optpipe.loading.sources import RANDOM_IMAGE_SIZES, Source
+from optpipe.loading.sources import RANDOM_IMAGE_SIZES, RANDOM_LARGE_DIT, Source
+from optpipe.models import LargeDiTModel
 
+_CPU = torch.device("cpu")
 _BLOCK_OF_EMBEDDER = re.compile(r"\d+(?=\.norm1\.emb\.)")
 
 
 def transformer_config(image_size: int) -> dict[str, Any]:
     """DiT-XL/2. The rest are diffusers' defaults."""
     return {"out_channels": 8, "sample_size": image_size // 8}
+
+
+def large_dit_config(size: str) -> dict[str, Any]:
+    depth, width = SIZES[size]
+    return {"num_layers": depth, "width": width}
 
 
 def vae_config(image_size: int) -> dict[str, Any]:
@@ -40,30 +48,37 @@ def load_seeded(source: Source, options: Options) -> Any:
         vae = load_vae(options.vae, options, latent_channels=4)
     else:
         vae = _seeded(AutoencoderKL, vae_config(size), options)
+    if source.name.startswith(RANDOM_LARGE_DIT):
+        config = large_dit_config(source.name.removeprefix(RANDOM_LARGE_DIT))
+        # Billions of values take minutes on a CPU, so the model's own device draws them.
+        return dit_pipeline(_seeded(LargeDiTModel, config, options, options.device), vae)
     return dit_pipeline(_seeded(DiTTransformer2DModel, transformer_config(size), options), vae)
 
 
-def _seeded(model_class: Any, config: dict[str, Any], options: Options) -> Any:
+def _seeded(
+    model_class: Any, config: dict[str, Any], options: Options, drawn_on: torch.device = _CPU
+) -> Any:
+    """Values drawn on the CPU are the same for every device. All dtypes round the same values."""
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:
-        return _initial_values(model, key).to(options.device, options.dtype)
+        return _initial_values(model, key, drawn_on).to(options.device, options.dtype)
 
     parameters = dict(model.named_parameters())
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(torch.get_num_threads() if drawn_on == _CPU else 1) as pool:
         for parameter, values in zip(parameters.values(), pool.map(draw, parameters), strict=True):
             parameter.data = values
     return model.to(options.device)
 
 
-def _initial_values(model: nn.Module, key: str) -> Tensor:
-    """PyTorch's default distributions, drawn in float32 on the CPU so that all devices agree."""
+def _initial_values(model: nn.Module, key: str, device: torch.device) -> Tensor:
+    """PyTorch's default distributions, in float32."""
     path, _, kind = key.rpartition(".")
     layer = model.get_submodule(path)
-    values = torch.empty(model.get_parameter(key).shape, dtype=torch.float32, device="cpu")
+    values = torch.empty(model.get_parameter(key).shape, dtype=torch.float32, device=device)
     # Every block's embedder gets block 0's seed: in the released model they are equal.
     seed = zlib.crc32(_BLOCK_OF_EMBEDDER.sub("0", key).encode())
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(seed)
     if isinstance(layer, nn.Embedding):
         return values.normal_(generator=generator)
     if isinstance(layer, nn.Linear | nn.Conv2d):

@@ -9,10 +9,16 @@ from pathlib import Path
 from optpipe.errors import InputError, suggest
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-RANDOM_IMAGE_SIZES = {"random:dit-xl-2-256": 256, "random:dit-xl-2-512": 512}
+RANDOM_LARGE_DIT = "random:large-dit-"
+RANDOM_IMAGE_SIZES = {
+    "random:dit-xl-2-256": 256,
+    "random:dit-xl-2-512": 512,
+    **{RANDOM_LARGE_DIT + size: 256 for size in ("600m", "3b", "7b")},
+}
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_CONSOLIDATED = re.compile(r"consolidated(_ema)?\.\d+-of-(\d+)\.pth")
 
 
 class Kind(enum.Enum):
@@ -58,7 +64,7 @@ def find(source: str | os.PathLike[str]) -> Source:
         return Source(Kind.HUB, name)
     raise InputError(
         f"There is no file or folder {name!r}. A model is a folder, a checkpoint file, "
-        f"a hub id such as facebook/DiT-XL-2-256, demo, or {' or '.join(RANDOM_IMAGE_SIZES)}."
+        f"a hub id such as facebook/DiT-XL-2-256, demo, or one of {', '.join(RANDOM_IMAGE_SIZES)}."
     )
 
 
@@ -90,9 +96,22 @@ def _is_checkpoint(name: str) -> bool:
     return name.lower().endswith(CHECKPOINT_SUFFIXES)
 
 
+def _consolidated_file(folder: Path) -> Path | None:
+    """The weights in a folder that Large-DiT's training script wrote, the EMA ones if present."""
+    files = [file for file in folder.glob("consolidated*") if _CONSOLIDATED.fullmatch(file.name)]
+    return min(files, key=lambda file: ("_ema" not in file.name, file.name), default=None)
+
+
 def _local(path: Path) -> Source:
+    if path.is_dir() and not (path / "model_index.json").exists():
+        path = _consolidated_file(path) or path
     if path.is_dir():
         return Source(Kind.FOLDER, str(path))
+    if (shard := _CONSOLIDATED.fullmatch(path.name)) and int(shard[2]) > 1:
+        raise InputError(
+            f"{path} is one of {int(shard[2])} model-parallel shards. "
+            "Use a checkpoint that was saved whole, as consolidated_ema.00-of-01.pth."
+        )
     if path.is_file() and _is_checkpoint(path.name):
         return Source(Kind.FILE, str(path))
     raise InputError(

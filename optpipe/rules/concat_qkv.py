@@ -9,9 +9,10 @@ from optpipe.runtime.target import Target
 class ConcatQkv(Rule):
     """Compute attention's q, k and v in one matrix product.
 
-    In cross-attention it joins k and v. It works in any diffusers attention whose projections
-    are plain linear layers, under any processor, and under LoRA. The weights become views of one
-    matrix, so nothing is stored twice, `state_dict` keeps its keys, and in-place updates are seen.
+    In cross-attention it joins k and v, and in Large-DiT also the feed-forward's gate and up
+    projections. It works in any diffusers attention whose projections are plain linear layers,
+    under any processor, and under LoRA. The weights become views of one matrix, so nothing is
+    stored twice, `state_dict` keeps its keys, and in-place updates are seen.
     """
 
     name = "concat_qkv"
@@ -19,12 +20,12 @@ class ConcatQkv(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.attention import is_attention, joinable_layers
+        from optpipe.families.attention import has_sibling_projections, joinable_layers
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
 
         for path, module in target.modules():
-            if not is_attention(module):
+            if not has_sibling_projections(module):
                 continue
             model = path.partition(".")[0]
             layers = [layer for group in joinable_layers(module) for layer in group]

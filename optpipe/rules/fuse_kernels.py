@@ -9,10 +9,11 @@ from optpipe.runtime.target import Target
 class FuseKernels(Rule):
     """Run the denoiser and the VAE's decoder on fused kernels.
 
-    The denoiser gets Triton kernels for adaptive layer norm, for gated residual + adaptive layer
-    norm and for attention on short sequences, and GELU inside its matrix product. The decoder runs
-    channels-last, with Triton kernels for group norm + SiLU and for bias + residual. Where Triton
-    cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference stands in.
+    The denoiser gets Triton kernels for gated residual + layer or RMS norm + modulation and for
+    attention on short sequences. DiT gets GELU inside its matrix product; Large-DiT gets kernels
+    for qk norm + rotary positions and for SwiGLU. The decoder runs channels-last, with Triton
+    kernels for group norm + SiLU and for bias + residual. Where Triton cannot run, or
+    `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference stands in.
     """
 
     name = "fuse_kernels"

@@ -23,7 +23,7 @@ class RemapKeys(Rule):
     phase = Phase.WEIGHTS
     fidelity = Fidelity.EXACT
 
-    preset: str | None = option(None, "Shipped patterns to run after these: facebook_dit.")
+    preset: str | None = option(None, "Shipped patterns to run last: facebook_dit or large_dit.")
     drop: list[str] = option([], "Patterns of keys to leave out.")
     rename: dict[str, str] = option({}, "Pattern to name. Each acts on the result of the last.")
     split: dict[str, list[str]] = option({}, "Pattern to names, which get equal sets of rows.")

@@ -12,7 +12,7 @@ class SimplifyBlocks(Rule):
     It drops the branches, casts, copies and module calls that this model does not need, and reads
     the same weights in place. Each block keeps its own embedder, so fine-tunes stay right. A call
     that finds hooks, a custom attention processor, gradients or autocast runs the stock pass and
-    counts a fallback. It applies to DiT.
+    counts a fallback. It applies to DiT and Large-DiT.
     """
 
     name = "simplify_blocks"

@@ -12,7 +12,7 @@ from optpipe.errors import InputError, abridge
 from optpipe.runs import labels as class_labels
 from optpipe.runs.request import Request
 
-NULL_LABEL = 1000  # DiTPipeline has it built in.
+NULL_LABEL = 1000  # DiTPipeline has it built in; LargeDiTPipeline takes the last label.
 Item = TypeVar("Item")
 
 
@@ -114,7 +114,7 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         chosen = chosen or class_labels.default_labels(pipe, model.source)
         batch = request.batch or len(chosen)
         labels = _fill(chosen, batch)
-        rows = class_labels.table_rows(pipe)
+        rows = class_labels.table_rows(pipe) if model.pipeline != "LargeDiTPipeline" else None
         if guidance is not None and guidance > 1 and rows is not None and rows <= NULL_LABEL:
             raise InputError(
                 f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "

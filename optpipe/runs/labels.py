@@ -16,7 +16,7 @@ def class_names(pipe: Any) -> dict[str, int]:
 def table_rows(pipe: Any) -> int | None:
     """The rows of the label embedding. The last one stands for no label."""
     config = getattr(getattr(pipe, "transformer", None), "config", {})
-    classes = config.get("num_embeds_ada_norm")
+    classes = config.get("num_embeds_ada_norm") or config.get("num_classes")
     return classes + 1 if classes else None
 
 

@@ -9,12 +9,21 @@ from typing import Any
 
 import torch
 
+_OWN_SEGMENT_BYTES = 10 * 2**20  # The allocator packs smaller tensors together.
+
 capture_lock = threading.RLock()
 """PyTorch allows one capture at a time in a process, and no default-generator draws during it."""
 
 
 def why_no_graphs(device: torch.device) -> str | None:
     return None if device.type == "cuda" else f"needs a CUDA device, and the model is on {device}"
+
+
+def release_if_large(replaced: torch.Tensor) -> None:
+    """Return a moved weight's old memory. A large one has a segment that no larger tensor fits."""
+    if replaced.is_cuda and replaced.nbytes >= _OWN_SEGMENT_BYTES:
+        with capture_lock:
+            torch.cuda.empty_cache()
 
 
 def new_pool() -> Any:

@@ -97,7 +97,8 @@ class Watch:
 
 def is_from_known_package(instance: object) -> bool:
     """Other code may count, log or branch in Python, which a graph would silently skip."""
-    return type(instance).__module__.partition(".")[0] in _KNOWN_PACKAGES
+    module = type(instance).__module__
+    return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith("optpipe.models.")
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -1,0 +1,99 @@
+"""Large-DiT: modulated blocks with RMS norms, rotary attention and SwiGLU."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.families.attention import GATE_AND_UP, project_joined, project_qkv
+from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.lean import unexpected_types
+from optpipe.families.modulated import Block, ModulatedTransformer
+from optpipe.kernels.rotary import rotary_table
+from optpipe.models.large_dit import (
+    LargeDiTBlock,
+    LargeDiTModel,
+    RotaryAttention,
+    SwiGLU,
+    patchify,
+    repeat_heads,
+    unpatchify,
+)
+from optpipe.models.large_dit_pipeline import LargeDiTPipeline, guide, reads_variance
+
+
+class LeanLargeDiT(ModulatedTransformer):
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module).forward is LargeDiTModel.forward
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        yield from unexpected_types((model.norm_out, nn.LayerNorm))
+        for block in model.blocks:
+            yield from unexpected_types((block, LargeDiTBlock))
+            yield from unexpected_types(
+                (block.attention_norm, nn.RMSNorm),
+                (block.attention, RotaryAttention),
+                (block.feed_forward_norm, nn.RMSNorm),
+                (block.feed_forward, SwiGLU),
+            )
+            if block.attention_norm.eps is None or block.feed_forward_norm.eps is None:
+                yield "an RMS norm has no eps"
+            for norm in (block.attention.norm_q, block.attention.norm_k):
+                if type(norm) is not nn.Identity:
+                    yield from unexpected_types((norm, nn.LayerNorm))
+                    if norm.weight is None:
+                        yield "a qk norm has no weight"
+
+    def _modulations(
+        self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> Iterator[Tensor]:
+        condition = self.module.condition_embedder(timesteps, labels)
+        for block in self.module.blocks:
+            yield block.modulation(condition)
+        yield self.module.output_modulation(condition)
+
+    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
+        model = self.module
+        h = model.patch_embedder(patchify(latents, model.patch_size))
+        x = self._run_blocks(h, modulations, *rotary_table(h.shape[1], model.head_size, h.device))
+        return unpatchify(model.proj_out(x), model.patch_size, *latents.shape[2:])
+
+    def _blocks(self) -> Iterator[Block]:
+        for block in self.module.blocks:
+            yield Block(
+                block.attention_norm, block.attention, block.feed_forward_norm, block.feed_forward
+            )
+
+    def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Tensor:
+        parts = project_qkv(attention, x)
+        query, key, value = (part.unflatten(-1, (-1, attention.head_size)) for part in parts)
+        norms = *_norm_arguments(attention.norm_q), *_norm_arguments(attention.norm_k)
+        query, key = self.ops.norm_rotary(query, key, *positions, *norms)
+        key, value = (repeat_heads(part, attention.group_size) for part in (key, value))
+        return attention.to_out(self.ops.attention(query, key, value))
+
+    def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Tensor:
+        gate, up = project_joined(feed_forward, GATE_AND_UP, x)
+        return feed_forward.down_proj(self.ops.swiglu(gate, up))
+
+
+def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:
+    return (norm.weight, norm.bias, norm.eps) if type(norm) is nn.LayerNorm else (None, None, 0.0)
+
+
+class LargeDiTSampler(DiTSampler):
+    pipeline_class = LargeDiTPipeline
+    family = LeanLargeDiT
+
+    def _label_rows_and_null(self) -> tuple[int, int]:
+        classes = self.pipe.transformer.config.num_classes
+        return classes + 1, classes
+
+    def _for_scheduler(self, output: Tensor, channels: int, scheduler: Any) -> Tensor:
+        return output if reads_variance(scheduler) else output[:, :channels]
+
+    def _guide(self, output: Tensor, guidance: Tensor) -> Tensor:
+        return guide(output, guidance)

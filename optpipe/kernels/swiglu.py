@@ -1,0 +1,72 @@
+"""SiLU(gate)·up in one pass, on [batch, tokens, width] views such as a joined product's halves."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.dispatch import (
+    FLOAT_DTYPES,
+    Kernel,
+    blocks_needed,
+    jit,
+    launch,
+    power_of_two_above,
+    tl,
+)
+
+MAX_BLOCK = 16384  # Up to this width, one program holds a whole row.
+COLUMNS_PER_WARP = 512
+
+
+def _reference(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _supports(gate: Tensor, up: Tensor) -> bool:
+    return (
+        gate.dtype in FLOAT_DTYPES
+        and gate.ndim == 3
+        and (up.shape, up.stride(), up.dtype) == (gate.shape, gate.stride(), gate.dtype)
+        and gate.stride(2) == 1
+    )
+
+
+@jit(do_not_specialize=["tokens"])
+def _swiglu_program(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: int,
+    batch_stride: int,
+    token_stride: int,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    start = (row // tokens).to(tl.int64) * batch_stride + (row % tokens).to(tl.int64) * token_stride
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_ptr + start + column, inside, 0.0).to(tl.float32)
+    up = tl.load(up_ptr + start + column, inside, 0.0).to(tl.float32)
+    out = gate * tl.sigmoid(gate) * up
+    tl.store(out_ptr + row.to(tl.int64) * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
+
+
+def _launch(gate: Tensor, up: Tensor) -> Tensor:
+    batch, tokens, width = gate.shape
+    out = gate.new_empty(gate.shape)
+    block = min(power_of_two_above(width), MAX_BLOCK)
+    launch(
+        _swiglu_program,
+        (batch * tokens, blocks_needed(width, block)),
+        *(gate, up, out, tokens),
+        *gate.stride()[:2],
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
+    )
+    return out
+
+
+swiglu = Kernel("swiglu", _reference, _supports, _launch)

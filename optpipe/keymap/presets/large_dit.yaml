@@ -1,0 +1,17 @@
+# Large-DiT checkpoints of Alpha-VLLM/LLaMA2-Accessory, for optpipe's LargeDiTModel.
+rename:
+  '^x_embedder\.': 'patch_embedder.'
+  '^t_embedder\.mlp\.0\.': 'condition_embedder.time_embedder.linear_1.'
+  '^t_embedder\.mlp\.2\.': 'condition_embedder.time_embedder.linear_2.'
+  '^y_embedder\.embedding_table\.': 'condition_embedder.label_embedder.'
+  '^final_layer\.adaLN_modulation\.1\.': 'output_modulation.'
+  '^final_layer\.linear\.': 'proj_out.'
+  '^layers\.(\d+)\.': 'blocks.\1.'
+  '\.adaLN_modulation\.1\.': '.modulation.'
+  '\.attention\.w([qkv])\.': '.attention.to_\1.'
+  '\.attention\.wo\.': '.attention.to_out.'
+  '\.attention\.([qk])_norm\.': '.attention.norm_\1.'
+  '\.ffn_norm\.': '.feed_forward_norm.'
+  '\.feed_forward\.w1\.': '.feed_forward.gate_proj.'
+  '\.feed_forward\.w3\.': '.feed_forward.up_proj.'
+  '\.feed_forward\.w2\.': '.feed_forward.down_proj.'

@@ -1,0 +1,131 @@
+"""Large-DiT from the authors' checkpoints: what its weights' shapes and its arguments describe."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optpipe.errors import InputError
+from optpipe.keymap import KeyMap, load_preset, remap
+from optpipe.loading.files import Weights, read_arguments
+from optpipe.loading.networks import (
+    build_empty,
+    checked_heads,
+    fill,
+    keys_error,
+    no_null_label_error,
+    require_ranks,
+)
+from optpipe.loading.options import Options
+from optpipe.models import LargeDiTModel
+from optpipe.rules.remap_keys import RECORD
+
+PRESET = "large_dit"
+SIZES = {"600m": (16, 1536), "3b": (32, 3072), "7b": (32, 4096)}
+"""The published depths and widths."""
+PUBLISHED_HEADS = 32
+LATENT_CHANNELS = 4
+
+_BLOCK = re.compile(r"^blocks\.(\d{1,9})\.")
+_TELLTALE = re.compile(r"\.feed_forward\.(w[123]|(gate|up|down)_proj)\.")
+_PATCHES, _OUTPUT = "patch_embedder.weight", "proj_out.weight"
+_LABELS = "condition_embedder.label_embedder.weight"
+_KEYS, _GATE = "blocks.0.attention.to_k.weight", "blocks.0.feed_forward.gate_proj.weight"
+
+
+def is_large_dit(keys: Iterable[str], maps: list[KeyMap]) -> bool:
+    """Whether a checkpoint's keys name Llama's feed-forward, once the user's maps have run."""
+    for keymap in maps:
+        kept = [key for key in keys if not keymap.drops(key)]
+        keys = [name for key in kept for name in keymap.regrouped(keymap.renamed(key))]
+    return any(map(_TELLTALE.search, keys))
+
+
+def arguments_beside(path: Path) -> dict[str, Any]:
+    arguments = path.with_name("model_args.pth")
+    return read_arguments(arguments) if arguments.is_file() else {}
+
+
+def build_large_dit(
+    weights: Weights, args: dict[str, Any], stated: dict[str, Any], options: Options, name: str
+) -> Any:
+    """Empties `weights` as it goes."""
+    remapped = remap(weights, [*options.key_maps, load_preset(PRESET)], _is_key)
+    weights.clear()
+    weights = remapped.weights
+    if missing := [key for key in _one_block_keys(qk_norm=False) if key not in weights]:
+        raise keys_error(name, missing, [key for key in weights if not _is_key(key)])
+    require_ranks(weights, dict.fromkeys((_PATCHES, _OUTPUT, _LABELS, _KEYS, _GATE), 2), name)
+    config = stated | _block_config(weights, args, stated, options.heads, name)
+    config |= _image_config(weights, args, stated, name)
+    model = build_empty(LargeDiTModel, config, options.dtype, name)
+    setattr(model, RECORD, remapped.changes)
+    return fill(model, weights, options, name)
+
+
+def _is_key(key: str) -> bool:
+    return _BLOCK.sub("blocks.0.", key) in _one_block_keys(qk_norm=True)
+
+
+@functools.cache
+def _one_block_keys(qk_norm: bool) -> tuple[str, ...]:
+    config = {"width": 2, "num_layers": 1, "num_attention_heads": 1, "qk_norm": qk_norm}
+    return tuple(build_empty(LargeDiTModel, config, torch.float32, "Large-DiT").state_dict())
+
+
+def _block_config(
+    weights: Weights, args: dict[str, Any], stated: dict[str, Any], heads: int | None, name: str
+) -> dict[str, Any]:
+    width = len(weights[_PATCHES])
+    depth = 1 + max(int(block[1]) for key in weights if (block := _BLOCK.match(key)))
+    is_named = re.match(f"dit_llama_({'|'.join(SIZES)})_", str(args.get("model")).lower())
+    published = PUBLISHED_HEADS if is_named or (depth, width) in SIZES.values() else None
+    heads = checked_heads(
+        heads or stated.get("num_attention_heads") or published, depth, width, name
+    )
+    kv_heads, left_over = divmod(len(weights[_KEYS]), width // heads)
+    if left_over:
+        raise InputError(
+            f"{heads} heads (heads=N, --heads) of size {width // heads} do not divide "
+            f"the width of {name}'s keys, {len(weights[_KEYS])}."
+        )
+    return {
+        "width": width,
+        "num_layers": depth,
+        "num_attention_heads": heads,
+        "num_kv_heads": kv_heads,
+        "feed_forward_width": len(weights[_GATE]),
+        "qk_norm": any(".attention.norm_" in key for key in weights),
+    }
+
+
+def _image_config(
+    weights: Weights, args: dict[str, Any], stated: dict[str, Any], name: str
+) -> dict[str, Any]:
+    features = weights[_PATCHES].shape[1]  # Channels times the patch's area: one must be known.
+    named = re.search(r"_patch([1-9]\d?)$", str(args.get("model")))
+    patch = int(named[1]) if named else stated.get("patch_size")
+    if not isinstance(patch, int) or patch < 1:
+        patch = max(math.isqrt(features // LATENT_CHANNELS), 1)
+    if features % patch**2 or len(weights[_OUTPUT]) not in (features, 2 * features):
+        raise InputError(
+            f"{name} takes {features} features a token and gives {len(weights[_OUTPUT])}, "
+            f"which do not fit patches of {patch} by {patch}."
+        )
+    image_size, rows = args.get("image_size"), len(weights[_LABELS])
+    size = image_size // 8 if isinstance(image_size, int) else stated.get("sample_size", 32)
+    if not isinstance(size, int) or size < patch or size % patch:
+        raise InputError(f"The latents of {name}, {size} wide, are not whole patches of {patch}.")
+    if rows == args.get("num_classes"):
+        raise no_null_label_error(name)
+    return {
+        "sample_size": size,
+        "patch_size": patch,
+        "in_channels": features // patch**2,
+        "out_channels": len(weights[_OUTPUT]) // patch**2,
+        "num_classes": rows - 1,
+    }
