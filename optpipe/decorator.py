@@ -15,6 +15,7 @@ def inference(
     /,
     *,
     cache_static_model: bool = False,
+    cuda_graph: bool = False,
     delete_passes: Sequence[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     strict: bool = False,
@@ -28,6 +29,8 @@ def inference(
     rules: list[Any] = ["compile", {"cache_static_model": {"enabled": cache_static_model}}]
     if delete_passes:
         rules.append({"delete_passes": {"passes": delete_passes}})
+    if cuda_graph:
+        rules.append("cuda_graph")
     profile = load_profile({"rules": rules, "shapes": shapes})
 
     def decorate(function: Callable[..., Any]) -> Any:

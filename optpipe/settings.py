@@ -11,6 +11,10 @@ _SWITCH_VALUES = dict.fromkeys(("", "true", "1", "on", "yes"), True) | dict.from
 
 
 def _switch(name: str) -> bool:
+    # Every call reads these, and `os.environ` raises twice to say that one is unset.
+    variables = getattr(os.environ, "_data", None)
+    if variables is not None and name not in variables and name.encode() not in variables:
+        return True
     value = os.environ.get(name, "")
     try:
         return _SWITCH_VALUES[value.strip().lower()]

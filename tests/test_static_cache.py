@@ -110,9 +110,14 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("rules", [[], ["cuda_graph"]], ids=str)
 @pytest.mark.parametrize(("part", "change"), CHANGES.values(), ids=CHANGES)
-def test_a_live_change_is_a_miss_that_names_its_part(entry, monkeypatch, caplog, part, change):
-    applied = optpipe.optimize(net := Net(), PROFILE)
+def test_a_live_change_is_a_miss_that_names_its_part(
+    entry, monkeypatch, caplog, part, change, rules
+):
+    fake_graphs.install(monkeypatch)
+    fake_graphs.see_libraries(monkeypatch)
+    applied = optpipe.optimize(net := Net(), PROFILE | {"rules": PROFILE["rules"] + rules})
     assert_as_stock(net, tokens())
     change(net, monkeypatch)
     with caplog.at_level(logging.INFO, "optpipe"):

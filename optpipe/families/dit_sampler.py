@@ -44,6 +44,7 @@ class DiTSampler:
         self.watch = target.watch("transformer")
         self.lean = find_override(self.transformer, self.family)
         self.max_loop_steps = 0
+        self._captured_version = 0
 
     @classmethod
     def fits(cls, target: Target) -> bool:
@@ -101,6 +102,8 @@ class DiTSampler:
             return "transformer is offloaded"
         if is_hooked(self.transformer):
             return "transformer has a hook"
+        if self._captured_version == self.watch.version:  # The rest is checked after the launch.
+            return ambient_obstacle()
         if self.lean:
             return self.lean.obstacle()
         return self.watch.refresh().obstacle or ambient_obstacle()
@@ -133,14 +136,21 @@ class DiTSampler:
         steps = len(scheduler.timesteps)
         if steps > self.max_loop_steps:
             raise NotCapturable(f"it has more than max_loop_steps ({self.max_loop_steps}) steps")
-        latents = graphs.run(
-            key=(self, fingerprint([type(scheduler), vars(scheduler)])),
-            watch=self.watch,
-            # The scheduler's own code is recorded, on a copy because stepping changes it.
-            function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),
-            inputs=inputs,
-            hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
-        )
+        key = self, fingerprint([type(scheduler), vars(scheduler)])
+        latents = graphs.run_ahead(key, self.watch, inputs, self.watch.is_current)
+        if latents is None:
+            self.watch.refresh()
+            if obstacle := self._obstacle():
+                raise NotCapturable(obstacle)
+            latents = graphs.run(
+                key,
+                self.watch,
+                # The scheduler's own code is recorded, on a copy because stepping changes it.
+                function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),
+                inputs=inputs,
+                hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
+            )
+            self._captured_version = self.watch.version
         graphs.report("whole loop")
         with self.pipe.progress_bar(total=steps) as progress:
             progress.update(steps)
@@ -175,7 +185,7 @@ class DiTSampler:
     ) -> Iterator[Predictor]:
         """For each step, the function from its latents to the model's output."""
         lean = self.lean
-        if lean is None or not lean.hoisted:
+        if lean is None or not lean.hoisted or (step_by_step and lean.obstacle()):
             for timestep in timesteps:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return

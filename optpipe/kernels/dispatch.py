@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -32,16 +31,7 @@ class Observer(Protocol):
     def fall_back(self, reason: str) -> None: ...
 
 
-_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-
-
-@contextmanager
-def observed_by(observer: Observer) -> Iterator[None]:
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+current_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 def jit(function: Callable[..., None] | None = None, **options: Any) -> Any:
@@ -71,7 +61,7 @@ def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -
         binary = program[grid](*args, **options)
     if binary is not None and binary.hash not in _binaries_seen:
         _binaries_seen.add(binary.hash)
-        if observer := _observer.get():
+        if observer := current_observer.get():
             observer.count_compile()
 
 
@@ -127,9 +117,9 @@ class Kernel:
                 try:
                     return self.launcher(first, *args)
                 except Exception as error:  # Commonly, Triton finds no C compiler to build with.
-                    if isinstance(error, torch.OutOfMemoryError) or _observer.get() is None:
+                    if isinstance(error, torch.OutOfMemoryError) or current_observer.get() is None:
                         raise
                     self._failures[kind] = first_line(error)
-            if observer := _observer.get():
+            if observer := current_observer.get():
                 observer.fall_back(f"the {self.name} kernel cannot run ({self._failures[kind]})")
         return self.reference(first, *args)

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import DECODER_PATH, HEAVY_PATHS, Target
@@ -36,12 +37,12 @@ class CudaGraph(Rule):
         from optpipe.runtime.watch import is_offloaded
 
         for path, module in target.modules():
-            if path not in HEAVY_PATHS or (weight := next(module.parameters(), None)) is None:
+            if path not in HEAVY_PATHS or (device := _device_of(module)) is None:
                 continue
             model = path.partition(".")[0]
             if is_offloaded(target.models[model]):
                 yield Skip(f"{model} is offloaded")
-            elif reason := cuda.why_no_graphs(weight.device):
+            elif reason := cuda.why_no_graphs(device):
                 yield Skip(reason)
             elif has_foreign_forward(module):
                 yield Skip(f"{path} is wrapped by a hook")
@@ -66,3 +67,17 @@ class CudaGraph(Rule):
             GraphedForward(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
+
+
+def _device_of(module: Any) -> Any:
+    """Where the module runs. A compiled function has no weights, and goes by its arguments."""
+    import torch
+
+    from optpipe.runtime.override import find_override
+    from optpipe.static.forward import StaticForward
+
+    if (weight := next(module.parameters(), None)) is not None:
+        return weight.device
+    if find_override(module, StaticForward):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return None

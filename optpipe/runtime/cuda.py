@@ -72,12 +72,15 @@ class StreamOrder:
     """Orders uses of shared buffers on the GPU when callers' threads have their own streams."""
 
     def __init__(self) -> None:
-        self._latest: dict[torch.device, torch.cuda.Stream] = {}
+        self._latest: dict[torch.device, tuple[int, torch.cuda.Stream]] = {}
 
     def wait_for_earlier_use(self, device: torch.device) -> None:
         if device.type != "cuda":
             return
-        stream = torch.cuda.current_stream(device)
-        if (earlier := self._latest.get(device, stream)) != stream:
-            stream.wait_stream(earlier)
-        self._latest[device] = stream
+        handle = torch._C._cuda_getCurrentRawStream(device.index)  # Far quicker than the object.
+        earlier = self._latest.get(device)
+        if earlier is None or earlier[0] != handle:
+            stream = torch.cuda.current_stream(device)
+            if earlier is not None:
+                stream.wait_stream(earlier[1])
+            self._latest[device] = handle, stream

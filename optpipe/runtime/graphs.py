@@ -1,5 +1,6 @@
 """A bounded cache of CUDA graphs, and a `forward` that goes through it."""
 
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -19,6 +20,9 @@ from optpipe.runtime.probe import find_hazard
 from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
 
 _MAX_REFUSALS = 256
+# One kernel copies many tensors sooner than a copy of each would, unless they are few or large.
+_MANY_OUTPUTS, _LARGE_OUTPUT = 8, 1 << 20
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class NotCapturable(Exception):
@@ -32,12 +36,37 @@ class _ThreadState(threading.local):
 _this_thread = _ThreadState()
 
 
+class _Outputs:
+    """What a graph's replays fill."""
+
+    def __init__(self, outputs: Any) -> None:
+        self._leaves, self._structure = pytree.tree_flatten(outputs)
+        places = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
+        groups: dict[Hashable, list[int]] = {}
+        for n in places:
+            if self._leaves[n].numel() < _LARGE_OUTPUT:
+                groups.setdefault((self._leaves[n].dtype, self._leaves[n].device), []).append(n)
+        self._together = [group for group in groups.values() if len(group) >= _MANY_OUTPUTS]
+        self._alone = sorted(set(places).difference(*self._together))
+
+    def copy(self) -> Any:
+        leaves = list(self._leaves)
+        for n in self._alone:
+            leaves[n] = leaves[n].clone()
+        for group in self._together:
+            for n in group:
+                leaves[n] = torch.empty_like(leaves[n])
+            torch._foreach_copy_([leaves[n] for n in group], [self._leaves[n] for n in group])
+        return pytree.tree_unflatten(leaves, self._structure)
+
+
 @dataclass
 class _Graph:
     watch: Watch
     version: int
+    device: torch.device
     inputs: list[Tensor]
-    outputs: Any
+    outputs: _Outputs
     replay: Callable[[], None]
     pool: Any
 
@@ -53,6 +82,7 @@ class GraphCache:
         self._pool: Any = None
         self._captures_in_pool = 0
         self._order = cuda.StreamOrder()
+        self._latest_settings: Hashable = None
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -77,19 +107,46 @@ class GraphCache:
         A `compiled` function runs none of the model's Python, so custom modules are no obstacle.
         """
         with self.monitor.turn():
-            device = self._device_for(watch, compiled)
-            shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-            key = (key, watch, shapes, numeric_settings())
-            self._order.wait_for_earlier_use(device)
+            device = self._device_for(watch, inputs, compiled)
+            self._latest_settings = numeric_settings()
+            key = self._full_key(key, watch, inputs)
             graph = self._graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
-                graph = self._graphs[key] = self._capture(key, watch, function, inputs, hazard)
-            self._graphs.move_to_end(key)
-            for buffer, tensor in zip(graph.inputs, inputs, strict=True):
-                buffer.copy_(tensor)
-            graph.replay()
-            return pytree.tree_map_only(Tensor, Tensor.clone, graph.outputs)
+                self._order.wait_for_earlier_use(device)
+                graph = self._capture(key, watch, device, function, inputs, hazard)
+                self._graphs[key] = graph
+            return self._replay(key, graph, inputs)
+
+    def run_ahead(
+        self, key: Hashable, watch: Watch, inputs: Sequence[Tensor], is_current: Callable[[], bool]
+    ) -> Any:
+        """Replay the graph that `run` made for `key`, and check the model while the GPU works.
+
+        Returns None if there is no such graph, or if `is_current` then finds that the model has
+        changed. So the graph's function must have no effect but its result.
+        """
+        with self.monitor.turn():
+            key = self._full_key(key, watch, inputs)
+            graph = self._graphs.get(key)
+            if graph is None or graph.version != watch.version:
+                return None
+            if ambient_obstacle() or not watch.is_safe_to_replay():
+                return None
+            outputs = self._replay(key, graph, inputs)
+            valid = numeric_settings() == self._latest_settings and is_current()
+            return outputs if valid else None
+
+    def _full_key(self, key: Hashable, watch: Watch, inputs: Sequence[Tensor]) -> Hashable:
+        return key, watch, self._latest_settings, *map(_shape_and_dtype, inputs)
+
+    def _replay(self, key: Hashable, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
+        self._order.wait_for_earlier_use(graph.device)
+        if inputs:
+            torch._foreach_copy_(graph.inputs, list(inputs))
+        graph.replay()
+        self._graphs.move_to_end(key)
+        return graph.outputs.copy()
 
     def step(
         self, replay: Callable[[], Any], eager: Callable[[], Any], reported: bool = True
@@ -108,8 +165,9 @@ class GraphCache:
     def report(self, capture: str) -> None:
         self.monitor.notes["cuda_graph"] = f"latest call: {capture}"
 
-    def _device_for(self, watch: Watch, compiled: bool) -> torch.device:
-        device = next(iter(watch.devices))
+    def _device_for(self, watch: Watch, inputs: Sequence[Tensor], compiled: bool) -> torch.device:
+        devices = watch.devices or {t.device for t in inputs if not t.is_cpu}
+        device = next(iter(devices), torch.device("cpu"))
         if is_offloaded(watch.model):
             problem = f"{watch.name} is offloaded"
         elif len(watch.devices) > 1:
@@ -132,6 +190,7 @@ class GraphCache:
         self,
         key: Hashable,
         watch: Watch,
+        device: torch.device,
         function: Callable[..., Any],
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None],
@@ -139,7 +198,6 @@ class GraphCache:
         refusal = self._refusals.get((key, watch.version))
         if refusal and not self.monitor.is_warming_up():
             raise NotCapturable(refusal)
-        device = next(iter(watch.devices))
         _this_thread.capturing = True
         try:
             # The buffers must stay writable outside the caller's inference mode.
@@ -161,7 +219,9 @@ class GraphCache:
             _this_thread.capturing = False
         self.monitor.stats.captures += 1
         # The first run may have joined weights that a cast had detached.
-        return _Graph(watch, watch.refresh().version, buffers, outputs, replay, pool)
+        return _Graph(
+            watch, watch.refresh().version, device, buffers, _Outputs(outputs), replay, pool
+        )
 
     def _make_room(self) -> Any:
         """The memory pool for the next graph."""
@@ -189,17 +249,17 @@ def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tup
 
 def numeric_settings() -> Hashable:
     """Process-wide switches that decide which kernels run."""
-    backends = torch.backends
+    switches = torch._C  # What `torch.backends` reads, at a fifth of the cost.
     return (
         settings.triton_enabled(),
-        backends.cuda.matmul.fp32_precision,
-        backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-        backends.cudnn.enabled,
-        backends.cudnn.deterministic,
-        backends.cuda.cudnn_sdp_enabled(),
-        backends.cuda.flash_sdp_enabled(),
-        backends.cuda.mem_efficient_sdp_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
+        switches._get_fp32_precision_getter("cuda", "matmul"),
+        switches._get_fp32_precision_getter("cuda", "conv"),
+        switches._get_cudnn_enabled(),
+        switches._get_cudnn_deterministic(),
+        switches._get_cudnn_sdp_enabled(),
+        switches._get_flash_sdp_enabled(),
+        switches._get_mem_efficient_sdp_enabled(),
+        switches._get_deterministic_algorithms(),
     )
 
 

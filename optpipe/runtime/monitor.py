@@ -4,7 +4,10 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import Token
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 from optpipe.errors import StrictError
 
@@ -34,6 +37,13 @@ class Stats:
     """Static graphs that it did not have, and so were built."""
 
 
+@cache
+def _current_observer() -> Any:
+    from optpipe.kernels.dispatch import current_observer  # It imports torch.
+
+    return current_observer
+
+
 class Monitor:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
@@ -42,22 +52,24 @@ class Monitor:
         self.notes: dict[str, str] = {}
         """By rule: how the latest call used it."""
         self._warmed_up = False
-        self._depth = 0
+        self._turns: list[Token[Any]] = []
         self._reasons_this_turn: set[str] = set()
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> "Monitor":
         """Hold the pipeline: its scheduler and its graphs' buffers serve one call at a time."""
-        from optpipe.kernels.dispatch import observed_by
+        return self  # A generator's context would cost each call several microseconds more.
 
-        with self.lock, observed_by(self):
-            self._depth += 1
-            try:
-                yield
-            finally:
-                self._depth -= 1
-                if self._depth == 0:
-                    self._reasons_this_turn.clear()
+    def __enter__(self) -> None:
+        observer = _current_observer()
+        self.lock.acquire()
+        self._turns.append(observer.set(self))
+
+    def __exit__(self, *exception: object) -> None:
+        token = self._turns.pop()
+        token.var.reset(token)
+        if not self._turns:
+            self._reasons_this_turn.clear()
+        self.lock.release()
 
     def count_compile(self) -> None:
         self.stats.compiles += 1

@@ -3,24 +3,17 @@
 import operator
 import threading
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_registry
 
+from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
-# The containers of every nn.Module that cannot affect an inference call.
-_IRRELEVANT_CONTAINERS = frozenset(vars(nn.Module())) - {
-    "_modules",
-    "_parameters",
-    "_buffers",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
+_dtype_of = operator.attrgetter("dtype")
 
 
 class Watch:
@@ -44,40 +37,50 @@ class Watch:
                 self._record()
         return self
 
+    def is_current(self) -> bool:
+        """Refresh, and say whether that found the model as it was."""
+        return self.version == self.refresh().version
+
+    def is_safe_to_replay(self) -> bool:
+        """The quick part of `refresh`: whether an old graph would stay inside live memory.
+
+        The weights must be where they were, and no table may have been replaced, since the
+        caller's indices may then lie outside the old one.
+        """
+        return self._lookups.is_current() and self._addresses_are_current()
+
+    def storage_is_current(self) -> bool:
+        """The part of `refresh` that `containers` do not show."""
+        return not self._tensors or (
+            self._addresses_are_current() and list(map(_dtype_of, self._tensors)) == self._dtypes
+        )
+
+    def _addresses_are_current(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
     def _unchanged(self) -> bool:
         # This runs on every call, over some 20,000 values, so the loops stay inside C.
-        if not all(map(operator.is_, self._held_tensors(), self._tensors_seen)):
+        if any(self._empty) or not self._holders.is_current():
             return False
         try:
-            if self._containers != self._copies:
+            if self._filled != self._copies:
                 return False
         except (RuntimeError, ValueError):  # Something was replaced by an array.
             return False
-        return (
-            list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and list(map(operator.attrgetter("dtype"), self._tensors)) == self._dtypes
-        )
-
-    def _held_tensors(self) -> Iterator[Any]:
-        """Tensors are compared by identity, since `==` would compare their elements."""
-        return chain.from_iterable(self._views_with_tensors)
+        return self.storage_is_current()
 
     def _record(self) -> None:
-        self._containers: list[Any] = []
-        for module in self.model.modules():
-            self._containers.append(vars(module))
-            self._containers += [
-                value
-                for name, value in vars(module).items()
-                if isinstance(value, dict | list) and name not in _IRRELEVANT_CONTAINERS
-            ]
-        self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._containers]
-        views = [c.values() if isinstance(c, dict) else c for c in self._containers]
-        self._views_with_tensors = [view for view in views if any(map(torch.is_tensor, view))]
-        self._tensors_seen = list(self._held_tensors())
+        self.containers = [c for module in self.model.modules() for c in _containers_of(module)]
+        self._empty = [c for c in self.containers if not c]
+        self._filled = [c for c in self.containers if c]
+        self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._filled]
+        self._holders = Contents(filter(_holds_tensors, self._filled))
+        self._lookups = Contents(
+            c for module in _leading_to_tables(self.model) for c in _containers_of(module)
+        )
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._dtypes = [tensor.dtype for tensor in self._tensors]
+        self._dtypes = list(map(_dtype_of, self._tensors))
         self.devices = {tensor.device for tensor in self._tensors}
         self.obstacle = next(self._obstacles(), None)
         self.version += 1
@@ -95,10 +98,36 @@ class Watch:
                 yield f"{self.name} is in training mode (call eval())"
 
 
+def _containers_of(module: nn.Module) -> Iterator[Any]:
+    yield vars(module)
+    for name, value in vars(module).items():
+        if isinstance(value, dict | list) and name not in IRRELEVANT:
+            yield value
+
+
+def _holds_tensors(container: Any) -> bool:
+    return any(
+        map(torch.is_tensor, container.values() if isinstance(container, dict) else container)
+    )
+
+
+def _leading_to_tables(module: nn.Module) -> list[nn.Module]:
+    """Embeddings, custom modules with tensors that they might index, and all that hold those."""
+    inner = [found for child in module.children() for found in _leading_to_tables(child)]
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) or (
+        not is_from_library(module) and any(map(_holds_tensors, _containers_of(module)))
+    )
+    return [module, *inner] if is_table or inner else []
+
+
 def is_from_known_package(instance: object) -> bool:
     """Other code may count, log or branch in Python, which a graph would silently skip."""
     module = type(instance).__module__
     return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith("optpipe.models.")
+
+
+def is_from_library(module: nn.Module) -> bool:
+    return is_from_known_package(module) or type(module).__module__.startswith("transformers.")
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -124,6 +153,11 @@ def ambient_obstacle() -> str | None:
     """Why the caller's context rules out every fast path, if it does."""
     if torch.is_grad_enabled():
         return "gradients are enabled (call it under torch.no_grad())"
+    return mode_obstacle()
+
+
+def mode_obstacle() -> str | None:
+    """The same, for a path that may turn gradients off."""
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         return "autocast is on (cast the model instead)"
     if module_registry._global_forward_hooks or module_registry._global_forward_pre_hooks:

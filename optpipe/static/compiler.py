@@ -9,9 +9,8 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -31,8 +30,7 @@ _build_lock = threading.RLock()  # The tracer and the compiler keep their state 
 _INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True}  # Another process may have other cores.
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     entry: str
     """The name of `function` within its model."""
     function: Callable[..., Any]
@@ -42,7 +40,7 @@ class Call:
     tensors: list[Tensor]
 
     def make_with(self, tensors: Sequence[Tensor]) -> Any:
-        args, kwargs = trees.join(self.layout, iter(tensors), self.classes)
+        args, kwargs = trees.joiner(self.layout, self.classes)(iter(tensors))
         return self.function(*args, **kwargs)
 
 
@@ -57,7 +55,9 @@ def require_compiler() -> None:
 
 def is_tracing() -> bool:
     """Whether this thread is; `torch.compiler.is_compiling` answers for all of them."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch._C._len_torch_dispatch_stack() > 0 and (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
 
 
 def build(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import tempfile
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from optpipe.runtime.graphs import GraphCache, is_capturing
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import DECODER_PATH, Target
-from optpipe.runtime.watch import ambient_obstacle
+from optpipe.runtime.watch import mode_obstacle
 from optpipe.static import NotStatic, Untraceable, compiler, key, trees
 from optpipe.static.axes import Axes, find_axes, ranges_for
 from optpipe.static.compiler import Call
@@ -30,6 +31,23 @@ if TYPE_CHECKING:
     from optpipe.rules.compile import Compile
 
 _MAX_VARIANTS = 4
+_MAX_CHOICES = 4096
+_format_of = operator.attrgetter("shape", "dtype", "device")
+
+
+class _Choice(NamedTuple):
+    """The graph for one kind of call, for as long as the model and the settings stay."""
+
+    library: Library
+    device: torch.device
+    state: ModelState
+    settings: Hashable
+
+    def is_current(self) -> bool:
+        return self.settings == key.torch_settings() and self.state.is_current()
+
+    def graph_key(self) -> Hashable:
+        return self.library, self.state.loose_addresses()
 
 
 class StaticForward(Override):
@@ -52,6 +70,7 @@ class StaticForward(Override):
         self._state: ModelState | None = None
         # A library is never unloaded, since a CUDA graph may still launch its kernels.
         self._libraries: dict[Hashable, Library | NotStatic] = {}
+        self._choices: dict[Hashable, _Choice] = {}
         self._right_at: dict[Hashable, bool] = {}
         self._builds = 0
         self._warned = False
@@ -66,11 +85,7 @@ class StaticForward(Override):
         with self.monitor.turn():
             known = len(self._libraries)
             try:
-                arguments = trees.Splitter()
-                layout = arguments.split((args, kwargs))
-                return self._run(
-                    Call(entry, function, layout, arguments.classes, arguments.tensors)
-                )
+                return self._run(Call(entry, function, *trees.split_arguments(args, kwargs)))
             except NotStatic as error:
                 reason = f"{self.path} {error}"
             try:
@@ -88,37 +103,64 @@ class StaticForward(Override):
                 self._builds -= 1
 
     def _run(self, call: Call) -> Any:
-        if self._state is None or not self._state.is_current():
-            self._state = ModelState(self.module, self._watch)
-        state = self._state
-        state.check_gradients(call.tensors)
-        with torch.no_grad():
-            if obstacle := ambient_obstacle():
-                raise NotStatic(f"is not compiled while {obstacle}")
-            device = state.device_for(call.tensors)
-            tensors = [tensor.to(device).contiguous() for tensor in call.tensors]
-            call = replace(call, tensors=tensors)
-            library = self._choose(call, state, device)
-            try:
-                return library.result(self._execute(library, tensors, state))
-            except RuntimeError as error:  # It says little; the uncompiled pass will say more.
-                raise NotStatic("failed in its compiled graph") from error
+        kind = call.entry, call.layout, *map(_format_of, call.tensors)
+        choice = self._choices.get(kind)
+        graphs = None if self.graphs is None or is_capturing() else self.graphs
+        if choice and graphs is not None:
+            outputs = graphs.run_ahead(
+                choice.graph_key(), self._watch, call.tensors, choice.is_current
+            )
+            if outputs is not None:
+                if self.path != DECODER_PATH:
+                    graphs.report("step by step")
+                return choice.library.result(outputs)
 
-    def _execute(self, library: Library, tensors: list[Tensor], state: ModelState) -> list[Tensor]:
+        state = self._current_state()
+        if torch.is_grad_enabled():
+            state.check_gradients(call.tensors)
+        if obstacle := mode_obstacle():
+            raise NotStatic(f"is not compiled while {obstacle}")
+        settings = key.torch_settings()
+        if not choice or choice.state is not state or choice.settings != settings:
+            device = state.device_for(call.tensors)
+            with torch.no_grad():
+                dense = call._replace(tensors=_dense(call.tensors, device))
+                choice = _Choice(self._choose(dense, state, device), device, state, settings)
+            if len(self._choices) >= _MAX_CHOICES:
+                self._choices.clear()
+            self._choices[kind] = choice
+        try:
+            outputs = self._execute(choice, _dense(call.tensors, choice.device), graphs)
+        except RuntimeError as error:  # It says little; the uncompiled pass will say more.
+            raise NotStatic("failed in its compiled graph") from error
+        return choice.library.result(outputs)
+
+    def _current_state(self) -> ModelState:
+        if self._state is None or not self._state.is_current():
+            self._choices.clear()
+            self._state = ModelState(self.module, self._watch)
+        return self._state
+
+    def _execute(
+        self, choice: _Choice, tensors: list[Tensor], graphs: GraphCache | None
+    ) -> list[Tensor]:
+        library, state = choice.library, choice.state
+        if graphs is None:
+            return library.run(tensors + state.weights.read())
+
         def run(*arguments: Tensor) -> list[Tensor]:
             return library.run([*arguments, *state.weights.read()])
 
         def hazard() -> str | None:
             return f"{self.path} keeps a tensor on the host" if state.is_mixed else None
 
-        graphs, name = self.graphs, (library, state.loose_addresses())
-        if graphs is None or is_capturing():
-            return run(*tensors)
-        return graphs.step(
-            replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, compiled=True),
-            eager=lambda: run(*tensors),
-            reported=self.path != DECODER_PATH,
-        )
+        name = choice.graph_key()
+        with torch.no_grad():
+            return graphs.step(
+                replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, compiled=True),
+                eager=lambda: run(*tensors),
+                reported=self.path != DECODER_PATH,
+            )
 
     def _choose(self, call: Call, state: ModelState, device: torch.device) -> Library:
         """A graph for the declared shapes that is right for this call, or else one for it alone."""
@@ -255,3 +297,7 @@ class StaticForward(Override):
         notes = self.monitor.notes.get(rule, "").split("; ")
         others = [note for note in notes if note and not note.startswith(f"{self.path}: ")]
         self.monitor.notes[rule] = "; ".join([*others, f"{self.path}: {text}"])
+
+
+def _dense(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    return [(t if t.device == device else t.to(device)).contiguous() for t in tensors]

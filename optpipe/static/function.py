@@ -1,6 +1,7 @@
 """A function as a module, whose parts are the modules and tensors that the function names."""
 
 import inspect
+import operator
 import threading
 from contextlib import suppress
 from types import CellType, FunctionType
@@ -26,10 +27,18 @@ class FunctionModule(nn.Module):
         written = inspect.unwrap(function)  # Under such decorators as torch.no_grad().
         self.written = written if inspect.isfunction(written) else function
         self.global_names = global_names(self.written)
+        self._optpipe_bound: list[Any] | None = None
+        """What the globals were when last gathered, if nothing else can be bound anew."""
 
     def gather(self) -> None:
         """Names may have been bound to other objects since the last call."""
         scope = self.written.__globals__
+        if self._optpipe_bound is not None and all(
+            map(operator.is_, map(scope.get, self.global_names), self._optpipe_bound)
+        ):
+            return
+        if not self.written.__closure__ and all(isinstance(o, nn.Module) for o in self.owner):
+            self._optpipe_bound = list(map(scope.get, self.global_names))
         found = {name: scope[name] for name in self.global_names if name in scope}
         for name, cell in self._cells().items():
             with suppress(ValueError):
@@ -82,7 +91,7 @@ class StaticFunction:
         self.strict = strict
         self._is_method = next(iter(inspect.signature(function).parameters), None) == "self"
         self._unowned = _Optimized()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def applied(self, owner: object = None) -> Applied | None:
         return self._kept_by(owner).functions.get(self.function, (None, None))[1]
@@ -92,18 +101,20 @@ class StaticFunction:
             return self.function(*args, **kwargs)
         first = args[0] if args else None
         has_owner = isinstance(first, nn.Module) or (self._is_method and hasattr(first, "__dict__"))
-        with self._lock:
-            functions = self._kept_by(first if has_owner else None).functions
-            if self.function not in functions:
-                module = FunctionModule(self.function, args[:has_owner])
-                functions[self.function] = (
-                    module,
-                    optimize(module, self.profile, strict=self.strict),
-                )
-        module, applied = functions[self.function]
-        with applied._monitor.turn():
+        owner = first if has_owner else None
+        module, applied = self._kept_by(owner).functions.get(self.function) or self._optimize(owner)
+        with applied._monitor.lock:
             module.gather()
             return module.forward(*args[has_owner:], **kwargs)
+
+    def _optimize(self, owner: object) -> tuple[FunctionModule, Applied]:
+        with self._lock:
+            functions = self._kept_by(owner).functions
+            if self.function not in functions:
+                module = FunctionModule(self.function, () if owner is None else (owner,))
+                applied = optimize(module, self.profile, strict=self.strict)
+                functions[self.function] = module, applied
+            return functions[self.function]
 
     def _kept_by(self, owner: object) -> _Optimized:
         """An owner holds its own graphs, so that they are freed with it."""
@@ -111,5 +122,8 @@ class StaticFunction:
             return self._unowned
         kept = vars(owner).get(OWNED_FUNCTIONS)
         if kept is None or kept.owner is not owner:
-            kept = vars(owner)[OWNED_FUNCTIONS] = _Optimized(owner)
+            with self._lock:
+                kept = vars(owner).get(OWNED_FUNCTIONS)
+                if kept is None or kept.owner is not owner:
+                    kept = vars(owner)[OWNED_FUNCTIONS] = _Optimized(owner)
         return kept

@@ -34,9 +34,13 @@ def rules_part(rules: Iterable[Any]) -> str:
 
 
 def torch_settings() -> tuple[Any, ...]:
+    return _normalized(numeric_settings(), torch.get_default_dtype())
+
+
+@cache
+def _normalized(switches: Any, dtype: torch.dtype) -> tuple[Any, ...]:
     """A precision of "none" means "ieee", and torch.compile leaves the one in the other's place."""
-    switches: Any = numeric_settings()
-    return *("ieee" if value == "none" else value for value in switches), torch.get_default_dtype()
+    return *("ieee" if value == "none" else value for value in switches), dtype
 
 
 @cache

@@ -36,11 +36,12 @@ class Library:
         self.details = Details(**json.loads((folder / _DETAILS).read_bytes()))
         self.accepts = lru_cache(4096)(self._accepts)
         """Whether the graph's guards hold for these sizes of its varying axes."""
-        self._classes = {}
+        found = {}
         for name in self.details.classes:
             if (kind := classes.get(name) or trees.find_class(name)) is None:
                 raise LookupError(f"its result's class {name} is not defined")
-            self._classes[name] = kind
+            found[name] = kind
+        self._join = trees.joiner(self.details.result, found)
         # aoti_load_package would import the compiler and probe the CPU with it, for seconds.
         # Calls take turns already, and a runner's own synchronization cannot be captured.
         single_threaded, runners = True, 1
@@ -61,7 +62,7 @@ class Library:
 
     def result(self, outputs: list[Tensor]) -> Any:
         """What the model would have returned, given what `run` did."""
-        return trees.join(self.details.result, iter(outputs), self._classes)
+        return self._join(iter(outputs))
 
     def agrees(self, inputs: list[Tensor], expected: Any) -> bool:
         """Whether its result is `expected`, but for rounding."""

@@ -27,6 +27,8 @@ class ModelState:
         _recheck_lean_passes(module)
         architecture = Architecture(module)
         self.snapshot = architecture.snapshot
+        for container in watch.containers:  # So that one pass over them serves both.
+            self.snapshot.keep(container)
         self._devices = {tensor.device for tensor in tensors if tensor.ndim}
         self.is_mixed = len({tensor.device for tensor in tensors}) > 1
         # The watch follows the storage of parameters and buffers only.
@@ -43,9 +45,10 @@ class ModelState:
 
     def is_current(self) -> bool:
         return (
-            self._watch.refresh().version == self._version
+            self._watch.version == self._version
             and self.snapshot.is_current()
-            and list(map(_format, self._loose)) == self._loose_formats
+            and self._watch.storage_is_current()
+            and (not self._loose or list(map(_format, self._loose)) == self._loose_formats)
         )
 
     def loose_addresses(self) -> tuple[int, ...]:
@@ -57,9 +60,7 @@ class ModelState:
         return self._parts | {"dtype": f"{', '.join(names)} ({digest(dtypes)[:12]})"}
 
     def check_gradients(self, arguments: Sequence[Tensor]) -> None:
-        if torch.is_grad_enabled() and (
-            self.weights.require_gradients() or any(tensor.requires_grad for tensor in arguments)
-        ):
+        if self.weights.require_gradients() or any(tensor.requires_grad for tensor in arguments):
             raise NotStatic("needs gradients (call it under torch.no_grad())")
 
     def device_for(self, arguments: Sequence[Tensor]) -> torch.device:

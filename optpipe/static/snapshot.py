@@ -5,20 +5,19 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
+
+from optpipe.runtime.contents import Contents
 
 _ABSENT = object()
 
 
 class Snapshot:
     def __init__(self) -> None:
-        self._containers: list[tuple[Any, Any]] = []
-        self._views: list[Any] = []
-        self._sizes: list[int] = []
-        self._contents: list[Any] = []
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._contents = Contents()
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._values: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
 
@@ -26,12 +25,10 @@ class Snapshot:
         """Follow the contents of a list, set, dict or array."""
         if isinstance(container, np.ndarray):
             self._arrays.append((container, container.copy()))
-            return
-        copy = dict(container) if isinstance(container, dict) else list(container)
-        self._containers.append((container, copy))
-        self._views.append(_items(container))
-        self._sizes.append(len(copy))
-        self._contents += _items(copy)
+        elif id(container) not in self._containers:
+            copy = dict(container) if isinstance(container, dict) else list(container)
+            self._containers[id(container)] = container, copy
+            self._contents.add(container)
 
     def attribute(self, owner: object, name: str) -> Any:
         def read() -> Any:
@@ -57,15 +54,16 @@ class Snapshot:
         return value
 
     def is_current(self) -> bool:
-        return (
-            list(map(len, self._views)) == self._sizes
-            and all(map(operator.is_, chain.from_iterable(self._views), self._contents))
-            and all(read() is value for read, _, value in self._values)
-            and all(array.tobytes() == copy.tobytes() for array, copy in self._arrays)
-        )
+        for read, _, value in self._values:
+            if read() is not value:
+                return False
+        for array, copy in self._arrays:
+            if array.tobytes() != copy.tobytes():
+                return False
+        return self._contents.is_current()
 
     def restore(self) -> None:
-        for container, copy in self._containers:
+        for container, copy in self._containers.values():
             if len(container) == len(copy) and all(
                 map(operator.is_, _items(container), _items(copy))
             ):

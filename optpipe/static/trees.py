@@ -4,7 +4,8 @@ import dataclasses
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ from optpipe.static import NotStatic
 Layout = Any
 """Nested sequences of text, each starting with its kind."""
 
+Joiner = Callable[[Iterator[Tensor]], Any]
+
 MAX_DEPTH = 32
+_as_json = lru_cache(1024, typed=True)(json.dumps)  # Not for floats, where 0.0 == -0.0.
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CACHE_MODULE = "transformers.cache_utils"
 
 
@@ -38,16 +43,16 @@ class Splitter:
                 raise self._refusal(f"tensor that is not a plain, dense one ({kind.__name__})")
             self.tensors.append(value)
             return ("tensor",)
-        if value is None or kind in (bool, int, float, str):
-            return "value", json.dumps(value)  # As text, because 1 == 1.0 == True.
-        if kind in (torch.dtype, torch.device):
-            return kind.__name__, str(value).removeprefix("torch.")
+        if value is None or kind in (str, bool, int, float):  # As text, because 1 == 1.0 == True.
+            return "value", json.dumps(value) if kind is float else _as_json(value)
         if kind in _SEQUENCES.values():
-            return kind.__name__, tuple(self.split(item, depth + 1) for item in value)
+            return kind.__name__, self._parts(value, depth)
         if kind in _MAPPINGS.values():
             return kind.__name__, self._pairs(value, depth)
+        if kind in (torch.dtype, torch.device):
+            return kind.__name__, str(value).removeprefix("torch.")
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return "named", self._name(kind), tuple(self.split(item, depth + 1) for item in value)
+            return "named", self._name(kind), self._parts(value, depth)
         if self.results and isinstance(value, type) and value.__module__ == _CACHE_MODULE:
             return "class", self._name(value)
         if self.results and _is_record(kind) and hasattr(value, "__dict__"):
@@ -56,11 +61,12 @@ class Splitter:
             return "record", self._name(kind), self._pairs(items, depth), self._pairs(rest, depth)
         raise self._refusal(kind.__name__)
 
+    def _parts(self, items: Any, depth: int) -> Layout:
+        return tuple([self.split(item, depth + 1) for item in items])
+
     def _pairs(self, mapping: Any, depth: int) -> Layout:
-        return tuple(
-            (self.split(key, depth + 1), self.split(item, depth + 1))
-            for key, item in mapping.items()
-        )
+        depth += 1
+        return tuple([(self.split(k, depth), self.split(v, depth)) for k, v in mapping.items()])
 
     def _name(self, kind: type) -> str:
         name = f"{kind.__module__}:{kind.__qualname__}"
@@ -71,10 +77,29 @@ class Splitter:
         return NotStatic(f"{'returns' if self.results else 'was given'} a {what}")
 
 
-def is_plain(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return plain and not (lazy or tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+def split_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Layout, dict[str, type], list[Tensor]]:
+    """The layout of `(args, kwargs)`, the classes that it names, and its tensors."""
+    values = [*args, *kwargs.values()]
+    if all(map(is_plain, values)):
+        return _layout_of_tensors(len(args), *kwargs), {}, values
+    arguments = Splitter()
+    return arguments.split((args, kwargs)), arguments.classes, arguments.tensors
+
+
+@lru_cache(256)
+def _layout_of_tensors(count: int, *names: str) -> Layout:
+    tensor = torch.empty(0)
+    return Splitter(results=True).split(((tensor,) * count, dict.fromkeys(names, tensor)))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor that holds its own values."""
+    if type(value) not in _PLAIN_TYPES or value.layout is not torch.strided:
+        return False
+    lazy = value.is_conj() or value.is_neg()
+    return not (lazy or value.is_nested or value.is_meta or value.is_quantized)
 
 
 def _is_record(kind: type) -> bool:
@@ -82,35 +107,48 @@ def _is_record(kind: type) -> bool:
     return kind.__module__ == _CACHE_MODULE or dataclasses.is_dataclass(kind)
 
 
-def join(layout: Layout, tensors: Iterator[Tensor], classes: dict[str, type]) -> Any:
-    """The value that `Splitter.split` took apart."""
+def joiner(layout: Layout, classes: dict[str, type]) -> Joiner:
+    """The function from its tensors to the value that `Splitter.split` took apart."""
 
-    def pairs(parts: Layout) -> list[tuple[Any, Any]]:
-        return [(join(key, tensors, classes), join(item, tensors, classes)) for key, item in parts]
+    def constant(value: Any) -> Joiner:
+        return lambda _: value
+
+    def each(parts: Layout) -> Joiner:
+        joiners = [joiner(part, classes) for part in parts]
+        return lambda tensors: [join(tensors) for join in joiners]
+
+    def pairs(parts: Layout) -> Joiner:
+        joiners = [(joiner(key, classes), joiner(item, classes)) for key, item in parts]
+        return lambda tensors: [(key(tensors), item(tensors)) for key, item in joiners]
 
     match layout:
         case ["tensor"]:
-            return next(tensors)
+            return next
         case ["value", text]:
-            return json.loads(text)
+            return constant(json.loads(text))
         case ["dtype", name]:
-            return getattr(torch, name)
+            return constant(getattr(torch, name))
         case ["device", name]:
-            return torch.device(name)
+            return constant(torch.device(name))
         case ["class", name]:
-            return classes[name]
+            return constant(classes[name])
         case ["named", name, parts]:
-            return tuple.__new__(classes[name], [join(part, tensors, classes) for part in parts])
+            fields = each(parts)
+            return lambda tensors: tuple.__new__(classes[name], fields(tensors))
         case ["record", name, items, attributes]:
-            record: Any = classes[name].__new__(classes[name])  # type: ignore[call-overload]
-            for key, item in pairs(items):
-                record[key] = item
-            vars(record).update(pairs(attributes))
-            return record
-        case [kind, parts] if kind in _MAPPINGS:
-            return _MAPPINGS[kind](pairs(parts))
+            return partial(_record, classes[name], pairs(items), pairs(attributes))
     kind, parts = layout
-    return _SEQUENCES[kind]([join(part, tensors, classes) for part in parts])
+    make = _MAPPINGS.get(kind) or _SEQUENCES[kind]
+    contents = pairs(parts) if kind in _MAPPINGS else each(parts)
+    return lambda tensors: make(contents(tensors))
+
+
+def _record(kind: Any, items: Joiner, attributes: Joiner, tensors: Iterator[Tensor]) -> Any:
+    record = kind.__new__(kind)
+    for key, item in items(tensors):
+        record[key] = item
+    vars(record).update(attributes(tensors))
+    return record
 
 
 def find_class(name: str) -> type | None:

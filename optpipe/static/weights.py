@@ -35,6 +35,8 @@ class Weights:
         """Which places hold the same tensor, and which a part of a joined one."""
 
     def read(self) -> list[Tensor]:
+        if not self._groups:
+            return self.unjoined
         return self.unjoined + [view for group in self._groups for view in group.views()]
 
     def require_gradients(self) -> bool:
