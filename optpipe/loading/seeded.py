@@ -62,12 +62,15 @@ def _seeded(
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:
-        return _initial_values(model, key, drawn_on).to(options.device, options.dtype)
+        return _initial_values(model, key, drawn_on).to(options.dtype)
 
     parameters = dict(model.named_parameters())
-    with ThreadPoolExecutor(torch.get_num_threads() if drawn_on == _CPU else 1) as pool:
-        for parameter, values in zip(parameters.values(), pool.map(draw, parameters), strict=True):
-            parameter.data = values
+    for parameter in parameters.values():  # First, so that no temporary fragments the memory.
+        parameter.data = torch.empty_like(parameter, device=options.device)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        drawn = pool.map(draw, parameters) if drawn_on == _CPU else map(draw, parameters)
+        for parameter, values in zip(parameters.values(), drawn, strict=True):
+            parameter.data.copy_(values)
     return model.to(options.device)
 
 
