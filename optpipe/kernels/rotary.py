@@ -6,6 +6,7 @@ norm spans all of its heads, and is left out if its weight is None. Adjacent col
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ COLUMNS_PER_WARP = 512
 
 def rotary_table(tokens: int, head_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The cosines and the sines of each token's angles: float32 [tokens, head size / 2]."""
-    exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size
+    columns = torch.arange(0, head_size, 2, dtype=torch.float32, device=device)
     positions = torch.arange(tokens, dtype=torch.float32, device=device)
-    angles = positions[:, None] * (BASE**exponents).reciprocal()
+    angles = positions[:, None] * (columns * (-math.log(BASE) / head_size)).exp()
     return angles.cos(), angles.sin()
 
 
