@@ -80,13 +80,24 @@ class ModulatedTransformer(LeanForward):
         update: tuple[Tensor, Tensor] | None = None
         for block in self._blocks():
             modulation = next(modulations).expand(h.shape[0], -1)
-            shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
-            h, x = self._add_and_norm(h, update, block.attention_norm, shift1, scale1)
-            update = self._attend(block.attention, x, *positions), gate1
-            h, x = self._add_and_norm(h, update, block.feed_forward_norm, shift2, scale2)
-            update = self._feed_forward(block.feed_forward, x), gate2
+            h, update = self.run_block(block, h, update, modulation, *positions)
         shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
         return self._add_and_norm(h, update, self.module.norm_out, shift, scale)[1]
+
+    def run_block(
+        self,
+        block: Block,
+        h: Tensor,
+        update: tuple[Tensor, Tensor] | None,
+        modulation: Tensor,
+        *positions: Tensor,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """It may read only its arguments: `compile` can run every block through one graph of it."""
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
+        h, x = self._add_and_norm(h, update, block.attention_norm, shift1, scale1)
+        update = self._attend(block.attention, x, *positions), gate1
+        h, x = self._add_and_norm(h, update, block.feed_forward_norm, shift2, scale2)
+        return h, (self._feed_forward(block.feed_forward, x), gate2)
 
     def _add_and_norm(
         self,
