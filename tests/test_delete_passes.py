@@ -19,7 +19,7 @@ from optpipe.rules import Skip
 from optpipe.rules.delete_passes import DeletePasses
 from optpipe.runtime.override import find_override
 from optpipe.static.forward import StaticForward
-from tests.test_passes import attend, export, noise
+from tests.test_passes import ONCE_EACH, attend, export, noise
 
 LISTED = [name for name, entry in INDUCTOR_PASSES.items() if entry.switch is None]
 
@@ -80,7 +80,7 @@ def test_a_program_that_every_pass_changed_builds_with_no_inductor_pass(tmp_path
 
     inputs = [noise(64, 16, 4), *(noise(16, 4, seed=seed) for seed in range(3))]
     program = export(function, *inputs)
-    assert run_passes(program, ()) == dict.fromkeys(OWN_PASSES, 1)
+    assert run_passes(program, ()) == ONCE_EACH
     package = torch._inductor.aoti_compile_and_package(
         program,
         package_path=str(tmp_path / "built.pt2"),

@@ -17,7 +17,8 @@ from optpipe.passes.remove_redundant_casts import _is_detour
 quick = settings(derandomize=True, max_examples=12, deadline=None, database=None)
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-CASTS, FOLDS, JOINS = OWN_PASSES
+CASTS, FOLDS, JOINS, *WITH_KERNELS = OWN_PASSES
+ONCE_EACH = {name: int(name not in WITH_KERNELS) for name in OWN_PASSES}
 
 
 class Function(torch.nn.Module):
@@ -251,6 +252,6 @@ def test_deleting_a_pass_changes_the_graph(name, operation):
 
     inputs = noise(1024, 4), noise(4, 8), noise(4, 8)
     with_all, without = export(function, *inputs), export(function, *inputs)
-    assert run_passes(with_all, ()) == dict.fromkeys(OWN_PASSES, 1)
-    assert run_passes(without, [name]) == {other: 1 for other in OWN_PASSES if other != name}
+    assert run_passes(with_all, ()) == ONCE_EACH
+    assert run_passes(without, [name]) == {k: n for k, n in ONCE_EACH.items() if k != name}
     assert count(without, operation) > count(with_all, operation)

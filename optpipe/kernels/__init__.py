@@ -11,6 +11,7 @@ from optpipe.kernels import (
     bias_residual,
     group_norm,
     linear_gelu,
+    matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     rotary,
     swiglu,
 )

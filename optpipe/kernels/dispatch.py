@@ -41,6 +41,11 @@ def jit(function: Callable[..., None] | None = None, **options: Any) -> Any:
     return triton.jit(function, **options) if triton else function
 
 
+def at_compile_time(function: Callable[..., Any]) -> Any:
+    """Lets a Triton program call a Python function on constants."""
+    return triton.constexpr_function(function) if triton else function
+
+
 def why_no_triton(device: torch.device) -> str | None:
     if triton is None:
         return "Triton is not installed"

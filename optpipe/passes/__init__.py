@@ -18,8 +18,11 @@ OWN_PASSES = {
     "remove_redundant_casts": "Drop casts that change no value.",
     "fold_constants": "Compute once the small tensors that depend on no input or weight.",
     "join_sibling_products": "Make one product of several that share a tall input.",
+    "fuse_add_norm": "Make one kernel of a residual sum and the norm after it.",
+    "fuse_epilogue": "Apply sums, gates, activations and a new layout inside a product.",
 }
 """In running order. Each is a module here, whose `run(program)` counts the places it changed."""
+_WITH_KERNELS = ("fuse_add_norm", "fuse_epilogue")
 
 
 def check_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -38,14 +41,19 @@ def check_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(checked))
 
 
-def run_passes(program: ExportedProgram, deleted: Collection[str] = ()) -> dict[str, int]:
-    """Rewrite a functional program in place. Returns the places changed by each pass that ran."""
+def run_passes(
+    program: ExportedProgram, deleted: Collection[str] = (), replayed: bool = False
+) -> dict[str, int]:
+    """Rewrite a functional program in place. Returns the places changed by each pass that ran.
+
+    In a program that is `replayed` by a CUDA graph, launching our kernels costs nothing.
+    """
     deleted = check_names(deleted)
-    changed = {
-        name: import_module(f"{__name__}.{name}").run(program)
-        for name in OWN_PASSES
-        if name not in deleted
-    }
+    changed = {}
+    for name in OWN_PASSES:
+        if name not in deleted:
+            run = import_module(f"{__name__}.{name}").run
+            changed[name] = run(program, replayed) if name in _WITH_KERNELS else run(program)
     program.graph.lint()
     program.graph_module.recompile()
     return changed

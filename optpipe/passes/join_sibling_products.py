@@ -7,18 +7,16 @@ it is cheap beside the product: the shared input must be tall for every shape th
 import math
 import operator
 from collections import defaultdict
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.fx import Node, map_arg
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from optpipe.passes.nodes import aten, is_metadata_check, same_layout, value_of
+from optpipe.passes.nodes import aten, inserting, is_metadata_check, retrace, same_layout, value_of
 
 MIN_ROWS = 1024
 MIN_SAVING = 2
@@ -72,18 +70,8 @@ def _pays(siblings: list[Node]) -> bool:
 
 def _join(siblings: list[Node]) -> bool:
     first, graph = siblings[0], siblings[0].graph
-    added: list[Node] = []
-
-    def add(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, args)
-        node.meta = first.meta | {"val": _trace(node, {})}
-        node.meta.pop("tensor_meta", None)
-        added.append(node)
-        return node
-
-    mode = value_of(first).fake_mode
-    no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
-    with mode, no_guards, enable_python_dispatcher(), graph.inserting_before(first):
+    last_before = first.prev
+    with inserting(before=first) as add:
         matrices, *biases = map(list, zip(*map(_weights, siblings), strict=True))
         joined = add(
             first.target,
@@ -98,8 +86,8 @@ def _join(siblings: list[Node]) -> bool:
         restrided = _follow_strides({old: value_of(new) for old, new in slices.items()})
 
     if restrided is None:
-        for node in reversed(added):
-            graph.erase_node(node)
+        while first.prev is not last_before:
+            graph.erase_node(first.prev)
         return False
     for node, value in restrided.items():
         node.meta["val"] = value
@@ -108,11 +96,6 @@ def _join(siblings: list[Node]) -> bool:
         sibling.replace_all_uses_with(part)
         graph.erase_node(sibling)
     return True
-
-
-def _trace(node: Any, values: dict[Node, Any]) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda n: values.get(n, value_of(n)))
-    return node.target(*args, **kwargs)
 
 
 def _follow_strides(values: dict[Node, Any]) -> dict[Node, Any] | None:
@@ -128,7 +111,7 @@ def _follow_strides(values: dict[Node, Any]) -> dict[Node, Any] | None:
         if not _takes_any_layout(node):
             return None
         try:
-            value = _trace(node, values)
+            value = retrace(node, values)
         except (RuntimeError, ValueError):  # A view that these strides do not allow.
             return None
         pairs = zip(tree_leaves(value), tree_leaves(value_of(node)), strict=True)

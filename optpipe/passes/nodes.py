@@ -4,11 +4,14 @@ Passes change a node that the graph returns only with `become`, so output names 
 """
 
 import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
@@ -46,7 +49,7 @@ def is_returned(node: Node) -> bool:
     )
 
 
-def become(node: Node, target: OpOverload, *args: Any, **kwargs: Any) -> None:
+def become(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Compute the same value in another way, under the same name."""
     node.target, node.args, node.kwargs = target, args, kwargs
 
@@ -56,8 +59,34 @@ def is_metadata_check(node: Node) -> bool:
     return node.target is aten._assert_tensor_metadata.default
 
 
+def real_users(node: Node) -> list[Node]:
+    return [user for user in node.users if not is_metadata_check(user)]
+
+
+def retrace(node: Any, values: dict[Node, Any]) -> Any:
+    """What `node` yields if those of its arguments in `values` change. Call it in `inserting`."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda n: values.get(n, value_of(n)))
+    return node.target(*args, **kwargs)
+
+
+@contextmanager
+def inserting(before: Node) -> Iterator[Callable[..., Node]]:
+    """Yields a function that adds a call to the graph, and works out what the call yields."""
+
+    def add(target: Any, *args: Any) -> Node:
+        node = before.graph.call_function(target, args)
+        node.meta = before.meta | {"val": retrace(node, {})}
+        node.meta.pop("tensor_meta", None)
+        return node
+
+    mode = value_of(before).fake_mode
+    no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, no_guards, enable_python_dispatcher(), before.graph.inserting_before(before):
+        yield add
+
+
 def erase_if_unused(node: Node) -> bool:
-    if not all(map(is_metadata_check, node.users)):
+    if real_users(node):
         return False
     for unused in (*node.users, node):
         node.graph.erase_node(unused)

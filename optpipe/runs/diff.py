@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from optpipe.atomic import write_atomically
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress, files, picture
+from optpipe.runs import Progress, picture
 from optpipe.runs.folder import Run, latest_run, open_run
 from optpipe.runs.metrics import Distance, compare
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
@@ -75,7 +76,7 @@ def diff_runs(
     content = picture.draw(baseline, run.outputs, agreement, inputs)
     picture_path = picture_path or run.folder / picture.FILE_NAME
     try:
-        files.write_atomically(picture_path, content)
+        write_atomically(picture_path, content)
     except OSError as error:  # The verdict on a read-only run is still worth having.
         notes.append(f"Cannot write {picture_path}: {error.strerror}. Choose a place with --out.")
         picture_path = None

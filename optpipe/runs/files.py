@@ -1,8 +1,7 @@
-"""Writing files so that a failure leaves nothing that looks complete."""
+"""Checking where a run can be written, and encoding its pictures."""
 
 import io
 import os
-import secrets
 import tempfile
 from pathlib import Path
 
@@ -11,20 +10,6 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from optpipe.errors import InputError
-
-
-def partial_sibling(path: Path) -> Path:
-    return path.with_name(f".partial-{secrets.token_hex(6)}")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_sibling(path)
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def check_creatable(path: Path) -> None:

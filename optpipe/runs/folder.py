@@ -18,6 +18,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from optpipe import settings
+from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.runs import files
 from optpipe.runs.record import FORMAT_VERSION, RANDOM_WEIGHTS, Outputs, Record, from_data, to_json
@@ -59,7 +60,7 @@ def save_run(record: Record, outputs: Outputs, out: Path | None) -> Run:
     """The folder appears whole or not at all, and never in place of another run."""
     stamp = f"{datetime.fromisoformat(record.created):%Y%m%d-%H%M%S}"
     wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
-    partial = files.partial_sibling(wanted)
+    partial = partial_sibling(wanted)
     try:
         partial.mkdir(parents=True)
         _write_contents(partial, record, outputs)
@@ -67,7 +68,7 @@ def save_run(record: Record, outputs: Outputs, out: Path | None) -> Run:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     with contextlib.suppress(OSError):  # A read-only cache must not fail a finished run.
-        files.write_atomically(_pointer(), os.fsencode(folder))
+        write_atomically(_pointer(), os.fsencode(folder))
     if out and folder != wanted:
         raise InputError(f"Something else filled {out} meanwhile, so this run is in {folder}.")
     return Run(folder, record, outputs)

@@ -61,7 +61,12 @@ def is_tracing() -> bool:
 
 
 def build(
-    call: Call, model: ModelState, axes: Axes, deleted: Collection[str], folder: Path
+    call: Call,
+    model: ModelState,
+    axes: Axes,
+    deleted: Collection[str],
+    replayed: bool,
+    folder: Path,
 ) -> dict[str, type]:
     """Write a library's files into `folder`. Returns the classes in its result."""
     from optpipe import passes
@@ -82,7 +87,7 @@ def build(
             program, result, classes = _trace(call, model, axes)
             stage = "compiled"
             sizes = _traced_sizes(program, axes)
-            changed = passes.run_passes(program, deleted)
+            changed = passes.run_passes(program, deleted, replayed)
             check_indices(program.graph_module)
             graph = program.graph_module.print_readable(print_output=False)
             (folder / GRAPH).write_text(graph, encoding="utf-8")

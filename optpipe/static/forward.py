@@ -210,7 +210,7 @@ class StaticForward(Override):
                 "model": state.name + entry,
                 "arguments": digest(call.layout),
                 "shapes": str(axes),
-                "rules": self._rules,
+                "rules": self._rules + " in CUDA graphs" * (self.graphs is not None),
                 "deleted passes": ", ".join(sorted(self.deleted_passes)),
                 "device": key.device_part(device),
                 "torch settings": repr(settings),
@@ -258,7 +258,8 @@ class StaticForward(Override):
         with tempfile.TemporaryDirectory(prefix="optpipe-") as name:
             folder = Path(name)
             try:
-                classes = compiler.build(call, state, axes, self.deleted_passes, folder)
+                replayed = self.graphs is not None
+                classes = compiler.build(call, state, axes, self.deleted_passes, replayed, folder)
             except NotStatic as error:
                 self._builds += 1
                 return type(error)(str(error))  # Without the traceback, which holds tensors.

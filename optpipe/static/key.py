@@ -22,7 +22,7 @@ _TRACED_CODE = ("families", "kernels", "passes", "static")
 
 
 def rules_part(rules: Iterable[Any]) -> str:
-    """Deleted passes are a part of their own, and loading and capture leave graphs alone."""
+    """Deleted passes are a part of their own, and the options of loading and capture play none."""
     return repr(
         [
             (rule.name, {k: v for k, v in asdict(rule).items() if k not in _OUTSIDE_THE_GRAPH})

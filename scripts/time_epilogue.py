@@ -1,0 +1,60 @@
+"""Times the epilogue's two kernels with and without what they tell the compiler. Needs a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import cycle
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+
+from optpipe.kernels import epilogue, matmul
+from optpipe.kernels.tuning import time_on_device
+
+B, M, N, K = 16, 512, 1536, 512
+SHAPES = (B, M, K), (B, K, N), (B, M, N), (B, M, 1), (B, 1, N), (M, 1), (1, N)
+ORDERS = [0, 2, 1, 3], [0, 2, 3, 1], [1, 2, 3, 0]
+WAYS = "cublas and a kernel", str(matmul.TILINGS[0])
+
+
+@contextmanager
+def without(*hints: str) -> Iterator[None]:
+    ignore: Any = triton.language.core.builtin(lambda value, *_, _semantic=None: value)
+    with patch.multiple(triton.language, **dict.fromkeys(hints, ignore)):
+        yield
+
+
+def microseconds(inputs: list[list[torch.Tensor]], order: list[int], way: str) -> float | None:
+    calls = [
+        (matmul.candidates(a, b, terms, "add " * len(terms) + "relu", 64, order)[1].get(way), b)
+        for a, b, *terms in inputs
+    ]
+    if calls[0][0] is None:
+        return None
+    turns: Any = cycle(calls)
+
+    def run() -> None:
+        call, b = next(turns)
+        call(b)
+
+    run()
+    return time_on_device(run) * 1e6
+
+
+def main() -> None:
+    inputs = [[torch.randn(shape, device="cuda").half() for shape in SHAPES] for _ in range(4)]
+    print(torch.cuda.get_device_name())
+    triton.knobs.compilation.always_compile = True  # Its cache cannot tell the variants apart.
+    for hints in ((), ("assume",), ("multiple_of", "max_constancy")):
+        matmul._matmul_program.device_caches.clear()
+        epilogue._epilogue_program.device_caches.clear()
+        with without(*hints) if hints else nullcontext():
+            for order in ORDERS:
+                times = {way: microseconds(inputs, order, way) for way in WAYS}
+                shown = ", ".join(f"{way}: {time:.1f} us" for way, time in times.items() if time)
+                print(f"without {' and '.join(hints) or 'nothing'}, order {order}: {shown}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Compiles the epilogue's programs without a GPU, and prints the kinds of store in each."""
+
+import re
+from itertools import permutations
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from optpipe.kernels import epilogue, matmul
+
+
+def compile_for(capability):
+    """Triton specializes on the arguments as it would on that card."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def print_stores(program, grid, *args, **options):
+    ptx = program.warmup(*args, grid=grid, **options).asm["ptx"]
+    print(program.__name__, ",".join(set(re.findall(r"st\.global\S*", ptx))))
+
+
+def compile_both(order):
+    a, b = torch.zeros(8, 24, 64).half(), torch.zeros(64, 24 * 8).half()
+    _, ways = matmul.candidates(a, b, [b[0]], "add relu", 8, list(order))
+    for run in list(ways.values())[:2]:
+        run(b)
+
+
+if __name__ == "__main__":
+    epilogue.launch = matmul.launch = print_stores
+    compile_for(90)
+    for order in permutations(range(4)):
+        compile_both(order)
+    compile_for(80)
+    compile_both((0, 2, 1, 3))
