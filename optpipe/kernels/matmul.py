@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl
+from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl, triton
 from optpipe.kernels.epilogue import (
     PLACE,
     ROW,
@@ -168,7 +168,7 @@ def fitting(tilings: tuple[Tiling, ...], element_size: int, device: torch.device
     """Those whose stages fit in the card's shared memory."""
     if device.type != "cuda":
         return list(tilings)
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
     return [t for t in tilings if (t.rows + t.columns) * t.depth * t.stages * element_size < room]
 
 

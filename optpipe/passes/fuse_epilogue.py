@@ -16,7 +16,7 @@ from optpipe.passes.kernel_sites import PRODUCTS, is_stored_anyway, takes_a_kern
 from optpipe.passes.nodes import aten, become, erase_if_unused, inserting, real_users, value_of
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-_BINARY = {aten.add.Tensor: "add", aten.mul.Tensor: "mul"}
+_BINARY: dict[Any, str] = {aten.add.Tensor: "add", aten.mul.Tensor: "mul"}
 _UNARY = {aten.relu.default: "relu", aten.silu.default: "silu", aten.gelu.default: "gelu"}
 
 # GELU as GPT-2 spells it out. `...` is its argument.

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optpipe.runs.files import write_atomically
+from optpipe.atomic import write_atomically
 
 from . import remote
 from .plan import Check, Job, Options, Side, Suite
