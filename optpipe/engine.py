@@ -66,10 +66,14 @@ def _owner(instance: object) -> Applied | None:
 class Applied:
     """The result of `optimize`. As a context manager, it undoes itself on exit."""
 
-    def __init__(self, pipeline: Any, profile: Profile, strict: bool) -> None:
+    def __init__(
+        self, pipeline: Any, profile: Profile, strict: bool, keep_originals: bool = True
+    ) -> None:
         self._pipeline = pipeline
         self._profile = profile
         self._monitor = Monitor(strict)
+        self._keep_originals = keep_originals
+        self._can_undo = True
         self._target: Target | None = None
         self._entries: list[RuleReport] = []
 
@@ -86,6 +90,11 @@ class Applied:
     def stats(self) -> Stats:
         """The captures, compiles and fallbacks so far, as a snapshot."""
         return copy.deepcopy(self._monitor.stats)
+
+    @property
+    def can_undo(self) -> bool:
+        """False once `keep_originals=False` has let a rule free the weights that it replaced."""
+        return self._can_undo
 
     def warmup(self, *args: Any, **call_args: Any) -> None:
         """Make one call and discard it, so that live calls like it compile and capture nothing."""
@@ -104,6 +113,11 @@ class Applied:
     def undo(self) -> None:
         """Make the pipeline stock again, keeping any weights loaded since. Repeats do nothing."""
         with _engine_lock, self._monitor.lock:
+            if not self._can_undo:
+                raise InputError(
+                    f"{self._profile.name} cannot be undone or replaced: keep_originals=False "
+                    "freed the original weights. Load the model again."
+                )
             if self._target is not None:
                 self._target.journal.undo()
                 self._target = None
@@ -111,20 +125,22 @@ class Applied:
     def __enter__(self) -> Applied:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
+    def __exit__(self, kind: object, *details: object) -> None:
+        if self._can_undo or kind is None:  # A refusal must not hide the block's own error.
+            self.undo()
 
     def _holds(self, instance: object) -> bool:
         held = (self._pipeline, *self._target.models.values()) if self._target else ()
         return any(instance is candidate for candidate in held)
 
     def _request(self) -> tuple[object, ...]:
-        return self._profile.rules, self._profile.shapes, self._monitor.strict
+        return self._profile.rules, self._profile.shapes, self._monitor.strict, self._keep_originals
 
     def _is_current(self) -> bool:
-        """Whether applying the rules again would change nothing."""
+        """Whether applying the rules again would change nothing, or cannot be done."""
         complete = all(entry.status == "applied" for entry in self._entries)
-        return complete and all(map(self._holds, models_in(self._pipeline).values()))
+        unchanged = all(map(self._holds, models_in(self._pipeline).values()))
+        return unchanged and (complete or not self._can_undo)
 
     def _skip_everything(self, reason: str) -> None:
         self._entries = [
@@ -144,6 +160,7 @@ class Applied:
             # Two locks taken in two orders would deadlock.
             self._monitor.lock = owner._monitor.lock
         target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)
+        target.keep_originals = self._keep_originals
         try:
             steps = plan(self._profile.rules)
             target.rules = [step.rule for step in steps]
@@ -155,6 +172,18 @@ class Applied:
         except BaseException:
             self.undo()
             raise
+
+    def _commit(self) -> None:
+        steps = self._target.irreversible_steps if self._target else []
+        self._can_undo = not steps
+        try:
+            for step in steps:
+                step()
+        except Exception as error:
+            raise RewriteError(
+                f"{self._profile.name} failed while replacing weights: {first_line(error)}. With "
+                "keep_originals=False that cannot be rolled back. Load the model again."
+            ) from error
 
 
 def _join(notes: list[str]) -> str:
@@ -192,17 +221,24 @@ def _apply_rule(step: PlannedRule, target: Target, shared: list[Skip]) -> RuleRe
     return RuleReport(rule.name, status, rule.fidelity.value, paths, _join(notes))
 
 
-def optimize(pipe: Any, profile: ProfileSource | None = None, *, strict: bool = False) -> Applied:
+def optimize(
+    pipe: Any,
+    profile: ProfileSource | None = None,
+    *,
+    strict: bool = False,
+    keep_originals: bool = True,
+) -> Applied:
     """Apply a profile to a loaded pipeline or model, in place.
 
     `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or dit_fast.
     It replaces any profile applied before. The device and dtype stay as they are. With `strict`,
-    a call raises rather than take a slower path, or capture a graph after `warmup`.
+    a call raises rather than take a slower path, or capture a graph after `warmup`. Without
+    `keep_originals`, weights that `quantize` replaces are freed, and `undo` then raises.
     """
     settings.check_switches()
     resolved = load_profile(profile)
     models_in(pipe)  # Refuses anything that is not a pipeline or a model.
-    applied = Applied(pipe, resolved, strict)
+    applied = Applied(pipe, resolved, strict, keep_originals)
     with _engine_lock:
         previous = _owner(pipe)
         if previous and previous._pipeline is not pipe:
@@ -222,4 +258,5 @@ def optimize(pipe: Any, profile: ProfileSource | None = None, *, strict: bool = 
             if previous:
                 previous._apply()
             raise
+        applied._commit()
     return applied

@@ -2,6 +2,9 @@
 
 import torch
 
+FP8_BOUND = 0.08
+"""On the tiny models. A product in e4m3 is about 0.035 from the exact one."""
+
 
 def generate(pipe, labels=(3,), steps=3, guidance=4.0, seed=0):
     torch.manual_seed(seed)  # DiTPipeline gives its generator only to the first noise.
@@ -14,8 +17,8 @@ def generate(pipe, labels=(3,), steps=3, guidance=4.0, seed=0):
     ).images
 
 
-def denoise(transformer, timestep=(981, 20), size=8, **options):
-    weight = next(transformer.parameters())
+def denoise(transformer, timestep=(981, 20), size=8, device=None, **options):
+    weight = next(transformer.parameters()).new_empty(0, device=device)
     latents = torch.randn(2, 4, size, size, generator=torch.Generator().manual_seed(1)).to(weight)
     timestep, labels = (torch.tensor(v, device=weight.device) for v in (timestep, [3, 1000]))
     with torch.no_grad():

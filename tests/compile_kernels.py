@@ -15,6 +15,7 @@ from optpipe.kernels import (
     attention,
     bias_residual,
     group_norm,
+    quantize_rows,
     rotary,
     swiglu,
 )
@@ -28,20 +29,32 @@ def compile_instead(program, grid, *args, **options):
         name: "constexpr" if name in constants else mangle_type(values[name])
         for name in program.arg_names
     }
-    for capability in (80, 90):
+    has_fp8 = "*fp8e4nv" in signature.values()
+    for capability in (89 if has_fp8 else 80, 90):
         source = ASTSource(program, signature, constants)
         binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         print(program.__name__, capability, len(binary.asm["cubin"]), "bytes of machine code")
 
 
 if __name__ == "__main__":
-    for module in (adaptive_norm, attention, bias_residual, group_norm, rotary, swiglu):
+    for module in (
+        adaptive_norm,
+        attention,
+        bias_residual,
+        group_norm,
+        quantize_rows,
+        rotary,
+        swiglu,
+    ):
         module.launch = compile_instead
     x = torch.empty(2, 256, 1152, dtype=torch.float16)
     row, heads, channel = x[:, 0], x.unflatten(-1, (16, 72)), x[0, 0]
     image = x.view(2, 16, 16, 1152).permute(0, 3, 1, 2)
     FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
     FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True)
+    adaptive_norm.gated_adaptive_norm_fp8.launcher(x, x, row, row, row, channel, None, 1e-6)
+    quantize_rows.gelu_fp8.launcher(x)
+    quantize_rows.swiglu_fp8.launcher(x[..., :1024], x[..., :1024])
     FUSED.attention.launcher(heads, heads, heads)
     FUSED.group_norm_silu.launcher(image, channel, channel, channel, 32, 1e-6)
     FUSED.bias_residual.launcher(image, channel, image)

@@ -11,6 +11,11 @@ from tests import fake_graphs
 
 os.environ.pop("TRITON_INTERPRET", None)
 
+needs_fp8 = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
+    reason="this card has no fp8",
+)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -40,4 +45,20 @@ def triton_device(device, monkeypatch):
     pytest.importorskip("triton")
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
+        round_fp8_as_a_gpu_does(monkeypatch)
     return device
+
+
+def round_fp8_as_a_gpu_does(monkeypatch):
+    """The interpreter drops the carry when it rounds up to a power of two, and loses NaN."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def corrected(values, source, target, mode):
+        if (source.name, target.name) != ("fp32", "fp8e4nv"):
+            return convert(values, source, target, mode)
+        saturated = torch.tensor(values).clamp(-448, 448)
+        return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", corrected)

@@ -10,6 +10,7 @@ import torch
 from diffusers import DiTPipeline
 
 import optpipe
+from optpipe.families import quantized
 from optpipe.families.attention import JoinedLayers
 from optpipe.families.dit import LeanDiT
 from optpipe.kernels.dispatch import Kernel
@@ -18,20 +19,33 @@ from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime.graphs import GraphCache
 from optpipe.static.library import Library
 from tests import fake_graphs
-from tests.calls import assert_agrees, denoise, distance, generate
+from tests.calls import FP8_BOUND, assert_agrees, denoise, distance, generate
+from tests.conftest import needs_fp8
 from tests.models import tiny_pipeline
 
 # remap_keys acts while loading, and has its own tests. Builds are slow, so the rules of the compile
 # phase keep the contract together, in one test.
 RULES = [n for n, rule in BUILT_IN.items() if rule.phase not in (Phase.WEIGHTS, Phase.COMPILE)]
+LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {
     "concat_qkv": (JoinedLayers, "project"),
     "simplify_blocks": (LeanDiT, "_denoise"),
     "hoist_conditioning": (LeanDiT, "modulation_table"),
     "fuse_kernels": (Kernel, "_dispatch"),
+    "quantize": (quantized, "scaled_linear"),
     "cuda_graph": (GraphCache, "run"),
 }
-COMBINATIONS = [names for n in range(2, 6) for names in itertools.combinations(RULES, n)]
+COMBINATIONS = [names for n in range(2, 6) for names in itertools.combinations(LOSSLESS, n)]
+COMBINATIONS += [(name, "quantize") for name in LOSSLESS] + [tuple(RULES)]
+
+
+def case(*names):
+    marks = [needs_fp8] if "quantize" in names else []
+    return pytest.param(names[0] if len(names) == 1 else names, marks=marks, id="+".join(names))
+
+
+def bound_for(*names):
+    return 2e-4 if set(names) <= set(LOSSLESS) else FP8_BOUND
 
 
 def count_calls(monkeypatch, owner, name):
@@ -56,7 +70,7 @@ def structure_of(pipe):
     )
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [case(name) for name in RULES])
 def test_rule_keeps_the_contract(device, monkeypatch, name):
     pipe, bystander = tiny_pipeline().to(device), tiny_pipeline().to(device)
     expected, structure = generate(pipe), structure_of(pipe)
@@ -72,10 +86,12 @@ def test_rule_keeps_the_contract(device, monkeypatch, name):
 
     actual = generate(pipe)
     assert calls
-    assert_agrees(actual, expected)
+    assert_agrees(actual, expected, bound_for(name))
     if BUILT_IN[name].fidelity is Fidelity.EXACT:
         assert torch.equal(actual, expected)
-    torch.testing.assert_close(pipe.transformer.state_dict(), weights, rtol=0, atol=0)
+    state = pipe.transformer.state_dict()
+    assert list(state) == list(weights)
+    torch.testing.assert_close(state, weights, rtol=0, atol=0, check_device=name in LOSSLESS)
 
     assert optpipe.optimize(pipe, {"rules": [name]}, strict=True) is applied
     assert torch.equal(generate(pipe), actual)
@@ -129,14 +145,14 @@ def test_the_compile_phase_keeps_the_contract_on_top_of_every_other_rule(
     assert not calls
 
 
-@pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
+@pytest.mark.parametrize("names", [case(*names) for names in COMBINATIONS])
 def test_rules_combine_in_any_order(device, names):
     pipe = tiny_pipeline().to(device)
     expected = generate(pipe, (3, 9)), denoise(pipe.transformer)
     with optpipe.optimize(pipe, {"rules": list(reversed(names))}, strict=True) as applied:
         assert {entry.status for entry in applied.report} == {"applied"}
-        assert_agrees(generate(pipe, (3, 9)), expected[0])
-        assert_agrees(denoise(pipe.transformer), expected[1])
+        assert_agrees(generate(pipe, (3, 9)), expected[0], bound_for(*names))
+        assert_agrees(denoise(pipe.transformer), expected[1], bound_for(*names))
     assert torch.equal(generate(pipe, (3, 9)), expected[0])
 
 

@@ -5,7 +5,7 @@ first of them computes the joined product, and the others collect their part of 
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
+from optpipe.families.quantized import QuantizedLinear, quantized_linear
 from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import cuda, weights
 from optpipe.runtime.journal import Journal
@@ -48,16 +49,25 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
 
 
 def _can_join(layers: Sequence[Any]) -> bool:
-    if any(type(layer) is not nn.Linear for layer in layers):
+    if set(map(type, layers)) not in ({nn.Linear}, {QuantizedLinear}):
         return False
-    matrices = [layer.weight for layer in layers]
+    quantized = isinstance(layers[0], QuantizedLinear)
+    matrices = [layer.codes if quantized else layer.weight for layer in layers]
     kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
     return (
         len(kinds) == 1
         and len({layer.bias is None for layer in layers}) == 1
         and len(set(map(id, matrices))) == len(matrices)
-        and all(type(matrix) is nn.Parameter and not matrix.is_meta for matrix in matrices)
+        and all(quantized or type(matrix) is nn.Parameter for matrix in matrices)
+        and not matrices[0].is_meta
     )
+
+
+def _kind_of(layer: nn.Module) -> tuple[tuple[str, ...], Callable[..., Tensor]]:
+    """The names of a layer's tensors, and the product that takes them."""
+    if isinstance(layer, QuantizedLinear):
+        return ("codes", "scales", "bias"), quantized_linear
+    return ("weight", "bias"), functional.linear
 
 
 class JoinedLayers:
@@ -69,23 +79,25 @@ class JoinedLayers:
         self.traced: Sequence[Tensor] | None = None
         """What stands for `views()` while the `compile` rule traces the model."""
 
-    def _parameter_sets(self) -> list[list[Tensor]]:
-        sets = [[getattr(layer, name) for layer in self.layers] for name in ("weight", "bias")]
+    def parameter_sets(self) -> list[list[Tensor]]:
+        """For each of `views()`, its parts."""
+        names, _ = _kind_of(self.layers[0])
+        sets = [[getattr(layer, name) for layer in self.layers] for name in names]
         return [parameters for parameters in sets if all(p is not None for p in parameters)]
 
     def join(self) -> None:
-        for parameters in self._parameter_sets():
+        for parameters in self.parameter_sets():
             weights.join(parameters)
 
     def separate(self) -> None:
-        for parameters in self._parameter_sets():
+        for parameters in self.parameter_sets():
             weights.separate(parameters)
 
     def views(self) -> list[Any] | None:
-        """The joined matrix, then any joined bias; None if the layers cannot be joined now."""
-        views = [weights.joined_view(parameters) for parameters in self._parameter_sets()]
-        if len({layer.bias is None for layer in self.layers}) > 1:
+        """The joined matrix, then any scales and bias; None if the layers cannot be joined now."""
+        if len({(type(layer), layer.bias is None) for layer in self.layers}) > 1:
             return None
+        views = [weights.joined_view(parameters) for parameters in self.parameter_sets()]
         if any(view is None for view in views):
             # An offloading hook owns the weights' storage, and would undo a join at once.
             if is_offloaded(self.model) or not _can_join(self.layers):
@@ -101,8 +113,8 @@ class JoinedLayers:
         views = self.traced if torch.compiler.is_compiling() else self.views()
         if views is None:
             return None
-        product = functional.linear(x, *views)
-        return product.split([layer.weight.shape[0] for layer in self.layers], dim=-1)
+        _, linear = _kind_of(self.layers[0])
+        return linear(x, *views).split([part.shape[0] for part in self.parameter_sets()[0]], dim=-1)
 
 
 class _CallState(threading.local):
@@ -123,7 +135,7 @@ class JoinedAttention(Override):
         for group in self.groups:
             journal.on_undo(group.separate)
             group.join()
-            cuda.release_if_large(group.layers[0].weight)
+            cuda.release_if_large(group.parameter_sets()[0][0])
             for layer in group.layers:
                 _JoinedLayer(layer, group, self.call).install(journal)
 

@@ -88,15 +88,22 @@ class LeanDiT(ModulatedTransformer):
         for block in self.module.transformer_blocks:
             yield Block(block.norm1.norm, block.attn1, block.norm3, block.ff)
 
+    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
+        if isinstance(branch, Attention):
+            return branch.to_q, branch.to_k, branch.to_v
+        return (getattr(branch.net[0], "proj", None),)
+
     def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Tensor:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
         return attention.to_out[0](self.ops.attention(*by_head))
 
     def _feed_forward(self, feed_forward: FeedForward, x: Tensor) -> Tensor:
         up, _, down = feed_forward.net
-        if type(up) is GELU and up.approximate == "tanh" and type(up.proj) is nn.Linear:
+        if type(up) is not GELU or up.approximate != "tanh":
+            return down(up(x))
+        if type(up.proj) is nn.Linear:
             return down(self.ops.linear_gelu(x, up.proj.weight, up.proj.bias))
-        return down(up(x))
+        return down(self.ops_into(down).gelu(up.proj(x)))
 
     def _embed_patches(self, latents: Tensor) -> Tensor:
         embedder, size = self.module.pos_embed, self.module.patch_size

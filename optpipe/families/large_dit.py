@@ -67,6 +67,11 @@ class LeanLargeDiT(ModulatedTransformer):
                 block.attention_norm, block.attention, block.feed_forward_norm, block.feed_forward
             )
 
+    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
+        if isinstance(branch, RotaryAttention):
+            return branch.to_q, branch.to_k, branch.to_v
+        return branch.gate_proj, branch.up_proj
+
     def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Tensor:
         parts = project_qkv(attention, x)
         query, key, value = (part.unflatten(-1, (-1, attention.head_size)) for part in parts)
@@ -77,7 +82,8 @@ class LeanLargeDiT(ModulatedTransformer):
 
     def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Tensor:
         gate, up = project_joined(feed_forward, GATE_AND_UP, x)
-        return feed_forward.down_proj(self.ops.swiglu(gate, up))
+        down = feed_forward.down_proj
+        return down(self.ops_into(down).swiglu(gate, up))
 
 
 def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:

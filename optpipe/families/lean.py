@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optpipe import kernels
+from optpipe.families.quantized import QuantizedLinear
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, ambient_obstacle
@@ -37,6 +38,11 @@ class LeanForward(Override):
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """The stock forward pass's signature and result."""
         raise NotImplementedError
+
+    def ops_into(self, *readers: object) -> kernels.Operations:
+        """The operations for a result that only these layers read, in the form that they take."""
+        quantized = all(type(layer) is QuantizedLinear for layer in readers)
+        return kernels.FP8 if quantized and self.ops is kernels.FUSED else self.ops
 
     def obstacle(self) -> str | None:
         """Why this call needs the stock forward pass, if it does."""

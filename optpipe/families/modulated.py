@@ -14,6 +14,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from optpipe.families.lean import LeanForward
+from optpipe.kernels import Operations
 
 
 class Block(NamedTuple):
@@ -68,6 +69,10 @@ class ModulatedTransformer(LeanForward):
     def _blocks(self) -> Iterator[Block]:
         raise NotImplementedError
 
+    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
+        """The layers that read the input of an attention or a feed-forward."""
+        raise NotImplementedError
+
     def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Tensor:
         raise NotImplementedError
 
@@ -82,7 +87,7 @@ class ModulatedTransformer(LeanForward):
             modulation = next(modulations).expand(h.shape[0], -1)
             h, update = self.run_block(block, h, update, modulation, *positions)
         shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
-        return self._add_and_norm(h, update, self.module.norm_out, shift, scale)[1]
+        return self._add_and_norm(self.ops, h, update, self.module.norm_out, shift, scale)[1]
 
     def run_block(
         self,
@@ -94,13 +99,16 @@ class ModulatedTransformer(LeanForward):
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """It may read only its arguments: `compile` can run every block through one graph of it."""
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
-        h, x = self._add_and_norm(h, update, block.attention_norm, shift1, scale1)
+        ops = self.ops_into(*self._first_layers(block.attention))
+        h, x = self._add_and_norm(ops, h, update, block.attention_norm, shift1, scale1)
         update = self._attend(block.attention, x, *positions), gate1
-        h, x = self._add_and_norm(h, update, block.feed_forward_norm, shift2, scale2)
+        ops = self.ops_into(*self._first_layers(block.feed_forward))
+        h, x = self._add_and_norm(ops, h, update, block.feed_forward_norm, shift2, scale2)
         return h, (self._feed_forward(block.feed_forward, x), gate2)
 
     def _add_and_norm(
         self,
+        ops: Operations,
         h: Tensor,
         update: tuple[Tensor, Tensor] | None,
         norm: nn.Module,
@@ -110,5 +118,5 @@ class ModulatedTransformer(LeanForward):
         rms = isinstance(norm, nn.RMSNorm)
         modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
         if update is None:
-            return h, self.ops.adaptive_norm(h, *modulated_norm)
-        return self.ops.gated_adaptive_norm(h, *update, *modulated_norm)
+            return h, ops.adaptive_norm(h, *modulated_norm)
+        return ops.gated_adaptive_norm(h, *update, *modulated_norm)

@@ -1,9 +1,11 @@
 """The operations that families are written on, as plain PyTorch or as fused kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
+from torch.nn import functional
 
 from optpipe.kernels import (
     adaptive_norm,
@@ -12,9 +14,13 @@ from optpipe.kernels import (
     group_norm,
     linear_gelu,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)
+    quantize_rows,
     rotary,
     swiglu,
 )
+from optpipe.kernels.fp8_rows import as_rows
+
+_tanh_gelu = partial(functional.gelu, approximate="tanh")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Operations:
     swiglu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
+    gelu: Callable[..., Tensor] = _tanh_gelu
 
 
 _TRITON_KERNELS = (
@@ -48,3 +55,11 @@ PLAIN = Operations(
 FUSED = Operations(
     linear_gelu=linear_gelu.linear_gelu, **{kernel.name: kernel for kernel in _TRITON_KERNELS}
 )
+FP8 = replace(
+    FUSED,
+    adaptive_norm=as_rows(adaptive_norm.adaptive_norm_fp8),
+    gated_adaptive_norm=as_rows(adaptive_norm.gated_adaptive_norm_fp8),
+    gelu=as_rows(quantize_rows.gelu_fp8),
+    swiglu=as_rows(quantize_rows.swiglu_fp8),
+)
+"""For results that only quantized layers read: these give `Fp8Rows` in place of a tensor."""

@@ -1,10 +1,12 @@
 """Layer or RMS norm, with a residual added before it and modulation applied after it.
 
 `x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
+The `_fp8` kernels give the normed rows as codes and scales, for a quantized layer.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
+from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512
@@ -58,6 +61,33 @@ def _add_reference(
     return residual, _norm(residual, weight, bias, eps, rms)
 
 
+def _fp8_reference(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return quantize(_reference(x, shift, scale, weight, bias, eps, rms))
+
+
+def _gated_fp8_reference(
+    x: Tensor,
+    branch: Tensor,
+    gate: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    residual, out = _gated_reference(x, branch, gate, shift, scale, weight, bias, eps, rms)
+    return residual, *quantize(out)
+
+
 def _gated_supports(
     x: Tensor,
     branch: Tensor | None,
@@ -92,6 +122,7 @@ def _adaptive_norm_program(
     bias_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
     tokens: int,
     x_batch_stride: int,
     x_token_stride: int,
@@ -144,6 +175,8 @@ def _adaptive_norm_program(
         out *= 1.0 + scale.to(tl.float32)
     if shift_ptr is not None:
         out += shift.to(tl.float32)
+    if out_scales_ptr is not None:  # Columns outside the row hold zeros.
+        out *= store_scale(out_scales_ptr + row, tl.max(tl.abs(out)))
     tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
@@ -157,15 +190,17 @@ def _gated_launch(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
-) -> tuple[Tensor | None, Tensor]:
+    *,
+    fp8: bool = False,
+) -> tuple[Any, ...]:
     batch, tokens, width = x.shape
     residual = None if branch is None else x.new_empty(x.shape)
-    out = x.new_empty(x.shape)
+    out, out_scales = empty_rows(x.shape, x.device) if fp8 else (x.new_empty(x.shape), None)
     block = power_of_two_above(width)
     launch(
         _adaptive_norm_program,
         (batch * tokens,),
-        *(x, branch, gate, shift, scale, weight, bias, residual, out),
+        *(x, branch, gate, shift, scale, weight, bias, residual, out, out_scales),
         tokens,
         *x.stride()[:2],
         *((0, 0) if branch is None else branch.stride()[:2]),
@@ -176,7 +211,7 @@ def _gated_launch(
         BLOCK=block,
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
-    return residual, out
+    return (residual, out, out_scales) if fp8 else (residual, out)
 
 
 def _supports(x: Tensor, *rest: Any) -> bool:
@@ -195,8 +230,27 @@ def _add_launch(x: Tensor, branch: Tensor, *rest: Any) -> tuple[Tensor | None, T
     return _gated_launch(x, branch, None, None, None, *rest)
 
 
+def _fp8_supports(x: Tensor, *rest: Any) -> bool:
+    return triton_can_store(x) and _supports(x, *rest)
+
+
+def _fp8_launch(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return _gated_launch(x, None, None, *rest, fp8=True)[1:]
+
+
+def _gated_fp8_supports(x: Tensor, *rest: Any) -> bool:
+    return triton_can_store(x) and _gated_supports(x, *rest)
+
+
 adaptive_norm = Kernel("adaptive_norm", _reference, _supports, _launch)
 gated_adaptive_norm = Kernel(
     "gated_adaptive_norm", _gated_reference, _gated_supports, _gated_launch
 )
 add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)
+adaptive_norm_fp8 = Kernel("adaptive_norm_fp8", _fp8_reference, _fp8_supports, _fp8_launch)
+gated_adaptive_norm_fp8 = Kernel(
+    "gated_adaptive_norm_fp8",
+    _gated_fp8_reference,
+    _gated_fp8_supports,
+    partial(_gated_launch, fp8=True),
+)

@@ -50,7 +50,7 @@ def measure(
 def measure_rivals(
     caller: Caller, repeats: int, against: str | None, progress: Progress
 ) -> dict[str, Measurement]:
-    """Call this once the profile is undone."""
+    """`caller` must hold a stock pipeline."""
     progress("Timing stock")
     rivals = {"stock": measure(caller, PeakMemory(caller.device), repeats)}
     if against == "compile":

@@ -1,5 +1,6 @@
 """One run: load, optimize, call or benchmark, and save."""
 
+import gc
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -50,22 +51,31 @@ def execute(request: Request, profile: Profile, out: Path | None, progress: Prog
     memory = PeakMemory(caller.device) if request.benchmark else None
     progress(f"Applying {profile.name}")
     start = time.perf_counter()
-    with optimize(caller.pipe, profile) as applied:
-        timings["optimize_seconds"] = time.perf_counter() - start
-        if memory:
-            progress(f"Timing {profile.name}")
-            optimized = benchmark.measure(caller, memory, repeats)
-            outputs, timings["call_seconds"] = optimized.outputs, optimized.first_call
-        else:
-            progress("Generating")
-            outputs, timings["call_seconds"] = caller.record()
-        report, stats = applied.report, applied.stats
+    applied = optimize(caller.pipe, profile, keep_originals=False)
+    timings["optimize_seconds"] = time.perf_counter() - start
+    if memory:
+        progress(f"Timing {profile.name}")
+        optimize_memory = memory.read()  # Apart, since it includes weights that quantize frees.
+        optimized = benchmark.measure(caller, PeakMemory(caller.device), repeats)
+        outputs, timings["call_seconds"] = optimized.outputs, optimized.first_call
+    else:
+        progress("Generating")
+        outputs, timings["call_seconds"] = caller.record()
+    report, stats = applied.report, applied.stats
 
     summary = None
     if request.benchmark:
+        if applied.can_undo:
+            applied.undo()
+        else:
+            del caller, applied  # Two copies of the model may not fit.
+            gc.collect()
+            progress("Loading the stock model again")
+            caller = prepare(request, profile)
         rivals = benchmark.measure_rivals(caller, repeats, request.against, progress)
         sides = {**rivals, "optimized": optimized}
         summary = benchmark.summarize(sides, timings["optimize_seconds"], tolerance)
+        summary["optimized"]["optimize_peak_memory_bytes"] = optimize_memory
     record = Record(
         format_version=FORMAT_VERSION,
         created=datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from optpipe.errors import InputError
@@ -50,6 +50,10 @@ class Target:
         self.rules: list[Any] = []
         """Every rule that is being applied, in order."""
         self.journal = Journal()
+        self.keep_originals = True
+        """If not, a lossy rule may free what undo would need, in `irreversible_steps`."""
+        self.irreversible_steps: list[Callable[[], object]] = []
+        """These run once every rule has succeeded, so that a failure can still be rolled back."""
         self.stock_class = type(pipeline)
         self.sampler: Any = None
         """Takes the place of the pipeline's own `__call__`, once a rule has set it."""

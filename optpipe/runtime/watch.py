@@ -13,6 +13,7 @@ from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
+_OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized")
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -123,7 +124,7 @@ def _leading_to_tables(module: nn.Module) -> list[nn.Module]:
 def is_from_known_package(instance: object) -> bool:
     """Other code may count, log or branch in Python, which a graph would silently skip."""
     module = type(instance).__module__
-    return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith("optpipe.models.")
+    return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith(_OWN_MODULES)
 
 
 def is_from_library(module: nn.Module) -> bool:

@@ -54,9 +54,9 @@ class Weights:
         assigned: list[str] = []
         try:
             for group in self._groups:
-                rows = [layer.weight.shape[0] for layer in group.layers]
-                has_bias = group.layers[0].bias is not None
-                group.traced = [next(remaining) for _ in range(1 + has_bias)]
+                sets = group.parameter_sets()
+                rows = [part.shape[0] for part in sets[0]]
+                group.traced = [next(remaining) for _ in sets]
                 parts = [part for view in group.traced for part in view.split(rows)]
                 by_identity |= zip(map(id, _parameters_of(group)), parts, strict=True)
             for container, name, tensor in self._places:
@@ -82,8 +82,7 @@ def _joined_groups(model: nn.Module) -> Iterator[Any]:
 
 
 def _parameters_of(group: Any) -> list[Tensor]:
-    parameters = (getattr(layer, name) for name in ("weight", "bias") for layer in group.layers)
-    return [parameter for parameter in parameters if parameter is not None]
+    return [parameter for parameters in group.parameter_sets() for parameter in parameters]
 
 
 def _items(container: Any) -> Any:

@@ -1,0 +1,75 @@
+"""Finding a network's linear layers, and what stands in the way of quantizing each."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from optpipe.families.quantized import QuantizedLinear, quantize_layer
+from optpipe.kernels.fp8_rows import has_fp8
+from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import has_foreign_forward, overrides_of
+from optpipe.runtime.target import Target
+from optpipe.runtime.watch import is_offloaded
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    module: nn.Linear
+    device: torch.device
+    group: Any
+    """The `JoinedLayers` that it is one of, if any."""
+    obstacle: str | None
+
+    def quantize(self, journal: Journal | None) -> None:
+        quantize_layer(self.module, journal)
+        if self.group is not None:
+            self.group.views()  # Joins the codes, once the whole group has them.
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    if device.type == "cpu" or has_fp8(device):
+        return None
+    found = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
+
+
+def find_layers(target: Target, name: str) -> Iterator[Layer]:
+    """A layer under a LoRA goes by the path that it had before."""
+    model = target.models[name]
+    modules: dict[str, Any] = dict(model.named_modules(prefix=name))
+    owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
+    offloaded = is_offloaded(model)
+
+    def obstacle(path: str, layer: nn.Linear) -> str | None:
+        if ".lora_" in path:
+            return "in adapters"
+        if offloaded:
+            return "offloaded"
+        if isinstance(layer, QuantizedLinear):
+            return "quantized already"
+        if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
+            return "of another kind"
+        if has_foreign_forward(layer):
+            return "wrapped by a hook"
+        if owners[id(layer.weight)] > 1:
+            return "tied"
+        if getattr(modules.get(path.removesuffix(".base_layer")), "merged", False):
+            return "under a fused LoRA"
+        if any(size == 0 or size % WIDTH_MULTIPLE for size in layer.weight.shape):
+            return f"not a multiple of {WIDTH_MULTIPLE} in width"
+        return None
+
+    for path, module in modules.items():
+        if isinstance(module, nn.Linear):
+            groups = (getattr(override, "group", None) for override in overrides_of(module))
+            group = next(filter(None, groups), None)
+            device = torch.device("cpu") if offloaded else module.weight.device
+            yield Layer(
+                path.removesuffix(".base_layer"), module, device, group, obstacle(path, module)
+            )

@@ -1,0 +1,187 @@
+"""A linear layer whose weight is fp8 codes, with a scale for each output channel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.errors import InputError
+from optpipe.kernels import fp8_rows
+from optpipe.kernels.fp8_rows import Fp8Rows
+from optpipe.kernels.quantize_rows import quantize_rows
+from optpipe.kernels.scaled_linear import scaled_linear
+from optpipe.runtime import cuda
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import overrides_of
+from optpipe.runtime.stand_ins import Absent, ReadOnly
+from optpipe.runtime.weights import storing_for
+
+CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
+_NO_WRITES = (
+    "A quantized weight cannot be changed in place, so a LoRA cannot be fused into it. Leave the "
+    "LoRA unfused, use load_state_dict, or make the change before optimize()."
+)
+_FREED = (
+    "keep_originals=False freed the quantized layers' original weights, so they cannot be read or "
+    "saved. Save the model before optimize(), or keep the originals."
+)
+
+
+def quantized_linear(
+    x: Tensor | Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`x` is quantized here, unless the kernel that produced it has done so."""
+    if isinstance(x, Fp8Rows):
+        return scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype)
+    if torch.is_grad_enabled():
+        return _WithoutGradient.apply(x, codes, scales, bias)
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    x_codes, x_scales = quantize_rows(x)
+    return scaled_linear(x_codes, x_scales, codes, scales, bias, dtype)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Detaching the result would leave the layers before it with wrong gradients."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        return quantized_linear(*arguments)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise InputError("A quantized layer has no gradient. Undo the profile before training.")
+
+
+@dataclass
+class _Wide:
+    """Not a module, so that the parameter is neither listed nor moved with the layer's own."""
+
+    dtype: torch.dtype
+    original: nn.Parameter | None
+    """In host memory; None if it was freed."""
+
+
+class QuantizedLinear(nn.Linear):
+    """What `quantize_layer` makes of an `nn.Linear`, which keeps its identity, bias and hooks."""
+
+    codes: Tensor
+    scales: Tensor
+    _wide: _Wide
+
+    def forward(self, input: Tensor | Fp8Rows) -> Tensor:
+        return quantized_linear(input, self.codes, self.scales, self.bias)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """For code that reads the weight itself, as peft does to find its dtype and device."""
+        weight = fp8_rows.dequantize(self.codes, self.scales).to(self._wide.dtype)
+        return weight if torch.compiler.is_compiling() else ReadOnly.of(weight, _NO_WRITES)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise InputError(_NO_WRITES)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to()` moves the codes and scales, but casts only the bias and the original."""
+        result = fn(self.scales.new_empty(0, dtype=self._wide.dtype))
+        moved = {name: _move(getattr(self, name), result.device) for name in ("codes", "scales")}
+        self._buffers.update(dict.fromkeys(moved))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(moved)
+        self._wide.dtype = result.dtype
+        if (original := self._wide.original) is not None:
+            with storing_for(original):
+                original.data = original.data.to(result.dtype)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if (original := self._wide.original) is not None:
+            destination[f"{prefix}weight"] = original if keep_vars else original.detach()
+        else:  # Saving must fail, but peft lists the keys to load a LoRA.
+            empty = self.scales.new_empty((), dtype=self._wide.dtype).expand(self.codes.shape)
+            destination[f"{prefix}weight"] = Absent.of(empty, _FREED)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        metadata, _, missing, _, errors = rest
+        key = f"{prefix}weight"
+        others = {name: value for name, value in state_dict.items() if name != key}
+        super()._load_from_state_dict(others, prefix, *rest)
+        if key not in state_dict:
+            missing.append(key)
+        elif (weight := state_dict[key]).shape != self.codes.shape:
+            errors.append(f"size mismatch for {key}: {weight.shape}, not {self.codes.shape}.")
+        else:
+            if metadata.get("assign_to_params_buffers"):
+                self.to(weight.device, weight.dtype)
+            _encode(weight.to(self._wide.dtype), self.codes, self.scales)
+            if (original := self._wide.original) is not None:
+                with storing_for(original):
+                    original.copy_(weight)
+
+
+def _move(buffer: Tensor, device: torch.device) -> Tensor:
+    """In place, as parameters move, so that no reference to it keeps the old device's memory."""
+    with storing_for(buffer):
+        moved = buffer.to(device)
+        if buffer.is_meta or moved.is_meta:
+            return moved
+        buffer.data = moved
+    return buffer
+
+
+def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """In place, so that joined layers stay joined and CUDA graphs stay valid."""
+    rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
+    with storing_for(codes):
+        for start in range(0, len(weight), rows):
+            chunk = slice(start, start + rows)
+            codes[chunk], scales[chunk] = fp8_rows.quantize(weight[chunk].to(codes.device))
+
+
+def quantize_layer(layer: Any, journal: Journal | None) -> None:
+    """With a journal, the wide weight waits in host memory for undo. With none, it is freed."""
+    weight = layer.weight
+    with storing_for(weight):
+        codes, scales = fp8_rows.empty_rows(weight.shape, weight.device)
+        _encode(weight, codes, scales)
+        # Whoever else holds the parameter then holds none of the device's memory.
+        weight.data = weight.data.cpu() if journal else weight.data.new_empty(0)
+    del layer.weight
+    layer.register_buffer("codes", codes, persistent=False)
+    layer.register_buffer("scales", scales, persistent=False)
+    layer._wide = _Wide(weight.dtype, weight if journal else None)
+    _change_class(layer, QuantizedLinear)
+    if journal:
+        journal.on_undo(lambda: _restore(layer))
+    cuda.release_if_large(codes)
+
+
+def _restore(layer: Any) -> None:
+    weight, device = layer._wide.original, layer.codes.device
+    with storing_for(weight):
+        weight.data = weight.data.to(device)
+    with storing_for(layer.codes):  # A watch may still hold the buffer.
+        layer.codes.data = layer.codes.new_empty(0)
+    _change_class(layer, nn.Linear)
+    del layer.codes, layer.scales, layer._wide
+    layer.weight = weight
+    layer._parameters["bias"] = layer._parameters.pop("bias")  # Stock lists it second.
+
+
+def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """An override or a hook may hold the old class's `forward`, bound to this layer."""
+    old_forward = type(layer).forward
+    layer.__class__ = kind
+    for holder in (layer, *overrides_of(layer)):
+        for name, value in vars(holder).items():
+            if getattr(value, "__func__", None) is old_forward:
+                vars(holder)[name] = kind.forward.__get__(layer)

@@ -1,0 +1,72 @@
+"""Rows as e4m3 codes with a float32 scale each: a row is about `codes * scale`.
+
+The scale maps a row's largest magnitude to 448, the largest code, so nothing is clipped. A row
+that holds NaN or infinity gets NaN codes. References end with `quantize`, and Triton
+programs with `store_scale`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optpipe.kernels.dispatch import jit, tl
+
+FP8 = torch.float8_e4m3fn
+
+
+class Fp8Rows(NamedTuple):
+    codes: Tensor
+    """[..., width]"""
+    scales: Tensor
+    """[...]"""
+    dtype: torch.dtype
+    """What the rows would have been, and so what a product of them is."""
+
+
+def as_rows(kernel: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
+    """`kernel`, with the codes and scales that end its result made into one `Fp8Rows`."""
+
+    def call(x: Tensor, *rest: Any) -> Any:
+        *others, codes, scales = kernel(x, *rest)
+        rows = Fp8Rows(codes, scales, x.dtype)
+        return (*others, rows) if others else rows
+
+    return call
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Whether the device is a card that multiplies e4m3."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def triton_can_store(x: Tensor) -> bool:
+    """On the CPU it is Triton's interpreter that runs."""
+    return x.is_cpu or has_fp8(x.device)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    scales = x.abs().amax(dim=-1).clamp_min(1e-12) / 448  # The floor is for rows of zeros.
+    return (x / scales[..., None]).to(FP8), scales
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.float() * scales[..., None]
+
+
+def empty_rows(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    codes = torch.empty(shape, dtype=FP8, device=device)
+    return codes, torch.empty(shape[:-1], dtype=torch.float32, device=device)
+
+
+@jit
+def store_scale(scale_ptr: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Store the scale of a row with this largest magnitude. Returns the factor for its codes."""
+    scale = tl.maximum(largest, 1e-12) / 448.0
+    tl.store(scale_ptr, scale)
+    return 1.0 / scale

@@ -1,0 +1,108 @@
+"""Quantizing rows to fp8 in one pass, as they are or through an activation."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
+from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
+
+MAX_WIDTH = 32768  # A row must fit in one program's registers.
+COLUMNS_PER_WARP = 512
+
+
+def _reference(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x)
+
+
+def _gelu_reference(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(functional.gelu(x.float(), approximate="tanh"))
+
+
+def _swiglu_reference(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(functional.silu(x.float()) * up.float())
+
+
+def _supports(x: Tensor, up: Tensor | None = None) -> bool:
+    given = [x] if up is None else [x, up]
+    return (
+        x.shape[-1] <= MAX_WIDTH
+        and triton_can_store(x)
+        and all(t.dtype in FLOAT_DTYPES and t.shape == x.shape and t.stride(-1) == 1 for t in given)
+    )
+
+
+@jit
+def _load_activated(
+    x_row: tl.tensor,
+    up_row: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    x = tl.load(x_row + column, column < WIDTH, 0.0).to(tl.float32)
+    if ACTIVATION == "gelu":  # The tanh form, since (1 + tanh u) / 2 is the sigmoid of 2u.
+        x *= tl.sigmoid(x * (1.5957691216057308 + 0.0713548162726009 * x * x))
+    if ACTIVATION == "swiglu":
+        x *= tl.sigmoid(x) * tl.load(up_row + column, column < WIDTH, 0.0).to(tl.float32)
+    return x
+
+
+@jit
+def _quantize_rows_program(
+    x_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    x_stride: int,
+    up_stride: int,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    x_row, up_row = x_ptr + row * x_stride, up_ptr + row * up_stride
+    codes_row = codes_ptr + row * WIDTH
+
+    # Blocks are powers of two. Two of them cover DiT's 4,608 columns, where one would need 8,192.
+    head_column = tl.arange(0, HEAD)
+    head = _load_activated(x_row, up_row, head_column, WIDTH, ACTIVATION)
+    if TAIL > 0:
+        tail_column = HEAD + tl.arange(0, TAIL)
+        tail = _load_activated(x_row, up_row, tail_column, WIDTH, ACTIVATION)
+    largest = tl.max(tl.abs(head))
+    if TAIL > 0:
+        largest = tl.maximum(largest, tl.max(tl.abs(tail)))
+
+    factor = store_scale(scales_ptr + row, largest)
+    tl.store(codes_row + head_column, (head * factor).to(tl.float8e4nv))
+    if TAIL > 0:
+        tl.store(codes_row + tail_column, (tail * factor).to(tl.float8e4nv), tail_column < WIDTH)
+
+
+def _launch(activation: str, x: Tensor, up: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    width = x.shape[-1]
+    rows = x.reshape(-1, width)
+    up_rows = rows if up is None else up.reshape(-1, width)
+    codes, scales = empty_rows(x.shape, x.device)
+    head = 1 << (width.bit_length() - 1)
+    launch(
+        _quantize_rows_program,
+        (len(rows),),
+        *(rows, up_rows, codes, scales, rows.stride(0), up_rows.stride(0)),
+        WIDTH=width,
+        HEAD=head,
+        TAIL=0 if head == width else power_of_two_above(width - head),
+        ACTIVATION=activation,
+        num_warps=min(max(head // COLUMNS_PER_WARP, 1), 16),
+    )
+    return codes, scales
+
+
+quantize_rows = Kernel("quantize_rows", _reference, _supports, partial(_launch, "none"))
+gelu_fp8 = Kernel("gelu_fp8", _gelu_reference, _supports, partial(_launch, "gelu"))
+swiglu_fp8 = Kernel("swiglu_fp8", _swiglu_reference, _supports, partial(_launch, "swiglu"))

@@ -1,0 +1,97 @@
+"""A linear layer on fp8 codes: (x · weightᵀ) · x_scale · weight_scale + bias.
+
+`x_fp8` is [..., in] and `x_scale` [...]; `weight_fp8` is [out, in] and `weight_scale` [out]. The
+product of the codes easily passes float16's range, so it is scaled before it is narrowed.
+"""
+
+import torch
+from torch import Tensor
+
+from optpipe.kernels.fp8_rows import has_fp8
+
+WIDTH_MULTIPLE = 16
+"""Cards multiply fp8 only if both of the weight's sizes are multiples of this."""
+
+_zero_biases: dict[tuple[int, torch.device], Tensor] = {}
+
+
+def reference(
+    x_fp8: Tensor,
+    x_scale: Tensor,
+    weight_fp8: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    with torch.autocast(x_fp8.device.type, enabled=False):
+        out = (x_fp8.float() @ weight_fp8.float().t()) * x_scale[..., None] * weight_scale
+    return (out if bias is None else out + bias).to(out_dtype)
+
+
+def scaled_linear(
+    x_fp8: Tensor,
+    x_scale: Tensor,
+    weight_fp8: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    arguments = x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype
+    if torch.compiler.is_compiling():
+        return _operator(*arguments)
+    return _dispatch(*arguments)
+
+
+def _dispatch(
+    x_fp8: Tensor,
+    x_scale: Tensor,
+    weight_fp8: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_fp8.shape)
+    product = library_product if aligned and has_fp8(x_fp8.device) else reference
+    return product(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
+
+
+def library_product(
+    x_fp8: Tensor,
+    x_scale: Tensor,
+    weight_fp8: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """PyTorch's row-wise product, within what its CUTLASS path (before CUDA 12.9) gets right."""
+    if out_dtype not in (torch.float16, torch.bfloat16):  # It has no wider output.
+        out = library_product(x_fp8, x_scale, weight_fp8, weight_scale, None, torch.bfloat16)
+        return out.to(out_dtype) if bias is None else out.to(out_dtype).add_(bias)
+    if bias is None and out_dtype == torch.float16:
+        # It takes the output's type from the bias. With none, it writes bfloat16's bits.
+        bias = _zero_bias(weight_scale)
+    out = torch._scaled_mm(
+        x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(),
+        weight_fp8.t(),
+        scale_a=x_scale.contiguous().view(-1, 1),
+        scale_b=weight_scale.view(1, -1),
+        bias=None if bias is None else bias.to(out_dtype),
+        out_dtype=out_dtype,
+        use_fast_accum=True,
+    )
+    return out.view(*x_fp8.shape[:-1], len(weight_fp8))
+
+
+def _zero_bias(like: Tensor) -> Tensor:
+    """Kept, since filling one for each product would add a launch to each."""
+    key = len(like), like.device
+    if key in _zero_biases:
+        return _zero_biases[key]
+    zeros = torch.zeros_like(like, dtype=torch.float16)
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        return zeros  # Only a replay fills it.
+    return _zero_biases.setdefault(key, zeros)
+
+
+_operator = torch.library.custom_op("optpipe::scaled_linear", _dispatch, mutates_args=())
+_operator.register_fake(reference)

@@ -1,0 +1,101 @@
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from optpipe.errors import ProfileError, abridge, suggest
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.target import DENOISER_NAMES, Target, models_in
+
+SENSITIVE = {
+    "in embedders": r"emb(ed|edder|edding)?s?([._]|$)",
+    "in modulation": r"modulation|norm[^.]*\.linear|_mod\.",
+    "outside the repeated blocks": r"^(?!.*\.\d+\.)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantize(Rule):
+    """Store linear layers' weights in fp8 and multiply in fp8. Outputs change visibly.
+
+    Weights are e4m3 with a scale for each output channel; activations get a scale for each row, in
+    the kernel that produces them. Embedders, modulation and the layers before and after the
+    repeated blocks stay wide. The wide weights wait in host memory for `undo()`, unless
+    `keep_originals=False`. It needs a card with compute capability 8.9 or newer, and is skipped on
+    others. A CPU does the same arithmetic, more slowly than stock, so that quality can be measured.
+    """
+
+    name = "quantize"
+    phase = Phase.QUANTIZE
+    fidelity = Fidelity.LOSSY
+
+    format: Literal["fp8"] = option("fp8", "How weights and activations are stored.")
+    exclude: list[str] = option(
+        [], "Regular expressions for more layers to leave wide, sought in their paths."
+    )
+    exclude_sensitive: bool = option(True, "Leave embedders, modulation, first and last layers.")
+    components: list[str] = option(
+        [], "Networks such as text_encoder; by default the denoiser, or a bare model."
+    )
+
+    def __post_init__(self) -> None:
+        for pattern in self.exclude:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.quantizable import find_layers, why_no_fp8
+
+        layers = [layer for name in self._networks(target) for layer in find_layers(target, name)]
+        self._check_patterns([layer.path for layer in layers])
+        left = {
+            layer.module: self._reason_to_leave(layer.path) or layer.obstacle for layer in layers
+        }
+        counts: Counter[str] = Counter()
+        for layer in layers:
+            reason = left[layer.module]
+            if not reason and layer.group and any(map(left.get, layer.group.layers)):
+                reason = "joined with those"  # The group stays one product.
+            if no_fp8 := why_no_fp8(layer.device):
+                yield Skip(no_fp8)
+            elif reason:
+                counts[reason] += 1
+            else:
+                on_cpu = layer.device.type == "cpu"
+                note = "fp8, emulated: a CPU saves memory but not time" if on_cpu else "fp8"
+                yield Site(layer.path, layer, note)
+        if counts:
+            kinds = sorted(counts, key=lambda reason: reason == "joined with those")
+            yield Skip("left wide: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
+
+    def _networks(self, target: Target) -> list[str]:
+        known = models_in(target.pipeline)
+        for name in self.components:
+            if name not in known:
+                raise ProfileError(f"quantize found no network '{name}'. {suggest(name, known)}")
+        wanted = self.components or (*DENOISER_NAMES, "model")
+        return [name for name in target.models if name in wanted]
+
+    def _check_patterns(self, paths: list[str]) -> None:
+        for pattern in self.exclude:
+            if paths and not any(re.search(pattern, path) for path in paths):
+                kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", path, count=1) for path in paths)
+                raise ProfileError(
+                    f"quantize's exclude pattern '{pattern}' matches no linear layer. "
+                    f"Their paths are like {abridge(kinds, 12)}."
+                )
+
+    def _reason_to_leave(self, path: str) -> str | None:
+        patterns = {f"matching '{pattern}'": pattern for pattern in self.exclude}
+        patterns |= SENSITIVE if self.exclude_sensitive else {}
+        return next((why for why, pattern in patterns.items() if re.search(pattern, path)), None)
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        if target.keep_originals:
+            site.subject.quantize(target.journal)
+        else:
+            target.irreversible_steps.append(partial(site.subject.quantize, None))
