@@ -26,17 +26,15 @@ def without(*hints: str) -> Iterator[None]:
 
 
 def microseconds(inputs: list[list[torch.Tensor]], order: list[int], way: str) -> float | None:
-    calls = [
-        (matmul.candidates(a, b, terms, "add " * len(terms) + "relu", 64, order)[1].get(way), b)
-        for a, b, *terms in inputs
-    ]
-    if calls[0][0] is None:
+    a, b, *terms = inputs[0]
+    call = matmul.contest(a, b, terms, "add " * len(terms) + "relu", 64, order).ways.get(way)
+    if call is None:
         return None
-    turns: Any = cycle(calls)
+    turns = cycle(inputs)
 
     def run() -> None:
-        call, b = next(turns)
-        call(b)
+        a, b, *terms = next(turns)
+        call(b, a, terms)
 
     run()
     return time_on_device(run) * 1e6

@@ -28,9 +28,9 @@ def print_stores(program, grid, *args, **options):
 
 def compile_both(order):
     a, b = torch.zeros(8, 24, 64).half(), torch.zeros(64, 24 * 8).half()
-    _, ways = matmul.candidates(a, b, [b[0]], "add relu", 8, list(order))
+    ways = matmul.contest(a, b, [b[0]], "add relu", 8, list(order)).ways
     for run in list(ways.values())[:2]:
-        run(b)
+        run(b, a, [b[0]])
 
 
 if __name__ == "__main__":

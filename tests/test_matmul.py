@@ -26,9 +26,9 @@ ACTIVATIONS = {
 
 def check_every_way(expected, a, b, *epilogue):
     assert matmul_epilogue.supports(a, b, *epilogue)
-    _, ways = matmul.candidates(a, b, *epilogue)
+    ways = matmul.contest(a, b, *epilogue).ways
     for name, run in ways.items():
-        actual = run(b)
+        actual = run(b, a, epilogue[0])
         assert actual.shape == expected.shape and actual.is_contiguous(), name
         assert distance(actual, expected) < BOUNDS[a.dtype], name
     return list(ways)
@@ -86,8 +86,8 @@ def test_a_layer_with_its_activation(triton_device, activation):
 def test_relu_keeps_nan(triton_device):
     a, b = torch.ones(2, 16, 16, dtype=torch.float16, device=triton_device)
     a[3, 0] = torch.nan
-    for run in matmul.candidates(a, b, [], "relu", 0, [0, 1])[1].values():
-        assert run(b).isnan().sum(1).tolist() == [0, 0, 0, 16] + [0] * 12
+    for run in matmul.contest(a, b, [], "relu", 0, [0, 1]).ways.values():
+        assert run(b, a, []).isnan().sum(1).tolist() == [0, 0, 0, 16] + [0] * 12
 
 
 def test_nothing_is_stored_outside_the_result(triton_device, monkeypatch):
@@ -100,9 +100,9 @@ def test_nothing_is_stored_outside_the_result(triton_device, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty", in_the_arena)
     for order in ([0, 2, 1, 3], [3, 2, 0, 1], [1, 3, 2, 0], [0, 1, 3, 2]):
-        for run in matmul.candidates(a, b, [], "", 17, order)[1].values():
+        for run in matmul.contest(a, b, [], "", 17, order).ways.values():
             arena.fill_(torch.inf)
-            run(b)
+            run(b, a, [])
             assert arena[0::2].isinf().all() and arena[1].isfinite().all()
 
 
@@ -120,39 +120,36 @@ def test_stores_are_vectors_in_every_layout():
 
 
 @pytest.fixture
-def timed(monkeypatch):
-    """Candidates that take the time that they return, and the names of those that were timed."""
-    names = []
+def winner(monkeypatch):
+    """Holds a contest between ways that take the given times."""
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
     monkeypatch.setattr(tuning, "_cold_copies", lambda weights: [weights])
     monkeypatch.setattr(tuning, "time_on_device", lambda run: run())
 
-    def candidates(**seconds):
-        return {name: lambda _, name=name: names.append(name) or seconds[name] for name in seconds}
+    def decide(rows=512, **seconds):
+        ways = {name: lambda _, time=time: time for name, time in seconds.items()}
+        return tuning.Contest("a site", rows, ways).recall_or_measure(None)
 
-    return candidates, names
-
-
-def test_ours_is_chosen_only_where_it_wins(timed):
-    candidates, _ = timed
-    assert tuning._choose("a", None, candidates(library=10, small=12, large=8)) == "large"
-    assert tuning._choose("b", None, candidates(library=10, small=12, large=9.9)) == "library"
+    return decide
 
 
-def test_a_choice_is_remembered_for_its_card_and_shape(timed, monkeypatch):
-    candidates, names = timed
-    assert tuning._choose("a", None, candidates(library=10, ours=8)) == "ours"
-    assert tuning._choose("a", None, candidates(library=1, ours=8)) == "ours"
-    assert names == ["library", "ours"]
+def test_ours_is_chosen_only_where_it_wins(winner):
+    assert winner(library=10, small=12, large=8) == "large"
+    assert winner(library=10, close=9.9) == "library"
+
+
+def test_a_choice_is_remembered_for_its_card_and_shape(winner, monkeypatch):
+    assert winner(library=10, ours=8) == "ours"
+    assert winner(library=1, ours=8) == winner(500, library=1, ours=8) == "ours"
+    assert winner(1024, library=1, ours=8) == "library"
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another card")
-    assert tuning._choose("a", None, candidates(library=1, ours=8)) == "library"
+    assert winner(library=1, ours=8) == "library"
 
 
-def test_a_damaged_or_unwritable_record_only_costs_a_measurement(timed, monkeypatch):
-    candidates, _ = timed
-    tuning._choose("a", None, candidates(library=10, ours=8))
+def test_a_damaged_or_unwritable_record_only_costs_a_measurement(winner, monkeypatch):
+    winner(library=10, ours=8)
     (record,) = (tuning.settings.cache_dir() / "kernels").iterdir()
     record.write_bytes(b"\xff\xfe")
-    assert tuning._choose("a", None, candidates(library=1, ours=8)) == "library"
+    assert winner(library=1, ours=8) == "library"
     monkeypatch.setenv("OPTPIPE_CACHE_DIR", str(record))
-    assert tuning._choose("a", None, candidates(library=10, ours=8)) == "ours"
+    assert winner(library=10, ours=8) == "ours"

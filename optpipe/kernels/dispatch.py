@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from optpipe import settings
 from optpipe.errors import first_line
@@ -46,6 +46,11 @@ def at_compile_time(function: Callable[..., Any]) -> Any:
     return triton.constexpr_function(function) if triton else function
 
 
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
 def why_no_triton(device: torch.device) -> str | None:
     if triton is None:
         return "Triton is not installed"
@@ -55,7 +60,7 @@ def why_no_triton(device: torch.device) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return "Triton needs a CUDA device"
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if _capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or newer"
     return None
 
@@ -100,9 +105,12 @@ class Kernel:
 
         def with_fixed_layout(function: Callable[..., Any]) -> Callable[..., Any]:
             # A tracer must know the strides of the result without knowing which side will run.
-            return lambda *args: tree_map_only(
-                Tensor, lambda out: out.contiguous(memory_format=memory_format), function(*args)
-            )
+            def fixed(result: Any) -> Any:
+                if isinstance(result, Tensor):
+                    return result.contiguous(memory_format=memory_format)
+                return tuple(map(fixed, result))
+
+            return lambda *args: fixed(function(*args))
 
         _library.define(name + torch.library.infer_schema(reference, mutates_args=()))
         _library.impl(name, with_fixed_layout(self._dispatch), "CompositeExplicitAutograd")

@@ -88,7 +88,10 @@ def _layout_of(shape: tuple[int, ...], group_size: int, order: tuple[int, ...]) 
 
 
 class Epilogue:
-    """The arguments of `reference`, as our programs take them for a product of this shape."""
+    """The arguments of `reference`, as our programs take them for a product of this shape.
+
+    It keeps only the layout of `operands`.
+    """
 
     def __init__(
         self,
@@ -115,7 +118,6 @@ class Epilogue:
         )
         self.description = f"{steps or 'no steps'} with strides {[s[1:] for s in strides]}"
         self.arguments: dict[str, Any] = {
-            "operands": tuple(operands),
             "operand_strides": tuple(batch for batch, _, _ in strides),
             "batches": layout.sizes[BATCH],
             "rows": layout.sizes[ROW],
@@ -297,13 +299,18 @@ def _tile_for(layout: Layout) -> tuple[int, ...]:
     return tuple(tile)
 
 
-def finish(product: Tensor, epilogue: Epilogue) -> Tensor:
+def finish(product: Tensor, operands: Sequence[Tensor], epilogue: Epilogue) -> Tensor:
     """The epilogue as a kernel of its own, on a dense product."""
     layout = epilogue.layout
     out = product.new_empty(layout.shape)
     tile = _tile_for(layout)
     grid = (math.prod(map(blocks_needed, layout.sizes, tile)),)
     launch(
-        _epilogue_program, grid, product, out, **epilogue.arguments, ORDER=layout.order, TILE=tile
+        _epilogue_program,
+        grid,
+        *(product, out, tuple(operands)),
+        **epilogue.arguments,
+        ORDER=layout.order,
+        TILE=tile,
     )
     return out

@@ -19,7 +19,7 @@ from optpipe.kernels.epilogue import (
     locate,
     reference,
 )
-from optpipe.kernels.tuning import Candidate, run_fastest
+from optpipe.kernels.tuning import Contest, Way, per_layout
 
 
 class Tiling(NamedTuple):
@@ -64,7 +64,7 @@ def _supports(
 
 
 def _has_small_offsets(tensor: Tensor) -> bool:
-    return max((tensor.numel(), *map(int.__mul__, tensor.shape, tensor.stride()))) < 2**30
+    return tensor.untyped_storage().nbytes() < 2**32 and tensor.numel() < 2**31
 
 
 @jit
@@ -136,14 +136,16 @@ def _matmul_program(
     )
 
 
-def _fused(tiling: Tiling, a: Tensor, epilogue: Epilogue, b: Tensor) -> Tensor:
+def _fused(
+    tiling: Tiling, epilogue: Epilogue, b: Tensor, a: Tensor, operands: list[Tensor]
+) -> Tensor:
     batches, rows, *_ = epilogue.layout.sizes
     out = a.new_empty(epilogue.layout.shape)
     tiles = blocks_needed(rows, tiling.rows) * blocks_needed(b.shape[-1], tiling.columns)
     launch(
         _matmul_program,
         (batches * tiles,),
-        *(a.contiguous(), b, out),
+        *(a.contiguous(), b, out, tuple(operands)),
         **epilogue.arguments,
         DEPTH=a.shape[-1],
         B_STRIDES=(0, *b.stride())[-3:],
@@ -154,12 +156,12 @@ def _fused(tiling: Tiling, a: Tensor, epilogue: Epilogue, b: Tensor) -> Tensor:
     return out
 
 
-def _separate(a: Tensor, epilogue: Epilogue, b: Tensor) -> Tensor:
-    return finish((a @ b).contiguous(), epilogue)
+def _separate(epilogue: Epilogue, b: Tensor, a: Tensor, operands: list[Tensor]) -> Tensor:
+    return finish((a @ b).contiguous(), operands, epilogue)
 
 
-def _with_library_epilogue(a: Tensor, bias: Tensor, is_gelu: bool, b: Tensor) -> Tensor:
-    out = torch._addmm_activation(bias, a.flatten(0, -2), b, use_gelu=is_gelu)
+def _with_library_epilogue(is_gelu: bool, b: Tensor, a: Tensor, operands: list[Tensor]) -> Tensor:
+    out = torch._addmm_activation(operands[0], a.flatten(0, -2), b, use_gelu=is_gelu)
     return out.unflatten(0, a.shape[:-1])
 
 
@@ -172,30 +174,33 @@ def fitting(tilings: tuple[Tiling, ...], element_size: int, device: torch.device
     return [t for t in tilings if (t.rows + t.columns) * t.depth * t.stages * element_size < room]
 
 
-def candidates(
+@per_layout
+def contest(
     a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
-) -> tuple[str, dict[str, Candidate]]:
-    """What is to be computed, in words, and each way to compute it given `b`."""
+) -> Contest:
+    """Each of its ways takes `b`, `a` and `operands`."""
     shape = *a.shape[:-1], b.shape[-1]
     epilogue = Epilogue(shape, operands, steps, group_size, order, may_stack=b.ndim == 2)
-    ways: dict[str, Candidate] = {}
+    ways: dict[str, Way] = {}
     is_layer = b.ndim == 2 and not group_size and order == sorted(order)
     # Off CUDA that operator computes the erf form of GELU.
     is_in_library = a.is_cuda and steps in ("add gelu_tanh", "add relu")
     if is_layer and is_in_library and operands[0].shape == shape[-1:]:
-        ways["cublas"] = partial(_with_library_epilogue, a, operands[0], "gelu" in steps)
-    ways["cublas and a kernel"] = partial(_separate, a, epilogue)
+        ways["cublas"] = partial(_with_library_epilogue, "gelu" in steps)
+    ways["cublas and a kernel"] = partial(_separate, epilogue)
     # A tile holds one batch and few groups, so it has no runs to store along those axes.
     if epilogue.layout.inner in (ROW, PLACE):
         for tiling in fitting(TILINGS, a.element_size(), a.device):
-            ways[str(tiling)] = partial(_fused, tiling, a, epilogue)
-    matrix = f"{tuple(b.shape[-2:])} with strides {b.stride()}"
-    return f"product by {matrix}, {epilogue.description}, by of {group_size}, order {order}", ways
+            ways[str(tiling)] = partial(_fused, tiling, epilogue)
+    site = (
+        f"{b.dtype} product by {tuple(b.shape[-2:])} with strides {b.stride()}, "
+        f"{epilogue.description}, in groups of {group_size} and order {order}"
+    )
+    return Contest(site, a.numel() // a.shape[-1], ways)
 
 
-def _launch(a: Tensor, b: Tensor, *epilogue: Any) -> Tensor:
-    site, ways = candidates(a, b, *epilogue)
-    return run_fastest(site, a.numel() // a.shape[-1], b, ways)
+def _launch(a: Tensor, b: Tensor, operands: list[Tensor], *rest: Any) -> Tensor:
+    return contest(a, b, operands, *rest)(b, a, operands)
 
 
 matmul_epilogue = Kernel("matmul_epilogue", _reference, _supports, _launch)
