@@ -36,8 +36,8 @@ def fused(function, *inputs, rows=None):
             assert distance(ours, truth) < 1e-3
     names = [getattr(node.target, "_opname", "") for node in program.graph.nodes]
     assert changed["fuse_epilogue"] == names.count("matmul_epilogue")
-    assert changed["fuse_add_norm"] == names.count("add_norm")
-    views = ("", "view", "t", "reshape", "sym_size", "squeeze", "unsqueeze")
+    assert changed["fuse_add_norm"] == names.count("add_norm") + names.count("norm_of_sum")
+    views = ("", "view", "t", "reshape", "sym_size", "squeeze", "unsqueeze", "alias")
     return [name for name in names if name not in views and not name.startswith("_assert")]
 
 
@@ -134,7 +134,10 @@ def test_a_residual_and_its_norm_become_one_operator(halves, shape, keeps_sum, n
         return (norm(h, v), h)[: 1 + keeps_sum]
 
     inputs = halves(shape, (16, 16), [16])
-    assert fused(block, *inputs, rows=Dim("batch", max=64)) == ["matmul", "add_norm"]
+    assert fused(block, *inputs, rows=Dim("batch", max=64)) == [
+        "matmul",
+        "add_norm" if keeps_sum else "norm_of_sum",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +150,7 @@ def test_a_residual_and_its_norm_become_one_operator(halves, shape, keeps_sum, n
     ],
 )
 def test_other_norms_are_left_to_inductor(halves, function):
-    assert "add_norm" not in fused(function, *halves((2, 6, 16), (16, 16)))
+    assert "layer_norm" in fused(function, *halves((2, 6, 16), (16, 16)))
 
 
 def test_small_results_need_a_cuda_graph_and_all_need_triton(halves, monkeypatch):

@@ -61,6 +61,12 @@ def _add_reference(
     return residual, _norm(residual, weight, bias, eps, rms)
 
 
+def _sum_reference(
+    x: Tensor, branch: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> Tensor:
+    return _norm(x + branch, weight, bias, eps, rms)
+
+
 def _fp8_reference(
     x: Tensor,
     shift: Tensor,
@@ -159,8 +165,9 @@ def _adaptive_norm_program(
         branch = tl.load(branch_row + column, inside, 0.0).to(tl.float32)
         if gate_ptr is not None:
             branch *= tl.load(gate_ptr + batch * gate_stride + column, inside, 0.0).to(tl.float32)
-        residual = (x + branch).to(residual_ptr.dtype.element_ty)
-        tl.store(residual_ptr + row * WIDTH + column, residual, inside)
+        residual = (x + branch).to(x_ptr.dtype.element_ty)
+        if residual_ptr is not None:
+            tl.store(residual_ptr + row * WIDTH + column, residual, inside)
         x = residual.to(tl.float32)
 
     if not RMS:
@@ -192,9 +199,10 @@ def _gated_launch(
     rms: bool = False,
     *,
     fp8: bool = False,
+    keep_sum: bool = True,
 ) -> tuple[Any, ...]:
     batch, tokens, width = x.shape
-    residual = None if branch is None else x.new_empty(x.shape)
+    residual = x.new_empty(x.shape) if branch is not None and keep_sum else None
     out, out_scales = empty_rows(x.shape, x.device) if fp8 else (x.new_empty(x.shape), None)
     block = power_of_two_above(width)
     launch(
@@ -230,6 +238,10 @@ def _add_launch(x: Tensor, branch: Tensor, *rest: Any) -> tuple[Tensor | None, T
     return _gated_launch(x, branch, None, None, None, *rest)
 
 
+def _sum_launch(x: Tensor, branch: Tensor, *rest: Any) -> Tensor:
+    return _gated_launch(x, branch, None, None, None, *rest, keep_sum=False)[1]
+
+
 def _fp8_supports(x: Tensor, *rest: Any) -> bool:
     return triton_can_store(x) and _supports(x, *rest)
 
@@ -247,6 +259,7 @@ gated_adaptive_norm = Kernel(
     "gated_adaptive_norm", _gated_reference, _gated_supports, _gated_launch
 )
 add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)
+norm_of_sum = Kernel("norm_of_sum", _sum_reference, _add_supports, _sum_launch)
 adaptive_norm_fp8 = Kernel("adaptive_norm_fp8", _fp8_reference, _fp8_supports, _fp8_launch)
 gated_adaptive_norm_fp8 = Kernel(
     "gated_adaptive_norm_fp8",

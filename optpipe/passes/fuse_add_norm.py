@@ -8,10 +8,19 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from optpipe.kernels.adaptive_norm import MAX_WIDTH, add_norm
+from optpipe.kernels.adaptive_norm import MAX_WIDTH, add_norm, norm_of_sum
 from optpipe.kernels.dispatch import FLOAT_DTYPES
 from optpipe.passes.kernel_sites import is_opaque, is_stored_anyway, takes_a_kernel
-from optpipe.passes.nodes import aten, become, inserting, is_view, same_layout, value_of
+from optpipe.passes.nodes import (
+    aten,
+    become,
+    erase_if_unused,
+    inserting,
+    is_view,
+    real_users,
+    same_layout,
+    value_of,
+)
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 
@@ -74,9 +83,11 @@ def _fuse(norm: Node) -> None:
     with inserting(before=total) as add:
         terms = [add(aten.unsqueeze.default, term, 0) if is_flat else term for term in total.args]
         options = arguments["weight"], arguments.get("bias"), eps, is_rms
-        results = add(add_norm.operator, *terms, *options)
-        for index, node in enumerate((total, norm)):
-            if is_flat:
-                become(node, aten.squeeze.dim, add(operator.getitem, results, index), 0)
-            else:
-                become(node, operator.getitem, results, index)
+        if real_users(total) == [norm]:
+            results = {norm: add(norm_of_sum.operator, *terms, *options)}
+        else:
+            both = add(add_norm.operator, *terms, *options)
+            results = {total: add(operator.getitem, both, 0), norm: add(operator.getitem, both, 1)}
+    for node, result in results.items():
+        become(node, *((aten.squeeze.dim, result, 0) if is_flat else (aten.alias.default, result)))
+    erase_if_unused(total)
