@@ -45,7 +45,8 @@ def record(function, device, pool):
     with Recorder() as recorder:
         outputs = function()
     for tensor in tree_leaves(outputs):
-        tensor.fill_(torch.nan)  # A real capture computes nothing.
+        if isinstance(tensor, torch.Tensor):
+            tensor.fill_(torch.nan)  # A real capture computes nothing.
     return recorder.replay, outputs
 
 

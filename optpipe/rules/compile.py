@@ -15,6 +15,9 @@ class Compile(Rule):
     inside. Each kind of call is built when it is first made; the profile's `shapes` let one build
     serve a range of sizes. Weights are inputs of the graph, so changing them needs no new build.
     A call that cannot be traced runs uncompiled and counts a fallback. It needs a C++ compiler.
+
+    With `blocks`, only the blocks that a component repeats are compiled, and those that are alike
+    share one graph. That builds sooner, and the rest of the component need not be traceable.
     """
 
     name = "compile"
@@ -24,6 +27,7 @@ class Compile(Rule):
     components: list[str] = option(
         [], "Paths such as text_encoder; by default the denoiser and vae.decoder, or a bare model."
     )
+    blocks: bool = option(False, "Compile each kind of repeated block once, and nothing else.")
     max_builds: int = option(8, "Kinds of call built for each component; others run uncompiled.")
     dump_graph: str | None = option(None, "A folder for each graph and its generated code.")
 
@@ -34,6 +38,7 @@ class Compile(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
+        from optpipe.static.blocks import plan_blocks
         from optpipe.static.compiler import require_compiler
 
         modules = dict(target.modules())
@@ -52,14 +57,20 @@ class Compile(Rule):
             else:
                 if not any(rule.name == "cache_static_model" for rule in target.rules):
                     require_compiler()  # A warm cache needs none.
-                yield Site(path, modules[path])
+                kinds, note = plan_blocks(modules[path], path) if self.blocks else ([], "")
+                yield Site(path, (modules[path], kinds), note)
 
     def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.static.blocks import install_blocks
         from optpipe.static.forward import StaticForward
 
-        static = StaticForward(site.subject, site.path, target, self)
+        component, kinds = site.subject
+        if kinds:
+            install_blocks(component, kinds, target, self)
+            return
+        static = StaticForward(component, site.path, target, self)
         static.install(target.journal)
         lean = getattr(target.sampler, "lean", None)
-        if lean is not None and lean.module is site.subject:
+        if lean is not None and lean.module is component:
             # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
             target.journal.set(lean, "denoise", partial(static.call, "denoise", lean.denoise))

@@ -53,6 +53,8 @@ class CudaGraph(Rule):
         from optpipe.families import install_sampler
         from optpipe.runtime.graphs import GraphCache, GraphedForward
         from optpipe.runtime.override import find_override
+        from optpipe.static.blocks import blocks_in
+        from optpipe.static.capture import GraphedAroundBlocks
         from optpipe.static.forward import StaticForward
 
         if target.graphs is None:
@@ -63,8 +65,12 @@ class CudaGraph(Rule):
         if static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
         else:
+            blocks = blocks_in(site.subject)
+            for block in blocks:
+                target.journal.set(block, "graphs", target.graphs)
+            graphed = GraphedAroundBlocks if blocks else GraphedForward
             watch = target.watch(site.path)
-            GraphedForward(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
+            graphed(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
 

@@ -2,12 +2,17 @@
 
 import copy
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves
 
 from optpipe.errors import first_line
@@ -40,7 +45,7 @@ class _Probe(TorchDispatchMode):
         if name in ("_to_copy", "to"):
             targets = [leaf for leaf in (*args, kwargs.get("device")) if type(leaf) is torch.device]
             sides = {args[0].is_cpu, *(target.type == "cpu" for target in targets)}
-        if len(sides) > 1 or (on_device and name == "lift_fresh"):
+        if len(sides) > 1 or (on_device and name == "lift_fresh" and args[0].numel()):
             raise _Hazard("copies values between the host and the GPU")
         return func(*args, **kwargs)
 
@@ -53,6 +58,12 @@ def find_hazard(function: Callable[[], object]) -> str | None:
     except _Hazard as hazard:
         return str(hazard)
     return None
+
+
+def unprobed() -> AbstractContextManager[Any]:
+    """For compiled code, of which a probe would see only some inner workings."""
+    is_probing = isinstance(_get_current_dispatch_mode(), _Probe)
+    return _disable_current_modes() if is_probing else nullcontext()
 
 
 class _HostTensorsProbe(torch.overrides.TorchFunctionMode):

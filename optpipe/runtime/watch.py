@@ -127,8 +127,8 @@ def is_from_known_package(instance: object) -> bool:
     return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith(_OWN_MODULES)
 
 
-def is_from_library(module: nn.Module) -> bool:
-    return is_from_known_package(module) or type(module).__module__.startswith("transformers.")
+def is_from_library(instance: object) -> bool:
+    return is_from_known_package(instance) or type(instance).__module__.startswith("transformers.")
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -42,7 +42,9 @@ class Architecture:
     Its snapshot holds what it read beyond a `Watch`'s reach: configs, processors and globals.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, hidden: Collection[tuple[nn.Module, str]] = ()) -> None:
+        """The values of the `hidden` attributes are followed, but left out of the digests."""
+        self._hidden = hidden
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, Any] = {}
         self.snapshot = Snapshot()
@@ -112,6 +114,7 @@ class Architecture:
         self.snapshot.keep(attributes)
         ignored = _MODULE_MACHINERY if isinstance(value, nn.Module) else {OWNED_FUNCTIONS}
         kept = {name: attributes[name] for name in sorted(attributes) if name not in ignored}
+        kept |= {name: "hidden" for owner, name in self._hidden if owner is value}
         for name in slots:
             if not name.startswith("__"):
                 kept[name] = self.snapshot.attribute(value, name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optpipe.runtime.shapes import Range
+from optpipe.runtime.shapes import MAX_SIZE, Range
 from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, Target
 from optpipe.static import NotStatic
 
@@ -26,7 +26,12 @@ class Axes:
     def places(self) -> dict[str, list[tuple[int, int]]]:
         """By axis: the tensors, and their dimensions, that have it."""
         return {
-            axis: [(n, shape.index(axis)) for n, shape in enumerate(self.shapes) if axis in shape]
+            axis: [
+                (n, dim)
+                for n, shape in enumerate(self.shapes)
+                for dim, size in enumerate(shape)
+                if size == axis
+            ]
             for axis, _ in self.ranges
         }
 
@@ -52,6 +57,8 @@ def find_axes(tensors: Sequence[Tensor], declared: dict[str, Range]) -> Axes:
 
 
 def _candidates(tensor: Tensor, has_sequence: bool) -> dict[int, str]:
+    if tensor.ndim == 4 and has_sequence and tensor.shape[1] == 1:  # An attention mask.
+        return {0: "batch", 2: "sequence", 3: "sequence"}
     if tensor.ndim == 4 and tensor.is_floating_point():
         return {0: "batch", 2: "height", 3: "width"}
     is_tokens = tensor.ndim == 2 and (has_sequence or not tensor.is_floating_point())
@@ -72,3 +79,14 @@ def ranges_for(path: str, target: Target) -> dict[str, Range]:
         for axis in ranges.keys() & {"height", "width"}:
             ranges[axis] = max(ranges[axis][0] // scale, 1), max(ranges[axis][1] // scale, 1)
     return ranges
+
+
+def ranges_inside(path: str, target: Target) -> dict[str, Range]:
+    """The same for a component's blocks, which meet an image at any scale, or as tokens."""
+    ranges, declared = ranges_for(path, target), target.shapes.ranges()
+    sides = {axis: (1, declared[axis][1]) for axis in declared.keys() & {"height", "width"}}
+    if path.startswith((*DENOISER_NAMES, DECODER_PATH)):
+        ranges.pop("sequence", None)  # It describes the prompt.
+    if len(sides) == 2:
+        ranges.setdefault("sequence", (1, min(sides["height"][1] * sides["width"][1], MAX_SIZE)))
+    return ranges | sides

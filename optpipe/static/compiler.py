@@ -1,6 +1,7 @@
 """Tracing one kind of call with torch.export, and compiling it with AOTInductor."""
 
 import logging
+import operator
 import os
 import random
 import shutil
@@ -39,8 +40,11 @@ class Call(NamedTuple):
     classes: dict[str, type]
     tensors: list[Tensor]
 
+    def arguments_with(self, tensors: Sequence[Tensor]) -> Any:
+        return trees.joiner(self.layout, self.classes)(iter(tensors))
+
     def make_with(self, tensors: Sequence[Tensor]) -> Any:
-        args, kwargs = trees.joiner(self.layout, self.classes)(iter(tensors))
+        args, kwargs = self.arguments_with(tensors)
         return self.function(*args, **kwargs)
 
 
@@ -141,7 +145,9 @@ def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout
                 for n, dim in axes.places()[axis]:
                     torch._check(inputs[n].shape[dim] == size)
             with weights.replaced_by(inputs[count:]) as assigned, _without_host_randomness():
-                layouts.append(results.split(call.make_with(inputs[:count])))
+                args, kwargs = call.arguments_with(inputs[:count])
+                layouts.append(results.split(call.function(*args, **kwargs)))
+            _refuse_changed_arguments(call.layout, inputs[:count], (args, kwargs))
             if assigned:
                 raise NotStatic(f"changes its own attributes ({abridge(dict.fromkeys(assigned))})")
             return tuple(results.tensors)
@@ -192,6 +198,13 @@ def _example(tensor: Tensor, shape: Sequence[int | str]) -> Tensor:
         max(n, 2) if isinstance(s, str) else n for n, s in zip(tensor.shape, shape, strict=True)
     ]
     return tensor.detach().expand(sizes).clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_changed_arguments(layout: trees.Layout, tensors: list[Tensor], arguments: Any) -> None:
+    """The function was given copies of the caller's lists and dicts."""
+    after = trees.Splitter(results=True)
+    if after.split(arguments) != layout or not all(map(operator.is_, after.tensors, tensors)):
+        raise NotStatic("changes a list or a dict among its arguments")
 
 
 def _refuse_outside_tensors(program: Any) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,6 +51,18 @@ class _Choice(NamedTuple):
         return self.library, self.state.loose_addresses()
 
 
+@dataclass
+class Built:
+    """The graphs of one component, or of blocks that are alike."""
+
+    libraries: dict[Hashable, Library | NotStatic] = field(default_factory=dict)
+    """One is never unloaded, since a CUDA graph may still launch its kernels."""
+    right_at: dict[Hashable, bool] = field(default_factory=dict)
+    builds: Counter[Hashable] = field(default_factory=Counter)
+    """By variety: blocks that differ each have their own allowance."""
+    warned: bool = False
+
+
 class StaticForward(Override):
     equivalent = True
     deleted_passes: tuple[str, ...] = ()
@@ -68,12 +81,9 @@ class StaticForward(Override):
         self._rules = key.rules_part(target.rules)
         self._ranges = ranges_for(path, target)
         self._state: ModelState | None = None
-        # A library is never unloaded, since a CUDA graph may still launch its kernels.
-        self._libraries: dict[Hashable, Library | NotStatic] = {}
+        self._built = Built()
+        self._variety: Hashable = None
         self._choices: dict[Hashable, _Choice] = {}
-        self._right_at: dict[Hashable, bool] = {}
-        self._builds = 0
-        self._warned = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.call("forward", self.inner, *args, **kwargs)
@@ -83,9 +93,9 @@ class StaticForward(Override):
         if torch.compiler.is_dynamo_compiling() or compiler.is_tracing() or torch.jit.is_tracing():
             return function(*args, **kwargs)
         with self.monitor.turn():
-            known = len(self._libraries)
+            known = len(self._built.libraries)
             try:
-                return self._run(Call(entry, function, *trees.split_arguments(args, kwargs)))
+                return self._attempt(entry, function, args, kwargs)
             except NotStatic as error:
                 reason = f"{self.path} {error}"
             try:
@@ -93,19 +103,23 @@ class StaticForward(Override):
             except Exception:  # The caller's mistake, which must not cost later calls their graph.
                 self._forget_failures(since=known)
                 raise
-            self.monitor.fall_back(reason)
+            self._fall_back(reason)
             return result
 
-    def _forget_failures(self, since: int) -> None:
-        for kind, library in list(self._libraries.items())[since:]:
-            if isinstance(library, NotStatic):
-                del self._libraries[kind]
-                self._builds -= 1
+    def _fall_back(self, reason: str) -> None:
+        self.monitor.fall_back(reason)
 
-    def _run(self, call: Call) -> Any:
+    def _forget_failures(self, since: int) -> None:
+        for kind, library in list(self._built.libraries.items())[since:]:
+            if isinstance(library, NotStatic):
+                del self._built.libraries[kind]
+                self._built.builds[self._variety] -= 1
+
+    def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = Call(entry, function, *trees.split_arguments(args, kwargs))
         kind = call.entry, call.layout, *map(_format_of, call.tensors)
         choice = self._choices.get(kind)
-        graphs = None if self.graphs is None or is_capturing() else self.graphs
+        graphs = self._usable_graphs()
         if choice and graphs is not None:
             outputs = graphs.run_ahead(
                 choice.graph_key(), self._watch, call.tensors, choice.is_current
@@ -138,8 +152,14 @@ class StaticForward(Override):
     def _current_state(self) -> ModelState:
         if self._state is None or not self._state.is_current():
             self._choices.clear()
-            self._state = ModelState(self.module, self._watch)
+            self._state = self._describe_model()
         return self._state
+
+    def _describe_model(self) -> ModelState:
+        return ModelState(self.module, self._watch)
+
+    def _usable_graphs(self) -> GraphCache | None:
+        return None if self.graphs is None or is_capturing() else self.graphs
 
     def _execute(
         self, choice: _Choice, tensors: list[Tensor], graphs: GraphCache | None
@@ -189,22 +209,24 @@ class StaticForward(Override):
         """The tracer assumes sizes above 1, and so misses a `squeeze()` or an `if batch == 1`."""
         if "height" in ones or "width" in ones:
             return False
-        if (library, ones) not in self._right_at:
+        if (library, ones) not in self._built.right_at:
             expected = call.make_with(call.tensors)
             inputs = call.tensors + state.weights.read()
-            self._right_at[library, ones] = library.agrees(inputs, expected)
-        return self._right_at[library, ones]
+            self._built.right_at[library, ones] = library.agrees(inputs, expected)
+        return self._built.right_at[library, ones]
 
     def _warn_of_more_graphs(self) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self._built.warned:
+            self._built.warned = True
             logger.warning("optpipe needs several graphs of %s for the declared shapes.", self.path)
 
     def _library(self, call: Call, state: ModelState, device: torch.device, axes: Axes) -> Library:
         dtypes = tuple(tensor.dtype for tensor in call.tensors)
         settings = key.torch_settings()
         kind = state.identity, call.entry, call.layout, dtypes, axes, device, settings
-        if kind not in self._libraries:
+        if kind not in self._built.libraries:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise NotStatic("met a new kind of call during a CUDA graph's capture")
             entry = "" if call.entry == "forward" else f".{call.entry}"
             parts = state.key_parts(dtypes) | {
                 "model": state.name + entry,
@@ -216,10 +238,10 @@ class StaticForward(Override):
                 "torch settings": repr(settings),
                 "versions": key.versions_part(),
             }
-            self._libraries[kind] = self._load(parts, device) or self._build(
+            self._built.libraries[kind] = self._load(parts, device) or self._build(
                 parts, call, state, device, axes
             )
-        library = self._libraries[kind]
+        library = self._built.libraries[kind]
         if isinstance(library, NotStatic):
             raise type(library)(str(library))
         return library
@@ -248,10 +270,8 @@ class StaticForward(Override):
         self, parts: Key, call: Call, state: ModelState, device: torch.device, axes: Axes
     ) -> Library | NotStatic:
         """A new library, or why there can be none."""
-        if self._builds >= self.options.max_builds:
-            raise NotStatic(
-                f"has used its {self._builds} builds (declare shapes, or raise max_builds)"
-            )
+        if self._built.builds[self._variety] >= (most := self.options.max_builds):
+            raise NotStatic(f"has used its {most} builds (declare shapes, or raise max_builds)")
         self.monitor.before_build()
         miss = self.store and f"miss, {self.store.why_missing(parts)}"
         logger.info("optpipe is compiling %s for %s (cache: %s).", self.path, axes, miss or "off")
@@ -261,9 +281,9 @@ class StaticForward(Override):
                 replayed = self.graphs is not None
                 classes = compiler.build(call, state, axes, self.deleted_passes, replayed, folder)
             except NotStatic as error:
-                self._builds += 1
+                self._built.builds[self._variety] += 1
                 return type(error)(str(error))  # Without the traceback, which holds tensors.
-            self._builds += 1
+            self._built.builds[self._variety] += 1
             self.monitor.count_compile()
             library = Library(folder, device, classes)
             if miss:

@@ -10,12 +10,15 @@ from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.watch import Watch, is_offloaded
 from optpipe.static import NotStatic, trees
 from optpipe.static.architecture import Architecture
+from optpipe.static.indices import Place
 from optpipe.static.store import Key, digest
 from optpipe.static.weights import Weights
 
+OUTPUT_CAPTURING = "transformers.utils.output_capturing"
+
 
 class ModelState:
-    def __init__(self, module: nn.Module, watch: Watch) -> None:
+    def __init__(self, module: nn.Module, watch: Watch, hidden: Sequence[Place] = ()) -> None:
         if obstacle := next(_obstacles(module, watch), None):
             raise NotStatic(obstacle)
         self.name = getattr(module, "function_name", type(module).__name__)
@@ -25,7 +28,7 @@ class ModelState:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
         _recheck_lean_passes(module)
-        architecture = Architecture(module)
+        architecture = Architecture(module, hidden)
         self.snapshot = architecture.snapshot
         for container in watch.containers:  # So that one pass over them serves both.
             self.snapshot.keep(container)
@@ -87,7 +90,7 @@ def _obstacles(model: nn.Module, watch: Watch) -> Iterator[str]:
 
 
 def _is_from_transformers(hook: object) -> bool:
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    return getattr(hook, "__module__", None) == OUTPUT_CAPTURING
 
 
 def _recheck_lean_passes(model: nn.Module) -> None:

@@ -43,11 +43,14 @@ class Store:
         self.root = settings.cache_dir().absolute() / "static"
         self.max_bytes = max_gb * 1e9
 
+    def has(self, key: Key) -> bool:
+        return os.path.isdir(self.root / digest(key))  # noqa: PTH112 (Path's may raise.)
+
     def find(self, key: Key) -> Path | None:
         """The entry's folder, with its checksums verified."""
-        folder = self.root / digest(key)
-        if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises if it may not look.)
+        if not self.has(key):
             return None
+        folder = self.root / digest(key)
         if not _is_intact(key, folder):
             raise Damaged("its checksum is wrong")
         with suppress(OSError):  # A read-only cache still serves.

@@ -23,7 +23,7 @@ _as_json = lru_cache(1024, typed=True)(json.dumps)  # Not for floats, where 0.0 
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_CACHE_MODULE = "transformers.cache_utils"
+CACHE_MODULE = "transformers.cache_utils"
 
 
 class Splitter:
@@ -53,7 +53,7 @@ class Splitter:
             return kind.__name__, str(value).removeprefix("torch.")
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return "named", self._name(kind), self._parts(value, depth)
-        if self.results and isinstance(value, type) and value.__module__ == _CACHE_MODULE:
+        if self.results and isinstance(value, type) and value.__module__ == CACHE_MODULE:
             return "class", self._name(value)
         if self.results and _is_record(kind) and hasattr(value, "__dict__"):
             items = value if isinstance(value, dict) else {}  # Outputs mirror them as attributes.
@@ -104,7 +104,7 @@ def is_plain(value: Any) -> bool:
 
 def _is_record(kind: type) -> bool:
     """Whether an instance is no more than its attributes and items."""
-    return kind.__module__ == _CACHE_MODULE or dataclasses.is_dataclass(kind)
+    return kind.__module__ == CACHE_MODULE or dataclasses.is_dataclass(kind)
 
 
 def joiner(layout: Layout, classes: dict[str, type]) -> Joiner:

@@ -1,0 +1,74 @@
+"""Finding the blocks that a model repeats."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from optpipe.runtime.override import has_foreign_forward
+
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+@dataclass
+class Repeats:
+    """Blocks with the same layers and weight shapes. Their settings may yet differ."""
+
+    path: str
+    """The first one's, with a star for its place in its list."""
+    blocks: list[tuple[int, nn.Module]]
+    """Each with its place in its list."""
+
+    def __str__(self) -> str:
+        return f"{len(self.blocks)} of {type(self.blocks[0][1]).__name__}"
+
+    def differing_integers(self) -> frozenset[tuple[str, str]]:
+        """Attributes such as `layer_idx`, each as a module's path within a block and a name."""
+        values: dict[tuple[str, str], set[int]] = {}
+        for _, block in self.blocks:
+            for path, module in block.named_modules():
+                for name, value in vars(module).items():
+                    if type(value) is int:
+                        values.setdefault((path, name), set()).add(value)
+        return frozenset(place for place, seen in values.items() if len(seen) > 1)
+
+
+def find_repeats(model: nn.Module, path: str) -> list[Repeats]:
+    """The outermost members of lists that occur more than once, in one list or in several."""
+    kinds: dict[Hashable, dict[nn.Module, tuple[str, int]]] = {}
+    for list_path, place, block in _listed(model, path):
+        kinds.setdefault(_outline(block), {}).setdefault(block, (list_path, place))
+    found = []
+    taken: set[nn.Module] = set()
+    # A block is larger than any inside it, and so is taken first.
+    for members in sorted(kinds.values(), key=lambda m: -len(list(next(iter(m)).modules()))):
+        blocks = [(place, block) for block, (_, place) in members.items() if block not in taken]
+        if len(blocks) > 1:
+            found.append(Repeats(f"{members[blocks[0][1]][0]}.*", blocks))
+            taken.update(module for _, block in blocks for module in block.modules())
+    return found
+
+
+def _listed(model: nn.Module, path: str) -> Iterator[tuple[str, int, nn.Module]]:
+    for list_path, members in model.named_modules(prefix=path):
+        if isinstance(members, _LISTS):
+            for place, member in enumerate(members.children()):
+                if _can_be_a_block(member):
+                    yield list_path, place, member
+
+
+def _can_be_a_block(module: nn.Module) -> bool:
+    """It must be callable, and more than one of PyTorch's layers, which gains nothing alone."""
+    is_layer = type(module).__module__.startswith("torch.") and not module._modules
+    return (
+        type(module).forward is not nn.Module.forward
+        and not is_layer
+        and not has_foreign_forward(module)
+        and next(module.parameters(), None) is not None
+    )
+
+
+def _outline(block: nn.Module) -> Any:
+    layers = tuple((path, type(module)) for path, module in block.named_modules())
+    return layers, tuple(parameter.shape for parameter in block.parameters())
