@@ -117,7 +117,11 @@ def test_a_live_change_is_a_miss_that_names_its_part(
 ):
     fake_graphs.install(monkeypatch)
     fake_graphs.see_libraries(monkeypatch)
-    applied = optpipe.optimize(net := Net(), PROFILE | {"rules": PROFILE["rules"] + rules})
+    profile = PROFILE | {"rules": PROFILE["rules"] + rules}
+    with monkeypatch.context() as patch:  # A graph that is replayed has an entry of its own.
+        build_by_copying(patch, entry.parent.parent)
+        optpipe.optimize(Net(), profile).warmup(tokens())
+    applied = optpipe.optimize(net := Net(), profile)
     assert_as_stock(net, tokens())
     change(net, monkeypatch)
     with caplog.at_level(logging.INFO, "optpipe"):
