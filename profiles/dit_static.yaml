@@ -7,7 +7,7 @@ rules:
   - simplify_blocks
   - hoist_conditioning
   - fuse_kernels
-  - compile
+  - compile: {blocks: true}
   - delete_passes: [join_sibling_products]  # concat_qkv has joined them already.
   - cache_static_model
   - cuda_graph

@@ -1,7 +1,7 @@
 """Make one product of several that share an input, such as q, k and v.
 
 Weights are inputs of the graph, so they are concatenated at every call. That is done only where
-it is cheap beside the product: the shared input must be tall for every shape that is allowed.
+it pays: on a GPU, small weights; on a CPU, an input that is tall for every shape allowed.
 """
 
 import math
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from optpipe.passes.nodes import aten, inserting, is_metadata_check, retrace, same_layout, value_of
 
+MAX_GPU_BYTES = 2**23
+"""Of the joined matrix. Copying this much takes about as long as the launches that are saved."""
 MIN_ROWS = 1024
 MIN_SAVING = 2
 """Input elements that are no longer read again, for each one that concatenation reads or writes."""
@@ -59,12 +61,15 @@ def _is_joinable(node: Node) -> bool:
 
 
 def _pays(siblings: list[Node]) -> bool:
+    if len(siblings) < 2:
+        return False
+    matrices = [value_of(_weights(sibling)[0]) for sibling in siblings]
+    if matrices[0].is_cuda:
+        return sum(matrix.numel() * matrix.itemsize for matrix in matrices) <= MAX_GPU_BYTES
     rows = math.prod(value_of(siblings[0]).shape[:-1])
     saved, moved = (len(siblings) - 1) * rows, 2 * sum(map(_width, siblings))
-    return (
-        len(siblings) > 1
-        and statically_known_true(rows >= MIN_ROWS)
-        and statically_known_true(saved >= MIN_SAVING * moved)
+    return statically_known_true(rows >= MIN_ROWS) and statically_known_true(
+        saved >= MIN_SAVING * moved
     )
 
 

@@ -1,18 +1,15 @@
 """Tracing one kind of call with torch.export, and compiling it with AOTInductor."""
 
-import logging
 import operator
 import os
 import random
 import shutil
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from optpipe.errors import OptpipeError, abridge, first_line
 from optpipe.runtime import cuda
-from optpipe.static import NotStatic, Untraceable, trees
+from optpipe.static import NotStatic, Untraceable, trees, workarounds
 from optpipe.static.axes import Axes
 from optpipe.static.bounds import check_indices
 from optpipe.static.library import GRAPH, PACKAGE, Details
@@ -76,15 +73,18 @@ def build(
     from optpipe import passes
 
     require_compiler()
+    gpus = {tensor.device for tensor in model.weights.read() + call.tensors if tensor.is_cuda}
+    options: dict[str, Any] = _INDUCTOR_OPTIONS | passes.inductor_options(deleted)
+    if gpus and replayed:  # The host's code runs once, and optimizing it is most of a build.
+        options["aot_inductor.compile_wrapper_opt_level"] = "O0"
     with (
         _build_lock,
         cuda.capture_lock,  # Tuning kernels draws random inputs.
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.random.fork_rng({t.device for t in model.weights.read() + call.tensors if t.is_cuda}),
-        _any_batch_size(),
-        _quiet(),
+        torch.random.fork_rng(gpus),
+        workarounds.applied(on_gpu=bool(gpus)),
     ):
         stage = "traced"
         try:
@@ -98,7 +98,7 @@ def build(
             torch._inductor.aoti_compile_and_package(
                 program,
                 package_path=str(folder / PACKAGE),
-                inductor_configs=_INDUCTOR_OPTIONS | passes.inductor_options(deleted),
+                inductor_configs=options,
             )
         except (NotStatic, OptpipeError, torch.OutOfMemoryError):
             raise
@@ -106,33 +106,6 @@ def build(
             raise Untraceable(f"cannot be {stage} ({first_line(error)[:200]})") from error
         Details(result, list(classes), _guards(sizes), changed).write(folder)
     return classes
-
-
-@contextmanager
-def _any_batch_size() -> Iterator[None]:
-    """Choosing a CPU convolution's backend asks if the batch is under 16, which would become a
-    guard. The graph does not depend on the answer: the backend is chosen again when it runs."""
-    select = torch._C._select_conv_backend
-
-    def select_without_guards(input: Any, *args: Any, **kwargs: Any) -> Any:
-        sizes = getattr(getattr(input, "fake_mode", None), "shape_env", None)
-        with sizes.suppress_guards() if sizes and input.device.type == "cpu" else nullcontext():
-            return select(input, *args, **kwargs)
-
-    with patch.object(torch._C, "_select_conv_backend", select_without_guards):
-        yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The tracer logs a traceback for an error that it then raises, and warns about itself."""
-    tracer = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, tracer.disabled = tracer.disabled, True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        tracer.disabled = was_disabled
 
 
 def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout, dict[str, type]]:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from logging import DEBUG
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -282,6 +283,7 @@ class StaticForward(Override):
                 classes = compiler.build(call, state, axes, self.deleted_passes, replayed, folder)
             except NotStatic as error:
                 self._built.builds[self._variety] += 1
+                logger.info("%s %s.", self.path, error, exc_info=logger.isEnabledFor(DEBUG))
                 return type(error)(str(error))  # Without the traceback, which holds tensors.
             self._built.builds[self._variety] += 1
             self.monitor.count_compile()

@@ -20,7 +20,7 @@ def describe_machine(device: str) -> str:
 
 def set_up(job: Job, device: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {job.name}: %(message)s")
-    logging.getLogger("optpipe").setLevel(logging.INFO)  # It gives the cause of a miss.
+    logging.getLogger("optpipe").setLevel(logging.DEBUG)  # It gives the cause of a miss.
     torch.set_grad_enabled(False)
     torch.set_num_threads(job.threads)
     torch.ones(1, device=device)  # A context is slow to make, so not while holding the lock.

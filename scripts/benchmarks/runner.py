@@ -76,7 +76,9 @@ class Runner:
             self._in_every_worker(self._check)
             if self._options.kernels:  # Last, as a process that has been profiled stays slower.
                 self._say("Profiling")
-                self._in_every_worker(self._profile)
+                for entry in self._working(self._entries):  # In turn, or they share the card.
+                    with self._attempt(entry):
+                        self._profile(entry)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in list(self._workers.values()):

@@ -1,0 +1,43 @@
+"""What is changed in PyTorch's tracer and compiler while a graph is built, and why."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+
+@contextmanager
+def applied(on_gpu: bool) -> Iterator[None]:
+    from torch._inductor import cpu_vec_isa, exc
+
+    patches: list[Any] = [
+        # The tracer warns about itself, and logs a traceback for an error that it then raises.
+        warnings.catch_warnings(action="ignore"),
+        patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        # For a line that it does not log, torch 2.11 prints all that leads up to a custom
+        # operator, in a time that is exponential in the model's depth.
+        patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda name, *_: str(name))),
+    ]
+    if on_gpu:
+        # Each of the CPU's instruction sets would be tried, in a new process that imports torch.
+        patches.append(patch.object(cpu_vec_isa, "valid_vec_isa_list", list))
+    else:
+        select = partial(_without_guards, torch._C._select_conv_backend)
+        patches.append(patch.object(torch._C, "_select_conv_backend", select))
+    with ExitStack() as stack:
+        for change in patches:
+            stack.enter_context(change)
+        yield
+
+
+def _without_guards(select_backend: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """Choosing a CPU convolution's backend asks if the batch is under 16, which would become a
+    guard. The graph does not depend on the answer: the backend is chosen again when it runs."""
+    sizes = getattr(getattr(input, "fake_mode", None), "shape_env", None)
+    with sizes.suppress_guards() if sizes else nullcontext():
+        return select_backend(input, *args, **kwargs)
