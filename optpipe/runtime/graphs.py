@@ -21,7 +21,7 @@ from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
 
 _MAX_REFUSALS = 256
 # One kernel copies many tensors sooner than a copy of each would, unless they are few or large.
-_MANY_OUTPUTS, _LARGE_OUTPUT = 8, 1 << 20
+_MANY_OUTPUTS, _LARGE_TENSOR = 8, 1 << 20
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
@@ -44,7 +44,7 @@ class _Outputs:
         places = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
         groups: dict[Hashable, list[int]] = {}
         for n in places:
-            if self._leaves[n].numel() < _LARGE_OUTPUT:
+            if self._leaves[n].numel() < _LARGE_TENSOR:
                 groups.setdefault((self._leaves[n].dtype, self._leaves[n].device), []).append(n)
         self._together = [group for group in groups.values() if len(group) >= _MANY_OUTPUTS]
         self._alone = sorted(set(places).difference(*self._together))
@@ -58,6 +58,18 @@ class _Outputs:
                 leaves[n] = torch.empty_like(leaves[n])
             torch._foreach_copy_([leaves[n] for n in group], [self._leaves[n] for n in group])
         return pytree.tree_unflatten(leaves, self._structure)
+
+
+def _copy_in(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    """One launch serves the small ones, but would copy the large ones at half the speed."""
+    small = []
+    for buffer, tensor in zip(buffers, inputs, strict=True):
+        if buffer.numel() < _LARGE_TENSOR:
+            small.append((buffer, tensor))
+        else:
+            buffer.copy_(tensor)
+    if small:
+        torch._foreach_copy_(*map(list, zip(*small, strict=True)))
 
 
 @dataclass
@@ -142,8 +154,7 @@ class GraphCache:
 
     def _replay(self, key: Hashable, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
         self._order.wait_for_earlier_use(graph.device)
-        if inputs:
-            torch._foreach_copy_(graph.inputs, list(inputs))
+        _copy_in(graph.inputs, inputs)
         graph.replay()
         self._graphs.move_to_end(key)
         return graph.outputs.copy()

@@ -73,7 +73,7 @@ def _peer(options: Options, order: str) -> Subject:
 
 
 def _ours(options: Options, order: str, without: tuple[str, ...]) -> Subject:
-    function = optpipe.inference(graph(order), delete_passes=without)
+    function = optpipe.inference(graph(order), delete_passes=without, cuda_graph=True)
     return _subject(options, order, function, function, function.applied)
 
 
