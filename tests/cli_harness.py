@@ -63,4 +63,6 @@ def break_the_rewrite(monkeypatch):
     from optpipe.families.dit import LeanDiT
 
     correct = LeanDiT.modulation_table
-    monkeypatch.setattr(LeanDiT, "modulation_table", lambda *args: correct(*args).roll(48, dims=-1))
+    monkeypatch.setattr(
+        LeanDiT, "modulation_table", lambda *args: [m.roll(48, -1) for m in correct(*args)]
+    )

@@ -191,16 +191,14 @@ class DiTSampler:
             return
         denoise = partial(self._denoise_in_a_graph, lean) if step_by_step else lean.denoise
         for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
-            for row in lean.modulation_table(chunk, labels, dtype):
-                yield partial(denoise, table_row=row)
+            for row in zip(*lean.modulation_table(chunk, labels, dtype), strict=True):
+                yield partial(lambda row, latents: denoise(latents, *row), row)
 
     def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:
         return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
 
-    def _denoise_in_a_graph(
-        self, lean: ModulatedTransformer, latents: Tensor, table_row: Tensor
-    ) -> Tensor:
-        graphs, inputs = self.target.graphs, (latents, table_row)
+    def _denoise_in_a_graph(self, lean: ModulatedTransformer, *inputs: Tensor) -> Tensor:
+        graphs = self.target.graphs
         if graphs is None:
             return lean.denoise(*inputs)
         return graphs.step(

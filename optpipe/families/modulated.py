@@ -48,13 +48,15 @@ class ModulatedTransformer(LeanForward):
         sample = self._denoise(hidden_states, iter(modulations))
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
-    def modulation_table(self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
-        """[steps, batch, features]: all the modulation of several steps, reading weights once."""
-        return torch.cat(list(self._modulations(timesteps[:, None], labels, dtype)), dim=-1)
+    def modulation_table(
+        self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Each layer's [steps, batch, features], for several steps, reading weights once."""
+        return list(self._modulations(timesteps[:, None], labels, dtype))
 
-    def denoise(self, latents: Tensor, table_row: Tensor) -> Tensor:
-        """The model's output, given one step's row of `modulation_table`."""
-        return self._denoise(latents, iter(table_row.split(6 * self.module.inner_dim, dim=-1)))
+    def denoise(self, latents: Tensor, *modulations: Tensor) -> Tensor:
+        """The model's output, given one step's part of `modulation_table`."""
+        return self._denoise(latents, iter(modulations))
 
     def _modulations(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
@@ -82,29 +84,34 @@ class ModulatedTransformer(LeanForward):
     def _run_blocks(self, h: Tensor, modulations: Iterator[Tensor], *positions: Tensor) -> Tensor:
         """Every block, and then the output layer's modulated norm."""
         # A branch is added to h by the norm that follows it, which saves a pass over both.
-        update: tuple[Tensor, Tensor] | None = None
+        pending: tuple[Tensor, Tensor] | None = None
         for block in self._blocks():
             modulation = next(modulations).expand(h.shape[0], -1)
-            h, update = self.run_block(block, h, update, modulation, *positions)
+            h, branch = self.run_block(block, h, pending, modulation, *positions)
+            pending = branch, modulation
         shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
+        update = _with_last_gate(pending)
         return self._add_and_norm(self.ops, h, update, self.module.norm_out, shift, scale)[1]
 
     def run_block(
         self,
         block: Block,
         h: Tensor,
-        update: tuple[Tensor, Tensor] | None,
+        pending: tuple[Tensor, Tensor] | None,
         modulation: Tensor,
         *positions: Tensor,
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """It may read only its arguments: `compile` can run every block through one graph of it."""
-        shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=1)
-        ops = self.ops_into(*self._first_layers(block.attention))
+    ) -> tuple[Tensor, Tensor]:
+        """h and the branch still to be added. `pending` is the last block's branch and modulation.
+
+        It may read only its arguments: `compile` can run every block through one graph of it.
+        """
+        shift1, scale1, gate1, shift2, scale2, _ = modulation.chunk(6, dim=1)
+        ops, update = self.ops_into(*self._first_layers(block.attention)), _with_last_gate(pending)
         h, x = self._add_and_norm(ops, h, update, block.attention_norm, shift1, scale1)
         update = self._attend(block.attention, x, *positions), gate1
         ops = self.ops_into(*self._first_layers(block.feed_forward))
         h, x = self._add_and_norm(ops, h, update, block.feed_forward_norm, shift2, scale2)
-        return h, (self._feed_forward(block.feed_forward, x), gate2)
+        return h, self._feed_forward(block.feed_forward, x)
 
     def _add_and_norm(
         self,
@@ -120,3 +127,7 @@ class ModulatedTransformer(LeanForward):
         if update is None:
             return h, ops.adaptive_norm(h, *modulated_norm)
         return ops.gated_adaptive_norm(h, *update, *modulated_norm)
+
+
+def _with_last_gate(pending: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor] | None:
+    return pending and (pending[0], pending[1].chunk(6, dim=1)[-1])

@@ -69,7 +69,7 @@ def _copy_in(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         else:
             buffer.copy_(tensor)
     if small:
-        torch._foreach_copy_(*map(list, zip(*small, strict=True)))
+        torch._foreach_copy_([buffer for buffer, _ in small], [tensor for _, tensor in small])
 
 
 @dataclass
