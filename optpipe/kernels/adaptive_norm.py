@@ -13,16 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    FLOAT_DTYPES,
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    starts_early,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
 from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
@@ -151,7 +142,6 @@ def _adaptive_norm_program(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     program = tl.program_id(0)
     row = program.to(tl.int64)
     batch = (program // tokens).to(tl.int64)
@@ -227,7 +217,6 @@ def _gated_launch(
         RMS=rms,
         WIDTH=width,
         BLOCK=block,
-        launch_pdl=starts_early(x),
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return (residual, out, out_scales) if fp8 else (residual, out)

@@ -12,15 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    starts_early,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import Kernel, jit, launch, power_of_two_above, tl
 
 MAX_TOKENS = 256  # At 1,024 tokens, cuDNN through PyTorch is as fast.
 TILE = 64
@@ -81,7 +73,6 @@ def _attention_program(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     tiles = TOKENS // QUERIES
     program = tl.program_id(0)
     head = program // tiles % HEADS
@@ -157,7 +148,6 @@ def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         TAIL=tail,
         QUERIES=queries,
         KEYS=TILE,
-        launch_pdl=starts_early(query),
         num_stages=3,
     )
     return out

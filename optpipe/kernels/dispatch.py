@@ -65,24 +65,6 @@ def why_no_triton(device: torch.device) -> str | None:
     return None
 
 
-def starts_early(tensor: Tensor) -> bool:
-    """For `launch_pdl`, with a program that begins with `wait_for_inputs`."""
-    return tensor.is_cuda and _capability(tensor.device) >= (9, 0)
-
-
-@at_compile_time
-def _is_for_hopper_or_later() -> bool:
-    return not triton.knobs.runtime.interpret and tl.target_info.cuda_capability_geq(9, 0)
-
-
-@jit
-def wait_for_inputs() -> None:
-    """A program that starts while the kernel before it ends may touch no memory before this."""
-    if _is_for_hopper_or_later():
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
 def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
     """Run a Triton program on the device of its first argument, noting any compilation."""
     with torch.cuda.device_of(args[0]):

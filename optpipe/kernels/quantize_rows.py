@@ -7,16 +7,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    FLOAT_DTYPES,
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    starts_early,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
 from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
 
 MAX_WIDTH = 32768  # A row must fit in one program's registers.
@@ -73,7 +64,6 @@ def _quantize_rows_program(
     TAIL: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     x_row, up_row = x_ptr + row * x_stride, up_ptr + row * up_stride
     codes_row = codes_ptr + row * WIDTH
@@ -108,7 +98,6 @@ def _launch(activation: str, x: Tensor, up: Tensor | None = None) -> tuple[Tenso
         HEAD=head,
         TAIL=0 if head == width else power_of_two_above(width - head),
         ACTIVATION=activation,
-        launch_pdl=starts_early(x),
         num_warps=min(max(head // COLUMNS_PER_WARP, 1), 16),
     )
     return codes, scales

@@ -13,16 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.dispatch import (
-    FLOAT_DTYPES,
-    Kernel,
-    jit,
-    launch,
-    power_of_two_above,
-    starts_early,
-    tl,
-    wait_for_inputs,
-)
+from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
 
 BASE = 10000.0
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
@@ -153,7 +144,6 @@ def _norm_rotary_program(
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     angles = tl.program_id(0) % tokens * PAIRS
     if tl.program_id(1) == 0:
@@ -207,7 +197,6 @@ def _launch(query: Tensor, key: Tensor, *tables_and_norms: Any) -> tuple[Tensor,
         KEY_WIDTH=key.shape[2] * head_size,
         PAIRS=head_size // 2,
         BLOCK=block,
-        launch_pdl=starts_early(query),
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return results[0], results[1]

@@ -12,9 +12,7 @@ from optpipe.kernels.dispatch import (
     jit,
     launch,
     power_of_two_above,
-    starts_early,
     tl,
-    wait_for_inputs,
 )
 
 MAX_BLOCK = 16384  # Up to this width, one program holds a whole row.
@@ -45,7 +43,6 @@ def _swiglu_program(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     row = tl.program_id(0)
     start = (row // tokens).to(tl.int64) * batch_stride + (row % tokens).to(tl.int64) * token_stride
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -67,7 +64,6 @@ def _launch(gate: Tensor, up: Tensor) -> Tensor:
         *gate.stride()[:2],
         WIDTH=width,
         BLOCK=block,
-        launch_pdl=starts_early(gate),
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return out

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 @contextmanager
 def applied(on_gpu: bool) -> Iterator[None]:
     from torch._inductor import cpu_vec_isa, exc
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
     patches: list[Any] = [
         # The tracer warns about itself, and logs a traceback for an error that it then raises.
@@ -22,6 +23,11 @@ def applied(on_gpu: bool) -> Iterator[None]:
         # For a line that it does not log, torch 2.11 prints all that leads up to a custom
         # operator, in a time that is exponential in the model's depth.
         patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda name, *_: str(name))),
+        patch.object(
+            CppWrapperCpu,
+            "codegen_int_array_var",
+            _with_lasting_writers(CppWrapperCpu.codegen_int_array_var),
+        ),
     ]
     if on_gpu:
         # Each of the CPU's instruction sets would be tried, in a new process that imports torch.
@@ -33,6 +39,20 @@ def applied(on_gpu: bool) -> Iterator[None]:
         for change in patches:
             stack.enter_context(change)
         yield
+
+
+def _with_lasting_writers(declare: Callable[..., str]) -> Callable[..., str]:
+    """torch 2.11 remembers a declaration by the id of a bound method that is then freed. When
+    another method gets that id, the C++ uses a name that it has not declared."""
+    writers: dict[Any, Any] = {}
+
+    def declare_once(
+        wrapper: Any, int_array: str, writeline: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        writeline = writers.setdefault(writeline, writeline)
+        return declare(wrapper, int_array, writeline, *args, **kwargs)
+
+    return declare_once
 
 
 def _without_guards(select_backend: Any, input: Any, *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ def pass_names(text: str) -> tuple[str, ...]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m scripts.benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=SUITES)
+    add("suites", nargs="+", choices=SUITES, help="each takes up to 30 GB of the GPU")
     add("--models", nargs="+", choices=language.MODELS, default=language.MODELS)
     add("--orders", nargs="+", choices=epilogue.ORDERS, default=epilogue.ORDERS, metavar="0213")
     add(

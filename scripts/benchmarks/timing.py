@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +40,17 @@ def gpu_lock() -> Iterator[None]:
 
 def tune_in_turns() -> None:
     """Make Inductor and optpipe hold the lock whenever they time a kernel."""
+    from optpipe.kernels import tuning
+
     benchmarker: Any = import_module("torch._inductor.runtime.benchmarking").benchmarker
     benchmarker.benchmark_gpu = gpu_lock()(benchmarker.benchmark_gpu)
-    if find_spec("optpipe.kernels.tuning"):
-        tuning: Any = import_module("optpipe.kernels.tuning")
-        time_on_device = tuning.time_on_device
+    time_on_device = tuning.time_on_device
 
-        def in_turn(run: Run, *args: Any, **kwargs: Any) -> float:
-            run()  # This may compile, and nobody need wait for that.
-            with gpu_lock():
-                return time_on_device(run, *args, **kwargs)
+    def in_turn(run: Run) -> float:
+        with gpu_lock():
+            return time_on_device(run)
 
-        tuning.time_on_device = in_turn
+    tuning.time_on_device = in_turn
 
 
 def warm_up(run: Run) -> None:
