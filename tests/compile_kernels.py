@@ -17,8 +17,10 @@ from optpipe.kernels import (
     group_norm,
     quantize_rows,
     rotary,
+    scaled_matmul,
     swiglu,
 )
+from optpipe.kernels.fp8_rows import Fp8Rows, quantize
 
 
 def compile_instead(program, grid, *args, **options):
@@ -44,6 +46,7 @@ if __name__ == "__main__":
         group_norm,
         quantize_rows,
         rotary,
+        scaled_matmul,
         swiglu,
     ):
         module.launch = compile_instead
@@ -61,3 +64,7 @@ if __name__ == "__main__":
     norm, table = (channel, channel, 1e-5), rotary.rotary_table(256, 72, x.device)
     FUSED.norm_rotary.launcher(heads, heads[:, :, :4], *table, *norm, None, None, 0.0)
     FUSED.swiglu.launcher(x, x)
+    rows, (codes, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
+    for with_gelu in (False, True):
+        *_, way = scaled_matmul.contest(with_gelu, codes, rows, scales, channel).ways.values()
+        way(codes, rows, scales, channel)

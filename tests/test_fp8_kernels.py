@@ -44,11 +44,11 @@ def sentinels(monkeypatch):
     assert all((margin == 0x55).all() for margin in margins)
 
 
-def assert_nearest_codes(codes, scales, exact):
-    """Each value is within half a step of the e4m3 grid that its row's largest value sets."""
+def assert_nearest_codes(codes, scales, exact, order=torch.inf):
+    """Each value is within half a step of the e4m3 grid that its row's norm sets."""
     assert (codes.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
     assert (codes.shape, scales.shape) == (exact.shape, exact.shape[:-1])
-    unit = exact.abs().amax(-1, True) / 448
+    unit = exact.norm(order, -1, True) / 448
     torch.testing.assert_close(scales.double()[..., None], unit, rtol=1e-4, atol=1e-9)
     wanted = exact / scales.double()[..., None]
     step = 2 ** (wanted.abs().clamp_min(2**-6).log2().floor() - 3)
@@ -88,12 +88,12 @@ def test_norms_give_fp8_rows(triton_device, sentinels, tokens, width, rms):
         gate, shift, scale = random(triton_device, dtype, 2, 3 * width).chunk(3, dim=1)
         norm = shift, scale, *random(triton_device, dtype, 2, width), 0.01, rms
         assert_nearest_codes(
-            *launch(adaptive_norm.adaptive_norm_fp8, x, *norm), modulated(x, *norm)
+            *launch(adaptive_norm.adaptive_norm_fp8, x, *norm), modulated(x, *norm), order=2
         )
         arguments = x, branch, gate, *norm
         residual, *rows = launch(adaptive_norm.gated_adaptive_norm_fp8, *arguments)
         assert distance(residual, x.double() + gate.double()[:, None] * branch.double()) < 5e-3
-        assert_nearest_codes(*rows, modulated(residual, *norm))
+        assert_nearest_codes(*rows, modulated(residual, *norm), order=2)
         _, *rows = adaptive_norm.gated_adaptive_norm_fp8.reference(*arguments)
         assert distance(fp8_rows.dequantize(*rows), modulated(residual, *norm)) < 0.04
 

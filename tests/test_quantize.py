@@ -63,8 +63,8 @@ def test_the_blocks_are_quantized_and_the_rest_is_reported(device):
 
 
 def test_a_layer_rounds_its_weight_by_channel_and_its_input_by_row(device, monkeypatch):
-    def rounded(x):
-        unit = x.abs().amax(-1, True).clamp_min(1e-30) / 448
+    def rounded(x, order):
+        unit = x.norm(order, -1, True).clamp_min(1e-30) / 448
         return (x / unit).to(torch.float8_e4m3fn).float().double() * unit
 
     monkeypatch.setattr(quantized, "CHUNK_ELEMENTS", 5 * 64)
@@ -73,7 +73,7 @@ def test_a_layer_rounds_its_weight_by_channel_and_its_input_by_row(device, monke
     layer.weight[1], x[1] = 0, 0
     layer.weight[2] *= 1e-6
     x[2] *= 1e-6
-    expected, wide = rounded(x) @ rounded(layer.weight).t(), layer(x)
+    expected, wide = rounded(x, torch.inf) @ rounded(layer.weight, 2).t(), layer(x)
     optpipe.optimize(layer, EVERY_LAYER)
     actual = layer(x)
     for part in (slice(None), 2, (slice(None), 2)):
@@ -96,7 +96,7 @@ def test_a_block_is_four_products_and_one_separate_quantization(triton_device, m
     model = tiny_transformer(num_layers=1).to(triton_device)
     expected = denoise(model)
     optpipe.optimize(model, {"rules": ["quantize", "concat_qkv", "fuse_kernels"]}, strict=True)
-    products = count_calls(monkeypatch, quantized, "scaled_linear")
+    products = count_calls(monkeypatch, optpipe.kernels.scaled_linear, "_dispatch")
     separate = count_calls(monkeypatch, quantized, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quantize_rows, "launch")
     assert_agrees(denoise(model), expected, FP8_BOUND)
@@ -110,7 +110,7 @@ def test_large_dit_runs_the_same_way(triton_device, monkeypatch):
     profile = {"extends": "large_dit_turbo", "rules": [{"cuda_graph": {"enabled": False}}]}
     entry = optpipe.optimize(pipe, profile, strict=True).report["quantize"]
     assert len(entry.sites) == 7
-    products = count_calls(monkeypatch, quantized, "scaled_linear")
+    products = count_calls(monkeypatch, optpipe.kernels.scaled_linear, "_dispatch")
     separate = count_calls(monkeypatch, quantized, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quantize_rows, "launch")
     assert_agrees(denoise(pipe.transformer), expected, FP8_BOUND)
@@ -332,7 +332,7 @@ def test_codes_that_moved_are_joined_again(device, monkeypatch):
     expected = denoise(model)
     layer = model.transformer_blocks[0].attn1.to_k
     layer.codes, layer.scales = layer.codes.clone(), layer.scales.clone()
-    products = count_calls(monkeypatch, quantized, "scaled_linear")
+    products = count_calls(monkeypatch, optpipe.kernels.scaled_linear, "_dispatch")
     assert torch.equal(denoise(model), expected)
     assert len(products) == 4
 
@@ -479,7 +479,7 @@ def test_the_demo_passes_its_tolerance_and_a_wrong_scale_fails_it(cli, monkeypat
     monkeypatch.setattr(
         quantized,
         "scaled_linear",
-        lambda x, s, w, scales, *rest: right(x, s, w, scales.roll(1), *rest),
+        lambda x, s, w, scales, *rest: right(x, s, w, scales * 2, *rest),
     )
     cli.run(*flags)
     cli("diff", status=1)

@@ -16,6 +16,9 @@ from torch.nn import functional
 from optpipe.families.attention import project_qkv
 from optpipe.families.lean import unexpected_types
 from optpipe.families.modulated import Block, ModulatedTransformer
+from optpipe.families.quantized import QuantizedLinear
+from optpipe.kernels.fp8_rows import Fp8Rows
+from optpipe.kernels.linear_parts import Parts
 
 
 class LeanDiT(ModulatedTransformer):
@@ -93,17 +96,21 @@ class LeanDiT(ModulatedTransformer):
             return branch.to_q, branch.to_k, branch.to_v
         return (getattr(branch.net[0], "proj", None),)
 
-    def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Tensor:
+    def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Parts:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
-        return attention.to_out[0](self.ops.attention(*by_head))
+        return self.in_parts(attention.to_out[0], self.ops.attention(*by_head))
 
-    def _feed_forward(self, feed_forward: FeedForward, x: Tensor) -> Tensor:
+    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Parts:
         up, _, down = feed_forward.net
         if type(up) is not GELU or up.approximate != "tanh":
-            return down(up(x))
-        if type(up.proj) is nn.Linear:
-            return down(self.ops.linear_gelu(x, up.proj.weight, up.proj.bias))
-        return down(self.ops_into(down).gelu(up.proj(x)))
+            x = up(x)
+        elif type(up.proj) is nn.Linear:
+            x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
+        elif isinstance(x, Fp8Rows) and type(down) is QuantizedLinear:
+            x = up.proj.with_gelu(x)
+        else:
+            x = self.ops_into(down).gelu(up.proj(x))
+        return self.in_parts(down, x)
 
     def _embed_patches(self, latents: Tensor) -> Tensor:
         embedder, size = self.module.pos_embed, self.module.patch_size

@@ -10,6 +10,7 @@ from optpipe.families.attention import GATE_AND_UP, project_joined, project_qkv
 from optpipe.families.dit_sampler import DiTSampler
 from optpipe.families.lean import unexpected_types
 from optpipe.families.modulated import Block, ModulatedTransformer
+from optpipe.kernels.linear_parts import Parts
 from optpipe.kernels.rotary import rotary_table
 from optpipe.models.large_dit import (
     LargeDiTBlock,
@@ -72,18 +73,18 @@ class LeanLargeDiT(ModulatedTransformer):
             return branch.to_q, branch.to_k, branch.to_v
         return branch.gate_proj, branch.up_proj
 
-    def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Tensor:
+    def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Parts:
         parts = project_qkv(attention, x)
         query, key, value = (part.unflatten(-1, (-1, attention.head_size)) for part in parts)
         norms = *_norm_arguments(attention.norm_q), *_norm_arguments(attention.norm_k)
         query, key = self.ops.norm_rotary(query, key, *positions, *norms)
         key, value = (repeat_heads(part, attention.group_size) for part in (key, value))
-        return attention.to_out(self.ops.attention(query, key, value))
+        return self.in_parts(attention.to_out, self.ops.attention(query, key, value))
 
-    def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Tensor:
+    def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Parts:
         gate, up = project_joined(feed_forward, GATE_AND_UP, x)
         down = feed_forward.down_proj
-        return down(self.ops_into(down).swiglu(gate, up))
+        return self.in_parts(down, self.ops_into(down).swiglu(gate, up))
 
 
 def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from optpipe import kernels
 from optpipe.families.quantized import QuantizedLinear
+from optpipe.kernels.linear_parts import Parts
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, ambient_obstacle
@@ -43,6 +44,12 @@ class LeanForward(Override):
         """The operations for a result that only these layers read, in the form that they take."""
         quantized = all(type(layer) is QuantizedLinear for layer in readers)
         return kernels.FP8 if quantized and self.ops is kernels.FUSED else self.ops
+
+    def in_parts(self, layer: Any, x: Any) -> Parts:
+        """`layer(x)`, for a norm kernel to finish."""
+        if type(layer) is nn.Linear:
+            return self.ops.linear_parts(x, layer.weight, layer.bias)
+        return layer.in_parts(x) if self.ops_into(layer) is kernels.FP8 else Parts(layer(x))
 
     def obstacle(self) -> str | None:
         """Why this call needs the stock forward pass, if it does."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from optpipe.families.lean import LeanForward
 from optpipe.kernels import Operations
+from optpipe.kernels.linear_parts import Parts
 
 
 class Block(NamedTuple):
@@ -75,16 +76,16 @@ class ModulatedTransformer(LeanForward):
         """The layers that read the input of an attention or a feed-forward."""
         raise NotImplementedError
 
-    def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Tensor:
+    def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Parts:
         raise NotImplementedError
 
-    def _feed_forward(self, feed_forward: Any, x: Tensor) -> Tensor:
+    def _feed_forward(self, feed_forward: Any, x: Tensor) -> Parts:
         raise NotImplementedError
 
     def _run_blocks(self, h: Tensor, modulations: Iterator[Tensor], *positions: Tensor) -> Tensor:
         """Every block, and then the output layer's modulated norm."""
         # A branch is added to h by the norm that follows it, which saves a pass over both.
-        pending: tuple[Tensor, Tensor] | None = None
+        pending: tuple[Parts, Tensor] | None = None
         for block in self._blocks():
             modulation = next(modulations).expand(h.shape[0], -1)
             h, branch = self.run_block(block, h, pending, modulation, *positions)
@@ -97,10 +98,10 @@ class ModulatedTransformer(LeanForward):
         self,
         block: Block,
         h: Tensor,
-        pending: tuple[Tensor, Tensor] | None,
+        pending: tuple[Parts, Tensor] | None,
         modulation: Tensor,
         *positions: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Parts]:
         """h and the branch still to be added. `pending` is the last block's branch and modulation.
 
         It may read only its arguments: `compile` can run every block through one graph of it.
@@ -117,7 +118,7 @@ class ModulatedTransformer(LeanForward):
         self,
         ops: Operations,
         h: Tensor,
-        update: tuple[Tensor, Tensor] | None,
+        update: tuple[Parts, Tensor] | None,
         norm: nn.Module,
         shift: Tensor,
         scale: Tensor,
@@ -126,8 +127,9 @@ class ModulatedTransformer(LeanForward):
         modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
         if update is None:
             return h, ops.adaptive_norm(h, *modulated_norm)
-        return ops.gated_adaptive_norm(h, *update, *modulated_norm)
+        branch, gate = update
+        return ops.gated_adaptive_norm(h, branch.parts, gate, *modulated_norm, branch.bias)
 
 
-def _with_last_gate(pending: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor] | None:
+def _with_last_gate(pending: tuple[Parts, Tensor] | None) -> tuple[Parts, Tensor] | None:
     return pending and (pending[0], pending[1].chunk(6, dim=1)[-1])

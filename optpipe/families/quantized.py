@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from optpipe.errors import InputError
 from optpipe.kernels import fp8_rows
-from optpipe.kernels.fp8_rows import Fp8Rows
+from optpipe.kernels.fp8_rows import Fp8Rows, as_rows
+from optpipe.kernels.linear_parts import Parts
 from optpipe.kernels.quantize_rows import quantize_rows
 from optpipe.kernels.scaled_linear import scaled_linear
+from optpipe.kernels.scaled_matmul import scaled_gelu, scaled_parts
 from optpipe.runtime import cuda
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import overrides_of
@@ -75,6 +77,13 @@ class QuantizedLinear(nn.Linear):
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
         return quantized_linear(input, self.codes, self.scales, self.bias)
+
+    def in_parts(self, x: Tensor | Fp8Rows) -> Parts:
+        rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
+        return scaled_parts(rows, self.codes, self.scales, self.bias)
+
+    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
+        return scaled_gelu(normed, self.codes, self.scales, self.bias)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -144,7 +153,9 @@ def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
     with storing_for(codes):
         for start in range(0, len(weight), rows):
             chunk = slice(start, start + rows)
-            codes[chunk], scales[chunk] = fp8_rows.quantize(weight[chunk].to(codes.device))
+            codes[chunk], scales[chunk] = fp8_rows.quantize(
+                weight[chunk].to(codes.device), by_length=True
+            )
 
 
 def quantize_layer(layer: Any, journal: Journal | None) -> None:

@@ -13,12 +13,15 @@ from optpipe.kernels import (
     bias_residual,
     group_norm,
     linear_gelu,
+    linear_parts,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
     rotary,
+    scaled_matmul,  # noqa: F401 (Triton must see every program when this is imported)
     swiglu,
 )
 from optpipe.kernels.fp8_rows import as_rows
+from optpipe.kernels.linear_parts import Parts
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
 
@@ -30,6 +33,7 @@ class Operations:
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     attention: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
+    linear_parts: Callable[..., Parts]
     norm_rotary: Callable[..., tuple[Tensor, Tensor]]
     swiglu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
@@ -50,10 +54,13 @@ _TRITON_KERNELS = (
 
 PLAIN = Operations(
     linear_gelu=linear_gelu.reference,
+    linear_parts=linear_parts.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
-    linear_gelu=linear_gelu.linear_gelu, **{kernel.name: kernel for kernel in _TRITON_KERNELS}
+    linear_gelu=linear_gelu.linear_gelu,
+    linear_parts=linear_parts.linear_parts,
+    **{kernel.name: kernel for kernel in _TRITON_KERNELS},
 )
 FP8 = replace(
     FUSED,

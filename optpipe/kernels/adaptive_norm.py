@@ -1,6 +1,7 @@
 """Layer or RMS norm, with a residual added before it and modulation applied after it.
 
 `x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
+A gated branch may come as `Parts`: several widths side by side, and a bias, all to be summed.
 The `_fp8` kernels give the normed rows as codes and scales, for a quantized layer.
 """
 
@@ -49,7 +50,12 @@ def _gated_reference(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    branch_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if branch.shape[-1] != x.shape[-1]:
+        branch = branch.unflatten(-1, (-1, x.shape[-1])).sum(-2)
+    if branch_bias is not None:
+        branch = branch + branch_bias
     residual = torch.addcmul(x, gate[:, None], branch)
     return residual, _reference(residual, shift, scale, weight, bias, eps, rms)
 
@@ -76,7 +82,7 @@ def _fp8_reference(
     eps: float,
     rms: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    return quantize(_reference(x, shift, scale, weight, bias, eps, rms))
+    return quantize(_reference(x, shift, scale, weight, bias, eps, rms), by_length=True)
 
 
 def _gated_fp8_reference(
@@ -89,9 +95,15 @@ def _gated_fp8_reference(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    branch_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    residual, out = _gated_reference(x, branch, gate, shift, scale, weight, bias, eps, rms)
-    return residual, *quantize(out)
+    norm = shift, scale, weight, bias, eps, rms
+    residual, out = _gated_reference(x, branch, gate, *norm, branch_bias)
+    return residual, *quantize(out, by_length=True)
+
+
+def _count_parts(x: Tensor, branch: Tensor | None) -> int:
+    return 1 if branch is None else max(branch.shape[-1] // x.shape[-1], 1)
 
 
 def _gated_supports(
@@ -104,12 +116,14 @@ def _gated_supports(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    branch_bias: Tensor | None = None,
 ) -> bool:
     if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH:
         return False
-    batch, _, width = x.shape
-    tensors = x, branch, gate, shift, scale, weight, bias
-    shapes = 2 * [x.shape] + 3 * [(batch, width)] + 2 * [(width,)]
+    batch, tokens, width = x.shape
+    tensors = x, branch, gate, shift, scale, weight, bias, branch_bias
+    parts = (batch, tokens, _count_parts(x, branch) * width)
+    shapes = [x.shape, parts] + 3 * [(batch, width)] + 3 * [(width,)]
     return all(
         tensor.shape == shape and tensor.stride(-1) == 1 and tensor.dtype == x.dtype
         for tensor, shape in zip(tensors, shapes, strict=True)
@@ -121,6 +135,7 @@ def _gated_supports(
 def _adaptive_norm_program(
     x_ptr: tl.tensor,
     branch_ptr: tl.tensor,
+    branch_bias_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     shift_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -138,6 +153,7 @@ def _adaptive_norm_program(
     shift_stride: int,
     scale_stride: int,
     eps: float,
+    PARTS: tl.constexpr,
     RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -163,6 +179,10 @@ def _adaptive_norm_program(
     if branch_ptr is not None:
         branch_row = branch_ptr + batch * branch_batch_stride + token * branch_token_stride
         branch = tl.load(branch_row + column, inside, 0.0).to(tl.float32)
+        for part in tl.static_range(1, PARTS):
+            branch += tl.load(branch_row + part * WIDTH + column, inside, 0.0).to(tl.float32)
+        if branch_bias_ptr is not None:
+            branch += tl.load(branch_bias_ptr + column, inside, 0.0).to(tl.float32)
         if gate_ptr is not None:
             branch *= tl.load(gate_ptr + batch * gate_stride + column, inside, 0.0).to(tl.float32)
         residual = (x + branch).to(x_ptr.dtype.element_ty)
@@ -183,7 +203,7 @@ def _adaptive_norm_program(
     if shift_ptr is not None:
         out += shift.to(tl.float32)
     if out_scales_ptr is not None:  # Columns outside the row hold zeros.
-        out *= store_scale(out_scales_ptr + row, tl.max(tl.abs(out)))
+        out *= store_scale(out_scales_ptr + row, tl.sqrt(tl.sum(out * out)))
     tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
@@ -197,6 +217,7 @@ def _gated_launch(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    branch_bias: Tensor | None = None,
     *,
     fp8: bool = False,
     keep_sum: bool = True,
@@ -208,12 +229,13 @@ def _gated_launch(
     launch(
         _adaptive_norm_program,
         (batch * tokens,),
-        *(x, branch, gate, shift, scale, weight, bias, residual, out, out_scales),
+        *(x, branch, branch_bias, gate, shift, scale, weight, bias, residual, out, out_scales),
         tokens,
         *x.stride()[:2],
         *((0, 0) if branch is None else branch.stride()[:2]),
         *(0 if vector is None else vector.stride(0) for vector in (gate, shift, scale)),
         eps,
+        PARTS=_count_parts(x, branch),
         RMS=rms,
         WIDTH=width,
         BLOCK=block,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -23,6 +24,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _library = torch.library.Library("optpipe", "FRAGMENT")
 _binaries_seen: set[str] = set()
+_failures: dict[tuple[Any, ...], str] = {}
 
 
 class Observer(Protocol):
@@ -51,6 +53,14 @@ def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
+@cache
+def shared_memory(device: torch.device) -> float:
+    """The bytes that one program may have."""
+    if device.type != "cuda":
+        return math.inf
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
 def why_no_triton(device: torch.device) -> str | None:
     if triton is None:
         return "Triton is not installed"
@@ -73,6 +83,23 @@ def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -
         _binaries_seen.add(binary.hash)
         if observer := current_observer.get():
             observer.count_compile()
+
+
+def or_else(
+    name: str, ours: Callable[..., Any], library: Callable[..., Any], first: Tensor, *rest: Any
+) -> Any:
+    """`ours`, unless it fails on such arguments. Then `library`, as a counted fallback."""
+    kind = ours, first.shape, first.dtype, first.device
+    if kind not in _failures:
+        try:
+            return ours(first, *rest)
+        except Exception as error:  # Commonly, Triton finds no C compiler to build with.
+            if isinstance(error, torch.OutOfMemoryError) or current_observer.get() is None:
+                raise
+            _failures[kind] = first_line(error)
+    if observer := current_observer.get():
+        observer.fall_back(f"the {name} kernel cannot run ({_failures[kind]})")
+    return library(first, *rest)
 
 
 def power_of_two_above(size: int) -> int:
@@ -101,7 +128,6 @@ class Kernel:
         self.reference = reference
         self.supports = supports
         self.launcher = launcher
-        self._failures: dict[tuple[Any, ...], str] = {}
 
         def with_fixed_layout(function: Callable[..., Any]) -> Callable[..., Any]:
             # A tracer must know the strides of the result without knowing which side will run.
@@ -125,14 +151,5 @@ class Kernel:
     def _dispatch(self, first: Tensor, *args: Any) -> Any:
         usable = first.numel() > 0 and why_no_triton(first.device) is None
         if usable and self.supports(first, *args):
-            kind = (first.shape, first.dtype, first.device)
-            if kind not in self._failures:
-                try:
-                    return self.launcher(first, *args)
-                except Exception as error:  # Commonly, Triton finds no C compiler to build with.
-                    if isinstance(error, torch.OutOfMemoryError) or current_observer.get() is None:
-                        raise
-                    self._failures[kind] = first_line(error)
-            if observer := current_observer.get():
-                observer.fall_back(f"the {self.name} kernel cannot run ({self._failures[kind]})")
+            return or_else(self.name, self.launcher, self.reference, first, *args)
         return self.reference(first, *args)

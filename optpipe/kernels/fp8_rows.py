@@ -3,6 +3,9 @@
 The scale maps a row's largest magnitude to 448, the largest code, so nothing is clipped. A row
 that holds NaN or infinity gets NaN codes. References end with `quantize`, and Triton
 programs with `store_scale`.
+
+Weights and the results of norms map a row's length to 448 instead. Codes are floats, so they lose
+next to nothing by it, and a product of two such rows has a bound that is known beforehand.
 """
 
 from __future__ import annotations
@@ -49,9 +52,10 @@ def triton_can_store(x: Tensor) -> bool:
     return x.is_cpu or has_fp8(x.device)
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, by_length: bool = False) -> tuple[Tensor, Tensor]:
     x = x.float()
-    scales = x.abs().amax(dim=-1).clamp_min(1e-12) / 448  # The floor is for rows of zeros.
+    sizes = x.norm(dim=-1) if by_length else x.abs().amax(dim=-1)
+    scales = sizes.clamp_min(1e-12) / 448  # The floor is for rows of zeros.
     return (x / scales[..., None]).to(FP8), scales
 
 
@@ -65,8 +69,8 @@ def empty_rows(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Te
 
 
 @jit
-def store_scale(scale_ptr: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """Store the scale of a row with this largest magnitude. Returns the factor for its codes."""
-    scale = tl.maximum(largest, 1e-12) / 448.0
+def store_scale(scale_ptr: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Store the scale that maps a row's `size` to 448. Returns the factor for its codes."""
+    scale = tl.maximum(size, 1e-12) / 448.0
     tl.store(scale_ptr, scale)
     return 1.0 / scale

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl, triton
+from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, shared_memory, tl
 from optpipe.kernels.epilogue import (
     PLACE,
     ROW,
@@ -68,7 +68,7 @@ def _has_small_offsets(tensor: Tensor) -> bool:
 
 
 @jit
-def multiply_tile(
+def _multiply_tile(
     a_rows: tl.tensor,
     b_columns: tl.tensor,
     real_row: tl.tensor,
@@ -123,7 +123,7 @@ def _matmul_program(
 
     a_rows = a_ptr + (batch * rows + row) * DEPTH
     b_columns = b_ptr + batch * B_STRIDES[0] + column * B_STRIDES[2]
-    x = multiply_tile(a_rows, b_columns, real_row, real_column, DEPTH, B_STRIDES[1], TILE[2])
+    x = _multiply_tile(a_rows, b_columns, real_row, real_column, DEPTH, B_STRIDES[1], TILE[2])
     x = apply_steps(x, batch, row, column, real_row, real_column, operands, operand_strides, STEPS)
 
     group_offset, _ = locate(column // GROUP_SIZE, GROUPS, group_stride, False, ALIGN)
@@ -165,15 +165,6 @@ def _with_library_epilogue(is_gelu: bool, b: Tensor, a: Tensor, operands: list[T
     return out.unflatten(0, a.shape[:-1])
 
 
-@cache
-def fitting(tilings: tuple[Tiling, ...], element_size: int, device: torch.device) -> list[Tiling]:
-    """Those whose stages fit in the card's shared memory."""
-    if device.type != "cuda":
-        return list(tilings)
-    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    return [t for t in tilings if (t.rows + t.columns) * t.depth * t.stages * element_size < room]
-
-
 @per_layout
 def contest(
     a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
@@ -190,8 +181,10 @@ def contest(
     ways["cublas and a kernel"] = partial(_separate, epilogue)
     # A tile holds one batch and few groups, so it has no runs to store along those axes.
     if epilogue.layout.inner in (ROW, PLACE):
-        for tiling in fitting(TILINGS, a.element_size(), a.device):
-            ways[str(tiling)] = partial(_fused, tiling, epilogue)
+        for tiling in TILINGS:
+            stage = (tiling.rows + tiling.columns) * tiling.depth * a.itemsize
+            if tiling.stages * stage < shared_memory(a.device):
+                ways[str(tiling)] = partial(_fused, tiling, epilogue)
     site = (
         f"{b.dtype} product by {tuple(b.shape[-2:])} with strides {b.stride()}, "
         f"{epilogue.description}, in groups of {group_size} and order {order}"

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from optpipe.kernels.activations import tanh_gelu
 from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
 from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
 
@@ -44,8 +45,8 @@ def _load_activated(
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
     x = tl.load(x_row + column, column < WIDTH, 0.0).to(tl.float32)
-    if ACTIVATION == "gelu":  # The tanh form, since (1 + tanh u) / 2 is the sigmoid of 2u.
-        x *= tl.sigmoid(x * (1.5957691216057308 + 0.0713548162726009 * x * x))
+    if ACTIVATION == "gelu":
+        x = tanh_gelu(x)
     if ACTIVATION == "swiglu":
         x *= tl.sigmoid(x) * tl.load(up_row + column, column < WIDTH, 0.0).to(tl.float32)
     return x
