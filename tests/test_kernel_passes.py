@@ -110,6 +110,16 @@ def test_what_the_epilogue_would_not_speed_up_or_compute_is_left(halves, functio
     assert "matmul_epilogue" not in fused(function, *halves((2, 6, 16), (16, 32), [32]))
 
 
+def test_a_product_of_one_number_may_become_a_scalar(halves):
+    inputs = halves((1, 16), (16, 1), [1])
+    assert fused(lambda x, w, b: (x @ w + b).view(()), *inputs) == ["matmul_epilogue"]
+
+
+def test_a_product_of_no_terms_is_left(halves):
+    inputs = halves((2, 6, 0), (0, 16), [16])
+    assert fused(lambda x, w, b: (x @ w + b).view(-1, 16), *inputs) == ["matmul", "add"]
+
+
 def test_a_near_miss_of_gelu_is_left(halves):
     def almost(x, w):
         y = x @ w
@@ -178,3 +188,14 @@ def test_gpt2_is_compiled_with_both_kernels_inside(triton_device, monkeypatch):
             compiles.add(applied.stats.compiles)
     assert len(compiles) == 1
     assert "fuse_add_norm 2, fuse_epilogue 1" in str(applied.report)
+
+
+def test_an_epilogue_without_operands_runs_in_a_compiled_graph(triton_device, halves, monkeypatch):
+    fake_graphs.see_libraries(monkeypatch)
+    layers = torch.nn.Linear(16, 32, bias=False), torch.nn.ReLU()
+    model, [x] = torch.nn.Sequential(*layers).to(triton_device, torch.float16), halves((6, 16))
+    with torch.no_grad():
+        expected = model(x)
+        applied = optpipe.optimize(model, "static", strict=True)
+        assert distance(model(x), expected) < 1e-3
+    assert "fuse_epilogue 1" in str(applied.report)

@@ -49,7 +49,7 @@ class Chain:
 
     @property
     def has_product_axes(self) -> bool:
-        return not (self.group_size or self.is_permuted or self.final_shape)
+        return not (self.group_size or self.is_permuted) and self.final_shape is None
 
 
 def run(program: ExportedProgram, replayed: bool) -> int:
@@ -74,7 +74,7 @@ def _start(product: Node) -> Chain | None:
         and left.dtype in (torch.float16, torch.bfloat16)
         and 2 <= right.ndim <= left.ndim <= 3
         and (right.ndim == 2 or _same(right.shape[0], left.shape[0]))
-        and all(isinstance(size, int) for size in right.shape[-2:])
+        and all(isinstance(size, int) and size > 0 for size in right.shape[-2:])
     )
     order = tuple(range(left.ndim))
     return Chain((product,), a, b, ("add",) * len(bias), tuple(bias), order) if fits else None
@@ -117,7 +117,7 @@ def _extend(chain: Chain) -> Chain | None:
         return _with_operand(longer, chain.end)
     if node.target in _RESHAPES:
         return _reshaped(longer, before)
-    if not chain.final_shape and (dims := _permutation(node, before.ndim)):
+    if chain.final_shape is None and (dims := _permutation(node, before.ndim)):
         return replace(longer, order=tuple(chain.order[dim] for dim in dims))
     return None
 
@@ -203,8 +203,10 @@ def _fuse(chain: Chain) -> None:
             a = add(aten.reshape.default, a, [*chain.rows, value_of(a).shape[-1]])
         if chain.nodes[0].target is aten.linear.default:
             b = add(aten.t.default, b)
-        epilogue = list(chain.operands), " ".join(chain.steps), chain.group_size, list(chain.order)
-        if chain.final_shape:
+        # AOTInductor would pass an empty list as None. No step reads a spare operand.
+        operands = list(chain.operands) or [a]
+        epilogue = operands, " ".join(chain.steps), chain.group_size, list(chain.order)
+        if chain.final_shape is not None:
             result = add(matmul_epilogue.operator, a, b, *epilogue)
             become(chain.end, aten.view.default, result, chain.final_shape)
         else:
