@@ -39,6 +39,10 @@ def move_a_weight(model):
     model[1].weight.data = model[1].weight.data + 1
 
 
+def shorten_a_weight(model):
+    model[1].weight.data = model[1].weight.data[:2]
+
+
 def move_its_storage(model):
     storage = model[1].weight.untyped_storage()
     storage.resize_(2 * storage.nbytes())
@@ -47,6 +51,8 @@ def move_its_storage(model):
 CHANGES = {
     "nothing": (lambda model: None, ["launch", "check"]),
     "a setting": (lambda model: setattr(model[2], "negative_slope", 0.5), ["launch", "check"]),
+    "a transposed weight": (lambda model: model[1].weight.t_(), ["launch", "check"]),
+    "a shortened weight": (shorten_a_weight, ["launch", "check"]),
     "a weight": (move_a_weight, []),
     "a storage": (move_its_storage, []),
     "a table": (lambda model: model.set_submodule("0", nn.Embedding(9, 4)), []),
@@ -69,6 +75,17 @@ def test_a_change_discards_the_result_or_prevents_the_launch(device, events, nam
         assert torch.equal(result, model(tokens))
     else:
         assert result is None
+
+
+def test_labels_for_a_new_head_never_reach_the_old_one(device, events):
+    model, x = nn.Sequential(nn.Linear(4, 2)).to(device), torch.randn(1, 4, device=device)
+    watch, graphs = Watch(model, "model"), GraphCache(Monitor(True), 2)
+    old_label, new_label = torch.tensor([[1], [4]], device=device)
+    graphs.run("key", watch, lambda label: model(x).index_select(1, label), [old_label])
+    model[0] = nn.Linear(4, 5).to(device)
+    events.clear()
+    assert graphs.run_ahead("key", watch, [new_label], watch.is_current) is None
+    assert not events
 
 
 def test_the_whole_loop_is_launched_first(device, events):

@@ -14,7 +14,7 @@ from optpipe.runtime.override import has_foreign_forward
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
 _OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized")
-_dtype_of = operator.attrgetter("dtype")
+_dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 class Watch:
@@ -45,19 +45,25 @@ class Watch:
     def is_safe_to_replay(self) -> bool:
         """The quick part of `refresh`: whether an old graph would stay inside live memory.
 
-        The weights must be where they were, and no table may have been replaced, since the
-        caller's indices may then lie outside the old one.
+        The weights must be where they were, and no table or head may have been replaced, since the
+        caller's indices or labels may then lie outside the old one.
         """
-        return self._lookups.is_current() and self._addresses_are_current()
+        return self._lookups.is_current() and self.addresses_are_current()
 
-    def storage_is_current(self) -> bool:
-        """The part of `refresh` that `containers` do not show."""
-        return not self._tensors or (
-            self._addresses_are_current() and list(map(_dtype_of, self._tensors)) == self._dtypes
-        )
-
-    def _addresses_are_current(self) -> bool:
+    def addresses_are_current(self) -> bool:
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def formats_are_current(self) -> bool:
+        """`containers` show neither these nor the addresses."""
+        return not self._tensors or self._read_formats() == self._formats
+
+    def _read_formats(self) -> list[Any]:
+        """A matrix that is cut short or transposed through `.data` keeps its address."""
+        return [
+            *map(_dtype_of, self._tensors),
+            *map(_shape_of, self._matrices),
+            *map(Tensor.stride, self._matrices),
+        ]
 
     def _unchanged(self) -> bool:
         # This runs on every call, over some 20,000 values, so the loops stay inside C.
@@ -68,7 +74,7 @@ class Watch:
                 return False
         except (RuntimeError, ValueError):  # Something was replaced by an array.
             return False
-        return self.storage_is_current()
+        return self.addresses_are_current() and self.formats_are_current()
 
     def _record(self) -> None:
         self.containers = [c for module in self.model.modules() for c in _containers_of(module)]
@@ -76,12 +82,12 @@ class Watch:
         self._filled = [c for c in self.containers if c]
         self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._filled]
         self._holders = Contents(filter(_holds_tensors, self._filled))
-        self._lookups = Contents(
-            c for module in _leading_to_tables(self.model) for c in _containers_of(module)
-        )
+        leading = _leading_to_tables(self.model) or [self.model]
+        self._lookups = Contents(c for module in leading for c in _containers_of(module))
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._dtypes = list(map(_dtype_of, self._tensors))
+        self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
+        self._formats = self._read_formats()
         self.devices = {tensor.device for tensor in self._tensors}
         self.obstacle = next(self._obstacles(), None)
         self.version += 1

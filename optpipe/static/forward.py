@@ -46,7 +46,8 @@ class _Choice(NamedTuple):
     settings: Hashable
 
     def is_current(self) -> bool:
-        return self.settings == key.torch_settings() and self.state.is_current()
+        """For `run_ahead`, which has checked the addresses."""
+        return self.settings == key.torch_settings() and self.state.is_current_but_for_addresses()
 
     def graph_key(self) -> Hashable:
         return self.library, self.state.loose_addresses()

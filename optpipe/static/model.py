@@ -47,10 +47,13 @@ class ModelState:
         self.identity = digest([self._parts, self._dtypes])
 
     def is_current(self) -> bool:
+        return self._watch.addresses_are_current() and self.is_current_but_for_addresses()
+
+    def is_current_but_for_addresses(self) -> bool:
         return (
             self._watch.version == self._version
             and self.snapshot.is_current()
-            and self._watch.storage_is_current()
+            and self._watch.formats_are_current()
             and (not self._loose or list(map(_format, self._loose)) == self._loose_formats)
         )
 
