@@ -170,6 +170,19 @@ def test_a_used_index_gets_a_graph_for_each_value_and_a_warm_start(traced_only, 
         monkeypatch.setattr(compiler, "build", None)
 
 
+class TypedBlock(Block):
+    def forward(self, x, memory):
+        return self.linear(x.roll(self.index, 1) if type(self.index) is int else x)
+
+
+def test_an_index_is_not_hidden_from_code_that_may_ask_for_its_type(traced_only):
+    model, x = Stack(), torch.randn(2, 4)
+    model.blocks = nn.ModuleList(TypedBlock(index, None) for index in (1, 2))
+    expected = model(x)
+    optpipe.optimize(model, {"rules": [BLOCKS]}, strict=True)
+    assert_agrees(model(x), expected)
+
+
 def test_a_block_that_changes_its_argument_runs_as_written():
     model, x = Stack("remembers"), torch.randn(2, 4)
     expected = model(x)

@@ -48,6 +48,8 @@ class Architecture:
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, Any] = {}
         self.snapshot = Snapshot()
+        self.global_names: set[str] = set()
+        """Those in the user's code, with the builtins."""
         self.structure = digest(self._describe(model, 0))
         self.code = digest(list(self._code.values()))
 
@@ -155,7 +157,8 @@ class Architecture:
             return file_digest(function.__code__.co_filename), wrapped
         codes = list(_nested_code(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
-        read = self._read_names(function.__globals__, global_names(function), names, set())
+        self.global_names.update(loaded := global_names(function))
+        read = self._read_names(function.__globals__, loaded, names, set())
         read += [self.snapshot.attribute(c, "cell_contents") for c in function.__closure__ or ()]
         for module in _imported_inside(codes, function.__globals__):
             read += self._read_names(vars(module), names, names, {module.__name__})

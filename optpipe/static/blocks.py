@@ -63,6 +63,9 @@ class BlockForward(StaticForward):
         ]
         self._collected = set(_collected_inside(self.module))
         state = ModelState(self.module, self._watch, self._hidden)
+        if self._hidden and "type" in state.global_names:  # No stand-in can notice `type(index)`.
+            self._integers = frozenset()
+            return self._describe_model()
         self._variety = self._variety or state.identity
         return state
 

@@ -30,6 +30,7 @@ class ModelState:
         _recheck_lean_passes(module)
         architecture = Architecture(module, hidden)
         self.snapshot = architecture.snapshot
+        self.global_names = architecture.global_names
         for container in watch.containers:  # So that one pass over them serves both.
             self.snapshot.keep(container)
         self._devices = {tensor.device for tensor in tensors if tensor.ndim}
