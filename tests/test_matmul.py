@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from optpipe.kernels import matmul, tuning
+from optpipe.kernels.epilogue import Epilogue
 from optpipe.kernels.matmul import matmul_epilogue
 from tests.calls import distance
 from tests.test_kernels import BOUNDS, quick, random
@@ -153,3 +154,13 @@ def test_a_damaged_or_unwritable_record_only_costs_a_measurement(winner, monkeyp
     assert winner(library=1, ours=8) == "library"
     monkeypatch.setenv("OPTPIPE_CACHE_DIR", str(record))
     assert winner(library=10, ours=8) == "ours"
+
+
+@pytest.mark.parametrize("sizes", [[(2, 5), (1, 5), (2, 1), (1, 1)], [(3,), (1,)]])
+def test_a_residual_of_one_row_needs_no_new_program(sizes):
+    def constants(*shape):
+        operands, order = [torch.empty(32), torch.empty(shape)], range(len(shape))
+        arguments = Epilogue(shape, operands, "add add", 0, order, may_stack=True).arguments
+        return tuple(value for name, value in arguments.items() if name.isupper())
+
+    assert len({constants(*rows, 32) for rows in sizes}) == 1

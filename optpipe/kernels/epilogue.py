@@ -104,7 +104,7 @@ class Epilogue:
     ) -> None:
         self.layout = layout = _layout_of(shape, group_size, tuple(order))
         rows = layout.sizes[ROW]
-        strides = [_broadcast_strides(operand, rows) for operand in operands]
+        strides = [_broadcast_strides(operand, shape) for operand in operands]
         is_stacked = layout.order.index(ROW) == layout.order.index(BATCH) + 1
         if may_stack and is_stacked and all(batch == rows * row for batch, row, _ in strides):
             self.layout = layout = layout.with_batches_as_rows()  # Short sequences share tiles.
@@ -130,10 +130,12 @@ class Epilogue:
         }
 
 
-def _broadcast_strides(operand: Tensor, rows: int) -> tuple[int, int, int]:
+def _broadcast_strides(operand: Tensor, shape: tuple[int, ...]) -> tuple[int, int, int]:
     pairs = zip(operand.shape, operand.stride(), strict=True)
     *_, batch, row, column = 0, 0, 0, *(stride if size > 1 else 0 for size, stride in pairs)
-    return batch, row if rows > 1 else batch, column
+    if operand.shape == shape and math.prod(shape[:-1]) == 1:
+        batch = operand.stride(-2)  # As with more rows, so that one row needs no new program.
+    return batch, row if shape[-2] > 1 else batch, column
 
 
 STRIDE_NAMES = "batch_stride", "row_stride", "group_stride", "place_stride"
