@@ -15,7 +15,7 @@ from skimage.metrics import normalized_root_mse, peak_signal_noise_ratio, struct
 
 from optpipe.errors import OptpipeError
 from optpipe.runs import metrics
-from optpipe.runs.baseline import _NoiseTape
+from optpipe.runs.baseline import NoiseTape
 from tests.cli_harness import break_the_rewrite, cli_fixture, outputs_in  # noqa: F401
 from tests.models import tiny_pipeline
 
@@ -155,7 +155,7 @@ def test_the_float32_reference_starts_from_the_same_noise(cli, scheduler):
 
 
 def test_noise_is_replayed_whatever_the_generators_would_draw():
-    with (tape := _NoiseTape()):
+    with (tape := NoiseTape()):
         drawn = torch.randn(5, dtype=torch.bfloat16)
     tape.playing = True
     with tape:

@@ -36,7 +36,7 @@ def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
             f"The model has changed since {run.folder} was made, so it gives no baseline. "
             "Restore it, or make the run again.\n  " + "\n  ".join(changes)
         )
-    device, tape = str(caller.device), _NoiseTape()
+    device, tape = str(caller.device), NoiseTape()
     progress("Generating the stock baseline")
     with tape if with_float32 else nullcontext():
         stock = caller.record()[0]
@@ -47,7 +47,7 @@ def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
     progress("Generating the float32 reference")
     caller = prepare(replace(request, dtype="float32"), profile)
     tape.playing = True
-    with tape, _without_tf32():
+    with tape, without_tf32():
         return Baseline(stock, caller.record()[0], device)
 
 
@@ -74,7 +74,7 @@ def _request_like(run: Run) -> Request:
     )
 
 
-class _NoiseTape(TorchFunctionMode):
+class NoiseTape(TorchFunctionMode):
     """Records the noise that one call draws, and plays it to another.
 
     A seed is not enough: it gives different noise in different dtypes.
@@ -100,7 +100,7 @@ class _NoiseTape(TorchFunctionMode):
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = False

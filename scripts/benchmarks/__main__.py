@@ -1,4 +1,4 @@
-"""Time static models beside their peers. Sides are built in parallel, then timed one at a time."""
+"""Time optpipe beside its peers. Sides are built in parallel, then timed one at a time."""
 
 import argparse
 import os
@@ -11,12 +11,17 @@ import torch
 from optpipe.errors import OptpipeError, abridge
 from optpipe.passes import check_names
 
-from . import dit, epilogue, language
+from . import dit, epilogue, language, pipelines
 from .plan import Options
 from .runner import Runner
 from .tables import report
 
-SUITES = {"dit": dit.suite, "epilogue": epilogue.suite, "language": language.suite}
+SUITES = {
+    "dit": dit.suite,
+    "epilogue": epilogue.suite,
+    "language": language.suite,
+    "pipelines": pipelines.suite,
+}
 
 
 def pass_names(text: str) -> tuple[str, ...]:
@@ -29,9 +34,10 @@ def pass_names(text: str) -> tuple[str, ...]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m scripts.benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="+", choices=SUITES, help="each takes up to 30 GB of the GPU")
+    add("suites", nargs="+", choices=SUITES, help="their workers share the GPU's memory")
     add("--models", nargs="+", choices=language.MODELS, default=language.MODELS)
     add("--orders", nargs="+", choices=epilogue.ORDERS, default=epilogue.ORDERS, metavar="0213")
+    add("--pipelines", nargs="+", choices=pipelines.CASES, default=["dit"])
     add(
         "--without",
         action="append",
@@ -69,7 +75,9 @@ def main() -> int:
     given = parse_arguments()
     models, orders = tuple(dict.fromkeys(given.models)), tuple(dict.fromkeys(given.orders))
     variants = tuple(dict.fromkeys([(), *given.without]))
-    options = Options(given.device, given.tiny, models, orders, variants, given.kernels)
+    options = Options(
+        given.device, given.tiny, models, orders, tuple(given.pipelines), variants, given.kernels
+    )
     suites = {name: SUITES[name](options) for name in given.suites}
     given.out.mkdir(parents=True, exist_ok=True)
     for name in ("kernels.txt", "workers.log"):

@@ -40,18 +40,23 @@ def suite(options: Options) -> Suite:
     return Suite(f"{model}, one label, guidance 4, to a PIL image", "dit_fast", jobs)
 
 
-@cache
-def _callers(options: Options) -> tuple[Caller, Caller]:
-    """Of two equal pipelines: one for dit_static, and one for stock and then dit_fast."""
-    source, steps = ("demo", 2) if options.tiny else ("random:dit-xl-2-256", 25)
+def load_caller(options: Options, model: str, batch: int = 1) -> Caller:
+    source, steps = ("demo", 2) if options.tiny else (model, 25)
     pipe = optpipe.load(source, dtype=options.dtype, device=options.device)
     pipe.set_progress_bar_config(disable=True)
     unnamed = cast(Any, None)  # Only run folders need the model's identity.
     inputs = Inputs(
-        unnamed, steps, seed=0, batch=1, guidance=4.0, size=None,
-        labels=[0], label_names=None, prompts=None,
+        unnamed, steps, seed=0, batch=batch, guidance=4.0, size=None,
+        labels=list(range(batch)), label_names=None, prompts=None,
     )  # fmt: skip
-    return Caller(pipe, inputs), Caller(copy.deepcopy(pipe), inputs)
+    return Caller(pipe, inputs)
+
+
+@cache
+def _callers(options: Options) -> tuple[Caller, Caller]:
+    """Of two equal pipelines: one for dit_static, and one for stock and then dit_fast."""
+    caller = load_caller(options, "random:dit-xl-2-256")
+    return caller, Caller(copy.deepcopy(caller.pipe), caller.inputs)
 
 
 @cache
@@ -87,7 +92,9 @@ def _warm_start(options: Options, profile: ProfileSource) -> Subject:
         )
         return Check(outputs.error, outputs.passed and is_warm, note)
 
-    return Subject({"image": partial(_images, caller)}, check, partial(top_kernels, caller.time))
+    return Subject(
+        {"image": partial(time_images, caller)}, check, partial(top_kernels, caller.time)
+    )
 
 
 def _dit_fast(options: Options) -> Subject:
@@ -95,7 +102,9 @@ def _dit_fast(options: Options) -> Subject:
     caller = _callers(options)[1]
     _first_image(caller, "dit_fast")
     check = partial(_against_stock, options, caller)
-    return Subject({"image": partial(_images, caller)}, check, partial(top_kernels, caller.time))
+    return Subject(
+        {"image": partial(time_images, caller)}, check, partial(top_kernels, caller.time)
+    )
 
 
 def _profiled_start(options: Options) -> Subject:
@@ -106,12 +115,16 @@ def _profiled_start(options: Options) -> Subject:
     return Subject({}, partial(_against_stock, options, caller), text.getvalue)
 
 
-def _images(caller: Caller) -> list[float]:
+def time_images(caller: Caller) -> list[float]:
     return [caller.time() for _ in range(3)]
 
 
 def _against_stock(options: Options, caller: Caller) -> Check:
-    agreement = compare(_stock_outputs(options), caller.record()[0])
-    failures = agreement.failures(Tolerance().for_dtype(options.dtype))
+    return against(_stock_outputs(options), caller, Tolerance().for_dtype(options.dtype))
+
+
+def against(stock: Outputs, caller: Caller, tolerance: Tolerance) -> Check:
+    agreement = compare(stock, caller.record()[0])
+    failures = agreement.failures(tolerance)
     assert agreement.worst.latent_error is not None
     return Check(agreement.worst.latent_error, not failures, f"{agreement.worst.psnr:.1f} dB")

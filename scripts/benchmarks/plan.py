@@ -19,6 +19,7 @@ class Options:
     tiny: bool
     models: tuple[str, ...]
     orders: tuple[str, ...]
+    pipelines: tuple[str, ...]
     variants: tuple[tuple[str, ...], ...]
     """For each of optpipe's sides, the passes that it leaves out."""
     kernels: bool
