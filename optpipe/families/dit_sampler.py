@@ -7,6 +7,7 @@ steps from the scaled input, and draws from the global generator.
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -147,6 +148,7 @@ class DiTSampler:
                 self.watch,
                 # The scheduler's own code is recorded, on a copy because stepping changes it.
                 function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),
+                warm_up=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers, stop=2),
                 inputs=inputs,
                 hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
             )
@@ -164,13 +166,15 @@ class DiTSampler:
         timesteps: Tensor,
         guidance: Tensor,
         step_by_step: bool = False,
+        stop: int | None = None,
     ) -> Tensor:
         batch, channels = noise.shape[:2]
         guided = len(labels) > batch
         predictors = self._predictors(timesteps, labels, noise.dtype, step_by_step)
         progress = self.pipe.progress_bar if step_by_step else iter
         latents = noise
-        for timestep, predict in zip(progress(scheduler.timesteps), predictors, strict=True):
+        steps = zip(progress(scheduler.timesteps), predictors, strict=True)
+        for timestep, predict in islice(steps, stop):
             if guided:
                 latents = torch.cat([latents[:batch]] * 2)
             latents = scheduler.scale_model_input(latents, timestep)

@@ -111,12 +111,14 @@ class GraphCache:
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None] = lambda: None,
         compiled: bool = False,
+        warm_up: Callable[..., Any] | None = None,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
         `key` must cover every Python value that `function` reads, apart from the model's, which
         the freshly refreshed `watch` covers. `hazard` may veto a capture, and is asked only once.
         A `compiled` function runs none of the model's Python, so custom modules are no obstacle.
+        `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
         """
         with self.monitor.turn():
             device = self._device_for(watch, inputs, compiled)
@@ -126,7 +128,9 @@ class GraphCache:
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
                 self._order.wait_for_earlier_use(device)
-                graph = self._capture(key, watch, device, function, inputs, hazard)
+                graph = self._capture(
+                    key, watch, device, function, warm_up or function, inputs, hazard
+                )
                 self._graphs[key] = graph
             return self._replay(key, graph, inputs)
 
@@ -203,6 +207,7 @@ class GraphCache:
         watch: Watch,
         device: torch.device,
         function: Callable[..., Any],
+        warm_up: Callable[..., Any],
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None],
     ) -> _Graph:
@@ -217,7 +222,7 @@ class GraphCache:
                     raise NotCapturable(refusal)
                 self.monitor.before_capture()
                 buffers = [tensor.to(device, copy=True) for tensor in inputs]
-                function(*buffers)  # Compiles kernels and lets libraries set themselves up.
+                warm_up(*buffers)  # Compiles kernels and lets libraries set themselves up.
                 pool = self._make_room()
                 replay, outputs = _record(lambda: function(*buffers), device, pool)
         except NotCapturable as error:
