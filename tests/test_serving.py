@@ -166,7 +166,6 @@ def test_a_kernel_that_cannot_be_built_falls_back(stock, pipe, triton_device, mo
     def fail(*args, **options):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(FUSED.adaptive_norm, "_failures", {})
     monkeypatch.setattr(FUSED.adaptive_norm, "launcher", fail)
     applied = optpipe.optimize(pipe, {"rules": [{"fuse_kernels": {"vae": False}}]})
     assert_agrees(denoise(pipe.transformer), denoise(stock.transformer))

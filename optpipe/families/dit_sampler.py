@@ -165,6 +165,7 @@ class DiTSampler:
         labels: Tensor,
         timesteps: Tensor,
         guidance: Tensor,
+        *,
         step_by_step: bool = False,
         stop: int | None = None,
     ) -> Tensor:
