@@ -32,9 +32,10 @@ def applied(on_gpu: bool) -> Iterator[None]:
     if on_gpu:
         # Each of the CPU's instruction sets would be tried, in a new process that imports torch.
         patches.append(patch.object(cpu_vec_isa, "valid_vec_isa_list", list))
+        select = partial(_with_cudnn, torch._C._get_cudnn_enabled(), torch._C._select_conv_backend)
     else:
         select = partial(_without_guards, torch._C._select_conv_backend)
-        patches.append(patch.object(torch._C, "_select_conv_backend", select))
+    patches.append(patch.object(torch._C, "_select_conv_backend", select))
     with ExitStack() as stack:
         for change in patches:
             stack.enter_context(change)
@@ -53,6 +54,17 @@ def _with_lasting_writers(declare: Callable[..., str]) -> Callable[..., str]:
         return declare(wrapper, int_array, writeline, *args, **kwargs)
 
     return declare_once
+
+
+def _with_cudnn(enabled: bool, select_backend: Any, *args: Any, **kwargs: Any) -> Any:
+    """The tracer turns cuDNN off, and so takes a channels-last convolution's result for a
+    contiguous one. The compiler inherits that, and transposes every image and filter to match."""
+    while_tracing = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(enabled)
+    try:
+        return select_backend(*args, **kwargs)
+    finally:
+        torch._C._set_cudnn_enabled(while_tracing)
 
 
 def _without_guards(select_backend: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
