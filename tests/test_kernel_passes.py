@@ -76,6 +76,13 @@ def test_a_layer_is_fused_for_any_batch(halves, function):
     assert fused(function, *inputs, rows=Dim("batch", max=64)) == ["matmul_epilogue"]
 
 
+@pytest.mark.parametrize(("width", "operator"), [(1027, "matmul_epilogue"), (1032, "linear")])
+def test_a_wide_layer_gets_the_kernel_if_its_rows_are_not_aligned(halves, width, operator):
+    x, w, b = halves((2, 6, 16), (width, 16), [width])
+    assert fused(functional.linear, x, w, rows=Dim("batch", max=64)) == [operator]
+    assert fused(functional.linear, x, w, b) == [operator]
+
+
 def test_a_gate_and_a_residual_are_fused(halves):
     def block(x, w, b, gate, h):
         return h + gate * functional.dropout(functional.linear(x, w, b), training=False)

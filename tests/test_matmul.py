@@ -164,3 +164,10 @@ def test_a_residual_of_one_row_needs_no_new_program(sizes):
         return tuple(value for name, value in arguments.items() if name.isupper())
 
     assert len({constants(*rows, 32) for rows in sizes}) == 1
+
+
+def test_weights_that_overflow_the_cache(triton_device, monkeypatch):
+    monkeypatch.setattr(matmul, "CACHED_ELEMENTS", 0)
+    torch.manual_seed(0)
+    a, b = (random(triton_device, torch.float16, *s) for s in [(2, 130, 16), (2, 16, 257)])
+    check_every_way(a.double() @ b.double(), a, b, [a], "", 0, [0, 1, 2])

@@ -40,6 +40,7 @@ TILINGS = (
     Tiling(64, 128, 64, warps=4, stages=4),
     Tiling(64, 64, 64, warps=4, stages=6),
 )
+CACHED_ELEMENTS = 2**23  # A larger `b` is read once: programs that run together share its columns.
 
 
 def _reference(
@@ -109,15 +110,20 @@ def _matmul_program(
     DEPTH: tl.constexpr,
     B_STRIDES: tl.constexpr,
     TILE: tl.constexpr,
+    DOWN_FIRST: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = GROUPS * GROUP_SIZE
     tile = tl.program_id(0)
     tl.assume(tile >= 0)
     tl.assume(rows > 0)
-    column = tile % tl.cdiv(COLUMNS, TILE[1]) * TILE[1] + tl.arange(0, TILE[1])
-    tile //= tl.cdiv(COLUMNS, TILE[1])
-    row = tile % tl.cdiv(rows, TILE[0]) * TILE[0] + tl.arange(0, TILE[0])
-    batch = tile // tl.cdiv(rows, TILE[0])
+    down, across = tl.cdiv(rows, TILE[0]), tl.cdiv(COLUMNS, TILE[1])
+    if DOWN_FIRST:
+        row_tile, column_tile = tile % down, tile // down % across
+    else:
+        row_tile, column_tile = tile // across % down, tile % across
+    batch = tile // across // down
+    row = row_tile * TILE[0] + tl.arange(0, TILE[0])
+    column = column_tile * TILE[1] + tl.arange(0, TILE[1])
     row_offset, real_row = locate(row, rows, row_stride, INNER == 1, ALIGN)
     real_column = (column < COLUMNS) | (COLUMNS % TILE[1] == 0)
 
@@ -150,6 +156,7 @@ def _fused(
         DEPTH=a.shape[-1],
         B_STRIDES=(0, *b.stride())[-3:],
         TILE=tiling[:3],
+        DOWN_FIRST=b.shape[-2:].numel() > CACHED_ELEMENTS,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -11,9 +11,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from optpipe.kernels.epilogue import VECTOR
 from optpipe.kernels.matmul import matmul_epilogue
 from optpipe.passes.kernel_sites import PRODUCTS, is_stored_anyway, takes_a_kernel
 from optpipe.passes.nodes import aten, become, erase_if_unused, inserting, real_users, value_of
+
+MIN_RAGGED_WIDTH = 1024
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _BINARY: dict[Any, str] = {aten.add.Tensor: "add", aten.mul.Tensor: "mul"}
@@ -56,7 +59,8 @@ def run(program: ExportedProgram, replayed: bool) -> int:
     fused = 0
     for node in [node for node in program.graph.nodes if node.target in PRODUCTS]:
         if (start := _start(node)) and takes_a_kernel(node, replayed):
-            endings = [chain for chain in _extensions(start) if _pays(chain, start)]
+            endings = [start] if _is_ragged(start) else []
+            endings += [chain for chain in _extensions(start) if _pays(chain, start)]
             if endings:
                 _fuse(endings[-1])
                 fused += 1
@@ -92,6 +96,13 @@ def _pays(chain: Chain, start: Chain) -> bool:
         and _is_dense(value_of(chain.end))
         and is_stored_anyway(chain.end)
     )
+
+
+def _is_ragged(start: Chain) -> bool:
+    """Rows of the result that are not aligned, as GPT-2's logits, cost the library six times."""
+    depth, width = value_of(start.a).shape[-1], value_of(start.end).shape[-1]
+    is_worth_it = width >= MIN_RAGGED_WIDTH and _is_dense(value_of(start.end))
+    return is_worth_it and width % VECTOR != 0 and _same(depth % VECTOR, 0)
 
 
 def _is_dense(value: Tensor) -> bool:
