@@ -190,10 +190,15 @@ def _adaptive_norm_program(
             tl.store(residual_ptr + row * WIDTH + column, residual, inside)
         x = residual.to(tl.float32)
 
-    if not RMS:
-        # Centre first: mean(x²) - mean(x)² cancels badly in rows with a large mean.
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    out = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    if RMS:
+        variance = tl.sum(x * x) / WIDTH
+    else:
+        mean, mean_square = tl.split(tl.sum(tl.join(x, x * x), 0) / WIDTH)
+        x = tl.where(inside, x - mean, 0.0)
+        variance = mean_square - mean * mean
+        if variance < mean * mean:  # The difference has lost digits, so this row is summed again.
+            variance = tl.sum(x * x) / WIDTH
+    out = x * tl.rsqrt(variance + eps)
     if weight_ptr is not None:
         out *= weight.to(tl.float32)
     if bias_ptr is not None:
