@@ -98,6 +98,17 @@ def test_the_whole_loop_is_launched_first(device, events):
     assert events[:2] == ["launch", "check"]
 
 
+def test_a_scheduler_that_changes_in_place_discards_the_replay(device):
+    pipe, stock = tiny_pipeline().to(device), tiny_pipeline().to(device)
+    optpipe.optimize(pipe, "dit_fast", strict=True)
+    before = generate(pipe)
+    for each in (pipe, stock):
+        each.scheduler.alphas_cumprod.pow_(2)
+    assert_agrees(generate(pipe), expected := generate(stock))
+    with pytest.raises(AssertionError):
+        assert_agrees(before, expected)
+
+
 def test_many_outputs_belong_to_the_caller(device):
     def spread(x):
         return {"many": [(x * n).T for n in range(12)], "other": (x > 0, x[:, ::2])}

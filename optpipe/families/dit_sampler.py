@@ -5,7 +5,7 @@ steps from the scaled input, and draws from the global generator.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -46,6 +46,8 @@ class DiTSampler:
         self.lean = find_override(self.transformer, self.family)
         self.max_loop_steps = 0
         self._captured_version = 0
+        self._latest_call: Hashable = None
+        self._latest_key: Hashable = None
 
     @classmethod
     def fits(cls, target: Target) -> bool:
@@ -137,14 +139,27 @@ class DiTSampler:
         steps = len(scheduler.timesteps)
         if steps > self.max_loop_steps:
             raise NotCapturable(f"it has more than max_loop_steps ({self.max_loop_steps}) steps")
-        key = self, fingerprint([type(scheduler), vars(scheduler)])
-        latents = graphs.run_ahead(key, self.watch, inputs, self.watch.is_current)
+        outline = self, self._label_rows_and_null()
+
+        def key() -> Hashable:
+            return outline, fingerprint([type(scheduler), vars(scheduler)])
+
+        def is_current() -> bool:
+            return key() == self._latest_key and self.watch.is_current()
+
+        # The key takes long to make, so the last one is tried first, and checked during the replay.
+        if self._latest_call != (call := (outline, id(scheduler), steps)):
+            self._latest_call, self._latest_key = call, key()
+        latents = graphs.run_ahead(
+            self._latest_key, self.watch, inputs, is_current, indices_fit=True
+        )
         if latents is None:
+            self._latest_key = key()
             self.watch.refresh()
             if obstacle := self._obstacle():
                 raise NotCapturable(obstacle)
             latents = graphs.run(
-                key,
+                self._latest_key,
                 self.watch,
                 # The scheduler's own code is recorded, on a copy because stepping changes it.
                 function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),

@@ -19,11 +19,12 @@ def checked_labels(class_labels: Any, rows: int, null_label: int, guided: bool) 
             "class_labels must be a list of one or more whole numbers. "
             "pipe.get_label_ids([...]) turns names into numbers."
         )
-    if labels.min() < 0 or labels.max() >= rows:
-        raise InputError(f"class_labels must lie in 0..{rows - 1}, but are {labels.tolist()}.")
+    values = labels.tolist()
+    if min(values) < 0 or max(values) >= rows:
+        raise InputError(f"class_labels must lie in 0..{rows - 1}, but are {values}.")
     if guided and rows <= null_label:
         raise InputError(
             f"Guidance needs the null label {null_label}, and this model has only {rows} "
             "labels. Use a guidance scale of 1."
         )
-    return torch.cat([labels, torch.full_like(labels, null_label)]) if guided else labels
+    return torch.tensor(values + [null_label] * (len(values) if guided else 0), dtype=torch.long)
