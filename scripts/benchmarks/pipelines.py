@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -26,29 +27,34 @@ class Case(NamedTuple):
     batch: int
     family: str
     with_fp8: bool
+    dtype: str = "float16"
 
 
 CASES = {
     "dit": Case("random:dit-xl-2-256", 1, "dit", with_fp8=True),
     "dit-batch-8": Case("random:dit-xl-2-256", 8, "dit", with_fp8=False),
     "dit-512": Case("random:dit-xl-2-512", 1, "dit", with_fp8=False),
-    "3b": Case("random:large-dit-3b", 1, "large_dit", with_fp8=True),
-    "7b": Case("random:large-dit-7b", 1, "large_dit", with_fp8=True),
+    "3b": Case("random:large-dit-3b", 1, "large_dit", with_fp8=True, dtype="bfloat16"),
+    "7b": Case("random:large-dit-7b", 1, "large_dit", with_fp8=True, dtype="bfloat16"),
 }
 _open_contexts = ExitStack()
 
 
-def suite(options: Options) -> Suite:
+def suite(common: Options) -> Suite:
     jobs = []
-    for name in options.pipelines:
+    for name in common.pipelines:
         case = CASES[name]
+        options = replace(common, gpu_dtype=case.dtype)
         rivals = [Side(name, "peer", partial(_peer, options, case))]
         rivals.append(Side(name, "stock", partial(_stock, options, case)))
         jobs.append(Job(f"{name} peer", 100, rivals, threads=2))
         for side, profile in [("ours", "fast"), ("ours-fp8", "turbo")][: 1 + case.with_fp8]:
             build = partial(_ours, options, case, f"{case.family}_{profile}")
             jobs.append(Job(f"{name} {side}", 60, [Side(name, side, build)], threads=2))
-    title = "Random weights, 25 steps, guidance 4, to PIL images; peer: reduce-overhead"
+    title = (
+        "Random weights, 25 steps, guidance 4, to PIL images; Large-DiT in bfloat16 on a GPU"
+        "; peer: reduce-overhead"
+    )
     return Suite(title, "peer", jobs)
 
 

@@ -23,10 +23,11 @@ class Options:
     variants: tuple[tuple[str, ...], ...]
     """For each of optpipe's sides, the passes that it leaves out."""
     kernels: bool
+    gpu_dtype: str = "float16"
 
     @property
     def dtype(self) -> str:
-        return "float16" if self.device == "cuda" else "float32"
+        return self.gpu_dtype if self.device == "cuda" else "float32"
 
 
 @dataclass(frozen=True)
