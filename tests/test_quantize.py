@@ -460,7 +460,7 @@ def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, m
         return pipe
 
     def watched_rivals(caller, *rest):
-        assert QuantizedLinear not in map(type, caller.pipe.transformer.modules())
+        assert not any(isinstance(m, QuantizedLinear) for m in caller.pipe.transformer.modules())
         return measure_rivals(caller, *rest)
 
     monkeypatch.setattr(execute, "load", watched_load)

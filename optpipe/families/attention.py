@@ -15,7 +15,7 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.quantized import QuantizedLinear, quantized_linear
+from optpipe.families.quantized import Fp8Linear, Int8Linear, QuantizedLinear, quantized_linear
 from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import cuda, weights
 from optpipe.runtime.journal import Journal
@@ -49,7 +49,7 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
 
 
 def _can_join(layers: Sequence[Any]) -> bool:
-    if set(map(type, layers)) not in ({nn.Linear}, {QuantizedLinear}):
+    if set(map(type, layers)) not in ({nn.Linear}, {Fp8Linear}, {Int8Linear}):
         return False
     quantized = isinstance(layers[0], QuantizedLinear)
     matrices = [layer.codes if quantized else layer.weight for layer in layers]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from optpipe.families.attention import project_qkv
 from optpipe.families.lean import unexpected_types
 from optpipe.families.modulated import Block, ModulatedTransformer
-from optpipe.families.quantized import QuantizedLinear
+from optpipe.families.quantized import Fp8Linear
 from optpipe.kernels.fp8_rows import Fp8Rows
 from optpipe.kernels.linear_parts import Parts
 
@@ -106,7 +106,7 @@ class LeanDiT(ModulatedTransformer):
             x = up(x)
         elif type(up.proj) is nn.Linear:
             x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
-        elif isinstance(x, Fp8Rows) and type(down) is QuantizedLinear:
+        elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
             x = up.proj.with_gelu(x)
         else:
             x = self.ops_into(down).gelu(up.proj(x))

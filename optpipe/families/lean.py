@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from optpipe import kernels
-from optpipe.families.quantized import QuantizedLinear
+from optpipe.families.quantized import Fp8Linear
 from optpipe.kernels.linear_parts import Parts
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
@@ -42,8 +42,8 @@ class LeanForward(Override):
 
     def ops_into(self, *readers: object) -> kernels.Operations:
         """The operations for a result that only these layers read, in the form that they take."""
-        quantized = all(type(layer) is QuantizedLinear for layer in readers)
-        return kernels.FP8 if quantized and self.ops is kernels.FUSED else self.ops
+        all_fp8 = all(type(layer) is Fp8Linear for layer in readers)
+        return kernels.FP8 if all_fp8 and self.ops is kernels.FUSED else self.ops
 
     def in_parts(self, layer: Any, x: Any) -> Parts:
         """`layer(x)`, for a norm kernel to finish."""

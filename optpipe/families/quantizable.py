@@ -7,8 +7,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from optpipe.families.quantized import QuantizedLinear, quantize_layer
+from optpipe.families.quantized import (
+    Fp8Linear,
+    Int8Conv1D,
+    Int8Linear,
+    QuantizedLayer,
+    quantize_layer,
+)
 from optpipe.kernels.fp8_rows import has_fp8
 from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
 from optpipe.runtime.journal import Journal
@@ -16,18 +23,24 @@ from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_offloaded
 
+_KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
+    "fp8": {nn.Linear: Fp8Linear},
+    "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
+}
+
 
 @dataclass(frozen=True)
 class Layer:
     path: str
-    module: nn.Linear
+    module: nn.Module
+    format: str
     device: torch.device
     group: Any
     """The `JoinedLayers` that it is one of, if any."""
     obstacle: str | None
 
     def quantize(self, journal: Journal | None) -> None:
-        quantize_layer(self.module, journal)
+        quantize_layer(self.module, _KINDS[self.format][type(self.module)], journal)
         if self.group is not None:
             self.group.views()  # Joins the codes, once the whole group has them.
 
@@ -39,21 +52,21 @@ def why_no_fp8(device: torch.device) -> str | None:
     return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
 
 
-def find_layers(target: Target, name: str) -> Iterator[Layer]:
+def find_layers(target: Target, name: str, format: str) -> Iterator[Layer]:
     """A layer under a LoRA goes by the path that it had before."""
     model = target.models[name]
     modules: dict[str, Any] = dict(model.named_modules(prefix=name))
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
     offloaded = is_offloaded(model)
 
-    def obstacle(path: str, layer: nn.Linear) -> str | None:
+    def obstacle(path: str, layer: Any) -> str | None:
         if ".lora_" in path:
             return "in adapters"
         if offloaded:
             return "offloaded"
-        if isinstance(layer, QuantizedLinear):
+        if isinstance(layer, QuantizedLayer):
             return "quantized already"
-        if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
+        if type(layer) not in _KINDS[format] or type(layer.weight) is not nn.Parameter:
             return "of another kind"
         if has_foreign_forward(layer):
             return "wrapped by a hook"
@@ -61,15 +74,16 @@ def find_layers(target: Target, name: str) -> Iterator[Layer]:
             return "tied"
         if getattr(modules.get(path.removesuffix(".base_layer")), "merged", False):
             return "under a fused LoRA"
-        if any(size == 0 or size % WIDTH_MULTIPLE for size in layer.weight.shape):
+        if layer.weight.numel() == 0:
+            return "empty"
+        if format == "fp8" and any(size % WIDTH_MULTIPLE for size in layer.weight.shape):
             return f"not a multiple of {WIDTH_MULTIPLE} in width"
         return None
 
     for path, module in modules.items():
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear | Conv1D):
             groups = (getattr(override, "group", None) for override in overrides_of(module))
             group = next(filter(None, groups), None)
             device = torch.device("cpu") if offloaded else module.weight.device
-            yield Layer(
-                path.removesuffix(".base_layer"), module, device, group, obstacle(path, module)
-            )
+            why_not = obstacle(path, module)
+            yield Layer(path.removesuffix(".base_layer"), module, format, device, group, why_not)

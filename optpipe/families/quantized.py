@@ -1,17 +1,20 @@
-"""A linear layer whose weight is fp8 codes, with a scale for each output channel."""
+"""Linear layers whose weight is fp8 or int8 codes, with a scale for each output channel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from optpipe.errors import InputError
-from optpipe.kernels import fp8_rows
+from optpipe.kernels import fp8_rows, int8_codes
 from optpipe.kernels.fp8_rows import Fp8Rows, as_rows
+from optpipe.kernels.int8_linear import int8_linear
 from optpipe.kernels.linear_parts import Parts
 from optpipe.kernels.quantize_rows import quantize_rows
 from optpipe.kernels.scaled_linear import scaled_linear
@@ -36,13 +39,15 @@ _FREED = (
 def quantized_linear(
     x: Tensor | Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """`x` is quantized here, unless the kernel that produced it has done so."""
+    """For fp8 codes, `x` is quantized here, unless the kernel that produced it has done so."""
     if isinstance(x, Fp8Rows):
         return scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype)
     if torch.is_grad_enabled():
         return _WithoutGradient.apply(x, codes, scales, bias)
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    if codes.dtype == torch.int8:
+        return int8_linear(x.to(dtype), codes, scales, bias)
     x_codes, x_scales = quantize_rows(x)
     return scaled_linear(x_codes, x_scales, codes, scales, bias, dtype)
 
@@ -68,27 +73,29 @@ class _Wide:
     """In host memory; None if it was freed."""
 
 
-class QuantizedLinear(nn.Linear):
-    """What `quantize_layer` makes of an `nn.Linear`, which keeps its identity, bias and hooks."""
+class QuantizedLayer(nn.Module):
+    """What `quantize_layer` makes of a layer, which keeps its identity, bias and hooks."""
 
+    stock: ClassVar[type[nn.Module]]
+    code_dtype: ClassVar[torch.dtype]
     codes: Tensor
+    """[outputs, inputs]"""
     scales: Tensor
+    bias: Tensor
     _wide: _Wide
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
         return quantized_linear(input, self.codes, self.scales, self.bias)
 
-    def in_parts(self, x: Tensor | Fp8Rows) -> Parts:
-        rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
-        return scaled_parts(rows, self.codes, self.scales, self.bias)
-
-    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
-        return scaled_gelu(normed, self.codes, self.scales, self.bias)
+    @staticmethod
+    def orient(matrix: Tensor) -> Tensor:
+        """From the stock weight's order of axes to the codes', or back."""
+        return matrix
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
-        weight = fp8_rows.dequantize(self.codes, self.scales).to(self._wide.dtype)
+        weight = self.orient((self.codes.float() * self.scales[:, None]).to(self._wide.dtype))
         return weight if torch.compiler.is_compiling() else ReadOnly.of(weight, _NO_WRITES)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -116,25 +123,52 @@ class QuantizedLinear(nn.Linear):
             destination[f"{prefix}weight"] = original if keep_vars else original.detach()
         else:  # Saving must fail, but peft lists the keys to load a LoRA.
             empty = self.scales.new_empty((), dtype=self._wide.dtype).expand(self.codes.shape)
-            destination[f"{prefix}weight"] = Absent.of(empty, _FREED)
+            destination[f"{prefix}weight"] = Absent.of(self.orient(empty), _FREED)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         metadata, _, missing, _, errors = rest
-        key = f"{prefix}weight"
+        key, shape = f"{prefix}weight", self.orient(self.codes).shape
         others = {name: value for name, value in state_dict.items() if name != key}
         super()._load_from_state_dict(others, prefix, *rest)
         if key not in state_dict:
             missing.append(key)
-        elif (weight := state_dict[key]).shape != self.codes.shape:
-            errors.append(f"size mismatch for {key}: {weight.shape}, not {self.codes.shape}.")
+        elif (weight := state_dict[key]).shape != shape:
+            errors.append(f"size mismatch for {key}: {weight.shape}, not {shape}.")
         else:
             if metadata.get("assign_to_params_buffers"):
                 self.to(weight.device, weight.dtype)
-            _encode(weight.to(self._wide.dtype), self.codes, self.scales)
+            _encode(self.orient(weight.to(self._wide.dtype)), self.codes, self.scales)
             if (original := self._wide.original) is not None:
                 with storing_for(original):
                     original.copy_(weight)
+
+
+class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+    stock = nn.Linear
+
+
+class Fp8Linear(QuantizedLinear):
+    code_dtype = fp8_rows.FP8
+
+    def in_parts(self, x: Tensor | Fp8Rows) -> Parts:
+        rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
+        return scaled_parts(rows, self.codes, self.scales, self.bias)
+
+    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
+        return scaled_gelu(normed, self.codes, self.scales, self.bias)
+
+
+class Int8Linear(QuantizedLinear):
+    code_dtype = torch.int8
+
+
+class Int8Conv1D(QuantizedLayer, Conv1D):
+    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
+
+    stock = Conv1D
+    code_dtype = torch.int8
+    orient = staticmethod(torch.t)
 
 
 def _move(buffer: Tensor, device: torch.device) -> Tensor:
@@ -150,27 +184,28 @@ def _move(buffer: Tensor, device: torch.device) -> Tensor:
 def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
     """In place, so that joined layers stay joined and CUDA graphs stay valid."""
     rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
+    is_int8 = codes.dtype == torch.int8
+    quantize = int8_codes.quantize if is_int8 else partial(fp8_rows.quantize, by_length=True)
     with storing_for(codes):
         for start in range(0, len(weight), rows):
             chunk = slice(start, start + rows)
-            codes[chunk], scales[chunk] = fp8_rows.quantize(
-                weight[chunk].to(codes.device), by_length=True
-            )
+            codes[chunk], scales[chunk] = quantize(weight[chunk].to(codes.device))
 
 
-def quantize_layer(layer: Any, journal: Journal | None) -> None:
+def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
     """With a journal, the wide weight waits in host memory for undo. With none, it is freed."""
     weight = layer.weight
     with storing_for(weight):
-        codes, scales = fp8_rows.empty_rows(weight.shape, weight.device)
-        _encode(weight, codes, scales)
+        codes = weight.new_empty(kind.orient(weight).shape, dtype=kind.code_dtype)
+        scales = weight.new_empty(len(codes), dtype=torch.float32)
+        _encode(kind.orient(weight), codes, scales)
         # Whoever else holds the parameter then holds none of the device's memory.
         weight.data = weight.data.cpu() if journal else weight.data.new_empty(0)
     del layer.weight
     layer.register_buffer("codes", codes, persistent=False)
     layer.register_buffer("scales", scales, persistent=False)
     layer._wide = _Wide(weight.dtype, weight if journal else None)
-    _change_class(layer, QuantizedLinear)
+    _change_class(layer, kind)
     if journal:
         journal.on_undo(lambda: _restore(layer))
     cuda.release_if_large(codes)
@@ -182,7 +217,7 @@ def _restore(layer: Any) -> None:
         weight.data = weight.data.to(device)
     with storing_for(layer.codes):  # A watch may still hold the buffer.
         layer.codes.data = layer.codes.new_empty(0)
-    _change_class(layer, nn.Linear)
+    _change_class(layer, layer.stock)
     del layer.codes, layer.scales, layer._wide
     layer.weight = weight
     layer._parameters["bias"] = layer._parameters.pop("bias")  # Stock lists it second.

@@ -12,6 +12,7 @@ from optpipe.kernels import (
     attention,
     bias_residual,
     group_norm,
+    int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
     linear_gelu,
     linear_parts,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)

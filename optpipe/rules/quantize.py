@@ -18,20 +18,23 @@ SENSITIVE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(Rule):
-    """Store linear layers' weights in fp8 and multiply in fp8. Outputs change visibly.
+    """Store linear layers' weights in 8 bits, with a scale for each output channel. Outputs change.
 
-    Weights are e4m3 with a scale for each output channel; activations get a scale for each row, in
-    the kernel that produces them. Embedders, modulation and the layers before and after the
-    repeated blocks stay wide. The wide weights wait in host memory for `undo()`, unless
-    `keep_originals=False`. It needs a card with compute capability 8.9 or newer, and is skipped on
-    others. A CPU does the same arithmetic, more slowly than stock, so that quality can be measured.
+    `fp8` also multiplies in fp8, which speeds up products of many rows, as in diffusion.
+    Activations get a scale for each row, in the kernel that produces them. It needs a card with
+    compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
+    are, and speeds up products of few rows, as in decoding text. It runs on any card. On a CPU,
+    both save memory but not time.
+
+    Embedders, modulation and the layers before and after the repeated blocks stay wide. The wide
+    weights wait in host memory for `undo()`, unless `keep_originals=False`.
     """
 
     name = "quantize"
     phase = Phase.QUANTIZE
     fidelity = Fidelity.LOSSY
 
-    format: Literal["fp8"] = option("fp8", "How weights and activations are stored.")
+    format: Literal["fp8", "int8"] = option("fp8", "fp8 weights and activations, or int8 weights.")
     exclude: list[str] = option(
         [], "Regular expressions for more layers to leave wide, sought in their paths."
     )
@@ -50,7 +53,8 @@ class Quantize(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.quantizable import find_layers, why_no_fp8
 
-        layers = [layer for name in self._networks(target) for layer in find_layers(target, name)]
+        networks = self._networks(target)
+        layers = [layer for name in networks for layer in find_layers(target, name, self.format)]
         self._check_patterns([layer.path for layer in layers])
         left = {
             layer.module: self._reason_to_leave(layer.path) or layer.obstacle for layer in layers
@@ -60,14 +64,14 @@ class Quantize(Rule):
             reason = left[layer.module]
             if not reason and layer.group and any(map(left.get, layer.group.layers)):
                 reason = "joined with those"  # The group stays one product.
-            if no_fp8 := why_no_fp8(layer.device):
+            if self.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
                 yield Skip(no_fp8)
             elif reason:
                 counts[reason] += 1
             else:
                 on_cpu = layer.device.type == "cpu"
-                note = "fp8, emulated: a CPU saves memory but not time" if on_cpu else "fp8"
-                yield Site(layer.path, layer, note)
+                caveat = ", emulated: a CPU saves memory but not time" if on_cpu else ""
+                yield Site(layer.path, layer, self.format + caveat)
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
             yield Skip("left wide: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
