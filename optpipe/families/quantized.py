@@ -57,7 +57,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        return quantized_linear(*arguments)
+        return quantized_linear(*arguments).detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:

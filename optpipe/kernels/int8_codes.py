@@ -50,7 +50,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.mul(codes, scales[:, None], out=torch.empty_like(codes, dtype=dtype))
+    return torch.mul(codes, scales[:, None], out=codes.new_empty(codes.shape, dtype=dtype))
 
 
 @at_compile_time
@@ -89,7 +89,7 @@ def _dequantize_program(
 
 
 def dequantize_in_triton(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    out, (width, depth) = torch.empty_like(codes, dtype=dtype), codes.shape
+    out, (width, depth) = codes.new_empty(codes.shape, dtype=dtype), codes.shape
     grid = width, blocks_needed(depth, BLOCK)
     launch(_dequantize_program, grid, codes, scales, out, depth, BLOCK=BLOCK, ON_CARD=codes.is_cuda)
     return out

@@ -23,6 +23,7 @@ from optpipe.kernels.dispatch import (
     blocks_needed,
     jit,
     launch,
+    power_of_two_above,
     shared_memory,
     tl,
 )
@@ -69,7 +70,8 @@ def _in_chunks(
     widen: Callable[..., Tensor], codes: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The library's product, on some rows of the weight at a time."""
-    size = max((CPU_CHUNK if x.is_cpu else CARD_CHUNK) // codes.shape[1], 1)
+    most = CPU_CHUNK if x.is_cpu else CARD_CHUNK
+    size = max(most // power_of_two_above(codes.shape[1]), 1)  # cuBLAS is slow on odd sizes.
     outputs = []
     for start in range(0, len(codes), size):
         chunk = slice(start, start + size)
@@ -186,7 +188,8 @@ def in_tiles(
     launch(
         _tile_program if tile else _one_row_program,
         (blocks_needed(rows, tiling.rows) * blocks_needed(width, tiling.columns),),
-        *(x, codes, scales, bias, out, width, depth),
+        *(x, codes, scales, bias, out, width),
+        depth if x.is_cuda else tl.constexpr(depth),  # The interpreter loops only up to constants.
         **tile,
         COLUMNS=tiling.columns,
         STEP=tiling.step,
