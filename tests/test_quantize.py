@@ -189,7 +189,8 @@ def test_only_profiles_that_say_so_are_lossy():
     for path in ROOT.glob("profiles/*.yaml"):
         profile = load_profile(path)
         lossy[path.stem] = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
-        assert lossy[path.stem] == ("turbo" in path.stem) == ("lossy" in profile.description)
+        named_so = path.stem.endswith(("turbo", "int8"))
+        assert lossy[path.stem] == named_so == ("lossy" in profile.description)
     assert lossy["dit_turbo"] and lossy["large_dit_turbo"]
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -208,7 +210,15 @@ def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | No
     _change_class(layer, kind)
     if journal:
         journal.on_undo(lambda: _restore(layer))
+    elif codes.is_cpu:
+        _release_host_memory()
     cuda.release_if_large(codes)
+
+
+def _release_host_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, until it is asked. Others lack this."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _restore(layer: Any) -> None:

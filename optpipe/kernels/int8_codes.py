@@ -50,7 +50,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.mul(codes, scales[:, None], out=codes.new_empty(codes.shape, dtype=dtype))
+    return codes.to(dtype).mul_(scales[:, None])
 
 
 @at_compile_time
