@@ -83,7 +83,7 @@ class QuantizedLayer(nn.Module):
     codes: Tensor
     """[outputs, inputs]"""
     scales: Tensor
-    bias: Tensor
+    bias: nn.Parameter
     _wide: _Wide
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
@@ -146,7 +146,7 @@ class QuantizedLayer(nn.Module):
                     original.copy_(weight)
 
 
-class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
     stock = nn.Linear
 
 
@@ -170,7 +170,10 @@ class Int8Conv1D(QuantizedLayer, Conv1D):
 
     stock = Conv1D
     code_dtype = torch.int8
-    orient = staticmethod(torch.t)
+
+    @staticmethod
+    def orient(matrix: Tensor) -> Tensor:
+        return matrix.t()
 
 
 def _move(buffer: Tensor, device: torch.device) -> Tensor:

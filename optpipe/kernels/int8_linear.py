@@ -210,7 +210,7 @@ def contest(x: Tensor, codes: Tensor) -> Contest:
         offered = FEW_ROW_TILINGS if rows <= FEW_ROWS else MANY_ROW_TILINGS
         tilings += [tiling for tiling in offered if tiling.shared_bytes <= shared_memory(x.device)]
     ways: dict[str, Way] = {}
-    if rows > FEW_ROWS or not tilings:  # It moves five times the bytes.
+    if rows > FEW_ROWS or not tilings:  # Moving five times the bytes, it needs many rows to win.
         ways["cublas"] = partial(_in_chunks, dequantize_in_triton)
     ways |= {str(tiling): partial(in_tiles, tiling) for tiling in tilings}
     return Contest(f"{x.dtype} by int8 layer {tuple(codes.shape)}", rows, ways)
