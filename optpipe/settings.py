@@ -1,6 +1,8 @@
 """The environment variables that optpipe reads."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from optpipe.errors import InputError
@@ -39,8 +41,22 @@ def check_switches() -> None:
     triton_enabled()
 
 
-def default_profile() -> str:
-    return os.environ.get("OPTPIPE_PROFILE", "").strip() or "dit_fast"
+@contextmanager
+def switched(optimize: bool, triton: bool) -> Iterator[None]:
+    """Set both switches for a while, as they were when a run was made."""
+    wanted = {"INFERENCE_OPTIMIZE": str(optimize), "INFERENCE_OPTIMIZE_TRITON": str(triton)}
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def default_profile(otherwise: str = "dit_fast") -> str:
+    return os.environ.get("OPTPIPE_PROFILE", "").strip() or otherwise
 
 
 def cache_dir() -> Path:

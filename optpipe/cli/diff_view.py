@@ -1,48 +1,36 @@
 """What `optpipe diff` prints."""
 
 import sys
+from types import ModuleType
 
-from optpipe.cli import figures, terminal
-from optpipe.runs.diff import Diff, Reference
-from optpipe.runs.metrics import Distance
+from optpipe.cli import terminal
+from optpipe.cli.views import VIEWS
+from optpipe.runs.diff import Diff
+from optpipe.runs.kind import Reference
 from optpipe.runs.record import to_json
-
-_MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]
-
-
-def _cells(distance: Distance) -> list[str]:
-    return [
-        figures.decibels(distance.psnr),
-        f"{distance.ssim:.5f}".replace("nan", "NaN"),
-        figures.error(distance.max_error),
-        figures.error(distance.latent_error),
-    ]
 
 
 def show_diff(diff: Diff, as_json: bool) -> None:
     if as_json:
         sys.stdout.write(to_json(diff))
         return
+    view = VIEWS[diff.kind]
     baseline = terminal.short_path(diff.baseline) if diff.baseline else "its stock baseline"
     terminal.say(f"\n{terminal.short_path(diff.optimized)} against {baseline}\n", "bold")
     rows = [
-        [f"{index} {' '.join(caption.split())[:30]}", *_cells(row)]
+        [f"{index} {' '.join(caption.split())[:30]}", *view.cells(row)]
         for index, (caption, row) in enumerate(zip(diff.captions, diff.rows, strict=True))
     ]
     if len(rows) > 1:
-        rows.append(["worst", *_cells(diff.worst)])
-    limits = diff.tolerance
-    rows.append(
-        ["tolerance", f">= {limits.min_psnr:g} dB", "", "", f"<= {limits.max_relative_error:g}"]
-    )
-    terminal.table(["row", *_MEASURES], rows)
+        rows.append(["worst", *view.cells(diff.worst)])
+    rows.append(["tolerance", *view.tolerance_cells(diff.tolerance)])
+    terminal.table(["row", *view.MEASURES], rows)
     terminal.say()
     if diff.reference:
-        _show_reference(diff.reference)
+        _show_reference(diff.reference, view)
     for note in diff.notes:
         terminal.warn(note)
-    if diff.picture:
-        terminal.say(f"Picture: {terminal.short_path(diff.picture)}")
+    view.show_difference(diff)
     if diff.passed:
         verdict = "are identical" if diff.identical else "agree within the tolerance"
         terminal.say(f"The outputs {verdict}.", "bold green")
@@ -50,10 +38,13 @@ def show_diff(diff: Diff, as_json: bool) -> None:
         terminal.say(f"The outputs differ: {'; '.join(diff.failures)}.", "bold red")
 
 
-def _show_reference(reference: Reference) -> None:
+def _show_reference(reference: Reference, view: ModuleType) -> None:
     terminal.table(
-        ["from float32", *_MEASURES],
-        [["baseline", *_cells(reference.baseline)], ["optimized", *_cells(reference.optimized)]],
+        ["from float32", *view.MEASURES],
+        [
+            ["baseline", *view.cells(reference.baseline)],
+            ["optimized", *view.cells(reference.optimized)],
+        ],
     )
     if reference.ratio is None:
         terminal.say("\nThere is no ratio, since the baseline's distance is zero or NaN.\n")

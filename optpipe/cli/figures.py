@@ -17,3 +17,7 @@ def error(value: float | None) -> str:
     if value is None:
         return "-"
     return "NaN" if math.isnan(value) else f"{value:.3g}"
+
+
+def percent(share: float | None, sign: str = "") -> str:
+    return "-" if share is None else f"{share:{sign}.2%}".replace("nan%", "NaN")

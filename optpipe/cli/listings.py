@@ -47,10 +47,16 @@ def show_rule(name: str) -> None:
 
 
 def show_profiles() -> None:
+    from optpipe.runs.kinds import KINDS
+
     rows = []
     for name, path in shipped_profiles().items():
         profile = load_profile(path)
         rules = ", ".join(step.rule.name for step in plan(profile.rules))
         rows.append([name, profile.description, rules or "none"])
+    defaults = [
+        f"{settings.default_profile(kind.default_profile())} for {name}"
+        for name, kind in KINDS.items()
+    ]
     terminal.table(["profile", "description", "rules"], rows)
-    terminal.say(f"\nThe default is {settings.default_profile()}.", "dim")
+    terminal.say(f"\nThe default is {' and '.join(defaults)}.", "dim")

@@ -2,12 +2,14 @@
 
 import shlex
 import sys
+from types import ModuleType
 from typing import Any
 
 from optpipe.cli import figures, terminal
 from optpipe.cli.terminal import count
-from optpipe.runs.folder import Run
-from optpipe.runs.record import Record, json_safe, to_json
+from optpipe.cli.views import VIEWS
+from optpipe.runs.kinds import KINDS
+from optpipe.runs.record import Record, Run, json_safe, to_json
 
 _TITLES = {"compile": "torch.compile"}
 
@@ -17,6 +19,7 @@ def show_run(run: Run, as_json: bool) -> None:
     if as_json:
         sys.stdout.write(to_json({"folder": run.folder, **json_safe(record)}))
     else:
+        VIEWS[record.kind].show_outputs(record)
         _show_setup(record)
         _show_rules(record)
         timings = {name: figures.duration(seconds) for name, seconds in record.timings.items()}
@@ -25,9 +28,10 @@ def show_run(run: Run, as_json: bool) -> None:
             "first call in {call_seconds}.".format(**timings)
         )
         if record.benchmark:
-            _show_benchmark(record.benchmark)
+            _show_benchmark(record.benchmark, VIEWS[record.kind])
         folder = terminal.short_path(run.folder)
-        terminal.say(f"Saved {count(record.inputs.batch, 'image')} in {folder}", "bold")
+        saved = count(record.inputs.batch, KINDS[record.kind].noun)
+        terminal.say(f"Saved {saved} in {folder}", "bold")
         if not record.benchmark:
             terminal.say(f"Compare with stock: optpipe diff {shlex.quote(folder)}", "dim")
     for note in record.notes:
@@ -36,14 +40,14 @@ def show_run(run: Run, as_json: bool) -> None:
 
 def _show_setup(record: Record) -> None:
     inputs, model = record.inputs, record.inputs.model
-    weights = " (random weights)" if model.random_weights else ""
+    layers = f", {count(model.layers, 'layer')}" if model.layers else ""
+    weights = f" (random weights{layers})" if model.random_weights else ""
     terminal.say(
         f"\n{record.profile_name} on {model.source}{weights}: {model.dtype}, "
         f"{record.device} ({record.hardware['name']})",
         "bold",
     )
-    guidance = "" if inputs.guidance is None else f", guidance {inputs.guidance:g}"
-    terminal.say(f"{count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}\n")
+    terminal.say(f"{VIEWS[record.kind].request(inputs)}\n")
 
 
 def _show_rules(record: Record) -> None:
@@ -67,7 +71,7 @@ def _show_rules(record: Record) -> None:
         terminal.say(f"  {count(times, 'fallback')}: {reason}")
 
 
-def _column(side: dict[str, Any]) -> dict[str, str]:
+def _column(side: dict[str, Any], view: ModuleType) -> dict[str, str]:
     memory = side["peak_memory_bytes"]
     return {
         f"median of {len(side['seconds'])}": figures.duration(side["median_seconds"]),
@@ -75,8 +79,7 @@ def _column(side: dict[str, Any]) -> dict[str, str]:
         "speed-up": f"{side['speedup']:.2f}x",
         "first call": figures.duration(side["first_call_seconds"]),
         **{f"peak {kind}": f"{size / 2**20:,.0f} MiB" for kind, size in memory.items()},
-        "PSNR": figures.decibels(side["psnr"]),
-        "latent error": figures.error(side["latent_error"]),
+        **view.benchmark_cells(side),
     }
 
 
@@ -88,8 +91,8 @@ def speed_verdict(optimized: dict[str, Any], rival: dict[str, Any], name: str) -
     return f"Optimized is {outcome} {name}{', though the spreads overlap' if overlap else ''}."
 
 
-def _show_benchmark(sides: dict[str, Any]) -> None:
-    columns = [_column(side) for side in sides.values()]
+def _show_benchmark(sides: dict[str, Any], view: ModuleType) -> None:
+    columns = [_column(side, view) for side in sides.values()]
     terminal.say()
     terminal.table(
         ["", *(_TITLES.get(name, name) for name in sides)],

@@ -1,7 +1,8 @@
 """Printing. Everything is shown as plain text, so users' words are never read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -33,6 +34,18 @@ def _print(content: Text | Table, stderr: bool = False) -> None:
 
 def say(text: str = "", style: str = "") -> None:
     _print(plain(text, style))
+
+
+def stream_to(file: TextIO) -> Callable[[str], None]:
+    """Writes a model's text as it comes. Its tabs are kept too, since it may be code."""
+
+    def write(text: str) -> None:
+        shown = "\t".join(plain(part).plain for part in text.split("\t"))
+        encoding = file.encoding or "utf-8"
+        file.write(shown.encode(encoding, "backslashreplace").decode(encoding))
+        file.flush()
+
+    return write
 
 
 def progress(text: str) -> None:

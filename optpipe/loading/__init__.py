@@ -1,20 +1,30 @@
-"""Loading a pipeline from any kind of source. torch is imported only once the source is found."""
+"""Loading a model from any kind of source. torch is imported only once the source is found."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optpipe.errors import InputError
 from optpipe.loading.options import Options, choose_device, choose_dtype, dtype_name
-from optpipe.loading.sources import Kind, Source, canonical_source, find, find_vae, is_random
+from optpipe.loading.sources import (
+    RANDOM_LLAMAS,
+    Kind,
+    Source,
+    canonical_source,
+    find,
+    find_vae,
+    is_random,
+)
 from optpipe.profile import ProfileSource, load_profile
 from optpipe.rules.remap_keys import RemapKeys
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["canonical_source", "is_random", "load"]
+__all__ = ["canonical_source", "is_language_model", "is_random", "load"]
 
 
 def load(
@@ -25,13 +35,15 @@ def load(
     device: str | torch.device | None = None,
     heads: int | None = None,
     vae: str | os.PathLike[str] | None = None,
+    layers: int | None = None,
 ) -> Any:
-    """Load a stock diffusers pipeline, in eval mode.
+    """Load a stock diffusers pipeline, or a causal language model of transformers, in eval mode.
 
     `source` is a hub id, a folder, a checkpoint file, `demo` or `random:NAME`. `profile` gives
     the defaults for `source` and `dtype`, and its `remap_keys` rule; `optimize` applies the rest.
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
+    `layers` shortens a random language model.
     """
     resolved = None if profile is None else load_profile(profile)
     if source is None:
@@ -43,10 +55,36 @@ def load(
 
     found, found_vae = find(source), None if vae is None else find_vae(vae)
     _check_heads(heads, found)
+    _check_layers(layers, found)
     precision = dtype_name(dtype)
     place = choose_device(device)
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
-    return _load(found, Options(place, choose_dtype(precision, place), maps, heads, found_vae))
+    options = Options(place, choose_dtype(precision, place), maps, heads, found_vae, layers)
+    return _load(found, options)
+
+
+def is_language_model(source: Source) -> bool:
+    """Whether transformers is to load it. Only a hub id needs the network."""
+    if source.kind is Kind.HUB:
+        from optpipe.loading import hub
+
+        return not hub.is_pipeline(source.name)
+    if source.kind is Kind.FOLDER:
+        folder = Path(source.name)
+        return (folder / "config.json").exists() and not (folder / "model_index.json").exists()
+    return source.name in RANDOM_LLAMAS
+
+
+def _check_layers(layers: object, source: Source) -> None:
+    if layers is None:
+        return
+    if source.name not in RANDOM_LLAMAS:
+        raise InputError(f"layers= (--layers) is for {' and '.join(RANDOM_LLAMAS)}. Leave it out.")
+    most = RANDOM_LLAMAS[source.name]["num_hidden_layers"]
+    if type(layers) is not int or not 1 <= layers <= most:
+        raise InputError(
+            f"layers= (--layers) must be from 1 to {most} for {source.name}, not {layers!r}."
+        )
 
 
 def _check_heads(heads: object, source: Source) -> None:
@@ -63,11 +101,19 @@ def _check_heads(heads: object, source: Source) -> None:
 def _load(source: Source, options: Options) -> Any:
     import torch
 
+    loader = _loader(source)
+    # Some constructors draw random numbers, which must not move the caller's seed.
+    with torch.random.fork_rng(devices=[]):
+        return loader(source, options)
+
+
+def _loader(source: Source) -> Callable[[Source, Options], Any]:
+    if is_language_model(source):
+        from optpipe.loading.language import load_language_model
+
+        return load_language_model
     from optpipe.loading.checkpoint import load_checkpoint
     from optpipe.loading.folder import load_folder
     from optpipe.loading.seeded import load_seeded
 
-    loader = {Kind.FILE: load_checkpoint, Kind.RANDOM: load_seeded}.get(source.kind, load_folder)
-    # Some constructors draw random numbers, which must not move the caller's seed.
-    with torch.random.fork_rng(devices=[]):
-        return loader(source, options)
+    return {Kind.FILE: load_checkpoint, Kind.RANDOM: load_seeded}.get(source.kind, load_folder)

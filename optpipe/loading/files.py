@@ -18,6 +18,7 @@ from optpipe.errors import InputError, abridge, first_line
 Weights = dict[str, Tensor]
 
 MAX_JSON_BYTES = 16 * 2**20
+MAX_LAYERS = 1000
 _WEIGHTS_STEM = "diffusion_pytorch_model"
 _WRAPPER_KEYS = ("ema", "model", "state_dict")
 

@@ -30,7 +30,8 @@ def load_folder(source: Source, options: Options) -> Any:
     folder = hub.fetch_pipeline(source.name, _read_index) if on_hub else Path(source.name)
     if not (folder / _INDEX).is_file():
         raise InputError(
-            f"{folder} has no {_INDEX}. Name a diffusers pipeline's folder, or a checkpoint file."
+            f"{folder} has no {_INDEX}. Name the folder of a diffusers pipeline or of a language "
+            "model, or a checkpoint file."
         )
     index = _read_index(folder / _INDEX)
     components = _components(index)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub as hf
-from diffusers import DiffusionPipeline
 from huggingface_hub import errors
 
 from optpipe.errors import InputError, first_line
@@ -16,12 +16,28 @@ _VAE_WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.
 
 def fetch_pipeline(repo: str, check_index: Callable[[Path], object]) -> Path:
     """`check_index` sees model_index.json before anything large is downloaded."""
+    from diffusers import DiffusionPipeline
+
     name, offline = _first_present(repo, "model_index.json")
     with _explained(repo):
         check_index(Path(hf.hf_hub_download(repo, name, local_files_only=offline)))
         return Path(
             DiffusionPipeline.download(repo, local_files_only=offline, trust_remote_code=False)
         )
+
+
+def is_pipeline(repo: str) -> bool:
+    return _first_present(repo, "model_index.json", "config.json")[0] == "model_index.json"
+
+
+def fetch_beside_config(repo: str, *patterns: str) -> Path:
+    """The folder of config.json, with the files beside it that match a pattern."""
+    config, offline = _first_present(repo, "config.json")
+    with _explained(repo):
+        for name in hf.list_repo_files(repo) if patterns and not offline else ():
+            if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns):
+                hf.hf_hub_download(repo, name)
+        return Path(hf.hf_hub_download(repo, config, local_files_only=offline)).parent
 
 
 def fetch_vae(repo: str) -> Path:
@@ -40,12 +56,9 @@ def _first_present(repo: str, *names: str) -> tuple[str, bool]:
     """
     try:
         for name in names:
-            try:
-                hf.get_hf_file_metadata(hf.hf_hub_url(repo, name), timeout=_TIMEOUT_SECONDS)
-            except errors.EntryNotFoundError:
-                continue
-            return name, False
-        problem = f"its hub repository has no {names[-1]}"
+            if _has(repo, name):
+                return name, False
+        problem = f"its hub repository has no {' or '.join(names[-2:])}"
     except errors.HFValidationError:
         raise InputError(f"{repo} is neither a folder nor a valid hub id.") from None
     except errors.GatedRepoError:
@@ -60,6 +73,19 @@ def _first_present(repo: str, *names: str) -> tuple[str, bool]:
         if isinstance(hf.try_to_load_from_cache(repo, name), str):
             return name, True
     raise InputError(f"{repo} is not a local folder, is not in the hub's cache, and {problem}.")
+
+
+def _has(repo: str, name: str) -> bool:
+    try:
+        hf.get_hf_file_metadata(hf.hf_hub_url(repo, name), timeout=_TIMEOUT_SECONDS)
+    except errors.EntryNotFoundError:
+        return False
+    except errors.HfHubHTTPError as error:
+        # A mirror may answer 404 without saying what it lacks.
+        if type(error) is not errors.HfHubHTTPError or error.response.status_code != 404:
+            raise
+        return False
+    return True
 
 
 @contextmanager

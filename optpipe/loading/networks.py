@@ -8,10 +8,8 @@ import torch
 from diffusers.models.modeling_utils import no_init_weights
 
 from optpipe.errors import InputError, abridge, first_line
-from optpipe.loading.files import Weights
+from optpipe.loading.files import MAX_LAYERS, Weights
 from optpipe.loading.options import Options
-
-MAX_LAYERS = 1000
 
 
 def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, name: str) -> Any:

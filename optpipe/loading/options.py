@@ -23,6 +23,7 @@ class Options:
     key_maps: list[KeyMap] = field(default_factory=list)
     heads: int | None = None
     vae: Source | None = None
+    layers: int | None = None
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:

@@ -15,6 +15,22 @@ RANDOM_IMAGE_SIZES = {
     "random:dit-xl-2-512": 512,
     **{RANDOM_LARGE_DIT + size: 256 for size in ("600m", "3b", "7b")},
 }
+RANDOM_LLAMAS = {
+    "random:llama-2-7b": {
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_attention_heads": 32,
+    },
+    "random:llama-2-70b": {
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    },
+}
+RANDOM_MODELS = (*RANDOM_IMAGE_SIZES, *RANDOM_LLAMAS)
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -51,8 +67,8 @@ def find(source: str | os.PathLike[str]) -> Source:
     if isinstance(source, str) and source.lower() == "demo":
         return Source(Kind.FOLDER, str(DEMO_FOLDER))
     if isinstance(source, str) and is_random(source):
-        if source.lower() not in RANDOM_IMAGE_SIZES:
-            raise InputError(f"There is no model {source!r}. {suggest(source, RANDOM_IMAGE_SIZES)}")
+        if source.lower() not in RANDOM_MODELS:
+            raise InputError(f"There is no model {source!r}. {suggest(source, RANDOM_MODELS)}")
         return Source(Kind.RANDOM, source.lower())
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A model is named by a string or a path, not a {type(source).__name__}.")
@@ -64,7 +80,7 @@ def find(source: str | os.PathLike[str]) -> Source:
         return Source(Kind.HUB, name)
     raise InputError(
         f"There is no file or folder {name!r}. A model is a folder, a checkpoint file, "
-        f"a hub id such as facebook/DiT-XL-2-256, demo, or one of {', '.join(RANDOM_IMAGE_SIZES)}."
+        f"a hub id such as facebook/DiT-XL-2-256, demo, or one of {', '.join(RANDOM_MODELS)}."
     )
 
 
@@ -116,5 +132,5 @@ def _local(path: Path) -> Source:
         return Source(Kind.FILE, str(path))
     raise InputError(
         f"{path} is not a checkpoint file ({', '.join(CHECKPOINT_SUFFIXES)}). "
-        "For a diffusers pipeline, name the folder that holds model_index.json."
+        "Name the folder that holds model_index.json, or a language model's config.json."
     )

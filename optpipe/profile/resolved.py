@@ -12,9 +12,6 @@ from optpipe.runtime.shapes import Shapes
 
 FORMAT_VERSION = 1
 
-# The least PSNR in decibels, and the largest relative error, that rounding alone explains.
-_ROUNDING = {"float32": (60.0, 0.001), "float16": (35.0, 0.03), "bfloat16": (25.0, 0.15)}
-
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -34,15 +31,30 @@ class Tolerance:
 
     def for_dtype(self, dtype_name: str) -> Tolerance:
         """This tolerance, with the dtype's defaults for the image limits that it leaves out."""
-        if dtype_name not in _ROUNDING:
-            raise InputError(f"There is no dtype {dtype_name!r}. {suggest(dtype_name, _ROUNDING)}")
-        psnr, error = _ROUNDING[dtype_name]
-        stated_error = self.max_relative_error
-        return replace(
-            self,
-            min_psnr=psnr if self.min_psnr is None else self.min_psnr,
-            max_relative_error=error if stated_error is None else stated_error,
-        )
+        return self._filled(dtype_name, _IMAGE_ROUNDING)
+
+    def for_logits(self, dtype_name: str) -> Tolerance:
+        """Likewise, for the limits on a language model's logits."""
+        return self._filled(dtype_name, _LOGIT_ROUNDING)
+
+    def _filled(self, dtype_name: str, defaults: dict[str, Tolerance]) -> Tolerance:
+        if dtype_name not in defaults:
+            raise InputError(f"There is no dtype {dtype_name!r}. {suggest(dtype_name, defaults)}")
+        stated = {name: limit for name, limit in asdict(self).items() if limit is not None}
+        return replace(defaults[dtype_name], **stated)
+
+
+# What rounding alone explains.
+_IMAGE_ROUNDING = {
+    "float32": Tolerance(min_psnr=60.0, max_relative_error=0.001),
+    "float16": Tolerance(min_psnr=35.0, max_relative_error=0.03),
+    "bfloat16": Tolerance(min_psnr=25.0, max_relative_error=0.15),
+}
+_LOGIT_ROUNDING = {
+    "float32": Tolerance(max_kl=1e-6, min_top1=0.99),
+    "float16": Tolerance(max_kl=0.001, min_top1=0.98),
+    "bfloat16": Tolerance(max_kl=0.03, min_top1=0.95),
+}
 
 
 @dataclass(frozen=True)

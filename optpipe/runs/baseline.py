@@ -9,11 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from optpipe.errors import InputError, OptpipeError
-from optpipe.profile import load_profile
+from optpipe.profile import Profile, load_profile
 from optpipe.runs import Progress
 from optpipe.runs.execute import prepare
-from optpipe.runs.folder import Run
-from optpipe.runs.record import Outputs
+from optpipe.runs.record import Outputs, Run
 from optpipe.runs.request import Request
 
 
@@ -25,17 +24,20 @@ class Baseline:
 
 
 def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
-    # Loading takes the profile, since remap_keys is part of what the model is.
-    try:
-        profile, request = load_profile(run.record.profile), _request_like(run)
-    except InputError as error:
-        raise InputError(f"The baseline of {run.folder} cannot be made. {error}") from None
+    inputs = run.record.inputs
+    request, profile = setup_of(run)
+    request = replace(
+        request,
+        steps=inputs.steps,
+        seed=inputs.seed,
+        labels=tuple(map(str, inputs.labels or ())),
+        prompts=tuple(inputs.prompts or ()),
+        guidance=inputs.guidance,
+        batch=inputs.batch,
+        size=inputs.size,
+    )
     caller = prepare(request, profile)
-    if changes := run.record.inputs.differences(caller.inputs):
-        raise InputError(
-            f"The model has changed since {run.folder} was made, so it gives no baseline. "
-            "Restore it, or make the run again.\n  " + "\n  ".join(changes)
-        )
+    check_unchanged(run, inputs.differences(caller.inputs))
     device, tape = str(caller.device), NoiseTape()
     progress("Generating the stock baseline")
     with tape if with_float32 else nullcontext():
@@ -51,27 +53,34 @@ def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
         return Baseline(stock, caller.record()[0], device)
 
 
-def _request_like(run: Run) -> Request:
-    inputs, device = run.record.inputs, run.record.device
+def setup_of(run: Run) -> tuple[Request, Profile]:
+    """What loads the run's model again. It takes the profile, for the sake of remap_keys."""
+    model, device = run.record.inputs.model, run.record.device
     kind, _, index = device.partition(":")
     if kind == "cuda" and not (index.isdecimal() and int(index) < torch.cuda.device_count()):
         device = "auto"
     if kind == "mps":
         device = "mps" if torch.backends.mps.is_available() else "auto"
-    return Request(
-        model=inputs.model.source,
-        heads=inputs.model.heads,
-        vae=inputs.model.vae,
-        dtype=inputs.model.dtype,
-        device=device,
-        steps=inputs.steps,
-        seed=inputs.seed,
-        labels=tuple(map(str, inputs.labels or ())),
-        prompts=tuple(inputs.prompts or ()),
-        guidance=inputs.guidance,
-        batch=inputs.batch,
-        size=inputs.size,
-    )
+    try:
+        request = Request(
+            model=model.source,
+            heads=model.heads,
+            vae=model.vae,
+            layers=model.layers,
+            dtype=model.dtype,
+            device=device,
+        )
+        return request, load_profile(run.record.profile)
+    except InputError as error:
+        raise InputError(f"The baseline of {run.folder} cannot be made. {error}") from None
+
+
+def check_unchanged(run: Run, changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"The model has changed since {run.folder} was made, so it gives no baseline. "
+            "Restore it, or make the run again.\n  " + "\n  ".join(changes)
+        )
 
 
 class NoiseTape(TorchFunctionMode):

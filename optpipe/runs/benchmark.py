@@ -13,11 +13,9 @@ import torch
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
 from optpipe.runs import Progress
-from optpipe.runs.calling import Caller
 from optpipe.runs.identity import denoiser_of
+from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.memory import PeakMemory
-from optpipe.runs.metrics import compare
-from optpipe.runs.record import Outputs
 from optpipe.runtime.journal import Journal
 
 WARMUP_CALLS = 1
@@ -29,7 +27,8 @@ class Measurement:
     first_call: float
     seconds: list[float]
     peak_memory: dict[str, int]
-    outputs: Outputs
+    figures: dict[str, Any]
+    outputs: Any
 
     @property
     def median(self) -> float:
@@ -37,27 +36,35 @@ class Measurement:
 
 
 def measure(
-    caller: Caller, memory: PeakMemory, repeats: int, warmups: int = WARMUP_CALLS
+    caller: AnyCaller,
+    memory: PeakMemory,
+    repeats: int,
+    optimized: Any = None,
+    warmups: int = WARMUP_CALLS,
 ) -> Measurement:
+    """A rival is given the outputs of the `optimized` side."""
     first_call = caller.time()
     for _ in range(warmups):
         caller.time()
     seconds = [caller.time() for _ in range(repeats)]
     peak_memory = memory.read()
-    return Measurement(first_call, seconds, peak_memory, caller.record()[0])
+    figures = caller.figures(statistics.median(seconds), repeats)
+    return Measurement(
+        first_call, seconds, peak_memory, figures, caller.outputs_to_judge(optimized)
+    )
 
 
 def measure_rivals(
-    caller: Caller, repeats: int, against: str | None, progress: Progress
+    caller: AnyCaller, optimized: Any, repeats: int, against: str | None, progress: Progress
 ) -> dict[str, Measurement]:
     """`caller` must hold a stock pipeline."""
     progress("Timing stock")
-    rivals = {"stock": measure(caller, PeakMemory(caller.device), repeats)}
+    rivals = {"stock": measure(caller, PeakMemory(caller.device), repeats, optimized)}
     if against == "compile":
         progress("Timing torch.compile, whose first call can take minutes")
         memory = PeakMemory(caller.device)
-        with compiled(caller.pipe, caller.device):
-            rivals["compile"] = measure(caller, memory, repeats, COMPILE_WARMUP_CALLS)
+        with caller.compiled():
+            rivals["compile"] = measure(caller, memory, repeats, optimized, COMPILE_WARMUP_CALLS)
     return rivals
 
 
@@ -86,13 +93,17 @@ def compiled(pipe: Any, device: torch.device) -> Iterator[None]:
 
 
 def summarize(
-    sides: dict[str, Measurement], optimize_seconds: float, tolerance: Tolerance
+    kind: Kind,
+    sides: dict[str, Measurement],
+    optimize_seconds: float,
+    dtype: str,
+    tolerance: Tolerance,
 ) -> dict[str, Any]:
     """The `benchmark` entry of run.json."""
     stock = sides["stock"]
     summary = {}
     for name, side in sides.items():
-        agreement = compare(stock.outputs, side.outputs)
+        agreement, distance = kind.agreement(stock.outputs, side.outputs, dtype)
         summary[name] = {
             "first_call_seconds": side.first_call + (name == "optimized") * optimize_seconds,
             "median_seconds": side.median,
@@ -101,8 +112,8 @@ def summarize(
             "seconds": side.seconds,
             "peak_memory_bytes": side.peak_memory,
             "speedup": stock.median / side.median,
-            "psnr": agreement.worst.psnr,
-            "latent_error": agreement.worst.latent_error,
+            **side.figures,
+            **distance,
             "identical": agreement.identical,
             "failures": agreement.failures(tolerance),
         }

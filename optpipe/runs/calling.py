@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from optpipe.errors import InputError
+from optpipe.runs import benchmark
 from optpipe.runs.identity import denoiser_of
 from optpipe.runs.inputs import Inputs, parameters
+from optpipe.runs.labels import class_names
 from optpipe.runs.record import Outputs
 from optpipe.runtime.journal import Journal
 
@@ -42,6 +44,23 @@ class Caller:
             )
         latents = torch.cat(tapped).cpu().numpy() if sum(map(len, tapped)) == batch else None
         return Outputs(images.transpose(0, 3, 1, 2).astype(np.float32), latents), seconds
+
+    def outputs_to_judge(self, optimized: Outputs | None) -> Outputs:
+        return self.record()[0]
+
+    def figures(self, median: float, repeats: int) -> dict[str, Any]:
+        return {}
+
+    def compiled(self) -> AbstractContextManager[None]:
+        return benchmark.compiled(self.pipe, self.device)
+
+    def texts(self, outputs: Outputs) -> None:
+        return None
+
+    def notes(self, outputs: Outputs) -> Iterator[str]:
+        if named := set(class_names(self.pipe).values()):
+            for label in sorted(set(self.inputs.labels or ()) - named):
+                yield f"Label {label} is not one of the {len(named)} classes that this model names."
 
     def _call(self, output_type: str) -> tuple[Any, float]:
         arguments = {**self._arguments, "output_type": output_type}

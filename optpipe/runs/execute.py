@@ -11,19 +11,18 @@ from optpipe import settings
 from optpipe.engine import optimize
 from optpipe.loading import load
 from optpipe.profile import Profile
-from optpipe.runs import Progress, benchmark, identity
-from optpipe.runs.calling import Caller
-from optpipe.runs.folder import Run, save_run
-from optpipe.runs.inputs import Inputs, resolve_inputs
-from optpipe.runs.labels import class_names
+from optpipe.runs import Progress, Stream, benchmark, identity
+from optpipe.runs.folder import save_run
+from optpipe.runs.inputs import Model
+from optpipe.runs.kind import AnyCaller, Kind
+from optpipe.runs.kinds import kind_for
 from optpipe.runs.memory import PeakMemory
-from optpipe.runs.record import FORMAT_VERSION, RANDOM_WEIGHTS, Outputs, Record, json_safe
+from optpipe.runs.record import FORMAT_VERSION, Record, Run, json_safe
 from optpipe.runs.request import DEFAULT_REPEATS, Request
 
 
-def prepare(request: Request, profile: Profile) -> Caller:
-    """Load the stock pipeline and settle its inputs."""
-    source = request.model or profile.model or "demo"
+def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
+    source = request.source(profile)
     pipe = load(
         source,
         profile=profile,
@@ -31,18 +30,33 @@ def prepare(request: Request, profile: Profile) -> Caller:
         device=request.device,
         heads=request.heads,
         vae=request.vae,
+        layers=request.layers,
     )
-    # None shows the bar on a terminal only.
-    pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
-    model = identity.identify_model(pipe, source, request)
-    return Caller(pipe, resolve_inputs(request, pipe, model))
+    return pipe, identity.identify_model(pipe, source, request)
 
 
-def execute(request: Request, profile: Profile, out: Path | None, progress: Progress) -> Run:
+def prepare(
+    request: Request, profile: Profile, kind: Kind | None = None, stream: Stream | None = None
+) -> AnyCaller:
+    """Load the stock pipeline or model, and settle its inputs."""
+    source = request.source(profile)
+    kind = kind or kind_for(request, source)
+    return kind.prepare(request, source, lambda: load_identified(request, profile), stream)
+
+
+def execute(
+    kind: Kind,
+    request: Request,
+    profile: Profile,
+    out: Path | None,
+    progress: Progress,
+    stream: Stream | None = None,
+) -> Run:
     start = time.perf_counter()
-    caller = prepare(request, profile)
+    caller = prepare(request, profile, kind, stream)
     timings = {"load_seconds": time.perf_counter() - start}
-    tolerance = profile.tolerance.for_dtype(caller.inputs.model.dtype)
+    dtype = caller.inputs.model.dtype
+    tolerance = kind.tolerance(profile.tolerance, dtype)
     repeats = request.repeats or DEFAULT_REPEATS
     if request.against:
         benchmark.check_compiler(caller.device)
@@ -71,13 +85,14 @@ def execute(request: Request, profile: Profile, out: Path | None, progress: Prog
             del caller, applied  # Two copies of the model may not fit.
             gc.collect()
             progress("Loading the stock model again")
-            caller = prepare(request, profile)
-        rivals = benchmark.measure_rivals(caller, repeats, request.against, progress)
+            caller = prepare(request, profile, kind)
+        rivals = benchmark.measure_rivals(caller, outputs, repeats, request.against, progress)
         sides = {**rivals, "optimized": optimized}
-        summary = benchmark.summarize(sides, timings["optimize_seconds"], tolerance)
+        summary = benchmark.summarize(kind, sides, timings["optimize_seconds"], dtype, tolerance)
         summary["optimized"]["optimize_peak_memory_bytes"] = optimize_memory
     record = Record(
         format_version=FORMAT_VERSION,
+        kind=kind.name,
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
         profile_name=profile.name,
         profile=profile.to_dict(),
@@ -90,20 +105,20 @@ def execute(request: Request, profile: Profile, out: Path | None, progress: Prog
         stats=json_safe(stats),
         timings=timings,
         benchmark=summary,
-        notes=list(_notes(caller.pipe, caller.inputs, outputs)),
+        notes=list(_notes(kind, caller, outputs)),
         cache="miss" if stats.cache_misses else "hit" if stats.cache_hits else None,
+        texts=caller.texts(outputs),
     )
     return save_run(record, outputs, out)
 
 
-def _notes(pipe: Any, inputs: Inputs, outputs: Outputs) -> Iterator[str]:
-    if inputs.model.random_weights:
-        yield RANDOM_WEIGHTS
+def _notes(kind: Kind, caller: AnyCaller, outputs: Any) -> Iterator[str]:
+    model = caller.inputs.model
+    if model.random_weights:
+        yield kind.random_warning
     if not settings.optimization_enabled():
         yield "INFERENCE_OPTIMIZE is off, so the pipeline ran stock."
-    if named := set(class_names(pipe).values()):
-        for label in sorted(set(inputs.labels or ()) - named):
-            yield f"Label {label} is not one of the {len(named)} classes that this model names."
+    yield from caller.notes(outputs)
     if not outputs.is_finite():
-        fix = " Try --dtype bfloat16 or float32." if inputs.model.dtype == "float16" else ""
+        fix = " Try --dtype bfloat16 or float32." if model.dtype == "float16" else ""
         yield f"The outputs hold NaN or infinity.{fix}"

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,13 @@ from optpipe import settings
 from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.runs import files
-from optpipe.runs.record import FORMAT_VERSION, RANDOM_WEIGHTS, Outputs, Record, from_data, to_json
+from optpipe.runs.kinds import KINDS
+from optpipe.runs.record import FORMAT_VERSION, Record, Run, from_data, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
 OUTPUTS_FILE = "outputs.safetensors"
 MAX_RECORD_BYTES = 64 * 2**20
-
-
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    record: Record
-    outputs: Outputs
 
 
 def _slug(text: str) -> str:
@@ -56,7 +50,7 @@ def check_destination(out: Path | None) -> None:
     files.check_creatable(folder)
 
 
-def save_run(record: Record, outputs: Outputs, out: Path | None) -> Run:
+def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     """The folder appears whole or not at all, and never in place of another run."""
     stamp = f"{datetime.fromisoformat(record.created):%Y%m%d-%H%M%S}"
     wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
@@ -74,21 +68,15 @@ def save_run(record: Record, outputs: Outputs, out: Path | None) -> Run:
     return Run(folder, record, outputs)
 
 
-def _write_contents(folder: Path, record: Record, outputs: Outputs) -> None:
-    inputs = record.inputs
-    warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
+def _write_contents(folder: Path, record: Record, outputs: Any) -> None:
+    inputs, kind = record.inputs, KINDS[record.kind]
+    warning = kind.random_warning if inputs.model.random_weights else ""
     arrays = {name: np.ascontiguousarray(array) for name, array in outputs.arrays().items()}
     metadata = {"warning": warning} if warning else None
     (folder / OUTPUTS_FILE).write_bytes(safetensors.numpy.save(arrays, metadata))
-    for row, image in enumerate(outputs.images):
-        content = files.png_bytes(
-            files.to_picture(image),
-            Software="optpipe",
-            Title=inputs.caption(row),
-            Source=inputs.model.source,
-            Warning=warning,
-        )
-        (folder / f"{row:03}-{_slug(inputs.caption(row)) or 'image'}.png").write_bytes(content)
+    for row, (suffix, content) in enumerate(kind.row_files(record, outputs)):
+        name = f"{row:03}-{_slug(inputs.caption(row)) or kind.noun}{suffix}"
+        (folder / name).write_bytes(content)
     (folder / RECORD_FILE).write_text(to_json(record), encoding="utf-8")
 
 
@@ -136,7 +124,8 @@ def open_run(folder: Path) -> Run:
     try:
         record = _read_record(folder / name)
         name = OUTPUTS_FILE
-        return Run(folder, record, _read_outputs(folder / name, record.inputs.batch))
+        arrays = safetensors.numpy.load_file(folder / name)
+        return Run(folder, record, KINDS[record.kind].read_outputs(arrays, record.inputs))
     except InputError:
         raise
     except OSError as error:
@@ -159,22 +148,10 @@ def _read_record(path: Path) -> Record:
             f"{path} has format version {version}, and this optpipe reads up to "
             f"{FORMAT_VERSION}. Upgrade optpipe."
         )
-    record: Record = from_data(Record, data)
-    inputs = record.inputs
-    for name in ("labels", "label_names", "prompts"):
-        if (rows := getattr(inputs, name)) is not None and len(rows) != inputs.batch:
-            raise ValueError(f"inputs.{name} does not fit a batch of {inputs.batch}")
-    if record.tolerance.min_psnr is None or record.tolerance.max_relative_error is None:
-        raise ValueError("its tolerance is incomplete")
+    record: Record = from_data(Record, {"kind": "images"} | data)  # Older runs state no kind.
+    if record.kind not in KINDS:
+        raise ValueError(f"its kind is not one of {', '.join(KINDS)}")
+    kind = KINDS[record.kind]
+    record = replace(record, inputs=from_data(kind.inputs_class, record.inputs, "inputs"))
+    kind.check_record(record)
     return record
-
-
-def _read_outputs(path: Path, batch: int) -> Outputs:
-    arrays = safetensors.numpy.load_file(path)
-    if "images" not in arrays or arrays["images"].ndim != 4:
-        raise ValueError("it has no NCHW `images`")
-    outputs = Outputs(arrays["images"], arrays.get("latents"))
-    for name, array in outputs.arrays().items():
-        if array.dtype != np.float32 or array.shape[:1] != (batch,) or array.size == 0:
-            raise ValueError(f"`{name}` is not float32 with {batch} rows")
-    return outputs

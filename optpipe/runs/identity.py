@@ -16,6 +16,7 @@ from optpipe.runs.request import Request
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
 _CHUNK = 2**20  # A chunk's checksum stays below 2**55, so it is exact in int64 on any device.
+_NOT_SETTINGS = ("transformers_version", "dtype")
 
 
 def weights_fingerprint(pipe: Any) -> str:
@@ -46,11 +47,6 @@ def denoiser_of(pipe: Any) -> Any:
 def identify_model(pipe: Any, source: str, request: Request) -> Model:
     """Call this before optimizing."""
     scheduler = getattr(pipe, "scheduler", None)
-    configs = {
-        name: {key: value for key, value in part.config.items() if not key.startswith("_")}
-        for name, part in pipe.components.items()
-        if isinstance(getattr(part, "config", None), dict)
-    }
     return Model(
         source=canonical_source(source),
         random_weights=is_random(source) or is_random(request.vae or ""),
@@ -60,8 +56,21 @@ def identify_model(pipe: Any, source: str, request: Request) -> Model:
         fingerprint=weights_fingerprint(pipe),
         pipeline=type(pipe).__name__,
         scheduler=None if scheduler is None else type(scheduler).__name__,
-        configs=json_safe(configs),
+        configs=json_safe(_configs(pipe)),
+        layers=request.layers,
     )
+
+
+def _configs(pipe: Any) -> dict[str, dict[str, Any]]:
+    if isinstance(pipe, torch.nn.Module):
+        configs = {"model": pipe.config.to_dict()}
+    else:
+        configs = {name: getattr(part, "config", None) for name, part in pipe.components.items()}
+    return {
+        name: {k: v for k, v in config.items() if not (k.startswith("_") or k in _NOT_SETTINGS)}
+        for name, config in configs.items()
+        if isinstance(config, dict)
+    }
 
 
 def versions() -> dict[str, str | None]:

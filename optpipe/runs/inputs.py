@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from optpipe.errors import InputError, abridge
 from optpipe.runs import labels as class_labels
-from optpipe.runs.request import Request
+from optpipe.runs.request import DEFAULT_STEPS, Request
 
 NULL_LABEL = 1000  # DiTPipeline has it built in; LargeDiTPipeline takes the last label.
 Item = TypeVar("Item")
@@ -28,10 +28,11 @@ class Model:
     scheduler: str | None
     configs: dict[str, dict[str, Any]]
     """The settings of the scheduler and of each network."""
+    layers: int | None = None
 
     def differences(self, other: Model) -> Iterator[str]:
         """Paths do not count, so a model may move. Heads and VAE show in configs and weights."""
-        yield from _differing(vars(self), vars(other), ("pipeline", "scheduler", "dtype"))
+        yield from differing(vars(self), vars(other), ("pipeline", "scheduler", "dtype"))
         if self.dtype == other.dtype and self.fingerprint != other.fingerprint:
             yield (
                 f"weights: {self.source} ({self.fingerprint[:12]}) "
@@ -41,7 +42,7 @@ class Model:
             theirs = other.configs.get(name, {})
             # A setting that only one side has comes from another class or library version.
             shared = [key for key in mine if key in theirs]
-            yield from (f"{name}.{line}" for line in _differing(mine, theirs, shared))
+            yield from (f"{name}.{line}" for line in differing(mine, theirs, shared))
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Inputs:
 
     def differences(self, other: Inputs) -> list[str]:
         names = ("steps", "seed", "batch", "guidance", "size", "labels", "prompts")
-        return [*_differing(vars(self), vars(other), names), *self.model.differences(other.model)]
+        return [*differing(vars(self), vars(other), names), *self.model.differences(other.model)]
 
     def caption(self, row: int) -> str:
         if self.labels:
@@ -83,7 +84,7 @@ class Inputs:
         }
 
 
-def _differing(
+def differing(
     first: Mapping[str, Any], second: Mapping[str, Any], keys: Sequence[str]
 ) -> Iterator[str]:
     def brief(value: Any) -> str:
@@ -113,7 +114,7 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         chosen = [class_labels.label_id(pipe, text) for text in request.labels]
         chosen = chosen or class_labels.default_labels(pipe, model.source)
         batch = request.batch or len(chosen)
-        labels = _fill(chosen, batch)
+        labels = fill(chosen, batch)
         rows = class_labels.table_rows(pipe) if model.pipeline != "LargeDiTPipeline" else None
         if guidance is not None and guidance > 1 and rows is not None and rows <= NULL_LABEL:
             raise InputError(
@@ -122,18 +123,18 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
             )
     return Inputs(
         model=model,
-        steps=request.steps,
+        steps=request.steps or DEFAULT_STEPS,
         seed=request.seed,
         batch=batch,
         guidance=guidance,
         size=request.size if "height" in accepted else _fixed_size(pipe, request.size),
         labels=labels,
         label_names=class_labels.label_names(pipe, labels) if labels else None,
-        prompts=_fill(request.prompts, batch) if request.prompts else None,
+        prompts=fill(request.prompts, batch) if request.prompts else None,
     )
 
 
-def _fill(items: Sequence[Item], count: int) -> list[Item]:
+def fill(items: Sequence[Item], count: int) -> list[Item]:
     return list(islice(cycle(items), count))
 
 
@@ -158,7 +159,7 @@ def _check_flags(request: Request, accepted: Mapping[str, inspect.Parameter], mo
             "Use optpipe.optimize() from Python."
         )
     most_steps = model.configs.get("scheduler", {}).get("num_train_timesteps")
-    if most_steps and request.steps > most_steps:
+    if most_steps and (request.steps or DEFAULT_STEPS) > most_steps:
         raise InputError(f"--steps must be at most {most_steps} with this model's scheduler.")
 
 

@@ -7,12 +7,12 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from optpipe.profile import Tolerance
-from optpipe.runs.inputs import Inputs
 
 FORMAT_VERSION = 1
 RANDOM_WEIGHTS = "Random weights: the images mean nothing."
@@ -34,12 +34,14 @@ class Outputs:
 @dataclass(frozen=True)
 class Record:
     format_version: int
+    kind: str
     created: str
     profile_name: str
     profile: dict[str, Any]
     tolerance: Tolerance
     """The profile's, with the defaults for the dtype filled in."""
-    inputs: Inputs
+    inputs: Any
+    """Of its kind's `inputs_class`."""
     versions: dict[str, str | None]
     hardware: dict[str, Any]
     toggles: dict[str, bool]
@@ -50,10 +52,20 @@ class Record:
     notes: list[str]
     cache: str | None = None
     """With `cache_static_model`: "hit" if it had every graph, and otherwise "miss"."""
+    texts: list[str] | None = None
+    """What a language model wrote."""
 
     @property
     def device(self) -> str:
         return str(self.hardware.get("device", "cpu"))
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: Record
+    outputs: Any
+    """`Outputs` or `TextOutputs`."""
 
 
 def json_safe(value: Any) -> Any:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from optpipe.errors import InputError, suggest
 from optpipe.loading.options import dtype_name
 from optpipe.loading.sources import find, find_vae
+from optpipe.profile import Profile
 
 MAX_BATCH = 1024
-MAX_TEXT_LENGTH = 10_000
+DEFAULT_STEPS = 25
 DEFAULT_REPEATS = 10
 _RANGES = {
     "steps": (1, 10_000),
@@ -17,8 +18,14 @@ _RANGES = {
     "batch": (1, MAX_BATCH),
     "size": (8, 8192),
     "heads": (1, 1024),
+    "max_new_tokens": (1, 2**20),
+    "prompt_tokens": (1, 2**20),
     "repeats": (1, 1000),
 }
+
+
+def flag_of(field: str) -> str:
+    return "--label" if field == "labels" else f"--{field.replace('_', '-')}"
 
 
 def choice(flag: str, value: str, choices: tuple[str, ...]) -> str:
@@ -37,13 +44,18 @@ class Request:
     vae: str | None = None
     dtype: str | None = None
     device: str | None = None
-    steps: int = 25
+    layers: int | None = None
+    steps: int | None = None
     seed: int = 0
     labels: tuple[str, ...] = ()
     prompts: tuple[str, ...] = ()
     guidance: float | None = None
     batch: int | None = None
     size: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    raw: bool = False
+    prompt_tokens: int | None = None
     benchmark: bool = False
     against: str | None = None
     repeats: int | None = None
@@ -69,11 +81,24 @@ class Request:
         if self.repeats is not None and not self.benchmark:
             raise InputError("--repeats counts the timed calls of a benchmark. Add --benchmark.")
 
+    def source(self, profile: Profile) -> str:
+        return self.model or profile.model or "demo"
+
+    def gives(self, name: str) -> bool:
+        value = getattr(self, name)
+        return value is not None and value is not False and value != ()
+
     def _check_numbers(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not lowest <= value <= highest:
-                raise InputError(f"--{name} must be from {lowest} to {highest}, not {value}.")
+                raise InputError(
+                    f"{flag_of(name)} must be from {lowest} to {highest}, not {value}."
+                )
+        if self.temperature and not 0.01 <= self.temperature <= 100:
+            raise InputError(
+                f"--temperature must be 0, or from 0.01 to 100, not {self.temperature}."
+            )
         if self.guidance is not None and not 0 <= self.guidance < math.inf:
             raise InputError(f"--guidance must be a finite number from 0 up, not {self.guidance}.")
 
@@ -85,5 +110,5 @@ class Request:
                     f"{flag} is given {len(texts)} times, but the batch holds "
                     f"{self.batch or MAX_BATCH}. {fix}"
                 )
-            if any(len(text) > MAX_TEXT_LENGTH for text in texts):
-                raise InputError(f"A {flag} may have at most {MAX_TEXT_LENGTH:,} characters.")
+        if self.prompts and self.prompt_tokens:
+            raise InputError("--prompt-tokens takes the place of --prompt. Use one of them.")

@@ -1,0 +1,52 @@
+"""Llama-2's architectures with seeded weights, for timing without a download."""
+
+import zlib
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import LlamaConfig, PreTrainedTokenizerFast
+
+from optpipe.loading.sources import RANDOM_LLAMAS
+
+_GAINS = {"lm_head": 2.0}
+"""These spread the logits as training does, so that `diff` can tell a wrong kernel from a right."""
+
+
+def config(name: str) -> Any:
+    """No token ends the text, so every call generates as many as it asks for."""
+    return LlamaConfig(
+        **RANDOM_LLAMAS[name],
+        max_position_embeddings=4096,
+        rms_norm_eps=1e-5,
+        eos_token_id=None,
+        name_or_path=name,
+    )
+
+
+def fill(empty: Any, device: torch.device) -> Any:
+    """Give a model on the meta device its weights. All dtypes round the same values."""
+    model = empty.to_empty(device=device).eval()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data.fill_(1)
+            continue
+        # A product keeps its input's scale, so the residual stream grows as the root of the depth.
+        layer = key.split(".")[-2]
+        deviation = 1 if layer == "embed_tokens" else parameter.shape[1] ** -0.5
+        bound = 3**0.5 * deviation * _GAINS.get(layer, 1)
+        generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
+        values = torch.empty_like(parameter, dtype=torch.float32)
+        parameter.data.copy_(values.uniform_(-bound, bound, generator=generator))
+    return model
+
+
+def stand_in_tokenizer(size: int) -> Any:
+    """It reads one token for each byte of UTF-8, and writes the other tokens as their numbers."""
+    names = [f"<0x{n:02X}>" if n < 256 else f" #{n}" for n in range(size)]
+    bytewise = Tokenizer(
+        models.BPE({name: n for n, name in enumerate(names)}, [], byte_fallback=True)
+    )
+    bytewise.decoder = decoders.ByteFallback()
+    return PreTrainedTokenizerFast(tokenizer_object=bytewise)

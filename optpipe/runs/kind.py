@@ -1,0 +1,115 @@
+"""What a kind of run supplies to the code that all runs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from optpipe.profile import Tolerance
+from optpipe.runs import Progress, Stream
+from optpipe.runs.inputs import Model
+from optpipe.runs.record import Record, Run
+from optpipe.runs.request import Request
+
+Load = Callable[[], tuple[Any, Model]]
+"""Loads the stock pipeline or model, and says what it is."""
+
+
+class AnyCaller(Protocol):
+    """Makes the same call of a pipeline or a model, any number of times."""
+
+    pipe: Any
+    inputs: Any
+    device: Any
+
+    def time(self) -> float: ...
+
+    def record(self) -> tuple[Any, float]:
+        """The outputs of a call, and its seconds."""
+
+    def outputs_to_judge(self, optimized: Any) -> Any:
+        """After the timed calls. The optimized side goes first, and is given None."""
+
+    def figures(self, median: float, repeats: int) -> dict[str, Any]:
+        """What a benchmark reports besides the time of a call."""
+
+    def compiled(self) -> AbstractContextManager[None]:
+        """Makes the calls as `--against compile` does."""
+
+    def texts(self, outputs: Any) -> list[str] | None: ...
+
+    def notes(self, outputs: Any) -> Iterable[str]: ...
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How far each side is from stock in float32, on its worst row."""
+
+    baseline: Any
+    optimized: Any
+    ratio: float | None
+    """The optimized side's error over the baseline's."""
+
+
+@dataclass
+class Judgement:
+    agreement: Any
+    """It has `rows`, `worst`, `identical` and `failures(tolerance)`."""
+    device: str | None = None
+    """Where the model ran again, if it did."""
+    reference: Reference | None = None
+    picture: Path | None = None
+    baseline_texts: list[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Kind(ABC):
+    name: str
+    """As run.json has it."""
+    noun: str
+    """What one row is called."""
+    maker: str
+    flags: tuple[str, ...]
+    """The fields of a request that only this kind takes."""
+    longest_prompt: int
+    inputs_class: type
+    random_warning: str
+
+    @abstractmethod
+    def default_profile(self) -> str: ...
+
+    @abstractmethod
+    def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
+        """With the defaults filled in."""
+
+    @abstractmethod
+    def prepare(
+        self, request: Request, source: str, load: Load, stream: Stream | None
+    ) -> AnyCaller:
+        """Settle the inputs, and refuse what the model cannot take."""
+
+    @abstractmethod
+    def row_files(self, record: Record, outputs: Any) -> Iterator[tuple[str, bytes]]:
+        """The suffix and the content of each row's file."""
+
+    @abstractmethod
+    def check_record(self, record: Record) -> None:
+        """Raises ValueError if a stored record is damaged."""
+
+    @abstractmethod
+    def read_outputs(self, arrays: dict[str, np.ndarray], inputs: Any) -> Any:
+        """Raises ValueError if they are damaged."""
+
+    @abstractmethod
+    def agreement(self, stock: Any, side: Any, dtype: str) -> tuple[Any, dict[str, Any]]:
+        """How two sides of a benchmark agree, and the figures of it to report."""
+
+    @abstractmethod
+    def judge(
+        self, run: Run, other: Run | None, with_float32: bool, out: Path | None, progress: Progress
+    ) -> Judgement:
+        """Compare `run` with `other`, or else with stock."""

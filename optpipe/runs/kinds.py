@@ -1,0 +1,28 @@
+"""Choosing between the kinds of run."""
+
+from optpipe.errors import InputError
+from optpipe.loading import is_language_model
+from optpipe.loading.sources import find
+from optpipe.runs.images import Images
+from optpipe.runs.kind import Kind
+from optpipe.runs.request import Request, flag_of
+from optpipe.runs.text.kind import Text
+
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (Images(), Text())}
+
+
+def kind_for(request: Request, source: str) -> Kind:
+    """The kind of run that this model makes. Another kind's flags are refused."""
+    kind = KINDS["text" if is_language_model(find(source)) else "images"]
+    for other in KINDS.values():
+        given = [name for name in other.flags if request.gives(name)]
+        if given and other is not kind:
+            raise InputError(
+                f"{flag_of(given[0])} is for {other.maker}, and {source} is {kind.maker}. "
+                "Leave it out."
+            )
+    if any(len(text) > kind.longest_prompt for text in (*request.prompts, *request.labels)):
+        raise InputError(
+            f"A --prompt or a --label may have at most {kind.longest_prompt:,} characters."
+        )
+    return kind

@@ -1,0 +1,1 @@
+"""Runs of causal language models. Only `calling`, `replay` and `speed` import torch."""

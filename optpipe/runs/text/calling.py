@@ -1,0 +1,178 @@
+"""Calling `generate` repeatably, and keeping what it makes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import CompileConfig, GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from optpipe.runs import Stream
+from optpipe.runs.text import speed
+from optpipe.runs.text.inputs import TextInputs
+from optpipe.runs.text.outputs import ENDED, TextOutputs, steps_that_fit
+
+_PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
+
+
+def stop_tokens(model: Any) -> list[int]:
+    stated = model.generation_config.eos_token_id
+    return [stated] if isinstance(stated, int) else list(stated or ())
+
+
+class TextCaller:
+    """Makes the same call of a model's `generate`, any number of times."""
+
+    def __init__(
+        self, model: Any, inputs: TextInputs, tokenizer: Any, stream: Stream | None = None
+    ) -> None:
+        self.pipe = model
+        self.inputs = inputs
+        self.device: torch.device = model.device
+        self._tokenizer = tokenizer
+        self._stream = stream
+        model.generation_config = GenerationConfig()  # Only the inputs decide: no hidden penalty.
+        self._width = max(map(len, inputs.prompt_tokens))
+        rows = [[ENDED] * (self._width - len(row)) + row for row in inputs.prompt_tokens]
+        padded = torch.tensor(rows, device=self.device)
+        self._arguments: dict[str, Any] = {
+            "input_ids": padded.where(padded != ENDED, _PAD),
+            "attention_mask": (padded != ENDED).long(),
+            "pad_token_id": _PAD,
+        }
+        self._timed_tokens = np.empty(0)
+
+    def time(self) -> float:
+        """The seconds of a bare call. It does not stop early, so all sides do the same work."""
+        self._timed_tokens, seconds = self._generate(self.inputs.max_new_tokens)
+        return seconds
+
+    def record(self) -> tuple[TextOutputs, float]:
+        """The outputs of a call, and its seconds."""
+        inputs, recorder = self.inputs, _Recorder()
+        tokens, seconds = self._generate(
+            inputs.max_new_tokens,
+            eos_token_id=inputs.stop_tokens or None,
+            logits_processor=LogitsProcessorList([recorder]),
+            streamer=self._stream and _FirstRow(self, self._stream),
+        )
+        return recorder.outputs(self._ended(tokens), greedy=not inputs.temperature), seconds
+
+    def follow(self, tokens: np.ndarray) -> TextOutputs:
+        """The logits of a call that is made to choose `tokens`, and so decodes as any other."""
+        vocabulary = self.pipe.config.get_text_config().vocab_size
+        forced = tokens[:, : steps_that_fit(len(tokens), vocabulary)]
+        recorder = _Recorder(torch.tensor(np.where(forced == ENDED, _PAD, forced)))
+        processors = LogitsProcessorList([recorder])
+        self._generate(forced.shape[1], greedy=True, logits_processor=processors)
+        return recorder.outputs(tokens, greedy=False)
+
+    def outputs_to_judge(self, optimized: TextOutputs | None) -> TextOutputs:
+        """Every side is fed the tokens of the optimized side's last timed call."""
+        if optimized:
+            return self.follow(optimized.tokens)
+        outputs = self.follow(self._ended(self._timed_tokens))
+        return replace(outputs, greedy=not self.inputs.temperature)
+
+    def figures(self, median: float, repeats: int) -> dict[str, Any]:
+        self._generate(1)
+        first_token = float(np.median([self._generate(1)[1] for _ in range(repeats)]))
+        return speed.figures(self.pipe, self.inputs, median, first_token)
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """With a static cache transformers compiles the decoding step; off CUDA, only if asked."""
+        config = CompileConfig(mode="reduce-overhead" if self.device.type == "cuda" else "default")
+        config._compile_all_devices = True
+        plain = self._arguments
+        self._arguments = plain | {"cache_implementation": "static", "compile_config": config}
+        try:
+            yield
+        finally:
+            self._arguments = plain
+            torch.compiler.reset()
+
+    def texts(self, outputs: TextOutputs) -> list[str]:
+        return [self.decode(outputs.row(row).tolist()) for row in range(self.inputs.batch)]
+
+    def decode(self, tokens: list[int]) -> str:
+        stops = (place for place, token in enumerate(tokens) if token in self.inputs.stop_tokens)
+        return self._tokenizer.decode(
+            tokens[: next(stops, None)],
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
+
+    def notes(self, outputs: TextOutputs) -> list[str]:
+        return outputs.notes()
+
+    def _ended(self, tokens: np.ndarray) -> np.ndarray:
+        stops = np.isin(tokens, self.inputs.stop_tokens)
+        ended = stops.cumsum(axis=1) > stops
+        return np.where(ended, ENDED, tokens)[:, ~ended.all(axis=0)]
+
+    def _generate(
+        self, steps: int, greedy: bool = False, **options: Any
+    ) -> tuple[np.ndarray, float]:
+        """The new tokens, and the seconds until they reached the host."""
+        if self.inputs.temperature and not greedy:
+            options |= {"do_sample": True, "temperature": self.inputs.temperature}
+        torch.manual_seed(self.inputs.seed)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        start = time.perf_counter()
+        sequences = self.pipe.generate(**self._arguments, max_new_tokens=steps, **options).cpu()
+        return sequences[:, self._width :].numpy(), time.perf_counter() - start
+
+
+class _Recorder(LogitsProcessor):
+    """Keeps each step's raw logits, and can force its token. `output_logits` has no size limit."""
+
+    def __init__(self, forced: Tensor | None = None) -> None:
+        self._forced = forced
+        self._steps: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        step = len(self._steps)
+        if step < steps_that_fit(*scores.shape):
+            self._steps.append(scores.to("cpu", torch.float32, copy=True))
+        if self._forced is None or step >= self._forced.shape[1]:
+            return scores.nan_to_num(posinf=0)  # Sampling would raise; the run warns instead.
+        tokens = self._forced[:, step, None].to(scores.device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0)
+
+    def outputs(self, tokens: np.ndarray, greedy: bool) -> TextOutputs:
+        logits = torch.stack(self._steps[: tokens.shape[1]], dim=1).numpy()
+        logits[tokens[:, : logits.shape[1]] == ENDED] = 0
+        return TextOutputs(tokens, logits, greedy)
+
+
+class _FirstRow:
+    """A streamer for `generate` that passes on the first row's text as it grows."""
+
+    def __init__(self, caller: TextCaller, stream: Stream) -> None:
+        self._decode = caller.decode
+        self._stream = stream
+        self._tokens: list[int] = []
+        self._shown = 0
+        self._past_prompt = False
+
+    def put(self, tokens: Tensor) -> None:
+        if self._past_prompt:
+            self._tokens += tokens[0].reshape(-1).tolist()
+            # A character may be split between tokens.
+            self._show(self._decode(self._tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
+        self._past_prompt = True
+
+    def end(self) -> None:
+        self._show(self._decode(self._tokens))
+        self._stream("\n")
+
+    def _show(self, text: str) -> None:
+        if len(text) > self._shown:
+            self._stream(text[self._shown :])
+            self._shown = len(text)

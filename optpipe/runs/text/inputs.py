@@ -1,0 +1,92 @@
+"""Everything that decides what a language model writes."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from optpipe.errors import InputError, first_line
+from optpipe.loading import is_random
+from optpipe.runs.inputs import Model, differing, fill
+from optpipe.runs.request import Request
+
+DEFAULT_NEW_TOKENS = 128
+DEFAULT_PROMPT_TOKENS = 16
+MAX_BATCH_TOKENS = 2**20  # run.json holds the prompts' tokens and the texts.
+
+
+@dataclass(frozen=True)
+class TextInputs:
+    model: Model
+    prompts: list[str] | None
+    prompt_tokens: list[list[int]]
+    """Unpadded, with the chat template. A template may hold the date, so replays start here."""
+    batch: int
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    seed: int
+    stop_tokens: list[int]
+
+    def differences(self, other: "TextInputs") -> list[str]:
+        names = ["batch", "max_new_tokens", "temperature", "stop_tokens", "prompts"]
+        names += ["seed"] if self.temperature else []
+        found = list(differing(vars(self), vars(other), names))
+        if not found and self.prompt_tokens != other.prompt_tokens:
+            found.append("the prompts' tokens: see --raw, --prompt-tokens and --seed")
+        return [*found, *self.model.differences(other.model)]
+
+    def caption(self, row: int) -> str:
+        return self.prompts[row] if self.prompts else f"{len(self.prompt_tokens[row])} tokens"
+
+
+def new_tokens(request: Request) -> int:
+    return request.max_new_tokens or DEFAULT_NEW_TOKENS
+
+
+def encode_prompts(request: Request, source: str, tokenizer: Any, config: Any) -> list[list[int]]:
+    """The tokens of each row. What the model cannot take is refused."""
+    if request.prompts:
+        distinct = [_encode(prompt, request.raw, tokenizer) for prompt in request.prompts]
+        rows = fill(distinct, request.batch or len(distinct))
+        _check_size(request, len(rows), max(map(len, rows)), config)
+        if max(map(max, distinct)) >= config.vocab_size:
+            raise InputError(f"The tokenizer of {source} has tokens that the model lacks.")
+        return rows
+    if not (request.prompt_tokens or is_random(source)):
+        raise InputError("A language model needs a prompt. Add --prompt TEXT or --prompt-tokens N.")
+    batch, length = request.batch or 1, request.prompt_tokens or DEFAULT_PROMPT_TOKENS
+    _check_size(request, batch, length, config)
+    draw = random.Random(request.seed)
+    return [draw.choices(range(config.vocab_size), k=length) for _ in range(batch)]
+
+
+def _encode(prompt: str, raw: bool, tokenizer: Any) -> list[int]:
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise InputError("A --prompt holds bytes that are not text. Pass it as UTF-8.")
+    is_chat = bool(tokenizer.chat_template) and not raw
+    if is_chat:
+        try:
+            prompt = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise InputError(f"The chat template failed: {first_line(error)}. Try --raw.") from None
+    if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
+        raise InputError("A --prompt has no tokens. Give the model some text to continue.")
+    return tokens
+
+
+def _check_size(request: Request, batch: int, longest: int, config: Any) -> None:
+    length = longest + new_tokens(request)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    if 0 < context < length:
+        lower = f", or use --max-new-tokens {context - longest}" if longest < context else ""
+        raise InputError(
+            f"A prompt of {longest:,} tokens and {new_tokens(request):,} new ones do not fit the "
+            f"model's context of {context:,}. Shorten the prompt{lower}."
+        )
+    if batch * length > MAX_BATCH_TOKENS:
+        raise InputError(
+            f"A run holds at most {MAX_BATCH_TOKENS:,} tokens, not {batch} rows of {length:,}. "
+            "Lower --batch or --max-new-tokens."
+        )

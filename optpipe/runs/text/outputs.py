@@ -1,0 +1,40 @@
+"""What a language model wrote, and the logits that it chose from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+ENDED = -1
+"""Fills a row of tokens after its stop token."""
+MAX_LOGIT_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class TextOutputs:
+    tokens: np.ndarray
+    """The new tokens: int64, [batch, steps]."""
+    logits: np.ndarray
+    """float32, [batch, steps, vocabulary], for as many of the first steps as fit the limit."""
+    greedy: bool
+    """Whether each token was chosen as the likeliest by these logits."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"tokens": self.tokens, "logits": self.logits}
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.logits).all())
+
+    def row(self, index: int) -> np.ndarray:
+        return self.tokens[index][self.tokens[index] != ENDED]
+
+    @property
+    def kept_steps(self) -> int:
+        return self.logits.shape[1]
+
+    def notes(self) -> list[str]:
+        cut = f"Only the first {self.kept_steps} steps' logits fit the size limit, and are judged."
+        return [cut] if self.kept_steps < self.tokens.shape[1] else []
+
+
+def steps_that_fit(batch: int, vocabulary: int) -> int:
+    return max(1, MAX_LOGIT_BYTES // (4 * batch * vocabulary))

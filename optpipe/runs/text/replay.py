@@ -1,0 +1,81 @@
+"""Judging a saved run by loading its model again, and feeding it the baseline's tokens."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from optpipe import settings
+from optpipe.engine import optimize
+from optpipe.errors import InputError, first_line
+from optpipe.loading.language import load_tokenizer
+from optpipe.loading.sources import find
+from optpipe.runs import Progress
+from optpipe.runs.baseline import check_unchanged, setup_of, without_tf32
+from optpipe.runs.execute import load_identified
+from optpipe.runs.kind import Judgement, Reference
+from optpipe.runs.record import Run
+from optpipe.runs.text.calling import TextCaller
+from optpipe.runs.text.metrics import compare, first_difference
+from optpipe.runs.text.outputs import TextOutputs
+
+
+def judge(run: Run, other: Run | None, with_float32: bool, progress: Progress) -> Judgement:
+    dtype, caller = run.record.inputs.model.dtype, _stock_caller(run)
+    if other is None:
+        progress("Generating the stock baseline")
+    baseline = other.outputs if other else caller.record()[0]
+    same_tokens = np.array_equal(baseline.tokens, run.outputs.tokens)
+    fed = run.outputs if same_tokens else _feed(run, caller, baseline, progress)
+    judgement = Judgement(
+        compare(baseline, run.outputs, dtype, fed),
+        baseline_texts=caller.texts(baseline),
+        device=str(caller.device),
+        notes=baseline.notes(),
+    )
+    if with_float32:
+        del caller
+        progress("Feeding stock in float32 the baseline's tokens")
+        try:
+            judgement.reference = _reference(run, baseline, fed)
+        except (InputError, torch.OutOfMemoryError) as error:  # The verdict does not need it.
+            judgement.notes.append(f"There is no float32 reference: {first_line(error)}")
+    return judgement
+
+
+def _stock_caller(run: Run, dtype: str | None = None) -> TextCaller:
+    request, profile = setup_of(run)
+    inputs = run.record.inputs
+    tokenizer = load_tokenizer(find(inputs.model.source))
+    gc.collect()  # Two copies of the model may not fit.
+    model, identity = load_identified(replace(request, dtype=dtype or request.dtype), profile)
+    if dtype is None:
+        check_unchanged(run, list(inputs.model.differences(identity)))
+    return TextCaller(model, inputs, tokenizer)
+
+
+def _feed(run: Run, caller: TextCaller, baseline: TextOutputs, progress: Progress) -> TextOutputs:
+    """The run's logits on the baseline's tokens: as saved until the two part, and then afresh."""
+    record, saved = run.record, run.outputs
+    progress(f"Feeding {record.profile_name} the baseline's tokens")
+    with settings.switched(
+        record.toggles.get("optimize", True), record.toggles.get("triton", True)
+    ):
+        optimize(caller.pipe, setup_of(run)[1], keep_originals=False)
+        fed = caller.follow(baseline.tokens)
+    for row in range(record.inputs.batch):
+        parted = first_difference(baseline, saved, row)
+        shared = len(saved.row(row)) if parted is None else parted + 1
+        steps = min(shared, saved.kept_steps, fed.kept_steps)
+        fed.logits[row, :steps] = saved.logits[row, :steps]
+    return fed
+
+
+def _reference(run: Run, baseline: TextOutputs, fed: TextOutputs) -> Reference:
+    with without_tf32():
+        exact = _stock_caller(run, "float32").follow(baseline.tokens)
+    dtype = run.record.inputs.model.dtype
+    first, second = (compare(exact, side, dtype).worst for side in (baseline, fed))
+    # A divergence grows as the square of the error.
+    return Reference(first, second, (second.kl / first.kl) ** 0.5 if first.kl > 0 else None)
