@@ -42,12 +42,12 @@ def show(title: str, baseline: TextOutputs, other: TextOutputs, dtype: str) -> N
     one_step = max(compare(at(baseline, n), at(other, n), dtype).worst.kl for n in steps)
     top = baseline.logits.max(axis=-1)
     chosen = np.take_along_axis(baseline.logits, other.logits.argmax(-1)[..., None], -1)[..., 0]
-    gaps = (top - chosen)[top != chosen] / np.abs(top[top != chosen])
+    gaps = (top - chosen)[top != chosen] / np.abs(baseline.logits).max(axis=-1)[top != chosen]
     print(
         f"{dtype} against {title}: KL {min(row.kl for row in agreement.rows):.2g} to "
         f"{agreement.worst.kl:.2g} by row, {one_step:.2g} at the worst step; top-1 "
         f"{agreement.worst.top1:.3f}; {sum(row.near_ties for row in agreement.rows)} near-ties; "
-        f"widest flip {gaps.max(initial=0):.2g} of the top logit",
+        f"widest flip {gaps.max(initial=0):.2g} of the largest logit",
         flush=True,
     )
 

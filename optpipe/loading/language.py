@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from optpipe.errors import InputError, abridge, first_line
 from optpipe.loading import hub, seeded_llama
 from optpipe.loading.files import MAX_LAYERS, read_json
-from optpipe.loading.options import Options
+from optpipe.loading.options import Options, dtype_name
 from optpipe.loading.sources import Kind, Source
 
 _OWN_WAY = "Load it with from_pretrained, then call optimize."
@@ -127,7 +127,7 @@ def _check_memory(empty: Any, source: Source, options: Options) -> None:
     if needed > total:
         fix = "fewer layers= (--layers)" if source.kind is Kind.RANDOM else "a larger device"
         raise InputError(
-            f"{source.name} takes {needed / 2**30:.0f} GiB in {options.dtype}, and "
+            f"{source.name} takes {needed / 2**30:.0f} GiB in {dtype_name(options.dtype)}, and "
             f"{options.device} has {total / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
         )
 

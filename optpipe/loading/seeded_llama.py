@@ -26,7 +26,7 @@ def config(name: str) -> Any:
 
 def fill(empty: Any, device: torch.device) -> Any:
     """Give a model on the meta device its weights. All dtypes round the same values."""
-    model = empty.to_empty(device=device).eval()
+    model = empty.to_empty(device=device)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     for key, parameter in model.named_parameters():
         if parameter.ndim == 1:
@@ -39,7 +39,7 @@ def fill(empty: Any, device: torch.device) -> Any:
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         values = torch.empty_like(parameter, dtype=torch.float32)
         parameter.data.copy_(values.uniform_(-bound, bound, generator=generator))
-    return model
+    return model.eval()
 
 
 def stand_in_tokenizer(size: int) -> Any:

@@ -62,7 +62,7 @@ def identify_model(pipe: Any, source: str, request: Request) -> Model:
 
 
 def _configs(pipe: Any) -> dict[str, dict[str, Any]]:
-    if isinstance(pipe, torch.nn.Module):
+    if not hasattr(pipe, "components"):
         configs = {"model": pipe.config.to_dict()}
     else:
         configs = {name: getattr(part, "config", None) for name, part in pipe.components.items()}

@@ -9,7 +9,7 @@ from optpipe.profile import Tolerance
 from optpipe.runs.text.outputs import TextOutputs
 
 TIE_WIDTHS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
-"""The gap between two logits that rounding can close, as a share of the step's top logit."""
+"""The gap between two logits that rounding can close, as a share of the largest logit's size."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def _is_near_top(logits: np.ndarray, tokens: np.ndarray, dtype: str) -> np.ndarray:
     top, chosen = logits.max(axis=-1), logits[np.arange(len(tokens)), tokens]
-    return top - chosen <= TIE_WIDTHS[dtype] * np.abs(top)
+    return top - chosen <= TIE_WIDTHS[dtype] * np.abs(logits).max(axis=-1)
 
 
 def _stray(outputs: TextOutputs, dtype: str) -> tuple[int, int] | None:

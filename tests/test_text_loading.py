@@ -1,0 +1,170 @@
+"""Loading causal language models. transformers' own loader is the oracle."""
+
+import json
+import shutil
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+
+from optpipe.loading import language, seeded_llama
+from optpipe.loading.sources import find
+from tests.models import randomize
+from tests.test_loading import (  # noqa: F401
+    assert_same_network,
+    edit_json,
+    hub_cache,
+    load,
+    refused,
+    remapping,
+)
+from tests.text_harness import save_llama, shrink_random_llamas, tiny_llama
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_llama(tmp_path / "my model")
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(None, torch.float32), ("fp16", torch.float16)])
+def test_shards_and_tied_weights_load_as_transformers_loads_them(tmp_path, dtype, expected, capfd):
+    model = tiny_llama(tie_word_embeddings=True).bfloat16()
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    capfd.readouterr()
+    loaded = load(tmp_path, dtype=dtype)
+    assert capfd.readouterr().err == ""
+    assert_same_network(loaded, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=expected))
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_another_family_loads_from_the_hubs_cache(tmp_path, hub_cache):  # noqa: F811
+    model = randomize(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)))
+    model.save_pretrained(tmp_path / "gpt")
+    hub_cache("someone/gpt", tmp_path / "gpt")
+    assert_same_network(load("someone/gpt"), model)
+    with refused("has no tokenizer.json"):
+        language.load_tokenizer(find("someone/gpt"))
+
+
+def test_only_what_is_needed_is_fetched_from_a_mirror(folder, tmp_path, monkeypatch):
+    (folder / "onnx").mkdir()
+    for name in ("modeling.py", "pytorch_model.bin", "onnx/tokenizer.json"):
+        (folder / name).touch()
+    names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+    (fetched := tmp_path / "fetched").mkdir()
+
+    def metadata(url, timeout):
+        if Path(url).name not in names:
+            response = httpx.Response(404, request=httpx.Request("HEAD", url))
+            raise huggingface_hub.errors.HfHubHTTPError("Not found", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: names)
+    monkeypatch.setattr(
+        huggingface_hub,
+        "hf_hub_download",
+        lambda _, name, **__: shutil.copy(folder / name, fetched),
+    )
+    assert language.load_tokenizer(find("someone/llama")).encode("a") == [97]
+    assert not list(fetched.glob("*.safetensors"))
+    assert_same_network(load("someone/llama"), tiny_llama())
+    assert {path.suffix for path in fetched.iterdir()} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "home_made"}, "runs no custom code"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
+        ({"quantization_config": {"bits": 4}}, "is quantized"),
+        ({"hidden_size": "wide"}, "transformers cannot load"),
+        ({"num_hidden_layers": 10**6}, "the limit is 1000"),
+        ({"num_hidden_layers": 3}, "Missing: 'model.layers.2."),
+        ({"num_hidden_layers": 1}, "Left over: 'model.layers.1."),
+        ({"intermediate_size": 40}, "Of the wrong shape: 'model.layers.0.mlp"),
+        ({"vocab_size": 10**12}, "GiB in float32"),
+    ],
+)
+def test_a_config_that_does_not_serve_is_explained(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with refused(message):
+        load(folder)
+
+
+def test_code_that_a_model_names_is_not_run(folder):
+    (folder / "custom.py").write_text("raise SystemExit('ran')")
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    edit_json(folder / "config.json", auto_map=classes, attn_implementation="someone/kernel")
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Slow", None]})
+    assert_same_network(load(folder), tiny_llama())
+    assert language.load_tokenizer(find(folder)).encode("a") == [97]
+
+
+def test_damaged_and_pickled_weights_are_refused(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-20])
+    with refused("transformers cannot load"):
+        load(folder)
+    path.unlink()
+    torch.save(tiny_llama().state_dict(), folder / "pytorch_model.bin")
+    with refused("has no model.safetensors"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (None, {"profile": remapping(drop=["x"])}, "remap_keys acts on denoisers"),
+        (None, {"vae": "demo"}, "has no VAE"),
+        (None, {"heads": 2}, "is for checkpoint files"),
+        (None, {"layers": 1}, "is for random:llama-2-7b"),
+        ("random:llama-2-7b", {"layers": 33}, "from 1 to 32"),
+        ("random:llama-2-7b", {"layers": True}, "from 1 to 32"),
+        ("random:llama2-70b", {}, "Did you mean 'random:llama-2-70b'"),
+    ],
+)
+def test_bad_arguments_are_explained(folder, source, options, message):
+    with refused(message):
+        load(source or folder, **options)
+
+
+@pytest.mark.parametrize(("size", "billions"), [("7b", 6.74), ("70b", 68.98)])
+def test_random_llamas_have_the_published_sizes(size, billions):
+    with torch.device("meta"):
+        model = LlamaForCausalLM(seeded_llama.config(f"random:llama-2-{size}"))
+    assert round(model.num_parameters() / 1e9, 2) == billions
+
+
+def test_a_random_llama_is_seeded_and_is_an_ordinary_model(monkeypatch, tmp_path):
+    shrink_random_llamas(monkeypatch)
+    state = torch.get_rng_state()
+    model = load("Random:Llama-2-7B", layers=2)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert model.generation_config.eos_token_id is None
+    first, second = (layer.self_attn.q_proj.weight for layer in model.model.layers)
+    assert not torch.equal(first, second)
+
+    model.save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/config.json").read_text())["num_hidden_layers"] == 2
+    halved = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", dtype=torch.float16)
+    assert_same_network(load("random:llama-2-7b", layers=2, dtype="float16"), halved)
+
+
+def test_80_random_layers_stay_far_inside_float16(monkeypatch):
+    shrink_random_llamas(monkeypatch)
+    model = load("random:llama-2-70b", dtype="float16")
+    result = model(torch.arange(20)[None], output_hidden_states=True)
+    assert len(result.hidden_states) == 81
+    assert torch.stack(result.hidden_states).abs().max() < 100
+    assert 1 < result.logits.std() < 4
+
+
+def test_the_stand_in_tokenizer_takes_any_text_and_any_token():
+    tokenizer = language.load_tokenizer(find("random:llama-2-7b"))
+    text = "né #300 <0x41>\n🙂"
+    assert tokenizer.encode(text) == list(text.encode())
+    assert tokenizer.decode([*text.encode(), 31_999]) == f"{text} #31999"
