@@ -288,6 +288,11 @@ def test_bad_arguments_are_explained(source, options, message):
         load(source, **options)
 
 
+def test_one_networks_folder_is_not_taken_for_a_language_model(folder):
+    with refused("has no model_index.json"):
+        load(folder / "transformer")
+
+
 def test_an_unreachable_hub_is_explained_and_the_cache_still_serves(folder, hub_cache, monkeypatch):
     def unreachable(*args, **kwargs):
         raise ConnectionError("no route")

@@ -71,7 +71,8 @@ def is_language_model(source: Source) -> bool:
         return not hub.is_pipeline(source.name)
     if source.kind is Kind.FOLDER:
         folder = Path(source.name)
-        return (folder / "config.json").exists() and not (folder / "model_index.json").exists()
+        of_diffusers = [*folder.glob("model_index.json"), *folder.glob("diffusion_pytorch_model*")]
+        return (folder / "config.json").exists() and not of_diffusers
     return source.name in RANDOM_LLAMAS
 
 
