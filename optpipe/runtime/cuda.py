@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from optpipe.runtime import memsets
-
 _OWN_SEGMENT_BYTES = 10 * 2**20  # The allocator packs smaller tensors together.
 
 capture_lock = threading.RLock()
@@ -41,7 +39,7 @@ def record(
     function: Callable[[], Any], device: torch.device, pool: Any
 ) -> tuple[Callable[[], None], Any]:
     """Capture `function`. Returns the way to replay it, and the outputs that replays fill."""
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    graph = torch.cuda.CUDAGraph()
     with capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
         # cuBLAS's workspace must come from this graph's pool: torch.compile frees the shared one.
         torch._C._cuda_clearCublasWorkspaces()
@@ -57,8 +55,6 @@ def record(
             if collecting:
                 gc.enable()
             torch._C._cuda_clearCublasWorkspaces()
-        memsets.replace_with_kernels(graph)
-        graph.instantiate()
     return graph.replay, outputs
 
 
