@@ -108,7 +108,8 @@ class Applied:
             torch.no_grad(),
             torch.random.fork_rng(gpus),
         ):
-            self._pipeline(*args, **call_args)
+            generation = self._target and self._target.generation
+            (generation.warm_up if generation else self._pipeline)(*args, **call_args)
 
     def undo(self) -> None:
         """Make the pipeline stock again, keeping any weights loaded since. Repeats do nothing."""

@@ -11,6 +11,9 @@ from tests import fake_graphs
 
 os.environ.pop("TRITON_INTERPRET", None)
 
+# Or each process that compiles would first build and run a program for each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
     reason="this card has no fp8",

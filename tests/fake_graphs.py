@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from optpipe.kernels import decode_attention
+from optpipe.kernels.dispatch import Kernel
 from optpipe.runtime import cuda
 from optpipe.static.library import Library
 
@@ -56,18 +58,24 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "record", record)
 
 
-def see_libraries(monkeypatch):
-    """Record a compiled library's call as one operation: most of its kernels bypass PyTorch."""
-    unseen = Library.run
-
-    def run(library, inputs):
+def as_one_operation(unseen):
+    def run(*args):
         recorder = _get_current_dispatch_mode()
         with _disable_current_modes():
-            outputs = unseen(library, inputs)
+            outputs = unseen(*args)
             if isinstance(recorder, Recorder):
-                recorder.operations.append(
-                    (unseen, *pin_memory_of(((library, inputs), {}, outputs)))
-                )
+                recorder.operations.append((unseen, *pin_memory_of((args, {}, outputs))))
         return outputs
 
-    monkeypatch.setattr(Library, "run", run)
+    return run
+
+
+def see_libraries(monkeypatch):
+    """Record a compiled library's call as one operation: most of its kernels bypass PyTorch."""
+    monkeypatch.setattr(Library, "run", as_one_operation(Library.run))
+
+
+def see_kernels(monkeypatch):
+    """Likewise for Triton's interpreter."""
+    monkeypatch.setattr(Kernel, "_dispatch", as_one_operation(Kernel._dispatch))
+    monkeypatch.setattr(decode_attention, "_launch", as_one_operation(decode_attention._launch))

@@ -24,8 +24,9 @@ from tests.conftest import needs_fp8
 from tests.models import tiny_pipeline
 
 # remap_keys acts while loading, and has its own tests. Builds are slow, so the rules of the compile
-# phase keep the contract together, in one test.
+# phase keep the contract together, in one test. preallocate_cache keeps it in test_llama.py.
 RULES = [n for n, rule in BUILT_IN.items() if rule.phase not in (Phase.WEIGHTS, Phase.COMPILE)]
+RULES.remove("preallocate_cache")
 LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {
     "concat_qkv": (JoinedLayers, "project"),

@@ -52,7 +52,7 @@ def bytes_held(model):
 
 def test_the_blocks_are_quantized_and_the_rest_is_reported(device):
     pipe = tiny_pipeline().to(device)
-    entry = optpipe.optimize(pipe, "dit_turbo").report["quantize"]
+    entry = optpipe.optimize(pipe, turbo(exclude=[])).report["quantize"]
     paths = [f"transformer.transformer_blocks.{n}.{name}" for n in (0, 1) for name in IN_A_BLOCK]
     assert (entry.fidelity, list(entry.sites)) == ("lossy", paths)
     assert "left wide: 4 in embedders, 2 in modulation, 2 outside the repeated blocks" in entry.note
@@ -199,7 +199,7 @@ def test_the_wide_weights_leave_the_device(device, keep):
     model = tiny_transformer().to(device)
     before = bytes_held(model)
     weight = model.transformer_blocks[0].ff.net[2].weight
-    optpipe.optimize(model, "dit_turbo", keep_originals=keep)
+    optpipe.optimize(model, turbo(exclude=[]), keep_originals=keep)
     weights, channels = 2 * 12 * 48 * 48, 2 * 9 * 48
     assert bytes_held(model) == before - 3 * weights + 4 * channels
     assert (weight.is_cpu and weight.shape == (48, 192)) if keep else weight.numel() == 0
@@ -343,8 +343,8 @@ def test_a_lora_runs_unfused_and_fusing_is_refused(device, keep):
     stock, early, late = (tiny_pipeline().to(device) for _ in range(3))
     adapt = add_adapter("first", ["to_v", "to_out.0", "net.0.proj", "net.2"])
     adapt(stock), adapt(early)
-    assert len(optpipe.optimize(early, "dit_turbo").report["quantize"].sites) == 12
-    applied = optpipe.optimize(late, "dit_turbo", keep_originals=keep)
+    assert len(optpipe.optimize(early, turbo(exclude=[])).report["quantize"].sites) == 12
+    applied = optpipe.optimize(late, turbo(exclude=[]), keep_originals=keep)
     plain, expected = denoise(late.transformer), denoise(stock.transformer)
     adapt(late)
     adapter = peft.get_peft_model_state_dict(stock.transformer, adapter_name="first")
@@ -445,7 +445,7 @@ def test_it_compiles(device, monkeypatch, tmp_path):
     applied = optpipe.optimize(model, profile, strict=True, keep_originals=False)
     assert_agrees(denoise(model), expected, FP8_BOUND)
     graph = next(tmp_path.glob("*.graph.txt")).read_text()
-    assert graph.count("= torch.ops.optpipe.scaled_linear") == 4
+    assert graph.count("= torch.ops.optpipe.scaled_linear") == 3  # to_out stays wide.
     model.load_state_dict(other.state_dict())
     assert_agrees(denoise(model), expected_other, FP8_BOUND)
     assert applied.stats.captures == 1

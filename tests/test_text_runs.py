@@ -13,9 +13,8 @@ from transformers import LlamaForCausalLM
 
 from optpipe.cli import terminal
 from optpipe.loading.seeded_llama import stand_in_tokenizer
-from optpipe.profile import shipped_profiles, sources
 from optpipe.runs import execute
-from optpipe.runs.text import kind, outputs, speed
+from optpipe.runs.text import outputs, speed
 from tests.cli_harness import outputs_in
 from tests.text_harness import (  # noqa: F401
     damaged,
@@ -101,10 +100,6 @@ def test_sampling_is_stocks_with_the_same_seed(cli):
 
 
 def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
-    Path("llm_fast.yaml").write_text("description: The shipped one")
-    shipped = shipped_profiles() | {"llm_fast": Path("llm_fast.yaml")}
-    for module in (kind, sources):
-        monkeypatch.setattr(module, "shipped_profiles", lambda: shipped)
     flags = "run", "--model", cli.model, "--prompt", "a", "--max-new-tokens", 1, "--json"
     assert cli(*flags).json["profile_name"] == "llm_fast"
     monkeypatch.setenv("OPTPIPE_PROFILE", "stock")

@@ -8,6 +8,7 @@ from optpipe.families.dit import LeanDiT
 from optpipe.families.dit_sampler import DiTSampler
 from optpipe.families.large_dit import LargeDiTSampler, LeanLargeDiT
 from optpipe.families.lean import LeanForward
+from optpipe.families.llama import LeanLlama
 from optpipe.families.vae import LeanDecoder
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.target import Target
@@ -15,6 +16,7 @@ from optpipe.runtime.target import Target
 Family = type[LeanForward]
 
 DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT)
+TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, LeanLlama)
 DECODERS: tuple[Family, ...] = (LeanDecoder,)
 SAMPLERS = (DiTSampler, LargeDiTSampler)
 

@@ -1,9 +1,10 @@
-"""Joined projections for any diffusers attention, whatever its processor, and for SwiGLU.
+"""Joined projections for any diffusers attention, whatever its processor, Llama's, and SwiGLU.
 
 Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
 first of them computes the joined product, and the others collect their part of it.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,15 +21,26 @@ from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import cuda, weights
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
-from optpipe.runtime.watch import is_from_known_package, is_offloaded
+from optpipe.runtime.watch import is_from_library, is_offloaded
 
+Linear = Callable[..., Tensor]
 _QKV = ("to_q", "to_k", "to_v")
 _ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+LLAMA_QKV = ("q_proj", "k_proj", "v_proj")
 GATE_AND_UP = ("gate_proj", "up_proj")
+_LLAMA_FORWARD = re.compile(r"transformers\.models\.\w+\.\w+ (?:Llama|Mistral|Qwen2)(\w+)\.forward")
+
+
+def llama_part(module: nn.Module) -> str | None:
+    """ "MLP" for a LlamaMLP, and so on. By name, since importing the classes takes a second."""
+    forward = type(module).forward
+    found = _LLAMA_FORWARD.fullmatch(f"{forward.__module__} {forward.__qualname__}")
+    return found and found[1]
 
 
 def has_sibling_projections(module: nn.Module) -> bool:
-    return isinstance(module, Attention | AttentionModuleMixin | RotaryAttention | SwiGLU)
+    known = isinstance(module, Attention | AttentionModuleMixin | RotaryAttention | SwiGLU)
+    return known or llama_part(module) in ("Attention", "MLP")
 
 
 def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
@@ -36,7 +48,7 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
     if getattr(attention, "fused_projections", False):
         return []
     own = _QKV[1:] if getattr(attention, "is_cross_attention", False) else _QKV
-    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:]), (GATE_AND_UP,)
+    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:]), (LLAMA_QKV,), (GATE_AND_UP,)
     groups = []
     for alternatives in candidates:
         for names in alternatives:
@@ -63,11 +75,11 @@ def _can_join(layers: Sequence[Any]) -> bool:
     )
 
 
-def _kind_of(layer: nn.Module) -> tuple[tuple[str, ...], Callable[..., Tensor]]:
+def _kind_of(layer: nn.Module, wide: Linear = functional.linear) -> tuple[tuple[str, ...], Linear]:
     """The names of a layer's tensors, and the product that takes them."""
     if isinstance(layer, QuantizedLinear):
         return ("codes", "scales", "bias"), quantized_linear
-    return ("weight", "bias"), functional.linear
+    return ("weight", "bias"), wide
 
 
 class JoinedLayers:
@@ -106,14 +118,14 @@ class JoinedLayers:
             return self.views()
         return views
 
-    def project(self, x: Tensor) -> Sequence[Tensor] | None:
+    def project(self, x: Tensor, wide: Linear = functional.linear) -> Sequence[Tensor] | None:
         """Every layer's output from one product; None if the layers must run on their own."""
         if torch.is_grad_enabled():
             return None
         views = self.traced if torch.compiler.is_compiling() else self.views()
         if views is None:
             return None
-        _, linear = _kind_of(self.layers[0])
+        _, linear = _kind_of(self.layers[0], wide)
         return linear(x, *views).split([part.shape[0] for part in self.parameter_sets()[0]], dim=-1)
 
 
@@ -144,7 +156,7 @@ class JoinedAttention(Override):
             return self.inner(*args, **kwargs)
         # Custom code might change the input between projections, and `_version` would miss it.
         caller = getattr(self.module, "processor", self.module)
-        if torch.is_inference_mode_enabled() and not is_from_known_package(caller):
+        if torch.is_inference_mode_enabled() and not is_from_library(caller):
             return self.inner(*args, **kwargs)
         with self.sharing():
             return self.inner(*args, **kwargs)
@@ -191,15 +203,20 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     return project_joined(attention, _QKV, x)
 
 
-def project_joined(module: nn.Module, names: Sequence[str], x: Tensor) -> Sequence[Tensor]:
-    """The outputs of the named layers, from one product if `concat_qkv` has joined them."""
+def project_joined(
+    module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear = functional.linear
+) -> Sequence[Tensor]:
+    """The outputs of the named layers, from one product if `concat_qkv` has joined them.
+
+    `wide` computes that product, unless the layers are quantized.
+    """
     layers = [getattr(module, name) for name in names]
     joined = (
         None if torch.compiler.is_dynamo_compiling() else find_override(module, JoinedAttention)
     )
     if joined is None:
         return [layer(x) for layer in layers]
-    if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x)):
+    if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x, wide)):
         return outputs
     with joined.sharing():  # Adapters wrap the layers, so each must really be called.
         return [layer(x) for layer in layers]

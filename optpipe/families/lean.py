@@ -60,7 +60,7 @@ class LeanForward(Override):
 
     def _inspect(self) -> str | None:
         self._checked_version = self.watch.refresh().version
-        return self.watch.obstacle or next(self.departures(self.module), None)
+        return self.watch.users_obstacle or next(self.departures(self.module), None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The compiler's own guards watch the model.

@@ -11,13 +11,16 @@ from optpipe.kernels import (
     adaptive_norm,
     attention,
     bias_residual,
+    decode_attention,
     group_norm,
+    half_rotary,
     int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
     linear_gelu,
     linear_parts,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
     rotary,
+    row_linear,
     scaled_matmul,  # noqa: F401 (Triton must see every program when this is imported)
     swiglu,
 )
@@ -36,6 +39,9 @@ class Operations:
     linear_gelu: Callable[..., Tensor]
     linear_parts: Callable[..., Parts]
     norm_rotary: Callable[..., tuple[Tensor, Tensor]]
+    half_rotary: Callable[..., tuple[Tensor, Tensor]]
+    decode_attention: Callable[..., Tensor]
+    row_linear: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
@@ -48,17 +54,21 @@ _TRITON_KERNELS = (
     adaptive_norm.add_norm,
     attention.attention,
     rotary.norm_rotary,
+    half_rotary.half_rotary,
+    row_linear.row_linear,
     swiglu.swiglu,
     group_norm.group_norm_silu,
     bias_residual.bias_residual,
 )
 
 PLAIN = Operations(
+    decode_attention=decode_attention.reference,
     linear_gelu=linear_gelu.reference,
     linear_parts=linear_parts.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
+    decode_attention=decode_attention.decode_attention,
     linear_gelu=linear_gelu.linear_gelu,
     linear_parts=linear_parts.linear_parts,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},

@@ -62,7 +62,9 @@ class CudaGraph(Rule):
         assert target.graphs is not None
         target.journal.on_undo(target.graphs.clear)
         is_denoiser = site.path != DECODER_PATH
-        if static := find_override(site.subject, StaticForward):
+        if target.generation is not None:
+            target.journal.set(target.generation, "graphs", target.graphs)
+        elif static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
         else:
             blocks = blocks_in(site.subject)

@@ -24,10 +24,10 @@ class FuseKernels(Rule):
     vae: bool = option(True, "Rewrite the VAE's decoder too.")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import DECODERS, DENOISERS, find_sites
+        from optpipe.families import DECODERS, TRANSFORMERS, find_sites
         from optpipe.kernels.dispatch import why_no_triton
 
-        families = DENOISERS + DECODERS if self.vae else DENOISERS
+        families = TRANSFORMERS + DECODERS if self.vae else TRANSFORMERS
         for path, module, family, obstacle in find_sites(target, families):
             reason = why_no_triton(next(module.parameters()).device)
             note = f"PyTorch references: {reason}" if reason else "Triton kernels"

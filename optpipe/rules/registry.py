@@ -14,6 +14,7 @@ from optpipe.rules.cuda_graph import CudaGraph
 from optpipe.rules.delete_passes import DeletePasses
 from optpipe.rules.fuse_kernels import FuseKernels
 from optpipe.rules.hoist_conditioning import HoistConditioning
+from optpipe.rules.preallocate_cache import PreallocateCache
 from optpipe.rules.quantize import Quantize
 from optpipe.rules.remap_keys import RemapKeys
 from optpipe.rules.simplify_blocks import SimplifyBlocks
@@ -27,6 +28,7 @@ BUILT_IN: dict[str, type[Rule]] = {
         SimplifyBlocks,
         HoistConditioning,
         FuseKernels,
+        PreallocateCache,
         Quantize,
         Compile,
         DeletePasses,

@@ -20,9 +20,9 @@ class SimplifyBlocks(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import DENOISERS, find_sites
+        from optpipe.families import TRANSFORMERS, find_sites
 
-        for path, module, family, obstacle in find_sites(target, DENOISERS):
+        for path, module, family, obstacle in find_sites(target, TRANSFORMERS):
             yield Skip(obstacle) if obstacle else Site(path, (module, family))
 
     def rewrite(self, site: Site, target: Target) -> None:

@@ -110,18 +110,18 @@ class GraphCache:
         function: Callable[..., Any],
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None] = lambda: None,
-        compiled: bool = False,
+        checked: bool = False,
         warm_up: Callable[..., Any] | None = None,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
         `key` must cover every Python value that `function` reads, apart from the model's, which
         the freshly refreshed `watch` covers. `hazard` may veto a capture, and is asked only once.
-        A `compiled` function runs none of the model's Python, so custom modules are no obstacle.
+        If `checked`, the caller answers for the model's hooks and custom modules.
         `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
         """
         with self.monitor.turn():
-            device = self._device_for(watch, inputs, compiled)
+            device = self._device_for(watch, inputs, checked)
             self._latest_settings = numeric_settings()
             key = self._full_key(key, watch, inputs)
             graph = self._graphs.get(key)
@@ -187,7 +187,7 @@ class GraphCache:
     def report(self, capture: str) -> None:
         self.monitor.notes["cuda_graph"] = f"latest call: {capture}"
 
-    def _device_for(self, watch: Watch, inputs: Sequence[Tensor], compiled: bool) -> torch.device:
+    def _device_for(self, watch: Watch, inputs: Sequence[Tensor], checked: bool) -> torch.device:
         devices = watch.devices or {t.device for t in inputs if not t.is_cpu}
         device = next(iter(devices), torch.device("cpu"))
         if is_offloaded(watch.model):
@@ -197,7 +197,7 @@ class GraphCache:
         elif cuda.why_no_graphs(device):
             problem = f"{watch.name} has moved to {device}"
         else:
-            problem = (None if compiled else watch.obstacle) or ambient_obstacle() or ""
+            problem = (None if checked else watch.obstacle) or ambient_obstacle() or ""
         if problem:
             self._drop_stale(watch)
             raise NotCapturable(problem)

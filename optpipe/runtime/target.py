@@ -57,6 +57,8 @@ class Target:
         self.stock_class = type(pipeline)
         self.sampler: Any = None
         """Takes the place of the pipeline's own `__call__`, once a rule has set it."""
+        self.generation: Any = None
+        """Serves a bare language model's `generate`, once a rule has set it."""
         self.graphs: GraphCache | None = None
         self._watches: dict[str, Watch] = {}
 
@@ -84,23 +86,25 @@ class Target:
 
     def intercept_calls(self) -> None:
         """Make calls of the pipeline take turns, and send them to `sampler` if there is one."""
-        stock = self.stock_class
 
-        @functools.wraps(stock.__call__)
+        @functools.wraps(self.stock_class.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
             with self.monitor.turn():
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 
-        # Python looks __call__ up on the class, so the pipeline gets a subclass to itself.
-        members = {
-            "__call__": call,
-            # save_pretrained writes these names.
-            "__module__": stock.__module__,
-            "__qualname__": stock.__qualname__,
-            # New instances and copies are stock.
-            "__new__": lambda _, *args, **kwargs: stock(*args, **kwargs),
-            "__reduce_ex__": lambda pipeline, _: (object.__new__, (stock,), vars(pipeline)),
-        }
-        subclass = type(stock.__name__, (stock,), members)
-        self.journal.set(self.pipeline, "__class__", subclass)
+        override_methods(self.pipeline, self.journal, __call__=call)
+
+
+def override_methods(instance: object, journal: Journal, **methods: Callable[..., Any]) -> None:
+    """For methods that are looked up on the class: the instance gets a subclass to itself."""
+    stock = type(instance)
+    members = methods | {
+        # save_pretrained writes these names.
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        # New instances and copies are stock.
+        "__new__": lambda _, *args, **kwargs: stock(*args, **kwargs),
+        "__reduce_ex__": lambda instance, _: (object.__new__, (stock,), vars(instance)),
+    }
+    journal.set(instance, "__class__", type(stock.__name__, (stock,), members))

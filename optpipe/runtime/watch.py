@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Watch:
         self.version = 0
         self.obstacle: str | None = None
         """Why the model's inner modules must really be called, if they must."""
+        self.users_obstacle: str | None = None
+        """The same, for code that knows what transformers' modules do."""
         self._lock = threading.Lock()
         self._record()
 
@@ -89,17 +91,18 @@ class Watch:
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._formats = self._read_formats()
         self.devices = {tensor.device for tensor in self._tensors}
-        self.obstacle = next(self._obstacles(), None)
+        self.obstacle = next(self._obstacles(is_from_known_package), None)
+        self.users_obstacle = self.obstacle and next(self._obstacles(is_from_library), None)
         self.version += 1
 
-    def _obstacles(self) -> Iterator[str]:
+    def _obstacles(self, is_known: Callable[[object], bool]) -> Iterator[str]:
         for path, module in self.model.named_modules(prefix=self.name):
             processor = getattr(module, "processor", None)
             if module is not self.model and is_hooked(module):
                 yield f"{path} has a hook"
-            if module is not self.model and not is_from_known_package(module):
+            if module is not self.model and not is_known(module):
                 yield f"{path} is a custom {type(module).__name__}"
-            if processor is not None and not is_from_known_package(processor):
+            if processor is not None and not is_known(processor):
                 yield f"{path} has the custom processor {type(processor).__name__}"
             if module.training and _differs_in_training(module):
                 yield f"{self.name} is in training mode (call eval())"
@@ -138,7 +141,10 @@ def is_from_library(instance: object) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or has_foreign_forward(module)
+    """transformers leaves hooks behind that do nothing unless a call asks for inner outputs."""
+    owners = {getattr(hook, "__module__", None) for hook in module._forward_hooks.values()}
+    hooked = owners - {"transformers.utils.output_capturing"} or module._forward_pre_hooks
+    return bool(hooked) or has_foreign_forward(module)
 
 
 def is_offloaded(model: nn.Module) -> bool:

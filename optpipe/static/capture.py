@@ -40,7 +40,7 @@ class GraphedAroundBlocks(GraphedForward):
                 hazard=lambda: (
                     (found := self._hazard(call, state)) and f"{self.watch.name} {found}"
                 ),
-                compiled=True,
+                checked=True,
             )
         except NotStatic as error:
             raise NotCapturable(f"{self.watch.name} {error}") from None

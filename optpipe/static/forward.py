@@ -179,7 +179,7 @@ class StaticForward(Override):
         name = choice.graph_key()
         with torch.no_grad():
             return graphs.step(
-                replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, compiled=True),
+                replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, checked=True),
                 eager=lambda: run(*tensors),
                 reported=self.path != DECODER_PATH,
             )

@@ -11,12 +11,13 @@ import torch
 from optpipe.errors import OptpipeError, abridge
 from optpipe.passes import check_names
 
-from . import dit, epilogue, language, pipelines
+from . import decoding, dit, epilogue, language, pipelines
 from .plan import Options
 from .runner import Runner
 from .tables import report
 
 SUITES = {
+    "decoding": decoding.suite,
     "dit": dit.suite,
     "epilogue": epilogue.suite,
     "language": language.suite,
@@ -38,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=language.MODELS, default=language.MODELS)
     add("--orders", nargs="+", choices=epilogue.ORDERS, default=epilogue.ORDERS, metavar="0213")
     add("--pipelines", nargs="+", choices=pipelines.CASES, default=["dit"])
+    add("--llamas", nargs="+", choices=decoding.CASES, default=["llama-7b"])
     add(
         "--without",
         action="append",
@@ -60,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def set_environment(caches: Path) -> None:
+    caches.mkdir(parents=True, exist_ok=True)
     os.environ.update(
         OPTPIPE_CACHE_DIR=str(caches / "optpipe"),
         TORCHINDUCTOR_CACHE_DIR=str(caches / "inductor"),
@@ -75,9 +78,8 @@ def main() -> int:
     given = parse_arguments()
     models, orders = tuple(dict.fromkeys(given.models)), tuple(dict.fromkeys(given.orders))
     variants = tuple(dict.fromkeys([(), *given.without]))
-    options = Options(
-        given.device, given.tiny, models, orders, tuple(given.pipelines), variants, given.kernels
-    )
+    cases = models, orders, tuple(given.pipelines), tuple(given.llamas)
+    options = Options(given.device, given.tiny, *cases, variants, given.kernels)
     suites = {name: SUITES[name](options) for name in given.suites}
     given.out.mkdir(parents=True, exist_ok=True)
     for name in ("kernels.txt", "workers.log"):

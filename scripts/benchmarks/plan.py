@@ -20,6 +20,7 @@ class Options:
     models: tuple[str, ...]
     orders: tuple[str, ...]
     pipelines: tuple[str, ...]
+    llamas: tuple[str, ...]
     variants: tuple[tuple[str, ...], ...]
     """For each of optpipe's sides, the passes that it leaves out."""
     kernels: bool

@@ -8,7 +8,7 @@ import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.loading.sources import find
-from optpipe.profile import Tolerance, shipped_profiles
+from optpipe.profile import Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.inputs import fill
 from optpipe.runs.kind import Judgement, Kind, Load
@@ -29,7 +29,7 @@ class Text(Kind):
     random_warning = "Random weights: the text means nothing."
 
     def default_profile(self) -> str:
-        return "llm_fast" if "llm_fast" in shipped_profiles() else "stock"
+        return "llm_fast"
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         return stated.for_logits(dtype)

@@ -1,0 +1,170 @@
+"""Llama, Mistral and Qwen2: RMS norms, rotary attention with grouped kv heads, and SwiGLU."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
+from optpipe.families.lean import LeanForward
+from optpipe.kernels.prompt_attention import as_bias, prompt_attention
+
+_PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
+_UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "token_type_ids", "cache_position")
+_INNER_OUTPUTS = ("output_attentions", "output_hidden_states")
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+"""From a layer's number, its q, k and v before rotary, and its scale, to [batch, tokens, width]."""
+
+
+class LeanLlama(LeanForward):
+    """Stands for the model without its head, so that logits and losses stay transformers' own."""
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return llama_part(module) == "Model"
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        parts = [(model.norm, "RMSNorm"), (model.rotary_emb, "RotaryEmbedding")]
+        for layer in model.layers:
+            parts.append((layer, "DecoderLayer"))
+            if llama_part(layer) == "DecoderLayer":
+                parts += [(layer.self_attn, "Attention"), (layer.mlp, "MLP")]
+                parts += [(layer.input_layernorm, "RMSNorm")]
+                parts += [(layer.post_attention_layernorm, "RMSNorm")]
+        for module, expected in parts:
+            if llama_part(module) != expected:
+                yield f"found {type(module).__name__} in place of Llama's {expected}"
+            elif expected == "MLP" and "SiLU" not in type(module.act_fn).__name__:
+                yield f"its activation is {type(module.act_fn).__name__}, not SiLU"
+            elif expected == "Attention" and not module.is_causal:
+                yield "its attention is not causal"
+            elif expected == "Attention" and module.training and module.attention_dropout:
+                yield "it is in training mode (call eval())"
+
+    @property
+    def layers(self) -> Sequence[Any]:
+        model: Any = self.module
+        return list(model.layers)[: model.config.num_hidden_layers]
+
+    def call_obstacle(self, cache: Any, tokens: int, options: dict[str, Any]) -> str | None:
+        """Why a call that reaches so many tokens needs the stock pass, if it does."""
+        from transformers import DynamicCache
+
+        config: Any = self.module.config
+        if (kind := config._attn_implementation) not in _PLAIN_ATTENTION:
+            return f"the model uses {kind} attention"
+        if not options.get("is_causal", getattr(config, "is_causal", True)):
+            return "the attention is not causal"
+        asked = {name: getattr(config, name, None) for name in _INNER_OUTPUTS} | options
+        for name, value in asked.items():
+            if name not in _UNREAD_OPTIONS and value is not None and value is not False:
+                return f"the call has {name}"
+        if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
+            return f"the cache is {'offloaded' if cache.offloading else type(cache).__name__}"
+        if (window := getattr(config, "sliding_window", None)) and tokens > window:
+            return f"the text is longer than the sliding window of {window} tokens"
+        return None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiler fuses the stock blocks by itself.
+        return (self.inner if torch.compiler.is_compiling() else super().forward)(*args, **kwargs)
+
+    def compute(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        from transformers import DynamicCache
+        from transformers.masking_utils import create_causal_mask
+        from transformers.modeling_outputs import BaseModelOutputWithPast
+
+        model: Any = self.module
+        cache, given = past_key_values, [x for x in (input_ids, inputs_embeds) if x is not None]
+        arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        stock = partial(self.inner, *arguments, use_cache=use_cache, **options)
+        if len(given) != 1 or given[0].ndim < 2 or isinstance(attention_mask, dict):
+            return stock()  # It explains a mistake.
+        seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
+        if obstacle := self.call_obstacle(cache, seen + tokens, options):
+            self.monitor.fall_back(obstacle)
+            return stock()
+
+        h = model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        use_cache = model.config.use_cache if use_cache is None else use_cache
+        if use_cache and cache is None:
+            cache = DynamicCache(config=model.config)
+        if position_ids is None:
+            position_ids = torch.arange(seen, seen + tokens, device=h.device)[None]
+        mask = create_causal_mask(
+            config=_for_sdpa(model.config),
+            inputs_embeds=h,
+            attention_mask=attention_mask,
+            past_key_values=cache,
+            position_ids=position_ids,
+        )
+        bias, angles = as_bias(mask, h.dtype), model.rotary_emb(h, position_ids)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            query, key = self.ops.half_rotary(query, key, *angles)
+            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+            if cache is not None:
+                key, value = cache.update(key, value, layer)
+            return prompt_attention(query, key, value, bias, scale).transpose(1, 2).flatten(2)
+
+        output: Any = BaseModelOutputWithPast
+        result = output(self._run_blocks(h, attend), cache if use_cache else None)
+        as_dict = options.get("return_dict", model.config.return_dict)
+        return result.to_tuple() if as_dict is False else result
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+    ) -> Tensor:
+        """The last hidden states for [batch, 1] tokens. Each layer has its places and cache."""
+        model: Any = self.module
+        h = model.embed_tokens(tokens)
+        angles = [table.contiguous() for table in model.rotary_emb(h, positions)]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            where = caches[layer], places[layer]
+            return self.ops.decode_attention(query, key, value, *angles, *where, scale)
+
+        return self._run_blocks(h, attend)
+
+    def _run_blocks(self, h: Tensor, attend: Attend) -> Tensor:
+        branch, linear = torch.zeros_like(h), self.ops.row_linear
+        for number, layer in enumerate(self.layers):
+            attention, mlp = layer.self_attn, layer.mlp
+            h, x = self._add_norm(h, branch, layer.input_layernorm)
+            parts = project_joined(attention, LLAMA_QKV, x, linear)
+            query, key, value = (part.unflatten(-1, (-1, attention.head_dim)) for part in parts)
+            attended = attend(number, query, key, value, attention.scaling)
+            branch = self._project(attention.o_proj, attended)
+            h, x = self._add_norm(h, branch, layer.post_attention_layernorm)
+            gate, up = project_joined(mlp, GATE_AND_UP, x, linear)
+            branch = self._project(mlp.down_proj, self.ops.swiglu(gate, up))
+        return self._add_norm(h, branch, self.module.norm)[1]
+
+    def _project(self, layer: Any, x: Tensor) -> Tensor:
+        is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+        return self.ops.row_linear(x, layer.weight, layer.bias) if is_plain else layer(x)
+
+    def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+        return self.ops.add_norm(h, branch, norm.weight, None, norm.variance_epsilon, True)
+
+
+def _for_sdpa(config: Any) -> Any:
+    """transformers makes a mask in the form that the config's attention takes."""
+    if config._attn_implementation != "sdpa":
+        config = copy.copy(config)
+        config._attn_implementation = "sdpa"
+    return config

@@ -1,0 +1,127 @@
+"""Llama's `generate` in 16 bits and in int8, beside stock and the compiled static cache."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+import optpipe
+from optpipe.profile import Profile, load_profile
+from optpipe.runs.memory import PeakMemory
+from optpipe.runs.text import speed
+from optpipe.runs.text.calling import TextCaller
+from optpipe.runs.text.inputs import TextInputs
+from optpipe.runs.text.metrics import compare
+from optpipe.runs.text.outputs import TextOutputs
+
+from .plan import Check, Job, Options, Side, Subject, Suite
+from .timing import seconds, top_kernels
+
+
+class Case(NamedTuple):
+    model: str = "random:llama-2-7b"
+    layers: int | None = None
+    batch: int = 1
+    prompt: int = 16
+
+
+CASES = {
+    "llama-7b": Case(),
+    "llama-7b-batch-8": Case(batch=8),
+    "llama-7b-long": Case(prompt=2048),
+    "llama-70b-4-layers": Case("random:llama-2-70b", layers=4),
+}
+PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8"}
+_open_contexts = ExitStack()
+
+
+def suite(options: Options) -> Suite:
+    """Each of ours has one worker for a model, as a server would."""
+    jobs = []
+    for name in options.llamas:
+        rivals = {"stock": _stock, "peer": _peer}
+        sides = [Side(name, side, partial(build, options, name)) for side, build in rivals.items()]
+        jobs.append(Job(f"{name} peer", 90, sides, threads=3))
+    for model in dict.fromkeys(CASES[name].model for name in options.llamas):
+        names = [name for name in options.llamas if CASES[name].model == model]
+        for side, profile in PROFILES.items():
+            sides = [Side(name, side, partial(_ours, options, name, profile)) for name in names]
+            jobs.append(Job(f"{model} {side}", 50, sides, _empty_triton_cache, threads=2))
+    return Suite("Random weights, 128 greedy tokens; peer: compiled static cache", "peer", jobs)
+
+
+def _empty_triton_cache() -> None:
+    os.environ["TRITON_CACHE_DIR"] = _open_contexts.enter_context(tempfile.TemporaryDirectory())
+
+
+@cache
+def _loaded(options: Options, model: str, layers: int | None) -> Any:
+    layers = 1 if options.tiny else layers
+    return optpipe.load(model, dtype=options.dtype, device=options.device, layers=layers)
+
+
+def _caller(options: Options, name: str) -> TextCaller:
+    case = CASES[name]
+    tokens = np.random.default_rng(0).integers(1, 32000, (case.batch, case.prompt)).tolist()
+    inputs = TextInputs(
+        cast(Any, None), None, tokens, case.batch, max_new_tokens=3 if options.tiny else 128,
+        temperature=0, seed=0, stop_tokens=[],
+    )  # fmt: skip
+    return TextCaller(_loaded(options, case.model, case.layers), inputs, tokenizer=None)
+
+
+def _stock_file(name: str) -> Path:
+    """Stock's worker leaves its results here: the card has no room for a copy in each worker."""
+    return Path(os.environ["OPTPIPE_CACHE_DIR"]).with_name(f"stock-{name}.npz")
+
+
+def _stock(options: Options, name: str) -> Subject:
+    caller = _caller(options, name)
+    memory, outputs = PeakMemory(caller.device), caller.record()[0]
+    peak = next(iter(memory.read().values()))
+    np.savez(_stock_file(name), tokens=outputs.tokens, logits=outputs.logits, memory=peak)
+    once = (caller.time() for _ in range(1))  # It is slow, and far from the others.
+    return Subject({"call": lambda: list(once)}, lambda: Check(0, True), lambda: "")
+
+
+def _peer(options: Options, name: str) -> Subject:
+    caller = _caller(options, name)
+    _open_contexts.enter_context(caller.compiled())
+    check = _checker(options, name, caller, load_profile("llm_fast"), caller.time())
+    return Subject({"call": lambda: [caller.time()]}, check, lambda: "")
+
+
+def _ours(options: Options, name: str, profile_name: str) -> Subject:
+    caller, profile = _caller(options, name), load_profile(profile_name)
+    optimize = partial(optpipe.optimize, caller.pipe, profile, strict=True, keep_originals=False)
+    check = _checker(options, name, caller, profile, seconds(optimize) + caller.time())
+    prefill = TextCaller(caller.pipe, replace(caller.inputs, max_new_tokens=1), tokenizer=None)
+    timers = {"call": lambda: [caller.time()], "first token": lambda: [prefill.time()]}
+    return Subject(timers, check, partial(top_kernels, caller.time))
+
+
+def _checker(
+    options: Options, name: str, caller: TextCaller, profile: Profile, first_call: float
+) -> Callable[[], Check]:
+    """The error is the KL divergence from stock, on stock's tokens."""
+    memory = PeakMemory(caller.device)
+    caller.time()
+    peak = next(iter(memory.read().values()))
+
+    def check() -> Check:
+        saved = np.load(_stock_file(name))
+        stock = TextOutputs(saved["tokens"], saved["logits"], greedy=True)
+        found = compare(stock, caller.follow(stock.tokens), options.dtype)
+        step_bytes = speed.figures(caller.pipe, caller.inputs, 0, 0)["bytes_per_step"]
+        note = f"first call {first_call:.1f} s, memory {peak / saved['memory']:.3f}x, "
+        note += f"KL {found.worst.kl:.1e}, top-1 {found.worst.top1:.3f}, {step_bytes:,} B a step"
+        tolerance = profile.tolerance.for_logits(options.dtype)
+        return Check(found.worst.kl, not found.failures(tolerance), note)
+
+    return check
