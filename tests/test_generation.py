@@ -4,15 +4,14 @@ import threading
 
 import pytest
 import torch
-from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel, StoppingCriteria
+from transformers import DynamicCache, StoppingCriteria
 
 import optpipe
 from optpipe.families import decoding
-from optpipe.families.llama import LeanLlama
+from optpipe.families.llama import LlamaBlocks
 from tests import fake_graphs
 from tests.calls import distance
 from tests.llamas import assert_same_text, generate, prompts, tiny
-from tests.models import randomize
 from tests.test_contract import count_calls
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -156,6 +155,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers"
         ({}, {"use_cache": False}, "use_cache is off"),
         ({}, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({}, {"output_hidden_states": True}, "output_hidden_states"),
+        ({"family": "Gemma2", "head_dim": 16}, {}, "attends with softcap"),
         ({}, RIGHT_PADDED, "pad on the left"),
         (DYNAMIC | {"max_position_embeddings": 6}, {}, "dynamic rope"),
         ({"family": "Mistral", "sliding_window": 6}, {}, "sliding window of 6"),
@@ -191,10 +191,22 @@ def test_one_graph_serves_a_bucket_at_every_length(graph_device, monkeypatch):
     applied = optpipe.optimize(fast, "llm_fast", strict=True)
     for lengths in (2,), (2, 2, 2):
         applied.warmup(**prompts(lengths, graph_device), max_new_tokens=100)
-    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, LeanLlama, "decode")
+    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, LlamaBlocks, "decode")
     for lengths, new in ((1,), 7), ((16,), 2), ((3, 1, 2, 4), 3), ((1, 2, 3), 3), ((1,), 3):
         assert_same_text(generate(fast, lengths, new), generate(stock, lengths, new))
     assert (applied.stats.captures, applied.stats.compiles, calls) == (2, compiles, [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("profile", ["llm_fast", "llm_int8"])
+def test_no_length_compiles_anything_in_16_bits(profile):
+    model = tiny(hidden_size=256, intermediate_size=512).to("cuda", torch.bfloat16)
+    applied = optpipe.optimize(model, profile, strict=True)
+    applied.warmup(**prompts([5], "cuda"))
+    warm = applied.stats
+    for length in (1, 2, 16, 17, 100, 300):
+        assert generate(model, (length,), 70).logits[-1].isfinite().all()
+    assert applied.stats == warm
 
 
 def test_without_its_kernel_a_step_is_no_graph(device, monkeypatch):
@@ -217,11 +229,26 @@ def test_int8_decodes_as_its_rounded_weights_would(graph_device):
     assert applied.stats.captures == 1
 
 
-def test_gpt2_gets_the_generic_rules():
-    config = GPT2Config(vocab_size=97, n_embd=64, n_layer=2, n_head=4, eos_token_id=None)
-    model = randomize(GPT2LMHeadModel(config)).to(DEVICE)
+@pytest.mark.parametrize("family", ["GPT2", "Qwen3", "Phi3", "GPTNeoX", "Granite"])
+def test_other_models_decode_in_one_graph_of_their_own_blocks(graph_device, family):
+    model = tiny(family, num_hidden_layers=1, head_dim=16).to(graph_device)
+    expected = [generate(model, lengths, 3) for lengths in ((5, 2), (1, 7))]
+    applied = optpipe.optimize(model, "llm_fast", strict=True)
+    for lengths, text in zip(((5, 2), (1, 7)), expected, strict=True):
+        assert_same_text(generate(model, lengths, 3), text)
+    assert applied.stats.captures == 1
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_gpt2_in_int8():
+    model = tiny("GPT2").to(DEVICE)
     expected = generate(model, (5, 2))
-    with optpipe.optimize(model, "llm_fast", strict=True):
-        assert_same_text(generate(model, (5, 2)), expected)
-    assert len(optpipe.optimize(model, "llm_int8").report["quantize"].sites) == 8
+    assert len(optpipe.optimize(model, "llm_int8", strict=True).report["quantize"].sites) == 8
     assert 0 < distance(generate(model, (5, 2)).logits[0], expected.logits[0]) < 0.05
+
+
+def test_a_model_whose_attention_is_its_own_is_skipped_and_one_with_no_head_refused():
+    model = tiny("Bloom").to(DEVICE)
+    assert {entry.status for entry in optpipe.optimize(model, "llm_fast").report} == {"skipped"}
+    with pytest.raises(optpipe.OptpipeError, match="preallocate_cache found no site"):
+        optpipe.optimize(tiny().model, "llm_fast")

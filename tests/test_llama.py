@@ -8,13 +8,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClassification
 
 import optpipe
-from optpipe.families.llama import LeanLlama
+from optpipe.families.llama import LlamaBlocks
 from tests.calls import assert_agrees, distance
 from tests.llamas import SIZES, assert_same_text, generate, prompts, tiny
 from tests.models import randomize
 from tests.test_contract import count_calls
 
-ON_BLOCKS = {"rules": ["concat_qkv", "preallocate_cache"]}
+ON_BLOCKS = {"rules": ["concat_qkv", "fuse_kernels", "preallocate_cache"]}
 ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 VARIANTS = {
@@ -43,7 +43,7 @@ def logits(model, lengths=(7, 3), **options):
 def test_logits_and_generated_text_equal_stock(device, monkeypatch, variant):
     model = tiny(**VARIANTS[variant]).to(device)
     expected, text = logits(model), generate(model, (7, 3, 1))
-    calls = count_calls(monkeypatch, LeanLlama, "decode")
+    calls = count_calls(monkeypatch, LlamaBlocks, "decode")
     applied = optpipe.optimize(model, ON_BLOCKS, strict=True)
     assert len(applied.report["concat_qkv"].sites) == 4
     assert_agrees(logits(model), expected)
@@ -121,15 +121,14 @@ def test_another_head_on_the_same_blocks():
     model = randomize(LlamaForSequenceClassification(LlamaConfig(**SIZES)))
     with torch.no_grad():
         expected = model(**prompts([6, 2])).logits
-        assert optpipe.optimize(model, "llm_fast", strict=True).report["simplify_blocks"].sites
+        assert optpipe.optimize(model, {"rules": ["fuse_kernels"]}, strict=True).report[0].sites
         assert_agrees(model(**prompts([6, 2])).logits, expected)
 
 
-def test_another_activation_is_left_alone():
+def test_blocks_with_another_activation_are_left_alone():
     model = tiny(hidden_act="gelu")
     expected, report = generate(model), optpipe.optimize(model, "llm_fast").report
     assert "not SiLU" in report["simplify_blocks"].note
-    assert report["preallocate_cache"].status == "skipped"
     assert_same_text(generate(model), expected)
 
 

@@ -60,7 +60,7 @@ def check_decoding(device, dtype, lengths, group, kv_heads, head_size, unused_ro
         past = (x.transpose(0, 1)[None] for x in (keys, values))
         expected.append(attended(gain * exact_query[row, None], *past))
 
-    for attend, filler in (decode_attention._launch, torch.nan), (PLAIN.decode_attention, 7):
+    for attend, filler in (decode_attention._launch, torch.nan), (decode_attention.reference, 7):
         store = before.where(owned, filler)
         cache = store[:, :, :, :slots]
         places = torch.tensor(decode_attention.locate(cache, lengths, batch), device=device)

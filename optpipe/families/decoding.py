@@ -4,21 +4,34 @@ A step starts as soon as its token is chosen, on a stream of its own. Streamers,
 and the rest of transformers' loop then run, and wait for the GPU, while that step is under way.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.families.llama import LeanLlama
+from optpipe.families.causal import UnusualModel
 from optpipe.kernels.decode_attention import locate, why_no_kernel
 from optpipe.kernels.dispatch import blocks_needed, power_of_two_above
 from optpipe.runtime.graphs import GraphCache, NotCapturable
+from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.watch import Watch
 
 LEAST_ROOM = 256
 """New tokens that a cache has room for, at least. A generous max_new_tokens costs no memory."""
+
+
+class Blocks(Protocol):
+    def obstacle(self) -> str | None:
+        """Why the model's own forward pass must run, if it must."""
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+    ) -> Tensor:
+        """The logits for [batch, 1] tokens. Each layer has its own places and cache."""
 
 
 def bucket_for(rows: int) -> int:
@@ -30,8 +43,11 @@ class PreallocatedCache:
 
     def __init__(self, dynamic: Any, max_slots: int) -> None:
         self._layers = [layer for layer in dynamic.layers if layer.is_initialized]
+        kinds = {(x.shape, x.dtype) for layer in self._layers for x in (layer.keys, layer.values)}
+        if len(kinds) != 1:
+            raise UnusualModel("caches tensors of several shapes")
         self._max_slots = max_slots
-        self._stores: list[Tensor] = []
+        self.stores: list[Tensor] = []
         self.capacity = 0
 
     def grow(self, filled: int) -> None:
@@ -39,16 +55,16 @@ class PreallocatedCache:
         wanted = min(filled + max(filled // 2, LEAST_ROOM), self._max_slots)
         self.capacity = wanted if wanted > filled else filled + LEAST_ROOM
         self.show(filled)
-        self._stores.clear()
+        self.stores.clear()
         for layer in self._layers:
             rows, heads, _, head_size = layer.keys.shape
             store = layer.keys.new_empty(rows, 2, heads, self.capacity, head_size)
             store[:, 0, :, :filled], store[:, 1, :, :filled] = layer.keys, layer.values
             layer.keys, layer.values = store[:, :, :, :filled].unbind(1)
-            self._stores.append(store)
+            self.stores.append(store)
 
     def views(self, slots: int) -> list[Tensor]:
-        return [store.narrow(3, 0, slots) for store in self._stores]
+        return [store.narrow(3, 0, slots) for store in self.stores]
 
     def show(self, filled: int) -> None:
         """Bring the DynamicCache up to date."""
@@ -58,51 +74,82 @@ class PreallocatedCache:
                 layer.cumulative_length = filled
 
 
+class Steps:
+    """Runs a model's steps, in graphs if it can. It holds nothing of any one call."""
+
+    graphs: GraphCache | None = None
+    """`cuda_graph` sets it."""
+
+    def __init__(self, blocks: Blocks, watch: Watch, config: Any) -> None:
+        self.blocks = blocks
+        self._watch = watch
+        self._config = config
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def stream_on(self, device: torch.device) -> torch.cuda.Stream | None:
+        if device.type == "cuda" and self.graphs is not None and device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams.get(device)
+
+    def run(self, inputs: Sequence[Tensor], cache: PreallocatedCache, slots: int) -> Tensor:
+        def eager(*inputs: Any) -> Tensor:
+            tokens, positions, places = inputs
+            return self.blocks.decode(tokens, positions, places, cache.views(slots))
+
+        def hazard() -> str | None:
+            found = find_hazard(partial(eager, *inputs))
+            return found and f"the model {found}"
+
+        def replay(graphs: GraphCache) -> Tensor:
+            if reason := why_no_kernel(cache.stores[0], self._config.num_attention_heads):
+                raise NotCapturable(f"the decoding kernel cannot run ({reason})")
+            return graphs.run(self, self._watch, eager, inputs, hazard, checked=True)
+
+        if self.graphs is None:
+            return eager(*inputs)
+        return self.graphs.step(partial(replay, self.graphs), partial(eager, *inputs))
+
+
 class Decoding:
+    _places: Tensor
+    _advance: Tensor
+    """What each step adds to the places."""
+
     def __init__(
-        self,
-        lean: LeanLlama,
-        graphs: GraphCache | None,
-        stream: torch.cuda.Stream | None,
-        dynamic: Any,
-        padding: list[int],
-        last_positions: Tensor,
-        max_slots: int,
+        self, steps: Steps, dynamic: Any, padding: list[int], last_positions: Tensor, max_slots: int
     ) -> None:
         """`dynamic` holds the prompt, and `padding` counts each row's masked tokens."""
-        self._lean = lean
-        self._graphs = graphs
-        self._stream = stream
+        self._steps = steps
         self._padding = padding
         self._unused_rows = bucket_for(len(padding)) - len(padding)
-        self._positions = self._to_bucket(last_positions.expand(len(padding), 1))
         self._filled = dynamic.get_seq_length()
         self._cache = PreallocatedCache(dynamic, max_slots)
+        self._make_room()
+        self._stream = steps.stream_on(self._places.device)
+        self._positions = self._to_bucket(last_positions.expand(len(padding), 1))
         self._started: tuple[Tensor, ...] | None = None
         """The result of the step under way, and the inputs that must outlive it."""
-        self._make_room()
 
-    def start(self, tokens: Tensor) -> None:
+    def start(self, tokens: Tensor) -> Tensor:
         if self._started:
-            return
+            return self._started[0]
         if self._filled == self._cache.capacity:
             self._make_room()
         self._places, self._positions = self._places + self._advance, self._positions + 1
-        inputs = self._to_bucket(tokens.to(self._places.device)), self._positions, self._places
+        inputs = self._to_bucket(tokens), self._positions, self._places
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            self._started = self._step(*inputs), *inputs
+            self._started = self._steps.run(inputs, self._cache, self._filled + 1), *inputs
+        return self._started[0]
 
     def finish(self, tokens: Tensor) -> Tensor:
-        """The last hidden states for `tokens`, which `start` may have been given already."""
-        self.start(tokens)
-        assert self._started
-        hidden = self._started[0]
+        """The logits that follow `tokens`, which `start` may have been given already."""
+        logits = self.start(tokens)
         self._wait()
         self._started = None
         self._filled += 1
-        return hidden[: len(self._padding)]
+        return logits[: len(self._padding)]
 
     def close(self) -> None:
         """A step that was started and never finished leaves no trace."""
@@ -114,28 +161,14 @@ class Decoding:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
     def _to_bucket(self, column: Tensor) -> Tensor:
-        column = column.long()
+        column = column.to(self._places)
         return functional.pad(column, (0, 0, 0, self._unused_rows)) if self._unused_rows else column
 
     def _make_room(self) -> None:
         self._cache.grow(self._filled)
         views = self._cache.views(self._filled)
-        lengths, batch = [self._filled - masked for masked in self._padding], len(self._positions)
+        lengths = [self._filled - masked for masked in self._padding]
+        batch = len(lengths) + self._unused_rows
         places = [locate(view, lengths, batch) for view in views]
         self._places = torch.tensor(places, device=views[0].device)
-        advance = [[0, 0, row < len(lengths)] for row in range(batch)]
-        self._advance = self._places.new_tensor(advance)
-        self._no_kernel = why_no_kernel(views[0], self._lean.module.config.num_attention_heads)
-
-    def _step(self, *inputs: Tensor) -> Tensor:
-        def eager(*inputs: Tensor) -> Tensor:
-            return self._lean.decode(*inputs, self._cache.views(self._filled + 1))
-
-        def replay(graphs: GraphCache) -> Tensor:
-            if self._no_kernel:
-                raise NotCapturable(f"the decoding kernel cannot run ({self._no_kernel})")
-            return graphs.run("decode", self._lean.watch, eager, inputs, checked=True)
-
-        if self._graphs is None:
-            return eager(*inputs)
-        return self._graphs.step(partial(replay, self._graphs), partial(eager, *inputs))
+        self._advance = self._places.new_tensor([[0, 0, n < len(lengths)] for n in range(batch)])

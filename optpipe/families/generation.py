@@ -13,16 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optpipe.errors import InputError
-from optpipe.families.decoding import Decoding
-from optpipe.families.llama import LeanLlama
-from optpipe.runtime.graphs import GraphCache
+from optpipe.families.attention import llama_part
+from optpipe.families.causal import OwnBlocks, UnusualModel, call_obstacle, context_of
+from optpipe.families.decoding import Blocks, Decoding, Steps
+from optpipe.families.llama import LeanLlama, LlamaBlocks
+from optpipe.families.quantized import build_for_any_rows
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.override import Override
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.target import override_methods
-from optpipe.runtime.watch import is_hooked
+from optpipe.runtime.watch import Watch, is_hooked
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _LOOP_METHODS = (
@@ -37,78 +41,77 @@ _KNOWN_ARGUMENTS = {
 }
 
 
-def context_of(config: Any) -> int | None:
-    """The most tokens that a text may have. None if the rotary scaling follows the length."""
-    rope, stated = config.rope_parameters, config.max_position_embeddings
-    if "dynamic" in rope["rope_type"]:
-        return None
-    if rope["rope_type"] in ("linear", "yarn"):  # Users turn these on without raising the limit.
-        trained = rope.get("original_max_position_embeddings", stated)
-        return max(stated, int(trained * (rope.get("factor") or 1)))
-    return stated
-
-
 class _StartsSteps(StoppingCriteria):
-    def __init__(self, begin: Callable[[], Decoding], max_length: int) -> None:
+    def __init__(self, begin: Callable[[], Decoding], max_length: int, monitor: Monitor) -> None:
         self.decoding: Decoding | None = None
         self._begin = begin
         self._max_length = max_length
+        self._monitor = monitor
 
-    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
         if input_ids.shape[1] < self._max_length:
-            self.decoding = self.decoding or self._begin()
-            self.decoding.start(input_ids[:, -1:])
+            try:
+                self.decoding = self.decoding or self._begin()
+                self.decoding.start(input_ids[:, -1:])
+            except UnusualModel as error:  # The stock loop goes on from the same cache.
+                self.close()
+                self._monitor.fall_back(f"the model {error}")
         return False
 
     def close(self) -> None:
         if self.decoding:
             self.decoding.close()
+        self.decoding, self._max_length = None, 0
 
 
 class FastGeneration(Override):
-    """Overrides the forward pass of `model`'s blocks, and `model`'s ways of generating."""
+    """Overrides a causal model's forward pass, and its ways of generating."""
 
     equivalent = True
-    graphs: GraphCache | None = None
-    """`cuda_graph` sets it."""
+    module: Any
 
-    def __init__(self, model: Any, lean: LeanLlama) -> None:
-        super().__init__(lean.module)
-        self.model = model
-        self.lean = lean
+    def __init__(self, model: Any, watch: Watch, monitor: Monitor) -> None:
+        super().__init__(model)
+        self._own_blocks = OwnBlocks(model, watch)
+        self.steps = Steps(self._own_blocks, watch, model.config)
+        self._watch = watch
+        self._built_for = 0
+        self._monitor = monitor
         self._stock = type(model)
         self._calls: dict[int, _StartsSteps] = {}
         """By the id of their caches. A logits processor may call the model, or even `generate`."""
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def install(self, journal: Journal) -> None:
         super().install(journal)
 
+        @wraps(self._stock._sample)
         def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with self.lean.monitor.turn():
+            with self._monitor.turn():
                 return self._sample(*args, **kwargs)
 
         others = {name: self._reporting(name, what) for name, what in _OTHER_LOOPS.items()}
-        override_methods(self.model, journal, _sample=wraps(self._stock._sample)(sample), **others)
+        override_methods(self.module, journal, _sample=sample, **others)
 
     def warm_up(self, *args: Any, **kwargs: Any) -> None:
         """Two tokens run all that a longer call does."""
         short = {"max_new_tokens": 2, "min_new_tokens": 2, "max_length": None, "streamer": None}
-        self.model.generate(*args, **kwargs | short)
+        self.module.generate(*args, **kwargs | short)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        with self._monitor.turn():
             cache = kwargs.get("past_key_values")
             if (call := self._calls.get(id(cache))) and call.decoding:
-                hidden: Any = call.decoding.finish(kwargs["input_ids"])
-                return BaseModelOutputWithPast(hidden, cache)
-        return self.inner(*args, **kwargs)
+                logits = call.decoding.finish(kwargs["input_ids"])
+                return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
+            return self.inner(*args, **kwargs)
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
         @wraps(loop := getattr(self._stock, name))
         def report_and_run(*args: Any, **kwargs: Any) -> Any:
-            with self.lean.monitor.turn():
-                self.lean.monitor.fall_back(f"{what} decodes the stock way")
+            with self._monitor.turn():
+                self._monitor.fall_back(f"{what} decodes the stock way")
                 return loop(*args, **kwargs)
 
         return report_and_run
@@ -123,37 +126,41 @@ class FastGeneration(Override):
     ) -> Any:
         def run(criteria: Any) -> Any:
             fixed = input_ids, logits_processor, criteria, generation_config
-            return self._stock._sample(self.model, *fixed, **arguments)
+            return self._stock._sample(self.module, *fixed, **arguments)
 
-        max_length = stopping_criteria.max_length or generation_config.max_length
-        new_tokens, last_positions = max_length - input_ids.shape[1], arguments["position_ids"]
-        last_positions = last_positions[..., -1:]
-        self._check_context(int(last_positions.max()) + 1, new_tokens)
-        mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
-        slots = arguments["position_ids"].shape[-1] + new_tokens
-        if obstacle := self._obstacle(slots, arguments):
-            self.lean.monitor.fall_back(obstacle)
+        if (positions := arguments.get("position_ids")) is None or positions.ndim != 2:
+            self._monitor.fall_back("the model does not take one position for each token")
             return run(stopping_criteria)
+        max_length = stopping_criteria.max_length or generation_config.max_length
+        new_tokens = max_length - input_ids.shape[1]
+        self._check_context(int(positions[:, -1].max()) + 1, new_tokens)
+        mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
+        slots = (positions if mask is None else mask).shape[-1] + new_tokens
+        self.steps.blocks = self._best_blocks()
+        if obstacle := self._obstacle(slots, arguments):
+            self._monitor.fall_back(obstacle)
+            return run(stopping_criteria)
+        if self._built_for != self._watch.version:
+            self._built_for = self._watch.version
+            build_for_any_rows(self.module)
         padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
 
         def begin() -> Decoding:
-            stream = self._stream_on(self.module.norm.weight.device)
-            return Decoding(self.lean, self.graphs, stream, cache, padding, last_positions, slots)
+            return Decoding(self.steps, cache, padding, positions[:, -1:], slots)
 
-        with closing(_StartsSteps(begin, max_length)) as call:
+        with closing(_StartsSteps(begin, max_length, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
                 return run(StoppingCriteriaList([call, *stopping_criteria]))
             finally:
                 del self._calls[id(cache)]
 
-    def _stream_on(self, device: torch.device) -> torch.cuda.Stream | None:
-        if device.type == "cuda" and self.graphs is not None and device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        return self._streams.get(device)
+    def _best_blocks(self) -> Blocks:
+        lean = llama_part(self.module) and find_override(self.module.model, LeanLlama)
+        return LlamaBlocks(self.module, lean) if lean else self._own_blocks
 
     def _check_context(self, prompt: int, new_tokens: int) -> None:
-        context = context_of(self.model.config)
+        context = context_of(self.module.config)
         if context is None or prompt + new_tokens <= context:
             return
         room = context - prompt
@@ -165,28 +172,28 @@ class FastGeneration(Override):
 
     def _obstacle(self, slots: int, arguments: dict[str, Any]) -> str | None:
         """Why this call must decode the stock way, if it must."""
-        from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-
+        config = self.module.config
         mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
         options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
-        if obstacle := self.lean.obstacle() or self.lean.call_obstacle(cache, slots, options):
+        if obstacle := self.steps.blocks.obstacle() or call_obstacle(config, cache, slots, options):
             return obstacle
         if cache is None or not arguments.get("use_cache"):
             return "use_cache is off"
-        if not {type(layer) for layer in cache.layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            return "the cache has layers of another kind"
-        if is_hooked(self.model) or is_hooked(self.module):
+        if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            return "the cache holds more than keys and values"
+        if is_hooked(self.module):
             return "the model has a hook"
         if replaced := next(filter(self._is_replaced, _LOOP_METHODS), None):
             return f"the model has its own {replaced}"
-        if (kind := self.model.config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        rope = getattr(config, "rope_parameters", None) or {}
+        if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
             return f"{kind} rope scaling changes with the length"
         if mask is not None and not _is_padded_on_the_left(mask):
             return "the attention mask hides tokens after the first real one (pad on the left)"
         return None
 
     def _is_replaced(self, method: str) -> bool:
-        found = vars(self.model).get(method) or getattr(self._stock, method)
+        found = vars(self.module).get(method) or getattr(self._stock, method)
         return not getattr(found, "__module__", "").startswith("transformers.")
 
 

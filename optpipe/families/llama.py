@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
+from optpipe.families.causal import call_obstacle
 from optpipe.families.lean import LeanForward
+from optpipe.kernels.decode_attention import decode_attention
 from optpipe.kernels.prompt_attention import as_bias, prompt_attention
-
-_PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
-_UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "token_type_ids", "cache_position")
-_INNER_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """From a layer's number, its q, k and v before rotary, and its scale, to [batch, tokens, width]."""
@@ -51,25 +49,6 @@ class LeanLlama(LeanForward):
         model: Any = self.module
         return list(model.layers)[: model.config.num_hidden_layers]
 
-    def call_obstacle(self, cache: Any, tokens: int, options: dict[str, Any]) -> str | None:
-        """Why a call that reaches so many tokens needs the stock pass, if it does."""
-        from transformers import DynamicCache
-
-        config: Any = self.module.config
-        if (kind := config._attn_implementation) not in _PLAIN_ATTENTION:
-            return f"the model uses {kind} attention"
-        if not options.get("is_causal", getattr(config, "is_causal", True)):
-            return "the attention is not causal"
-        asked = {name: getattr(config, name, None) for name in _INNER_OUTPUTS} | options
-        for name, value in asked.items():
-            if name not in _UNREAD_OPTIONS and value is not None and value is not False:
-                return f"the call has {name}"
-        if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
-            return f"the cache is {'offloaded' if cache.offloading else type(cache).__name__}"
-        if (window := getattr(config, "sliding_window", None)) and tokens > window:
-            return f"the text is longer than the sliding window of {window} tokens"
-        return None
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A compiler fuses the stock blocks by itself.
         return (self.inner if torch.compiler.is_compiling() else super().forward)(*args, **kwargs)
@@ -95,7 +74,7 @@ class LeanLlama(LeanForward):
         if len(given) != 1 or given[0].ndim < 2 or isinstance(attention_mask, dict):
             return stock()  # It explains a mistake.
         seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
-        if obstacle := self.call_obstacle(cache, seen + tokens, options):
+        if obstacle := call_obstacle(model.config, cache, seen + tokens, options):
             self.monitor.fall_back(obstacle)
             return stock()
 
@@ -122,25 +101,11 @@ class LeanLlama(LeanForward):
             return prompt_attention(query, key, value, bias, scale).transpose(1, 2).flatten(2)
 
         output: Any = BaseModelOutputWithPast
-        result = output(self._run_blocks(h, attend), cache if use_cache else None)
+        result = output(self.run_blocks(h, attend), cache if use_cache else None)
         as_dict = options.get("return_dict", model.config.return_dict)
         return result.to_tuple() if as_dict is False else result
 
-    def decode(
-        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
-    ) -> Tensor:
-        """The last hidden states for [batch, 1] tokens. Each layer has its places and cache."""
-        model: Any = self.module
-        h = model.embed_tokens(tokens)
-        angles = [table.contiguous() for table in model.rotary_emb(h, positions)]
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            where = caches[layer], places[layer]
-            return self.ops.decode_attention(query, key, value, *angles, *where, scale)
-
-        return self._run_blocks(h, attend)
-
-    def _run_blocks(self, h: Tensor, attend: Attend) -> Tensor:
+    def run_blocks(self, h: Tensor, attend: Attend) -> Tensor:
         branch, linear = torch.zeros_like(h), self.ops.row_linear
         for number, layer in enumerate(self.layers):
             attention, mlp = layer.self_attn, layer.mlp
@@ -148,18 +113,42 @@ class LeanLlama(LeanForward):
             parts = project_joined(attention, LLAMA_QKV, x, linear)
             query, key, value = (part.unflatten(-1, (-1, attention.head_dim)) for part in parts)
             attended = attend(number, query, key, value, attention.scaling)
-            branch = self._project(attention.o_proj, attended)
+            branch = self.project(attention.o_proj, attended)
             h, x = self._add_norm(h, branch, layer.post_attention_layernorm)
             gate, up = project_joined(mlp, GATE_AND_UP, x, linear)
-            branch = self._project(mlp.down_proj, self.ops.swiglu(gate, up))
+            branch = self.project(mlp.down_proj, self.ops.swiglu(gate, up))
         return self._add_norm(h, branch, self.module.norm)[1]
 
-    def _project(self, layer: Any, x: Tensor) -> Tensor:
+    def project(self, layer: Any, x: Tensor) -> Tensor:
         is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
         return self.ops.row_linear(x, layer.weight, layer.bias) if is_plain else layer(x)
 
     def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
         return self.ops.add_norm(h, branch, norm.weight, None, norm.variance_epsilon, True)
+
+
+class LlamaBlocks:
+    """Decodes with the lean pass, and rotates inside the attention kernel."""
+
+    def __init__(self, model: Any, lean: LeanLlama) -> None:
+        self._model = model
+        self._lean = lean
+
+    def obstacle(self) -> str | None:
+        return self._lean.obstacle()
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+    ) -> Tensor:
+        model = self._model
+        h = model.model.embed_tokens(tokens)
+        cos, sin = model.model.rotary_emb(h, positions)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            where = caches[layer], places[layer]
+            return decode_attention(query, key, value, cos, sin, *where, scale)
+
+        return self._lean.project(model.lm_head, self._lean.run_blocks(h, attend))
 
 
 def _for_sdpa(config: Any) -> Any:

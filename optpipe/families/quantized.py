@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from optpipe.errors import InputError
 from optpipe.kernels import fp8_rows, int8_codes
 from optpipe.kernels.fp8_rows import Fp8Rows, as_rows
-from optpipe.kernels.int8_linear import int8_linear
+from optpipe.kernels.int8_linear import FEW_ROWS, int8_linear
 from optpipe.kernels.linear_parts import Parts
 from optpipe.kernels.quantize_rows import quantize_rows
 from optpipe.kernels.scaled_linear import scaled_linear
@@ -174,6 +174,16 @@ class Int8Conv1D(QuantizedLayer, Conv1D):
     @staticmethod
     def orient(matrix: Tensor) -> Tensor:
         return matrix.t()
+
+
+def build_for_any_rows(model: nn.Module) -> None:
+    """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
+    layers = (layer for layer in model.modules() if isinstance(layer, Int8Linear | Int8Conv1D))
+    kinds = {(layer.codes.shape, layer.bias is None): layer for layer in layers}
+    for layer in kinds.values():
+        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.codes.is_cuda else ():
+            x = layer.scales.new_zeros(rows, layer.codes.shape[1], dtype=layer._wide.dtype)
+            int8_linear(x, layer.codes, layer.scales, layer.bias)
 
 
 def _move(buffer: Tensor, device: torch.device) -> Tensor:

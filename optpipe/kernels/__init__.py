@@ -11,7 +11,7 @@ from optpipe.kernels import (
     adaptive_norm,
     attention,
     bias_residual,
-    decode_attention,
+    decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
     group_norm,
     half_rotary,
     int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
@@ -40,7 +40,6 @@ class Operations:
     linear_parts: Callable[..., Parts]
     norm_rotary: Callable[..., tuple[Tensor, Tensor]]
     half_rotary: Callable[..., tuple[Tensor, Tensor]]
-    decode_attention: Callable[..., Tensor]
     row_linear: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
@@ -62,13 +61,11 @@ _TRITON_KERNELS = (
 )
 
 PLAIN = Operations(
-    decode_attention=decode_attention.reference,
     linear_gelu=linear_gelu.reference,
     linear_parts=linear_parts.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
-    decode_attention=decode_attention.decode_attention,
     linear_gelu=linear_gelu.linear_gelu,
     linear_parts=linear_parts.linear_parts,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},

@@ -1,8 +1,9 @@
 """One new token of each row: rotary positions, the cache write, and attention over the cache.
 
 `query`, `key` and `value` are [batch, 1, heads, head size] views, with `cos` and `sin` as for
-`half_rotary`. `cache` is [rows, 2, key heads, slots, head size]: a view of keys and values whose
-last slot is the new token's. Rows are padded on the left, and the batch may have unused rows too.
+`half_rotary`, or None for no rotation. `cache` is [rows, 2, key heads, slots, head size]: a view of
+keys and values whose last slot is the new token's. Rows are padded on the left, and the batch may
+have unused rows after them.
 
 The Triton program never sees `cache`. It finds each row through `places`, on the device, so one
 CUDA graph serves every cache and every length. Programs share out a row's tokens and leave partial
@@ -43,8 +44,8 @@ def reference(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     cache: Tensor,
     places: Tensor,
     scale: float,
@@ -52,7 +53,8 @@ def reference(
     if query.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("decoding needs its Triton kernel")  # A graph would keep this `cache`.
     rows, _, key_heads, slots, head_size = cache.shape
-    query, key = half_rotary.reference(query, key, cos, sin)
+    if cos is not None and sin is not None:
+        query, key = half_rotary.reference(query, key, cos, sin)
     cache[:, 0, :, -1], cache[:, 1, :, -1] = key[:rows, 0], value[:rows, 0]
     real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None]
     groups = query[:rows].reshape(rows, key_heads, -1, head_size)
@@ -108,12 +110,10 @@ def _split_program(
     # None of these loads waits for another.
     address, capacity = tl.load(places_ptr + 3 * row), tl.load(places_ptr + 3 * row + 1)
     length = tl.load(places_ptr + 3 * row + 2).to(tl.int32)
-    cos_ptr += row * SIZE
-    sin_ptr += row * SIZE
     members_ptr = query_ptr + row * query_pitch + (head * GROUP + member) * SIZE
-    query = load_rotated(members_ptr, cos_ptr, sin_ptr, column, in_group, SIZE)
+    query = load_rotated(members_ptr, cos_ptr, sin_ptr, row, column, in_group, SIZE)
     key_ptr += row * key_pitch + head * SIZE
-    key = load_rotated(key_ptr, cos_ptr, sin_ptr, column, in_head, SIZE)
+    key = load_rotated(key_ptr, cos_ptr, sin_ptr, row, column, in_head, SIZE)
     value = tl.load(value_ptr + row * value_pitch + head * SIZE + column, in_head, 0.0)
 
     start = split * BLOCK
@@ -186,14 +186,15 @@ def _launch(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     cache: Tensor,
     places: Tensor,
     scale: float,
 ) -> Tensor:
     query, key, value = (x if row_pitch(x) else x.contiguous() for x in (query, key, value))
     (batch, _, heads, head_size), key_heads = query.shape, key.shape[2]
+    tables = (table if table is None else table.contiguous() for table in (cos, sin))
     splits = count_splits(query.device, batch * key_heads)
     partial = query.new_empty(batch, heads, splits, head_size, dtype=torch.float32)
     log_weight = partial.new_empty(batch, heads, splits)
@@ -204,7 +205,7 @@ def _launch(
     launch(
         _split_program,
         (key_heads, batch, splits),
-        *(query, key, value, cos.contiguous(), sin.contiguous(), places, partial, log_weight),
+        *(query, key, value, *tables, places, partial, log_weight),
         *map(row_pitch, (query, key, value)),
         scale * math.log2(math.e),
         GROUP=heads // key_heads,
@@ -220,8 +221,8 @@ def decode_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     cache: Tensor,
     places: Tensor,
     scale: float,

@@ -56,16 +56,19 @@ def load_rotated(
     heads_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
+    table_row: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
     """`heads_ptr` points to the start of each head."""
-    cos = tl.load(cos_ptr + column, column < SIZE, 0.0).to(tl.float32)
-    sin = tl.load(sin_ptr + column, column < SIZE, 0.0).to(tl.float32)
     x = tl.load(heads_ptr + column, inside, 0.0)
-    partner = tl.load(heads_ptr + (column + SIZE // 2) % SIZE, inside, 0.0).to(tl.float32)
-    return (x.to(tl.float32) * cos + partner * tl.where(column < SIZE // 2, -sin, sin)).to(x.dtype)
+    if cos_ptr is not None:
+        cos = tl.load(cos_ptr + table_row * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+        sin = tl.load(sin_ptr + table_row * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+        partner = tl.load(heads_ptr + (column + SIZE // 2) % SIZE, inside, 0.0).to(tl.float32)
+        x = (x.to(tl.float32) * cos + partner * tl.where(column < SIZE // 2, -sin, sin)).to(x.dtype)
+    return x
 
 
 @jit(do_not_specialize=["table_rows"])
@@ -88,13 +91,12 @@ def _half_rotary_program(
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    cos_ptr += row % table_rows * SIZE
-    sin_ptr += row % table_rows * SIZE
+    place = row % table_rows
     in_query, in_key = (head < QUERY_HEADS) & (column < SIZE), (head < KEY_HEADS) & (column < SIZE)
     query_ptr += row * query_pitch
     key_ptr += row * key_pitch
-    query = load_rotated(query_ptr + head * SIZE, cos_ptr, sin_ptr, column, in_query, SIZE)
-    key = load_rotated(key_ptr + head * SIZE, cos_ptr, sin_ptr, column, in_key, SIZE)
+    query = load_rotated(query_ptr + head * SIZE, cos_ptr, sin_ptr, place, column, in_query, SIZE)
+    key = load_rotated(key_ptr + head * SIZE, cos_ptr, sin_ptr, place, column, in_key, SIZE)
     tl.store(query_out_ptr + (row * QUERY_HEADS + head) * SIZE + column, query, in_query)
     tl.store(key_out_ptr + (row * KEY_HEADS + head) * SIZE + column, key, in_key)
 

@@ -32,6 +32,7 @@ class CudaGraph(Rule):
             raise ValueError("max_loop_steps must not be negative")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.causal import is_causal_model
         from optpipe.runtime import cuda
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
@@ -46,6 +47,8 @@ class CudaGraph(Rule):
                 yield Skip(reason)
             elif has_foreign_forward(module):
                 yield Skip(f"{path} is wrapped by a hook")
+            elif is_causal_model(module) and not (target.generation or _is_compiled(target)):
+                yield Skip("a language model needs preallocate_cache or compile")
             else:
                 yield Site(path, module)
 
@@ -63,10 +66,10 @@ class CudaGraph(Rule):
         target.journal.on_undo(target.graphs.clear)
         is_denoiser = site.path != DECODER_PATH
         if target.generation is not None:
-            target.journal.set(target.generation, "graphs", target.graphs)
-        elif static := find_override(site.subject, StaticForward):
+            target.journal.set(target.generation.steps, "graphs", target.graphs)
+        if static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
-        else:
+        elif target.generation is None:
             blocks = blocks_in(site.subject)
             for block in blocks:
                 target.journal.set(block, "graphs", target.graphs)
@@ -75,6 +78,10 @@ class CudaGraph(Rule):
             graphed(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
+
+
+def _is_compiled(target: Target) -> bool:
+    return any(rule.phase is Phase.COMPILE for rule in target.rules)
 
 
 def _device_of(module: Any) -> Any:

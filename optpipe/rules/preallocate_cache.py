@@ -9,31 +9,35 @@ from optpipe.runtime.target import Target
 class PreallocateCache(Rule):
     """Make a language model's `generate` decode in a cache that is written in place.
 
-    One kernel rotates q and k, stores k and v, and attends, at a cost that follows the tokens
+    One kernel stores each new key and value, and attends at a cost that follows the tokens
     present. With `cuda_graph`, each step is a graph, the same one at every length. Greedy search
     and sampling take this path; beam search runs the stock way, and counts a fallback. A request
-    past the model's context is refused. It applies to Llama, Mistral and Qwen2.
+    past the model's context is refused. It applies to any causal model of transformers whose
+    attention can be chosen by name, and uses the blocks of `simplify_blocks` where there are any.
     """
 
     name = "preallocate_cache"
     phase = Phase.STRUCTURE
     fidelity = Fidelity.ROUNDING
-    needs = ("fuse_kernels",)
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.attention import llama_part
-        from optpipe.families.llama import LeanLlama
-        from optpipe.runtime.override import find_override
+        from optpipe.families.causal import is_causal_model
+        from optpipe.runtime.override import has_foreign_forward
 
         for path, module in target.modules():
-            if llama_part(module) == "ForCausalLM":
-                lean = find_override(module.get_submodule("model"), LeanLlama)
-                yield Site(path, (module, lean)) if lean else Skip(f"{path} has its stock blocks")
+            if not is_causal_model(module):
+                continue
+            if has_foreign_forward(module):
+                yield Skip(f"{path} is wrapped by a hook")
+            elif not module._supports_attention_backend:
+                yield Skip(f"{type(module).__name__} has no attention that can be replaced")
+            else:
+                yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.families.generation import FastGeneration
 
-        generation = FastGeneration(*site.subject)
+        generation = FastGeneration(site.subject, target.watch(site.path), target.monitor)
         generation.install(target.journal)
         if target.pipeline in target.models.values():
             target.journal.set(target, "generation", generation)

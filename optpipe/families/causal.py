@@ -1,0 +1,140 @@
+"""Any causal model of transformers: what a call may ask of it, and a step on its own blocks.
+
+transformers lets a model's attention function be chosen by name. For one step, ours is chosen, and
+the model gets a cache that keeps nothing: the decoding kernel stores keys and values itself.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from optpipe.kernels.decode_attention import decode_attention
+from optpipe.runtime.watch import Watch, ambient_obstacle
+
+_PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
+_UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "cache_position")
+_INNER_OUTPUTS = ("output_attentions", "output_hidden_states")
+_HARMLESS_IN_ATTENTION = ("position_ids", "use_cache", "sliding_window", *_UNREAD_OPTIONS)
+_OUR_ATTENTION = "optpipe_decoding"
+_attend: ContextVar[Callable[..., Any]] = ContextVar("attend")
+
+
+class UnusualModel(Exception):
+    """The model does more with its cache or its attention than the decoding kernel does."""
+
+
+def is_causal_model(module: nn.Module) -> bool:
+    forward = type(module).forward
+    is_causal = forward.__qualname__.endswith(("ForCausalLM.forward", "LMHeadModel.forward"))
+    return is_causal and forward.__module__.startswith("transformers.")
+
+
+def call_obstacle(config: Any, cache: Any, tokens: int, options: dict[str, Any]) -> str | None:
+    """Why a call that reaches so many tokens needs the stock pass, if it does."""
+    from transformers import DynamicCache
+
+    if (kind := config._attn_implementation) not in _PLAIN_ATTENTION:
+        return f"the model uses {kind} attention"
+    if getattr(config, "is_causal", True) is False or options.get("is_causal") is False:
+        return "the attention is not causal"
+    asked = {name: getattr(config, name, None) for name in _INNER_OUTPUTS} | options
+    for name, value in asked.items():
+        if name not in _UNREAD_OPTIONS and value is not None and value is not False:
+            return f"the call has {name}"
+    if cache is not None and type(cache) is not DynamicCache:
+        return f"the cache is a {type(cache).__name__}"
+    if cache is not None and cache.offloading:
+        return "the cache is offloaded"
+    for holder in (config, *(() if cache is None else cache.layers)):
+        if (window := getattr(holder, "sliding_window", None)) and tokens > window:
+            return f"the text is longer than the sliding window of {window} tokens"
+    return None
+
+
+def context_of(config: Any) -> int | None:
+    """The most tokens that a text may have, if there is a limit."""
+    stated = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not stated or rope.get("rope_type") == "dynamic":
+        return None
+    if rope.get("rope_type") in ("linear", "yarn"):  # Users turn these on and leave the limit.
+        trained = rope.get("original_max_position_embeddings", stated)
+        return max(stated, int(trained * (rope.get("factor") or 1)))
+    return stated
+
+
+class _PassingCache:
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
+        self.latest = layer, key, value
+        return key, value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("is_sliding", "is_compileable") or name.startswith("_"):
+            raise AttributeError(name)
+        raise UnusualModel(f"reads its cache's {name}")
+
+
+class OwnBlocks:
+    """Decodes with the blocks that the model came with."""
+
+    def __init__(self, model: Any, watch: Watch) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_OUR_ATTENTION, _attend_for_this_thread)
+        self._watch = watch
+        self._config = model.config
+        self._forward = model.forward
+
+    def obstacle(self) -> str | None:
+        return self._watch.refresh().users_obstacle or ambient_obstacle()
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+    ) -> Tensor:
+        passing, attended = _PassingCache(), []
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+            layer, *stored = passing.latest
+            if stored[0] is not key or stored[1] is not value or query.shape[3] != key.shape[3]:
+                raise UnusualModel("changes keys or values after it caches them")
+            attended.append(layer)
+            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+            where = caches[layer], places[layer]
+            scale = query.shape[3] ** -0.5 if scaling is None else scaling
+            out = decode_attention(query, key, value, None, None, *where, scale)
+            return out.unflatten(-1, query.shape[2:])
+
+        with self._attending(attend):
+            arguments = {"position_ids": positions, "past_key_values": passing, "use_cache": True}
+            logits = self._forward(input_ids=tokens, **arguments, return_dict=True).logits
+        if attended != list(range(len(caches))):
+            raise UnusualModel("does not attend once in each layer")
+        return logits
+
+    @contextmanager
+    def _attending(self, attend: Callable[..., Any]) -> Iterator[None]:
+        token, stock = _attend.set(attend), self._config._attn_implementation
+        self._config._attn_implementation = _OUR_ATTENTION
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = stock
+            _attend.reset(token)
+
+
+def _attend_for_this_thread(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for name, given in (options | {"a mask": attention_mask}).items():
+        if name not in _HARMLESS_IN_ATTENTION and (isinstance(given, Tensor) or given):
+            raise UnusualModel(f"attends with {name}")
+    return _attend.get()(query, key, value, scaling), None
