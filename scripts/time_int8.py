@@ -31,9 +31,8 @@ CANDIDATES = [
     Tiling(FEW_ROWS, 32, 256, warps=4, stages=5, parts=4),
     Tiling(FEW_ROWS, 32, 1024, warps=8, stages=3, parts=8),
     Tiling(FEW_ROWS, 64, 512, warps=4, stages=3, parts=4),
-    Tiling(FEW_ROWS, 64, 256, warps=4, stages=4),
+    Tiling(FEW_ROWS, 64, 256, warps=4, stages=4, parts=4),
     Tiling(32, 64, 256, warps=4, stages=3, parts=4),
-    Tiling(64, 64, 128, warps=4, stages=4),
 ]
 
 

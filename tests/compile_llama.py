@@ -33,7 +33,7 @@ if __name__ == "__main__":
     for capability, dtype in (80, torch.bfloat16), (90, torch.float16):
         compile_for(capability)
         weight = torch.empty(64, 4096, dtype=dtype)
-        row_linear.in_tiles(row_linear.TILINGS[0], weight, weight[0], None)
+        row_linear.in_triton(weight, weight[0], None)
         for batch, tokens in (1, 1), (1, 16), (3, 17):
             compile_all(dtype, batch, tokens)
     print(json.dumps(list(binaries.values())))

@@ -8,7 +8,10 @@ from transformers import DynamicCache, StoppingCriteria
 
 import optpipe
 from optpipe.families import decoding
+from optpipe.families.causal import OwnBlocks
 from optpipe.families.llama import LlamaBlocks
+from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.watch import Watch
 from tests import fake_graphs
 from tests.calls import distance
 from tests.llamas import assert_same_text, generate, prompts, tiny
@@ -238,6 +241,17 @@ def test_other_models_decode_in_one_graph_of_their_own_blocks(graph_device, fami
         assert_same_text(generate(model, lengths, 3), text)
     assert applied.stats.captures == 1
     assert model.config._attn_implementation == "sdpa"
+
+
+@torch.no_grad()
+def test_a_step_of_gpt2_reads_nothing_on_the_host():
+    model = tiny("GPT2").to("meta")  # It stands for a GPU.
+    tokens, places = (
+        torch.ones(size, dtype=torch.long, device="meta") for size in ((1, 1), (2, 1, 3))
+    )
+    caches = torch.empty(2, 1, 2, 4, 5, 16, device="meta").unbind()
+    blocks = OwnBlocks(model, Watch(model, "model"))
+    assert find_hazard(lambda: blocks.decode(tokens, tokens, places, caches)) is None
 
 
 def test_gpt2_in_int8():

@@ -147,8 +147,8 @@ def test_one_binary_for_each_tiling_serves_every_size_with_no_slow_conversion():
     assert result.returncode == 0, result.stderr
     binaries = json.loads(result.stdout)
     assert Counter(binary["program"] for binary in binaries) == {
-        "_one_row_program": 2 * len(kernel.ONE_ROW_TILINGS),
-        "_tile_program": 2 * len(kernel.FEW_ROW_TILINGS + kernel.MANY_ROW_TILINGS),
+        "_one_row_program": 2,
+        "_tile_program": 2 * 2,
         "_dequantize_program": 2,
     }
     for binary in binaries:

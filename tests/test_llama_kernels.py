@@ -122,13 +122,12 @@ def test_prompt_attention(device, dtype, tokens, padding):
 @pytest.mark.usefixtures("sentinels")
 @quick
 @given(st.integers(1, 9), st.sampled_from([17, 2048, 4112]), st.booleans())
-def test_one_row_in_every_way(triton_device, width, depth, with_bias):
+def test_one_row_of_any_shape(triton_device, width, depth, with_bias):
     x, weight = (random(triton_device, torch.float16, rows, depth) for rows in (1, width))
     bias = random(triton_device, torch.float16, width) if with_bias else None
     expected = x.double() @ weight.double().T + (bias if with_bias else 0)
-    assert row_linear.row_linear.supports(x, weight, bias)
-    for tiling in row_linear.TILINGS:
-        assert distance(row_linear.in_tiles(tiling, weight, x, bias), expected) < BOUNDS[x.dtype]
+    assert FUSED.row_linear.supports(x, weight, bias)
+    assert distance(row_linear.in_triton(weight, x, bias), expected) < BOUNDS[x.dtype]
 
 
 def test_one_binary_serves_every_length_and_reads_16_bytes_at_a_time():

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optpipe.kernels.decode_attention import decode_attention
@@ -109,7 +110,9 @@ class OwnBlocks:
 
         with self._attending(attend):
             arguments = {"position_ids": positions, "past_key_values": passing, "use_cache": True}
-            logits = self._forward(input_ids=tokens, **arguments, return_dict=True).logits
+            # No mask reaches our attention, but without one GPT-2 reads the tokens on the host.
+            mask = torch.ones_like(tokens)
+            logits = self._forward(input_ids=tokens, attention_mask=mask, **arguments)[0]
         if attended != list(range(len(caches))):
             raise UnusualModel("does not attend once in each layer")
         return logits

@@ -54,16 +54,9 @@ class Tiling(NamedTuple):
 
 
 # Each costs a compilation on first use. scripts/time_int8.py compares them with others.
-ONE_ROW_TILINGS = (Tiling(1, 4, 2048, warps=4), Tiling(1, 8, 2048, warps=4))
-FEW_ROW_TILINGS = (
-    Tiling(FEW_ROWS, 32, 512, warps=8, stages=4, parts=8),
-    Tiling(FEW_ROWS, 32, 512, warps=4, stages=3, parts=4),
-    Tiling(FEW_ROWS, 64, 256, warps=4, stages=4, parts=4),
-)
-MANY_ROW_TILINGS = (
-    Tiling(32, 32, 256, warps=4, stages=4, parts=4),
-    Tiling(128, 128, 64, warps=8, stages=4),
-)
+ONE_ROW_TILING = Tiling(1, 4, 2048, warps=4)
+FEW_ROW_TILING = Tiling(FEW_ROWS, 32, 512, warps=4, stages=3, parts=4)
+MANY_ROW_TILING = Tiling(32, 32, 256, warps=4, stages=4, parts=4)
 
 
 def _in_chunks(
@@ -162,19 +155,17 @@ def _tile_program(
     column = (tile // tl.cdiv(rows, ROWS) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     read = tl.minimum(column, width - 1)
     scale, bias = _load_scale_and_bias(scales_ptr, bias_ptr, read)
-    k = tl.arange(0, STEP // PARTS)
-    if PARTS > 1:  # A batch of products, which Triton deals out to the warps.
-        k = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + k
-        total = tl.zeros((PARTS, COLUMNS, ROWS), tl.float32)
-    else:
-        total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    # A batch of products, which Triton deals out to the warps. A single product would run on
+    # Hopper's asynchronous instructions, which gave wrong sums of these codes (Triton 3.6).
+    k = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + tl.arange(0, STEP // PARTS)
+    total = tl.zeros((PARTS, COLUMNS, ROWS), tl.float32)
     across, down = tl.expand_dims(k, -2), tl.expand_dims(k, -1)
     codes_tile, x_tile = codes_ptr + read.to(tl.int64) * depth + across, x_ptr + row * depth + down
     for start in range(0, depth, STEP):
         codes = tl.load(codes_tile + start, across < depth - start, 0)
         x = tl.load(x_tile + start, (down < depth - start) & (row < rows), 0.0)
         total = tl.dot(to_float(codes, x.dtype, ON_CARD), x, total)
-    out = (tl.sum(total, 0) if PARTS > 1 else total) * scale + bias
+    out = tl.sum(total, 0) * scale + bias
     real = (row < rows) & (column < width)
     tl.store(out_ptr + row * width + column, out.to(out_ptr.dtype.element_ty), real)
 
@@ -203,16 +194,15 @@ def in_tiles(
 @per_layout
 def contest(x: Tensor, codes: Tensor) -> Contest:
     """Each of its ways takes `codes`, `x`, `scales` and `bias`."""
-    rows, tilings = x.numel() // x.shape[-1], list[Tiling]()
-    if rows == 1:
-        tilings += ONE_ROW_TILINGS
-    elif x.itemsize == 2 and x.shape[-1] % 16 == 0:  # Other loops would not be pipelined.
-        offered = FEW_ROW_TILINGS if rows <= FEW_ROWS else MANY_ROW_TILINGS
-        tilings += [tiling for tiling in offered if tiling.shared_bytes <= shared_memory(x.device)]
+    rows = x.numel() // x.shape[-1]
+    tiling = (ONE_ROW_TILING, FEW_ROW_TILING, MANY_ROW_TILING)[(rows > 1) + (rows > FEW_ROWS)]
+    is_pipelined = x.itemsize == 2 and x.shape[-1] % 16 == 0
+    fits = rows == 1 or (is_pipelined and tiling.shared_bytes <= shared_memory(x.device))
     ways: dict[str, Way] = {}
-    if rows > FEW_ROWS or not tilings:  # Moving five times the bytes, it needs many rows to win.
+    if rows > FEW_ROWS or not fits:  # Moving five times the bytes, it needs many rows to win.
         ways["cublas"] = partial(_in_chunks, dequantize_in_triton)
-    ways |= {str(tiling): partial(in_tiles, tiling) for tiling in tilings}
+    if fits:
+        ways[str(tiling)] = partial(in_tiles, tiling)
     return Contest(f"{x.dtype} by int8 layer {tuple(codes.shape)}", rows, ways)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,8 +9,7 @@ from torch.nn import functional
 from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl
 from optpipe.kernels.tuning import Contest, Way, per_layout
 
-TILINGS = ((2, 2048, 4), (4, 2048, 8))
-"""Columns, step and warps."""
+COLUMNS, STEP, WARPS = 4, 2048, 8
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,17 +51,17 @@ def _row_program(
     tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), column < width)
 
 
-def in_tiles(tiling: tuple[int, ...], weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    (width, depth), (columns, step, warps) = weight.shape, tiling
+def in_triton(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    width, depth = weight.shape
     out = x.new_empty(*x.shape[:-1], width)
     launch(
         _row_program,
-        (blocks_needed(width, columns),),
+        (blocks_needed(width, COLUMNS),),
         *(x, weight, bias, out, width),
         depth if x.is_cuda else tl.constexpr(depth),  # The interpreter loops only up to constants.
-        COLUMNS=columns,
-        STEP=step,
-        num_warps=warps,
+        COLUMNS=COLUMNS,
+        STEP=STEP,
+        num_warps=WARPS,
         num_stages=1,
     )
     return out
@@ -73,7 +70,7 @@ def in_tiles(tiling: tuple[int, ...], weight: Tensor, x: Tensor, bias: Tensor | 
 @per_layout
 def contest(weight: Tensor) -> Contest:
     ways: dict[str, Way] = {"cublas": lambda weight, x, bias: reference(x, weight, bias)}
-    ways |= {f"triton {tiling}": partial(in_tiles, tiling) for tiling in TILINGS}
+    ways["triton"] = in_triton
     return Contest(f"one row by {weight.dtype} layer {tuple(weight.shape)}", 1, ways)
 
 
