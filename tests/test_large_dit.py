@@ -213,3 +213,20 @@ def test_it_is_traced_with_its_kernels_inside(device):
         exported = torch.export.export(model, inputs, {"return_dict": False}, strict=True)
         assert_agrees(exported.module()(*inputs, return_dict=False)[0], expected)
     assert all(f"optpipe.{name}" in str(exported.graph) for name in ("norm_rotary", "swiglu"))
+
+
+def test_a_scheduler_copied_from_the_authors_gets_no_variance():
+    pipe = tiny_large_dit()
+    expected = generate(pipe)
+    use_the_authors_scheduler(pipe)
+    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
+    assert torch.equal(generate(pipe), expected)
+
+
+def test_a_missing_variance_and_a_bare_label_are_explained():
+    pipe = tiny_large_dit(out_channels=4)
+    with pytest.raises(optpipe.OptpipeError, match="must be a list"):
+        pipe(class_labels=3)
+    use_the_authors_scheduler(pipe)
+    with pytest.raises(optpipe.OptpipeError, match="predicts none"):
+        generate(pipe)

@@ -157,3 +157,19 @@ def test_a_small_label_table_still_has_guidance(cli, tmp_path):
     cli.run("--model", tmp_path / "few", "--label", 4)
     cli("diff")
     assert "0 to 5" in cli.run("--model", tmp_path / "few", "--label", 6, status=2).err
+
+
+def test_an_unfinished_download_is_named(load, folder):
+    for file in folder.glob("consolidated*"):
+        file.unlink()
+    with pytest.raises(optpipe.OptpipeError, match=f"no weights beside it.*{EMA}"):
+        load()
+    (folder / EMA).symlink_to(folder / "gone")
+    with pytest.raises(optpipe.OptpipeError, match="link to a file that is gone"):
+        load()
+
+
+def test_arguments_that_hold_an_object_get_their_own_advice(load, folder):
+    torch.save(Namespace(data=Path("imagenet")), folder / "model_args.pth")
+    with pytest.raises(optpipe.OptpipeError, match="remove it and pass heads=N"):
+        load()

@@ -151,7 +151,7 @@ def test_where_heads_come_from(load, original):
     assert heads(zeros, "small.pt") == 6
     with refused("Pass heads=N (--heads N)"):
         heads(original, "unknown.pt")
-    with refused("5 heads (heads=N, --heads) do not divide"):
+    with refused("5 heads do not divide"):
         heads(original, "five.pt", heads=5)
 
 

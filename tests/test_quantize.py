@@ -128,6 +128,11 @@ def test_large_dit_generates_and_is_undone(device, dtype):
     assert torch.equal(generate(pipe), expected)
 
 
+def test_dits_profile_serves_large_dit_too(device):
+    report = optpipe.optimize(tiny_large_dit().to(device), "dit_turbo").report
+    assert len(report["quantize"].sites) == 2 * 6
+
+
 def test_exclusions(device):
     pipe = tiny_pipeline().to(device)
     expected = generate(pipe)
@@ -150,6 +155,7 @@ def test_half_of_a_feed_forward_may_stay_wide(device, pattern):
     ("options", "message"),
     [
         ({"exclude": ["to_z"]}, "'to_z' matches no linear layer.*attn1.to_q"),
+        ({"exclude": [".*"]}, "matches every linear layer"),
         ({"exclude": ["to_q("]}, "invalid"),
         ({"components": ["transfromer"]}, "Did you mean 'transformer'"),
         ({"format": "fp4"}, "must be fp8"),

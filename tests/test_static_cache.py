@@ -281,3 +281,18 @@ def test_a_bad_token_raises_rather_than_ends_the_process(entry):
     finally:
         torch.set_num_threads(threads)
     assert_as_stock(net, tokens())
+
+
+def test_more_tensors_of_one_type_are_no_change_of_dtype(tmp_path):
+    store, stored = Store(), {"model": "m", "dtype": "float32 (1)", "arguments": "x"}
+    store.add(stored, tmp_path)
+    assert (
+        store.why_missing(stored | {"dtype": "float32 (2)", "arguments": "x, y"})
+        == "arguments changed"
+    )
+    assert store.why_missing(stored | {"dtype": "float32 (2)"}) == "dtype changed"
+
+
+def test_a_file_is_refused_as_the_folder_for_graphs_before_any_build():
+    with pytest.raises(optpipe.OptpipeError, match="is a file"):
+        optpipe.optimize(torch.nn.Linear(2, 2), {"rules": [{"compile": {"dump_graph": __file__}}]})

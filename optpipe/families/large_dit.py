@@ -21,7 +21,7 @@ from optpipe.models.large_dit import (
     repeat_heads,
     unpatchify,
 )
-from optpipe.models.large_dit_pipeline import LargeDiTPipeline, guide, reads_variance
+from optpipe.models.large_dit_pipeline import LargeDiTPipeline, for_scheduler, guide
 
 
 class LeanLargeDiT(ModulatedTransformer):
@@ -100,7 +100,7 @@ class LargeDiTSampler(DiTSampler):
         return classes + 1, classes
 
     def _for_scheduler(self, output: Tensor, channels: int, scheduler: Any) -> Tensor:
-        return output if reads_variance(scheduler) else output[:, :channels]
+        return for_scheduler(output, channels, scheduler)
 
     def _guide(self, output: Tensor, guidance: Tensor) -> Tensor:
         return guide(output, guidance)

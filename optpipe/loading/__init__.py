@@ -95,7 +95,8 @@ def _check_heads(heads: object, source: Source) -> None:
         raise InputError(f"heads must be a whole number, 1 or more, not {heads!r}.")
     if source.kind is not Kind.FILE:
         raise InputError(
-            f"heads= (--heads) is for checkpoint files. {source.name} states its own: leave it out."
+            f"heads= (--heads) is for checkpoint files, and {source.name} is not one. "
+            "Leave it out, or name the file."
         )
 
 

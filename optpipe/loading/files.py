@@ -59,7 +59,7 @@ def read_checkpoint(path: Path) -> tuple[Weights, dict[str, Any]]:
 
 def read_arguments(path: Path) -> dict[str, Any]:
     """Training arguments that were saved in a file of their own."""
-    content = _read(path)
+    content = _read(path, "Save it with plain values only, or remove it and pass heads=N.")
     if not isinstance(content, argparse.Namespace | Mapping):
         raise InputError(f"{path} holds no training arguments. Copy or download it again.")
     return vars(content) if isinstance(content, argparse.Namespace) else dict(content)
@@ -94,7 +94,7 @@ def _weights_file(folder: Path) -> Path:
     )
 
 
-def _read(path: Path) -> object:
+def _read(path: Path, fix: str = "Save the state dict alone, or as .safetensors.") -> object:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -112,7 +112,7 @@ def _read(path: Path) -> object:
         if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise InputError(
                 f"{path} holds a Python object ({refused[1]}), and unpickling it could run code. "
-                "Save the state dict alone, or as .safetensors."
+                + fix
             ) from None
         raise InputError(
             f"{path} is damaged, or is not a checkpoint. Copy or download it again."

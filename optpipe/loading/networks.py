@@ -77,7 +77,9 @@ def require_ranks(weights: Weights, ranks: Mapping[str, int], name: str) -> None
     for key, rank in ranks.items():
         if key in weights and (weights[key].ndim != rank or not weights[key].numel()):
             shape = list(weights[key].shape)
-            raise InputError(f"{key} in {name} is {shape}; a DiT's has {rank} dimensions.")
+            raise InputError(
+                f"{key} in {name} is {shape}; a DiT's has {rank} dimensions, none of them empty."
+            )
 
 
 def checked_heads(heads: object, depth: int, width: int, name: str) -> int:
@@ -87,7 +89,9 @@ def checked_heads(heads: object, depth: int, width: int, name: str) -> int:
             f"{width} is no published size. Pass heads=N (--heads N)."
         )
     if width % heads:
-        raise InputError(f"{heads} heads (heads=N, --heads) do not divide {name}'s width, {width}.")
+        raise InputError(
+            f"{heads} heads do not divide {name}'s width, {width}. Pass heads=N (--heads N)."
+        )
     return heads
 
 

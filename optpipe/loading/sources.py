@@ -91,7 +91,7 @@ def find_vae(source: str | os.PathLike[str]) -> Source:
     except InputError:
         raise InputError(f"There is no VAE folder {str(source)!r}. {advice}") from None
     if found.kind not in (Kind.FOLDER, Kind.HUB):
-        raise InputError(f"{found.name} is not a folder. {advice}")
+        raise InputError(f"{source} is not a VAE's folder. {advice}")
     return found
 
 
@@ -121,6 +121,13 @@ def _consolidated_file(folder: Path) -> Path | None:
 def _local(path: Path) -> Source:
     if path.is_dir() and not (path / "model_index.json").exists():
         path = _consolidated_file(path) or path
+        if path.is_dir() and (path / "model_args.pth").exists():
+            raise InputError(
+                f"{path} has model_args.pth, but no weights beside it. "
+                "Copy or download consolidated_ema.00-of-01.pth too."
+            )
+    if not path.exists():
+        raise InputError(f"{path} is a link to a file that is gone. Copy or download it again.")
     if path.is_dir():
         return Source(Kind.FOLDER, str(path))
     if (shard := _CONSOLIDATED.fullmatch(path.name)) and int(shard[2]) > 1:

@@ -11,7 +11,7 @@ from optpipe.errors import InputError
 def checked_labels(class_labels: Any, rows: int, null_label: int, guided: bool) -> Tensor:
     """The labels as a tensor, followed under guidance by as many null labels."""
     try:
-        labels = torch.as_tensor(class_labels).reshape(-1).cpu()
+        labels = torch.as_tensor(class_labels).reshape(len(class_labels)).cpu()
     except (TypeError, ValueError, RuntimeError):
         labels = torch.empty(0)
     if len(labels) == 0 or labels.is_floating_point():

@@ -8,6 +8,7 @@ from diffusers.schedulers import KarrasDiffusionSchedulers
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from optpipe.errors import InputError
 from optpipe.models.labels import checked_labels
 from optpipe.models.large_dit import LargeDiTModel
 
@@ -49,8 +50,7 @@ class LargeDiTPipeline(DiTPipeline):
             latents = self.scheduler.scale_model_input(latents, timestep)
             timesteps = timestep.to(device).expand(len(labels))
             output = self.transformer(latents, timestep=timesteps, class_labels=labels).sample
-            if not reads_variance(self.scheduler):
-                output = output[:, : config.in_channels]
+            output = for_scheduler(output, config.in_channels, self.scheduler)
             if guided:
                 output = guide(output, guidance_scale)
             latents = self.scheduler.step(output, timestep, latents).prev_sample
@@ -72,7 +72,14 @@ def guide(output: Tensor, scale: float | Tensor) -> Tensor:
     return torch.cat([guided.repeat(2, 1, 1, 1), output[:, GUIDED_CHANNELS:]], dim=1)
 
 
-def reads_variance(scheduler: Any) -> bool:
-    """Whether the scheduler takes the model's learned variance, as the authors' DDPM does."""
+def for_scheduler(output: Tensor, channels: int, scheduler: Any) -> Tensor:
+    """With the learned variance only if the scheduler takes it, as the authors' DDPM does."""
     # A config keeps the settings of the scheduler that it was copied from, used or not.
-    return getattr(scheduler, "variance_type", None) in ("learned", "learned_range")
+    if vars(scheduler).get("variance_type") not in ("learned", "learned_range"):
+        return output[:, :channels]
+    if output.shape[1] == channels:
+        raise InputError(
+            "The scheduler reads a learned variance, and this model predicts none. "
+            'Give the scheduler variance_type="fixed_small".'
+        )
+    return output

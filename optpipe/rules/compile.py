@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
@@ -41,6 +42,8 @@ class Compile(Rule):
         from optpipe.static.blocks import plan_blocks
         from optpipe.static.compiler import require_compiler
 
+        if self.dump_graph is not None and Path(self.dump_graph).expanduser().is_file():
+            raise ProfileError(f"{self.dump_graph} is a file. Name a folder for the graphs.")
         modules = dict(target.modules())
         for path in dict.fromkeys(self.components or HEAVY_PATHS):
             if path not in modules:

@@ -9,10 +9,10 @@ from optpipe.runtime.target import Target
 class ConcatQkv(Rule):
     """Compute attention's q, k and v in one matrix product.
 
-    In cross-attention it joins k and v, and in Large-DiT also the feed-forward's gate and up
-    projections. It works in any diffusers attention whose projections are plain linear layers,
-    under any processor, and under LoRA. The weights become views of one matrix, so nothing is
-    stored twice, `state_dict` keeps its keys, and in-place updates are seen.
+    In cross-attention it joins k and v, and in Large-DiT, Llama, Mistral and Qwen2 also the gate
+    and up projections. It works in those, and in any diffusers attention whose projections are
+    plain linear layers, under any processor, and under LoRA. The weights become views of one
+    matrix, so nothing is stored twice, `state_dict` keeps its keys, and in-place updates are seen.
     """
 
     name = "concat_qkv"

@@ -13,7 +13,8 @@ class CudaGraph(Rule):
     The whole sampling loop becomes one graph where the scheduler allows; a scheduler that draws
     noise or waits for the GPU gets one graph of the denoiser, replayed at each step. The VAE's
     decoder has a graph of its own. Labels, seeds and guidance scales are inputs; a new batch size,
-    step count or scheduler, or moved weights, mean a new capture. It needs a CUDA device.
+    step count or scheduler, or moved weights, mean a new capture. Under `preallocate_cache`, a
+    language model's decoding step is one graph for each batch bucket. It needs a CUDA device.
     """
 
     name = "cuda_graph"

@@ -36,7 +36,7 @@ class Quantize(Rule):
 
     format: Literal["fp8", "int8"] = option("fp8", "fp8 weights and activations, or int8 weights.")
     exclude: list[str] = option(
-        [], "Regular expressions for more layers to leave wide, sought in their paths."
+        [], "Regular expressions for layers to leave wide, sought in their paths."
     )
     exclude_sensitive: bool = option(True, "Leave embedders, modulation, first and last layers.")
     components: list[str] = option(
@@ -86,6 +86,11 @@ class Quantize(Rule):
 
     def _check_patterns(self, paths: list[str]) -> None:
         for pattern in self.exclude:
+            if len(paths) > 1 and all(re.search(pattern, path) for path in paths):
+                raise ProfileError(
+                    f"quantize's exclude pattern '{pattern}' matches every linear layer. "
+                    "Narrow it, or remove the rule."
+                )
             if paths and not any(re.search(pattern, path) for path in paths):
                 kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", path, count=1) for path in paths)
                 raise ProfileError(

@@ -264,7 +264,8 @@ class StaticForward(Override):
             self.store.discard(parts)
             return None
         self.monitor.stats.cache_hits += 1
-        self._note("cache_static_model", "hit")
+        if f"{self.path}: miss" not in self.monitor.notes.get("cache_static_model", ""):
+            self._note("cache_static_model", "hit")  # One graph's miss makes it a miss.
         self._announce(library, folder, parts)
         return library
 

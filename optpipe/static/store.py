@@ -81,7 +81,7 @@ class Store:
     def why_missing(self, key: Key) -> str:
         """How `key` differs from the nearest entry for the same model."""
         differences = [
-            [part for part in key if entry.key.get(part) != key[part]]
+            _differing_parts(entry.key, key)
             for entry in self.entries()
             if entry.key.get("model") == key["model"]
         ]
@@ -126,6 +126,13 @@ class Store:
 
     def _scratch_name(self) -> Path:
         return self.root / f".partial-{secrets.token_hex(6)}"
+
+
+def _differing_parts(stored: Key, wanted: Key) -> list[str]:
+    parts = [part for part in wanted if stored.get(part) != wanted[part]]
+    # After the types' names comes a digest of every tensor's, which changes with their number too.
+    names = {key.get("dtype", "").partition(" (")[0] for key in (stored, wanted)}
+    return [part for part in parts if part != "dtype" or len(names) > 1 or len(parts) == 1]
 
 
 def _manifest(key: Key, folder: Path) -> dict[str, object]:
