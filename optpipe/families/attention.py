@@ -75,11 +75,11 @@ def _can_join(layers: Sequence[Any]) -> bool:
     )
 
 
-def _kind_of(layer: nn.Module, wide: Linear = functional.linear) -> tuple[tuple[str, ...], Linear]:
+def _kind_of(layer: nn.Module, wide: Linear | None = None) -> tuple[tuple[str, ...], Linear]:
     """The names of a layer's tensors, and the product that takes them."""
     if isinstance(layer, QuantizedLinear):
         return ("codes", "scales", "bias"), quantized_linear
-    return ("weight", "bias"), wide
+    return ("weight", "bias"), wide or functional.linear
 
 
 class JoinedLayers:
@@ -118,7 +118,7 @@ class JoinedLayers:
             return self.views()
         return views
 
-    def project(self, x: Tensor, wide: Linear = functional.linear) -> Sequence[Tensor] | None:
+    def project(self, x: Tensor, wide: Linear | None = None) -> Sequence[Tensor] | None:
         """Every layer's output from one product; None if the layers must run on their own."""
         if torch.is_grad_enabled():
             return None
@@ -204,7 +204,7 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
 
 
 def project_joined(
-    module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear = functional.linear
+    module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear | None = None
 ) -> Sequence[Tensor]:
     """The outputs of the named layers, from one product if `concat_qkv` has joined them.
 
