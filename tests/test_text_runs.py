@@ -99,6 +99,17 @@ def test_sampling_is_stocks_with_the_same_seed(cli):
     assert cli("diff", "--json").json["identical"]
 
 
+@pytest.mark.parametrize("profile", ["llm_fast", "llm_int8"])
+def test_the_shipped_profiles_run_and_pass_their_diff(cli, profile):
+    record = cli.run("--profile", profile, "--json", prompts=("Once upon", "a")).json
+    applied = {entry["rule"] for entry in record["report"] if entry["status"] == "applied"}
+    assert {"concat_qkv", "fuse_kernels", "preallocate_cache"} <= applied
+    assert record["stats"]["fallbacks"] == 0
+    verdict = cli("diff", "--json").json
+    assert verdict["passed"]
+    assert (verdict["worst"]["kl"] > 1e-6) == (profile == "llm_int8")
+
+
 def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
     flags = "run", "--model", cli.model, "--prompt", "a", "--max-new-tokens", 1, "--json"
     assert cli(*flags).json["profile_name"] == "llm_fast"
