@@ -180,6 +180,11 @@ class Applied:
         try:
             for step in steps:
                 step()
+            if steps:
+                from optpipe.runtime.weights import leave_mapped_files
+
+                for model in models_in(self._pipeline).values():
+                    leave_mapped_files(model)
         except Exception as error:
             raise RewriteError(
                 f"{self._profile.name} failed while replacing weights: {first_line(error)}. With "

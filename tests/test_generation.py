@@ -1,15 +1,17 @@
 """`generate` on a preallocated cache and in graphs, against transformers' own."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import DynamicCache, StoppingCriteria
+from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 
 import optpipe
-from optpipe.families import decoding
+from optpipe.families import causal, decoding
 from optpipe.families.causal import OwnBlocks
 from optpipe.families.llama import LlamaBlocks
+from optpipe.loading.seeded_llama import stand_in_tokenizer
 from optpipe.runtime.probe import find_hazard
 from optpipe.runtime.watch import Watch
 from tests import fake_graphs
@@ -101,6 +103,7 @@ def test_a_conversation_goes_on_from_its_cache(pair):
     (expected, stock_cache), (actual, cache) = map(converse, pair)
     assert_same_text(actual, expected)
     for ours, theirs in zip(cache.layers, stock_cache.layers, strict=True):
+        assert ours.keys.is_contiguous()
         assert distance(ours.keys, theirs.keys) < 1e-5
         assert distance(ours.values, theirs.values) < 1e-5
 
@@ -159,6 +162,11 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers"
         ({}, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({}, {"output_hidden_states": True}, "output_hidden_states"),
         ({"family": "Gemma2", "head_dim": 16}, {}, "attends with softcap"),
+        (
+            {"family": "RecurrentGemma", "num_hidden_layers": 3, "lru_width": 64},
+            {},
+            "between steps",
+        ),
         ({}, RIGHT_PADDED, "pad on the left"),
         (DYNAMIC | {"max_position_embeddings": 6}, {}, "dynamic rope"),
         ({"family": "Mistral", "sliding_window": 6}, {}, "sliding window of 6"),
@@ -178,12 +186,62 @@ def test_what_the_fast_path_cannot_do_runs_the_stock_way_and_says_so_once(
     assert sum("slower path" in message for message in caplog.messages) == 1
 
 
+def test_stop_strings_take_the_fast_path(pair):
+    options = {
+        "stop_strings": [chr(n) for n in range(65, 90)],
+        "tokenizer": stand_in_tokenizer(256),
+    }
+    assert_same_text(*(generate(model, (4,), 9, **options) for model in pair))
+
+
+def test_a_compiled_model_returns_its_whole_cache():
+    model = tiny().to(DEVICE)
+    applied = optpipe.optimize(model, "llm_fast")
+    model.compile(backend=lambda graph, _: graph)
+    with torch.compiler.set_stance("force_eager"):  # Tracing would take seconds.
+        assert generate(model, (6,), 6).past_key_values.get_seq_length() == 11
+    assert list(applied.stats.reasons) == ["model.compile() is in force"]
+
+
+def test_a_changed_config_is_not_replayed(graph_device):
+    stock, fast = (tiny("Granite", num_hidden_layers=1).to(graph_device) for _ in range(2))
+    optpipe.optimize(fast, "llm_fast", strict=True)
+    generate(fast, (3,), 2)
+    stock.config.logits_scaling = fast.config.logits_scaling = 8.0
+    assert_same_text(generate(fast, (3,), 2), generate(stock, (3,), 2))
+
+
+def test_the_model_itself_keeps_its_attention_during_a_step(monkeypatch):
+    model, seen, attend = tiny("GPT2"), [], causal.decode_attention
+
+    def noting(*arguments):
+        seen.append(model.config._attn_implementation)
+        return attend(*arguments)
+
+    monkeypatch.setattr(causal, "decode_attention", noting)
+    optpipe.optimize(model, "llm_fast", strict=True)
+    generate(model, new=2)
+    assert seen == ["sdpa", "sdpa"]
+
+
+def test_a_context_follows_each_layers_rope_and_does_not_bind_an_assistant():
+    ropes = {"full_attention": {"rope_type": "linear", "factor": 4}, "sliding_attention": {}}
+    assert (
+        causal.context_of(SimpleNamespace(max_position_embeddings=16, rope_parameters=ropes)) == 64
+    )
+    model, assistant = tiny(), tiny(max_position_embeddings=8)
+    optpipe.optimize(assistant, "llm_fast")
+    assert_same_text(generate(model, new=9, assistant_model=assistant), generate(model, new=9))
+
+
 def test_a_request_past_the_context_is_refused():
     model = tiny(max_position_embeddings=8)
     optpipe.optimize(model, "llm_fast")
     assert generate(model, (5, 2), 3).sequences.shape == (2, 8)
     with pytest.raises(optpipe.OptpipeError, match=r"context of 8 tokens.*max_new_tokens to 3 or"):
         generate(model, (5, 2), 4)
+    with pytest.raises(optpipe.OptpipeError, match="context of 8"):
+        generate(model, (5,), 4, num_beams=2)
     with pytest.raises(optpipe.OptpipeError, match="Shorten the prompt"):
         generate(model, (8,), 1)
 
@@ -252,6 +310,14 @@ def test_a_step_of_gpt2_reads_nothing_on_the_host():
     caches = torch.empty(2, 1, 2, 4, 5, 16, device="meta").unbind()
     blocks = OwnBlocks(model, Watch(model, "model"))
     assert find_hazard(lambda: blocks.decode(tokens, tokens, places, caches)) is None
+
+
+def test_int8_reports_experts_and_lets_go_of_the_checkpoint(tmp_path):
+    tiny("Mixtral").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    applied = optpipe.optimize(model, "llm_int8", keep_originals=False)
+    assert "4 stacks of experts" in applied.report["quantize"].note
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
 
 
 def test_gpt2_in_int8():

@@ -1,12 +1,14 @@
 """Any causal model of transformers: what a call may ask of it, and a step on its own blocks.
 
-transformers lets a model's attention function be chosen by name. For one step, ours is chosen, and
-the model gets a cache that keeps nothing: the decoding kernel stores keys and values itself.
+transformers lets a model's attention function be chosen by name. A step runs on a twin of the model
+that shares its weights and chooses ours. It gets a cache that keeps nothing: the decoding kernel
+stores keys and values itself.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from optpipe.kernels.decode_attention import decode_attention
 from optpipe.runtime.watch import Watch, ambient_obstacle
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
-_UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "cache_position")
+_UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "cache_position", "tokenizer")
 _INNER_OUTPUTS = ("output_attentions", "output_hidden_states")
 _HARMLESS_IN_ATTENTION = ("position_ids", "use_cache", "sliding_window", *_UNREAD_OPTIONS)
 _OUR_ATTENTION = "optpipe_decoding"
@@ -25,6 +27,10 @@ _attend: ContextVar[Callable[..., Any]] = ContextVar("attend")
 
 class UnusualModel(Exception):
     """The model does more with its cache or its attention than the decoding kernel does."""
+
+
+def generates_text(module: nn.Module) -> bool:
+    return hasattr(type(module), "_sample") and hasattr(module, "generation_config")
 
 
 def is_causal_model(module: nn.Module) -> bool:
@@ -55,16 +61,24 @@ def call_obstacle(config: Any, cache: Any, tokens: int, options: dict[str, Any])
     return None
 
 
+def ropes_of(config: Any) -> list[dict[str, Any]]:
+    """The rotary settings: one set, or one for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [value for value in rope.values() if isinstance(value, dict)] or [rope]
+
+
 def context_of(config: Any) -> int | None:
     """The most tokens that a text may have, if there is a limit."""
-    stated = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if not stated or rope.get("rope_type") == "dynamic":
+    if not (stated := getattr(config, "max_position_embeddings", None)):
         return None
-    if rope.get("rope_type") in ("linear", "yarn"):  # Users turn these on and leave the limit.
-        trained = rope.get("original_max_position_embeddings", stated)
-        return max(stated, int(trained * (rope.get("factor") or 1)))
-    return stated
+    limits = [stated]
+    for rope in ropes_of(config):
+        if rope.get("rope_type") == "dynamic":
+            return None
+        if rope.get("rope_type") in ("linear", "yarn"):  # Users turn these on and leave the limit.
+            trained = rope.get("original_max_position_embeddings", stated)
+            limits.append(int(trained * (rope.get("factor") or 1)))
+    return max(limits)
 
 
 class _PassingCache:
@@ -86,8 +100,25 @@ class OwnBlocks:
 
         AttentionInterface.register(_OUR_ATTENTION, _attend_for_this_thread)
         self._watch = watch
-        self._config = model.config
-        self._forward = model.forward
+        self._model = model
+
+    @cached_property
+    def _twin(self) -> nn.Module:
+        """Other threads, and other models with this config, must keep their attention."""
+        config = copy.deepcopy(self._model.config)
+        config._attn_implementation = _OUR_ATTENTION
+
+        def twin_of(module: Any) -> Any:
+            twin = object.__new__(type(module))
+            vars(twin).update(vars(module))
+            vars(twin).pop("forward", None)  # It is bound to the original.
+            if vars(module).get("config") is self._model.config:
+                vars(twin)["config"] = config
+            children = module._modules.items()
+            vars(twin)["_modules"] = {n: c if c is None else twin_of(c) for n, c in children}
+            return twin
+
+        return twin_of(self._model)
 
     def obstacle(self) -> str | None:
         return self._watch.refresh().users_obstacle or ambient_obstacle()
@@ -101,6 +132,8 @@ class OwnBlocks:
             layer, *stored = passing.latest
             if stored[0] is not key or stored[1] is not value or query.shape[3] != key.shape[3]:
                 raise UnusualModel("changes keys or values after it caches them")
+            if layer >= len(caches):
+                raise UnusualModel("has layers that cache no keys")
             attended.append(layer)
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             where = caches[layer], places[layer]
@@ -108,24 +141,17 @@ class OwnBlocks:
             out = decode_attention(query, key, value, None, None, *where, scale)
             return out.unflatten(-1, query.shape[2:])
 
-        with self._attending(attend):
+        token = _attend.set(attend)
+        try:
             arguments = {"position_ids": positions, "past_key_values": passing, "use_cache": True}
             # No mask reaches our attention, but without one GPT-2 reads the tokens on the host.
             mask = torch.ones_like(tokens)
-            logits = self._forward(input_ids=tokens, attention_mask=mask, **arguments)[0]
+            logits = self._twin(input_ids=tokens, attention_mask=mask, **arguments)[0]
+        finally:
+            _attend.reset(token)
         if attended != list(range(len(caches))):
             raise UnusualModel("does not attend once in each layer")
         return logits
-
-    @contextmanager
-    def _attending(self, attend: Callable[..., Any]) -> Iterator[None]:
-        token, stock = _attend.set(attend), self._config._attn_implementation
-        self._config._attn_implementation = _OUR_ATTENTION
-        try:
-            yield
-        finally:
-            self._config._attn_implementation = stock
-            _attend.reset(token)
 
 
 def _attend_for_this_thread(

@@ -4,8 +4,9 @@ A step starts as soon as its token is chosen, on a stream of its own. Streamers,
 and the rest of transformers' loop then run, and wait for the GPU, while that step is under way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -66,6 +67,12 @@ class PreallocatedCache:
     def views(self, slots: int) -> list[Tensor]:
         return [store.narrow(3, 0, slots) for store in self.stores]
 
+    def hand_over(self) -> None:
+        """Leave the DynamicCache with plain tensors of its own, as stock does."""
+        self.stores.clear()
+        for layer in self._layers:
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+
     def show(self, filled: int) -> None:
         """Bring the DynamicCache up to date."""
         for layer, view in zip(self._layers, self.views(filled), strict=False):
@@ -74,22 +81,17 @@ class PreallocatedCache:
                 layer.cumulative_length = filled
 
 
+@dataclass(frozen=True)
 class Steps:
-    """Runs a model's steps, in graphs if it can. It holds nothing of any one call."""
+    """Runs a model's steps, in graphs if it can."""
 
-    graphs: GraphCache | None = None
-    """`cuda_graph` sets it."""
-
-    def __init__(self, blocks: Blocks, watch: Watch, config: Any) -> None:
-        self.blocks = blocks
-        self._watch = watch
-        self._config = config
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-
-    def stream_on(self, device: torch.device) -> torch.cuda.Stream | None:
-        if device.type == "cuda" and self.graphs is not None and device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        return self._streams.get(device)
+    blocks: Blocks
+    heads: int
+    graphs: GraphCache | None
+    watch: Watch
+    key: Hashable
+    """All that the graphs depend on, and `watch` does not cover."""
+    stream: torch.cuda.Stream | None
 
     def run(self, inputs: Sequence[Tensor], cache: PreallocatedCache, slots: int) -> Tensor:
         def eager(*inputs: Any) -> Tensor:
@@ -101,9 +103,9 @@ class Steps:
             return found and f"the model {found}"
 
         def replay(graphs: GraphCache) -> Tensor:
-            if reason := why_no_kernel(cache.stores[0], self._config.num_attention_heads):
+            if reason := why_no_kernel(cache.stores[0], self.heads):
                 raise NotCapturable(f"the decoding kernel cannot run ({reason})")
-            return graphs.run(self, self._watch, eager, inputs, hazard, checked=True)
+            return graphs.run(self.key, self.watch, eager, inputs, hazard, checked=True)
 
         if self.graphs is None:
             return eager(*inputs)
@@ -125,7 +127,7 @@ class Decoding:
         self._filled = dynamic.get_seq_length()
         self._cache = PreallocatedCache(dynamic, max_slots)
         self._make_room()
-        self._stream = steps.stream_on(self._places.device)
+        self._stream = steps.stream
         self._positions = self._to_bucket(last_positions.expand(len(padding), 1))
         self._started: tuple[Tensor, ...] | None = None
         """The result of the step under way, and the inputs that must outlive it."""
@@ -151,10 +153,12 @@ class Decoding:
         self._filled += 1
         return logits[: len(self._padding)]
 
-    def close(self) -> None:
+    def close(self, cache_is_kept: bool) -> None:
         """A step that was started and never finished leaves no trace."""
         self._wait()
         self._cache.show(self._filled)
+        if cache_is_kept:
+            self._cache.hand_over()
 
     def _wait(self) -> None:
         if self._stream:

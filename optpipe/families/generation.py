@@ -18,13 +18,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optpipe.errors import InputError
 from optpipe.families.attention import llama_part
-from optpipe.families.causal import OwnBlocks, UnusualModel, call_obstacle, context_of
+from optpipe.families.causal import OwnBlocks, UnusualModel, call_obstacle, context_of, ropes_of
 from optpipe.families.decoding import Blocks, Decoding, Steps
 from optpipe.families.llama import LeanLlama, LlamaBlocks
 from optpipe.families.quantized import build_for_any_rows
+from optpipe.runtime.graphs import GraphCache
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.target import override_methods
 from optpipe.runtime.watch import Watch, is_hooked
 
@@ -42,10 +44,13 @@ _KNOWN_ARGUMENTS = {
 
 
 class _StartsSteps(StoppingCriteria):
-    def __init__(self, begin: Callable[[], Decoding], max_length: int, monitor: Monitor) -> None:
+    def __init__(
+        self, begin: Callable[[], Decoding], max_length: int, cache_is_kept: bool, monitor: Monitor
+    ) -> None:
         self.decoding: Decoding | None = None
         self._begin = begin
         self._max_length = max_length
+        self._cache_is_kept = cache_is_kept
         self._monitor = monitor
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
@@ -60,7 +65,7 @@ class _StartsSteps(StoppingCriteria):
 
     def close(self) -> None:
         if self.decoding:
-            self.decoding.close()
+            self.decoding.close(self._cache_is_kept)
         self.decoding, self._max_length = None, 0
 
 
@@ -69,11 +74,12 @@ class FastGeneration(Override):
 
     equivalent = True
     module: Any
+    graphs: GraphCache | None = None
+    """`cuda_graph` sets it."""
 
     def __init__(self, model: Any, watch: Watch, monitor: Monitor) -> None:
         super().__init__(model)
-        self._own_blocks = OwnBlocks(model, watch)
-        self.steps = Steps(self._own_blocks, watch, model.config)
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._watch = watch
         self._built_for = 0
         self._monitor = monitor
@@ -109,10 +115,11 @@ class FastGeneration(Override):
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
         @wraps(loop := getattr(self._stock, name))
-        def report_and_run(*args: Any, **kwargs: Any) -> Any:
+        def report_and_run(model: Any, input_ids: Tensor, **kwargs: Any) -> Any:
+            self._check_context(input_ids, kwargs["generation_config"], kwargs.get("position_ids"))
             with self._monitor.turn():
                 self._monitor.fall_back(f"{what} decodes the stock way")
-                return loop(*args, **kwargs)
+                return loop(model, input_ids, **kwargs)
 
         return report_and_run
 
@@ -133,11 +140,11 @@ class FastGeneration(Override):
             return run(stopping_criteria)
         max_length = stopping_criteria.max_length or generation_config.max_length
         new_tokens = max_length - input_ids.shape[1]
-        self._check_context(int(positions[:, -1].max()) + 1, new_tokens)
+        self._check_context(input_ids, generation_config, positions)
         mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
         slots = (positions if mask is None else mask).shape[-1] + new_tokens
-        self.steps.blocks = self._best_blocks()
-        if obstacle := self._obstacle(slots, arguments):
+        blocks = self._best_blocks()
+        if obstacle := blocks.obstacle() or self._obstacle(slots, arguments):
             self._monitor.fall_back(obstacle)
             return run(stopping_criteria)
         if self._built_for != self._watch.version:
@@ -146,9 +153,10 @@ class FastGeneration(Override):
         padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
 
         def begin() -> Decoding:
-            return Decoding(self.steps, cache, padding, positions[:, -1:], slots)
+            return Decoding(self._steps(blocks), cache, padding, positions[:, -1:], slots)
 
-        with closing(_StartsSteps(begin, max_length, self._monitor)) as call:
+        is_kept = generation_config.return_dict_in_generate or hasattr(cache, "_is_user_defined")
+        with closing(_StartsSteps(begin, max_length, is_kept, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
                 return run(StoppingCriteriaList([call, *stopping_criteria]))
@@ -157,11 +165,22 @@ class FastGeneration(Override):
 
     def _best_blocks(self) -> Blocks:
         lean = llama_part(self.module) and find_override(self.module.model, LeanLlama)
-        return LlamaBlocks(self.module, lean) if lean else self._own_blocks
+        return LlamaBlocks(self.module, lean) if lean else OwnBlocks(self.module, self._watch)
 
-    def _check_context(self, prompt: int, new_tokens: int) -> None:
+    def _steps(self, blocks: Blocks) -> Steps:
+        config, device = self.module.config, self.module.device
+        if device.type == "cuda" and self.graphs is not None and device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        key, stream = (self, fingerprint(vars(config))), self._streams.get(device)
+        return Steps(blocks, config.num_attention_heads, self.graphs, self._watch, key, stream)
+
+    def _check_context(self, input_ids: Tensor, settings: Any, positions: Tensor | None) -> None:
         context = context_of(self.module.config)
-        if context is None or prompt + new_tokens <= context:
+        if context is None or settings.is_assistant:  # The user does not set a draft's length.
+            return
+        prompt = input_ids.shape[1] if positions is None else int(positions.max()) + 1
+        new_tokens = settings.max_length - input_ids.shape[1]
+        if prompt + new_tokens <= context:
             return
         room = context - prompt
         fix = f"Set max_new_tokens to {room} or less" if room > 0 else "Shorten the prompt"
@@ -175,19 +194,22 @@ class FastGeneration(Override):
         config = self.module.config
         mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
         options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
-        if obstacle := self.steps.blocks.obstacle() or call_obstacle(config, cache, slots, options):
+        if obstacle := call_obstacle(config, cache, slots, options):
             return obstacle
         if cache is None or not arguments.get("use_cache"):
             return "use_cache is off"
-        if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            return "the cache holds more than keys and values"
+        is_plain = set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}
+        if self.module._is_stateful or not is_plain:
+            return "the model keeps more than keys and values between steps"
+        if self.module._compiled_call_impl is not None:
+            return "model.compile() is in force"
         if is_hooked(self.module):
             return "the model has a hook"
         if replaced := next(filter(self._is_replaced, _LOOP_METHODS), None):
             return f"the model has its own {replaced}"
-        rope = getattr(config, "rope_parameters", None) or {}
-        if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
-            return f"{kind} rope scaling changes with the length"
+        for rope in ropes_of(config):
+            if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
+                return f"{kind} rope scaling changes with the length"
         if mask is not None and not _is_padded_on_the_left(mask):
             return "the attention mask hides tokens after the first real one (pad on the left)"
         return None

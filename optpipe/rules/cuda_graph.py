@@ -33,7 +33,7 @@ class CudaGraph(Rule):
             raise ValueError("max_loop_steps must not be negative")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.causal import is_causal_model
+        from optpipe.families.causal import generates_text
         from optpipe.runtime import cuda
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
@@ -48,7 +48,7 @@ class CudaGraph(Rule):
                 yield Skip(reason)
             elif has_foreign_forward(module):
                 yield Skip(f"{path} is wrapped by a hook")
-            elif is_causal_model(module) and not (target.generation or _is_compiled(target)):
+            elif generates_text(module) and not (target.generation or _is_compiled(target)):
                 yield Skip("a language model needs preallocate_cache or compile")
             else:
                 yield Site(path, module)
@@ -67,7 +67,7 @@ class CudaGraph(Rule):
         target.journal.on_undo(target.graphs.clear)
         is_denoiser = site.path != DECODER_PATH
         if target.generation is not None:
-            target.journal.set(target.generation.steps, "graphs", target.graphs)
+            target.journal.set(target.generation, "graphs", target.graphs)
         if static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
         elif target.generation is None:

@@ -21,13 +21,15 @@ class PreallocateCache(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.causal import is_causal_model
+        from optpipe.families.causal import generates_text, is_causal_model
         from optpipe.runtime.override import has_foreign_forward
 
         for path, module in target.modules():
-            if not is_causal_model(module):
+            if not generates_text(module):
                 continue
-            if has_foreign_forward(module):
+            if not is_causal_model(module):
+                yield Skip(f"{type(module).__name__} is not one of transformers' causal models")
+            elif has_foreign_forward(module):
                 yield Skip(f"{path} is wrapped by a hook")
             elif not module._supports_attention_backend:
                 yield Skip(f"{type(module).__name__} has no attention that can be replaced")

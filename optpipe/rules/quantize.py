@@ -72,6 +72,9 @@ class Quantize(Rule):
                 on_cpu = layer.device.type == "cpu"
                 caveat = ", emulated: a CPU saves memory but not time" if on_cpu else ""
                 yield Site(layer.path, layer, self.format + caveat)
+        weights = (item for name in networks for item in target.models[name].named_parameters())
+        if stacks := sum("expert" in path and weight.ndim == 3 for path, weight in weights):
+            counts["stacks of experts"] = stacks
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
             yield Skip("left wide: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))

@@ -30,6 +30,8 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
     if isinstance(pipeline, nn.Module):
         return {"model": pipeline}
     components = getattr(pipeline, "components", None)
+    if not isinstance(components, dict) and isinstance(getattr(pipeline, "model", None), nn.Module):
+        raise InputError(f"optimize() takes a {type(pipeline).__name__}'s model. Pass pipe.model.")
     if not isinstance(components, dict):
         raise InputError(
             f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "

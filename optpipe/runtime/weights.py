@@ -51,6 +51,14 @@ def separate(parameters: Sequence[Tensor]) -> None:
                 parameter.data = parameter.data.clone()
 
 
+def leave_mapped_files(model: nn.Module) -> None:
+    """One tensor that still lies in a checkpoint keeps all of that file resident."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():
+            with storing_for(tensor):
+                tensor.data = tensor.data.clone()
+
+
 def store_channels_last(model: nn.Module, journal: Journal) -> None:
     """Without this, cuDNN transposes each filter on every channels-last call."""
     filters = [
