@@ -32,7 +32,7 @@ _LLAMA_FORWARD = re.compile(r"transformers\.models\.\w+\.\w+ (?:Llama|Mistral|Qw
 
 
 def llama_part(module: nn.Module) -> str | None:
-    """ "MLP" for a LlamaMLP, and so on. By name, since importing the classes takes a second."""
+    """Such as "MLP" for a LlamaMLP. By name, since importing the classes takes a second."""
     forward = type(module).forward
     found = _LLAMA_FORWARD.fullmatch(f"{forward.__module__} {forward.__qualname__}")
     return found and found[1]

@@ -127,7 +127,6 @@ class Decoding:
         self._filled = dynamic.get_seq_length()
         self._cache = PreallocatedCache(dynamic, max_slots)
         self._make_room()
-        self._stream = steps.stream
         self._positions = self._to_bucket(last_positions.expand(len(padding), 1))
         self._started: tuple[Tensor, ...] | None = None
         """The result of the step under way, and the inputs that must outlive it."""
@@ -139,9 +138,9 @@ class Decoding:
             self._make_room()
         self._places, self._positions = self._places + self._advance, self._positions + 1
         inputs = self._to_bucket(tokens), self._positions, self._places
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        if stream := self._steps.stream:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream) if stream else nullcontext():
             self._started = self._steps.run(inputs, self._cache, self._filled + 1), *inputs
         return self._started[0]
 
@@ -161,8 +160,8 @@ class Decoding:
             self._cache.hand_over()
 
     def _wait(self) -> None:
-        if self._stream:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        if stream := self._steps.stream:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
 
     def _to_bucket(self, column: Tensor) -> Tensor:
         column = column.to(self._places)

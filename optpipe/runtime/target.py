@@ -30,14 +30,14 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
     if isinstance(pipeline, nn.Module):
         return {"model": pipeline}
     components = getattr(pipeline, "components", None)
-    if not isinstance(components, dict) and isinstance(getattr(pipeline, "model", None), nn.Module):
+    if isinstance(components, dict):
+        return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+    if isinstance(getattr(pipeline, "model", None), nn.Module):
         raise InputError(f"optimize() takes a {type(pipeline).__name__}'s model. Pass pipe.model.")
-    if not isinstance(components, dict):
-        raise InputError(
-            f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
-            "Load one with optpipe.load() or from_pretrained()."
-        )
-    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+    raise InputError(
+        f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
+        "Load one with optpipe.load() or from_pretrained()."
+    )
 
 
 class Target:
