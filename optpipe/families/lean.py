@@ -68,9 +68,12 @@ class LeanForward(Override):
             return (self.inner if blocked else self.compute)(*args, **kwargs)
         with self.monitor.turn():
             if obstacle := self.obstacle():
-                self.monitor.fall_back(obstacle)
-                return self.inner(*args, **kwargs)
+                return self.run_stock(obstacle, *args, **kwargs)
             return self.compute(*args, **kwargs)
+
+    def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        self.monitor.fall_back(reason)
+        return self.inner(*args, **kwargs)
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:

@@ -55,6 +55,7 @@ class CudaGraph(Rule):
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.families import install_sampler
+        from optpipe.families.staged import StagedForward
         from optpipe.runtime.graphs import GraphCache, GraphedForward
         from optpipe.runtime.override import find_override
         from optpipe.static.blocks import blocks_in
@@ -70,6 +71,8 @@ class CudaGraph(Rule):
             target.journal.set(target.generation, "graphs", target.graphs)
         if static := find_override(site.subject, StaticForward):
             target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
+        elif staged := find_override(site.subject, StagedForward):
+            target.journal.set(staged, "graphs", target.graphs)
         elif target.generation is None:
             blocks = blocks_in(site.subject)
             for block in blocks:

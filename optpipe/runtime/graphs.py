@@ -134,6 +134,29 @@ class GraphCache:
                 self._graphs[key] = graph
             return self._replay(key, graph, inputs)
 
+    def call(self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any) -> Any:
+        """`run`, for nested arguments. Each set of plain values among them has its own graph."""
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        for constant in constants:
+            if constant is not Tensor and not isinstance(constant, int | float | str | None):
+                raise NotCapturable(f"{watch.name} was given a {type(constant).__name__}")
+
+        def call(*inputs: Tensor) -> Any:
+            remaining = iter(inputs)
+            filled = [next(remaining) if leaf is Tensor else leaf for leaf in constants]
+            call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
+            return function(*call_args, **call_kwargs)
+
+        def hazard() -> str | None:
+            device = next(iter(watch.devices))
+            inputs = [tensor.to(device, copy=True) for tensor in tensors]
+            found = find_hazard(lambda: call(*inputs))
+            return found and f"{watch.name} {found}"
+
+        return self.run((function, structure, constants), watch, call, tensors, hazard)
+
     def run_ahead(
         self,
         key: Hashable,
@@ -309,27 +332,7 @@ class GraphedForward(Override):
         )
 
     def _replay(self, args: Any, kwargs: Any) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        for constant in constants:
-            if constant is not Tensor and not isinstance(constant, int | float | str | None):
-                raise NotCapturable(f"{self.watch.name} was given a {type(constant).__name__}")
-
-        def call(*inputs: Tensor) -> Any:
-            remaining = iter(inputs)
-            filled = [next(remaining) if leaf is Tensor else leaf for leaf in constants]
-            call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
-            return self.inner(*call_args, **call_kwargs)
-
-        def hazard() -> str | None:
-            device = next(iter(self.watch.devices))
-            inputs = [tensor.to(device, copy=True) for tensor in tensors]
-            found = find_hazard(lambda: call(*inputs))
-            return found and f"{self.watch.name} {found}"
-
-        key = (self, structure, constants)
-        return self.graphs.run(key, self.watch.refresh(), call, tensors, hazard)
+        return self.graphs.call(self.inner, self.watch.refresh(), args, kwargs)
 
 
 def is_capturing() -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from optpipe.errors import InputError
+from optpipe.runtime.call import calling
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.shapes import Shapes
@@ -91,7 +92,8 @@ class Target:
 
         @functools.wraps(self.stock_class.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with self.monitor.turn():
+            arguments = *args, *kwargs.values()
+            with self.monitor.turn(), calling(self.pipeline, self.stock_class, arguments):
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 
