@@ -17,7 +17,9 @@ from optpipe.loading.sources import (
     find,
     find_vae,
     is_random,
+    most_layers,
 )
+from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.profile import ProfileSource, load_profile
 from optpipe.rules.remap_keys import RemapKeys
 
@@ -43,7 +45,7 @@ def load(
     the defaults for `source` and `dtype`, and its `remap_keys` rule; `optimize` applies the rest.
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
-    `layers` shortens a random language model.
+    `layers` shortens a random language or text-to-image model.
     """
     resolved = None if profile is None else load_profile(profile)
     if source is None:
@@ -79,9 +81,10 @@ def is_language_model(source: Source) -> bool:
 def _check_layers(layers: object, source: Source) -> None:
     if layers is None:
         return
-    if source.name not in RANDOM_LLAMAS:
-        raise InputError(f"layers= (--layers) is for {' and '.join(RANDOM_LLAMAS)}. Leave it out.")
-    most = RANDOM_LLAMAS[source.name]["num_hidden_layers"]
+    most = most_layers(source)
+    if most is None:
+        names = ", ".join([*RANDOM_LLAMAS, *ARCHITECTURES])
+        raise InputError(f"layers= (--layers) is for {names}. Leave it out.")
     if type(layers) is not int or not 1 <= layers <= most:
         raise InputError(
             f"layers= (--layers) must be from 1 to {most} for {source.name}, not {layers!r}."

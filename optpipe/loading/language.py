@@ -1,6 +1,5 @@
 """A causal language model of transformers, and its tokenizer."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,8 @@ from transformers.utils import logging as transformers_logging
 from optpipe.errors import InputError, abridge, first_line
 from optpipe.loading import hub, seeded_llama
 from optpipe.loading.files import MAX_LAYERS, read_json
-from optpipe.loading.options import Options, dtype_name
+from optpipe.loading.memory import check_memory
+from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
 
 _OWN_WAY = "Load it with from_pretrained, then call optimize."
@@ -34,7 +34,7 @@ def load_language_model(source: Source, options: Options) -> Any:
         config.num_hidden_layers = options.layers
     with _explained(source), torch.device("meta"):
         empty = transformers.AutoModelForCausalLM.from_config(config, dtype=options.dtype)
-    _check_memory(empty, source, options)
+    check_memory(empty, source, options)
     if source.kind is Kind.RANDOM:
         return seeded_llama.fill(empty, options.device)
     return _pretrained(type(empty), config, source, options).to(options.device)
@@ -113,23 +113,6 @@ def _pretrained(model_class: Any, config: Any, source: Source, options: Options)
     if found := [f"{how}: {abridge(map(repr, sorted(k)))}." for how, k in misfits.items() if k]:
         raise InputError(f"The weights of {source.name} do not fit its config. {' '.join(found)}")
     return model
-
-
-def _check_memory(empty: Any, source: Source, options: Options) -> None:
-    """Running out of the host's memory would end the process without a word."""
-    if options.device.type == "cuda":
-        total = torch.cuda.get_device_properties(options.device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    needed = sum(parameter.nbytes for parameter in empty.parameters())
-    if needed > total:
-        fix = "fewer layers= (--layers)" if source.kind is Kind.RANDOM else "a larger device"
-        raise InputError(
-            f"{source.name} takes {needed / 2**30:.0f} GiB in {dtype_name(options.dtype)}, and "
-            f"{options.device} has {total / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
-        )
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Real architectures with seeded weights, for timing without a download."""
 
+import inspect
 import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 from torch import Tensor, nn
@@ -12,9 +14,11 @@ from torch import Tensor, nn
 from optpipe.loading.components import load_vae
 from optpipe.loading.dit import dit_pipeline
 from optpipe.loading.large_dit import SIZES
+from optpipe.loading.memory import check_memory
 from optpipe.loading.networks import build_empty
 from optpipe.loading.options import Options
 from optpipe.loading.sources import RANDOM_IMAGE_SIZES, RANDOM_LARGE_DIT, Source
+from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.models import LargeDiTModel
 
 _CPU = torch.device("cpu")
@@ -43,6 +47,8 @@ def vae_config(image_size: int) -> dict[str, Any]:
 
 
 def load_seeded(source: Source, options: Options) -> Any:
+    if source.name in ARCHITECTURES:
+        return _text_to_image(source, options)
     size = RANDOM_IMAGE_SIZES[source.name]
     if options.vae:
         vae = load_vae(options.vae, options, latent_channels=4)
@@ -53,6 +59,32 @@ def load_seeded(source: Source, options: Options) -> Any:
         # Billions of values take minutes on a CPU, so the model's own device draws them.
         return dit_pipeline(_seeded(LargeDiTModel, config, options, options.device), vae)
     return dit_pipeline(_seeded(DiTTransformer2DModel, transformer_config(size), options), vae)
+
+
+def _text_to_image(source: Source, options: Options) -> Any:
+    """It has no text encoders: `seeded_prompt` stands in for them."""
+    architecture = ARCHITECTURES[source.name]
+    denoiser_class = getattr(diffusers, architecture.denoiser[0])
+    config = architecture.denoiser_config(options.layers)
+    with torch.device("meta"):
+        check_memory(
+            build_empty(denoiser_class, config, options.dtype, source.name), source, options
+        )
+    if options.vae:
+        vae = load_vae(options.vae, options, architecture.vae.get("latent_channels", 4))
+    else:
+        vae = _seeded(AutoencoderKL, vae_config(1024) | architecture.vae, options)
+    denoiser = _seeded(denoiser_class, config, options, options.device)
+    scheduler_class, settings = architecture.scheduler
+    pipeline_class = getattr(diffusers, architecture.pipeline)
+    slots = inspect.signature(pipeline_class).parameters
+    absent = {name: None for name in slots if name.startswith(("text_encoder", "tokenizer"))}
+    return pipeline_class(
+        **absent,
+        **{"unet" if "unet" in slots else "transformer": denoiser},
+        vae=vae,
+        scheduler=getattr(diffusers, scheduler_class)(**settings),
+    )
 
 
 def _seeded(
@@ -71,6 +103,9 @@ def _seeded(
         drawn = pool.map(draw, parameters) if drawn_on == _CPU else map(draw, parameters)
         for parameter, values in zip(parameters.values(), drawn, strict=True):
             parameter.data.copy_(values)
+    for key, stored in model.state_dict(keep_vars=True).items():
+        if key not in parameters and stored.is_floating_point():
+            stored.data = stored.to(options.dtype)  # As from_pretrained casts SD3's position table.
     return model.to(options.device)
 
 
@@ -87,4 +122,6 @@ def _initial_values(model: nn.Module, key: str, device: torch.device) -> Tensor:
     if isinstance(layer, nn.Linear | nn.Conv2d):
         bound = layer.weight.shape[1:].numel() ** -0.5
         return values.uniform_(-bound, bound, generator=generator)
+    if kind == "scale_shift_table":
+        return values.normal_(std=values.shape[-1] ** -0.5, generator=generator)
     return values.fill_(1 if kind == "weight" else 0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optpipe.errors import InputError, suggest
+from optpipe.loading.text_to_image import ARCHITECTURES
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 RANDOM_LARGE_DIT = "random:large-dit-"
@@ -30,7 +31,7 @@ RANDOM_LLAMAS = {
         "num_key_value_heads": 8,
     },
 }
-RANDOM_MODELS = (*RANDOM_IMAGE_SIZES, *RANDOM_LLAMAS)
+RANDOM_MODELS = (*RANDOM_IMAGE_SIZES, *ARCHITECTURES, *RANDOM_LLAMAS)
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -53,6 +54,13 @@ class Source:
 
 def is_random(source: str) -> bool:
     return source.lower().startswith("random:")
+
+
+def most_layers(source: Source) -> int | None:
+    """The depth of a model that `layers` can shorten."""
+    if source.name in RANDOM_LLAMAS:
+        return RANDOM_LLAMAS[source.name]["num_hidden_layers"]
+    return ARCHITECTURES[source.name].depth if source.name in ARCHITECTURES else None
 
 
 def canonical_source(source: str) -> str:

@@ -1,0 +1,27 @@
+"""Refusing a model that cannot fit, before any of it is made."""
+
+import os
+
+import torch
+from torch import nn
+
+from optpipe.errors import InputError
+from optpipe.loading.options import Options, dtype_name
+from optpipe.loading.sources import Source, most_layers
+
+
+def check_memory(empty: nn.Module, source: Source, options: Options) -> None:
+    """Running out of the host's memory would end the process without a word."""
+    if options.device.type == "cuda":
+        total = torch.cuda.get_device_properties(options.device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    needed = sum(parameter.nbytes for parameter in empty.parameters())
+    if needed > total:
+        fix = "fewer layers= (--layers)" if most_layers(source) else "a larger device"
+        raise InputError(
+            f"{source.name} takes {needed / 2**30:.0f} GiB in {dtype_name(options.dtype)}, and "
+            f"{options.device} has {total / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
+        )

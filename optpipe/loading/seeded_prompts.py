@@ -1,0 +1,67 @@
+"""Prompt embeddings that are seeded by the text, for pipelines that have no text encoder."""
+
+import inspect
+import zlib
+from typing import Any
+
+import torch
+
+from optpipe.errors import InputError
+
+_TOKENS = {"FluxTransformer2DModel": 512, "SD3Transformer2DModel": 333}
+_PIXART_TOKENS, _CLIP_TOKENS = 300, 77
+_TIME_IDS = 6  # SDXL's two sizes and its crop, which share an input with the pooled text.
+
+
+def lacks_text_encoder(pipe: Any) -> bool:
+    encoders = [part for name, part in pipe.components.items() if name.startswith("text_encoder")]
+    return bool(encoders) and all(encoder is None for encoder in encoders)
+
+
+def seeded_prompt(
+    pipe: Any, prompts: list[str], negative_prompts: list[str] | None = None
+) -> dict[str, Any]:
+    """The keyword arguments that take the place of `prompt` and `negative_prompt`.
+
+    A row depends on its own text alone, and is the same on every device.
+    """
+    accepted = inspect.signature(pipe.__call__).parameters
+    arguments: dict[str, Any] = _embed(pipe, prompts)
+    # FLUX is distilled: it reads a negative prompt only for true guidance.
+    if negative_prompts or "true_cfg_scale" not in accepted:
+        negative = _embed(pipe, negative_prompts or [""] * len(prompts))
+        arguments |= {f"negative_{name}": value for name, value in negative.items()}
+        arguments["negative_prompt"] = None  # PixArt's default, "", clashes with embeddings.
+    return {name: value for name, value in arguments.items() if name in accepted}
+
+
+def _embed(pipe: Any, texts: list[str]) -> dict[str, torch.Tensor]:
+    denoiser = getattr(pipe, "transformer", None) or pipe.unet
+    tokens, width, pooled_width = _sizes(denoiser)
+
+    def draw(*shape: int) -> torch.Tensor:
+        seeds = (zlib.crc32(f"{len(shape)} {text}".encode(errors="replace")) for text in texts)
+        rows = [torch.randn(shape, generator=torch.Generator().manual_seed(s)) for s in seeds]
+        return torch.stack(rows).to(denoiser.device, denoiser.dtype)
+
+    # A token for each word, and one that ends the text.
+    lengths = torch.tensor([len(text.split()) + 1 for text in texts])
+    mask = (torch.arange(tokens) < lengths[:, None]).to(denoiser.device, torch.int64)
+    embeddings = {"prompt_embeds": draw(tokens, width), "prompt_attention_mask": mask}
+    if pooled_width:
+        embeddings["pooled_prompt_embeds"] = draw(pooled_width)
+    return embeddings
+
+
+def _sizes(denoiser: Any) -> tuple[int, int, int | None]:
+    """The text's tokens, their width, and the width of the pooled text."""
+    config, name = denoiser.config, type(denoiser).__name__
+    if name in _TOKENS:
+        return _TOKENS[name], config.joint_attention_dim, config.pooled_projection_dim
+    width = config.get("caption_channels") or config.get("cross_attention_dim")
+    if not isinstance(width, int):
+        raise InputError(f"This pipeline has no text encoder, and {name} cannot run without one.")
+    if config.get("addition_embed_type") == "text_time":
+        time_width = _TIME_IDS * config.addition_time_embed_dim
+        return _CLIP_TOKENS, width, config.projection_class_embeddings_input_dim - time_width
+    return _PIXART_TOKENS if "caption_channels" in config else _CLIP_TOKENS, width, None
