@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,17 +8,26 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import optpipe.kernels  # noqa: F401
-from tests import fake_graphs
+from tests import fake_graphs, quick_builds
 
 os.environ.pop("TRITON_INTERPRET", None)
 
 # Or each process that compiles would first build and run a program for each instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
+# With a GPU, everything is built exactly as it is for users.
+if not torch.cuda.is_available():
+    quick_builds.install()
+
 needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
     reason="this card has no fp8",
 )
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would walk all that the libraries have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
