@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock2D
@@ -11,6 +10,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from optpipe.families.lean import LeanForward, unexpected_types
+from optpipe.families.residual import channels_last, convolve, norm_arguments, residual_block
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.watch import is_offloaded
 from optpipe.runtime.weights import store_channels_last
@@ -58,45 +58,21 @@ class LeanDecoder(LeanForward):
         if latent_embeds is not None:
             self.monitor.fall_back("the decoder was given latent_embeds")
             return self.inner(sample, latent_embeds)
-        x = decoder.conv_in(_channels_last(sample))
-        x = self._residual_block(decoder.mid_block.resnets[0], _channels_last(x))
+        ops = self.ops
+        x = decoder.conv_in(channels_last(sample))
+        x = residual_block(ops, decoder.mid_block.resnets[0], channels_last(x))
         later_resnets = decoder.mid_block.resnets[1:]
         for attention, resnet in zip(decoder.mid_block.attentions, later_resnets, strict=True):
             if attention is not None:
-                x = _channels_last(attention(x))
-            x = self._residual_block(resnet, x)
+                x = channels_last(attention(x))
+            x = residual_block(ops, resnet, x)
         for block in decoder.up_blocks:
             for resnet in block.resnets:
-                x = self._residual_block(resnet, x)
+                x = residual_block(ops, resnet, x)
             for upsampler in block.upsamplers or ():
-                x = _convolve(upsampler.conv, _double_size(x))
-                x = self.ops.bias_residual(x, upsampler.conv.bias, None)
-        return decoder.conv_out(self._norm_silu(decoder.conv_norm_out, x)).contiguous()
-
-    def _residual_block(self, block: ResnetBlock2D, x: Tensor) -> Tensor:
-        h = _convolve(block.conv1, self._norm_silu(block.norm1, x))
-        h = self._norm_silu(block.norm2, h, offset=block.conv1.bias)
-        h = _convolve(block.conv2, h)
-        bias, shortcut = block.conv2.bias, block.conv_shortcut
-        if type(shortcut) is nn.Conv2d and shortcut.bias is not None:
-            x, bias = _convolve(shortcut, x), bias + shortcut.bias
-        elif shortcut is not None:
-            x = shortcut(x)
-        return self.ops.bias_residual(h, bias, x)
-
-    def _norm_silu(self, norm: nn.GroupNorm, x: Tensor, offset: Tensor | None = None) -> Tensor:
-        return self.ops.group_norm_silu(
-            x, offset, norm.weight, norm.bias, norm.num_groups, norm.eps
-        )
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-def _convolve(convolution: nn.Conv2d, x: Tensor) -> Tensor:
-    """The convolution without its bias, in its own padding mode."""
-    return convolution._conv_forward(x, convolution.weight, None)
+                x = ops.bias_residual(*convolve(upsampler.conv, _double_size(x)), None)
+        x = ops.group_norm_silu(x, None, *norm_arguments(decoder.conv_norm_out))
+        return decoder.conv_out(x).contiguous()
 
 
 def _double_size(x: Tensor) -> Tensor:

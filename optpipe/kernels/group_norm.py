@@ -1,10 +1,13 @@
-"""SiLU(GroupNorm(x + offset)) on channels-last images.
+"""GroupNorm(x + offset) on channels-last images, with or without a SiLU after it.
 
 `offset` is per channel: the bias of the convolution before, which so needs no pass of its own.
+It may be [batch, channels], to carry a time embedding too.
 Three programs run: partial sums per channel, statistics per group, then the result.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +24,7 @@ from optpipe.kernels.dispatch import (
 )
 
 CHUNKS = 256  # Pixels are summed in this many parts at most, to fill the card at batch 1.
-MAX_GROUP_SIZE = 64
+MIN_GROUP, MAX_GROUP_SIZE = 16, 128
 TILE_PIXELS, TILE_CHANNELS = 32, 128
 
 
@@ -29,21 +32,30 @@ def _reference(
     x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
 ) -> Tensor:
     if offset is not None:
-        x = x + offset[:, None, None]
-    return functional.silu(functional.group_norm(x, groups, weight, bias, eps), inplace=True)
+        x = x + offset[..., None, None]
+    return functional.group_norm(x, groups, weight, bias, eps)
+
+
+def _silu_reference(
+    x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+) -> Tensor:
+    return functional.silu(_reference(x, offset, weight, bias, groups, eps), inplace=True)
 
 
 def _supports(
     x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
 ) -> bool:
-    vectors = [vector for vector in (offset, weight, bias) if vector is not None]
     return (
         x.dtype in FLOAT_DTYPES
         and x.is_contiguous(memory_format=torch.channels_last)
         and x.shape[0] < 2**16
         and x.shape[1] % groups == 0
         and x.shape[1] // groups <= MAX_GROUP_SIZE
-        and all(vector.shape == x.shape[1:2] and vector.is_contiguous() for vector in vectors)
+        and all(
+            vector.shape == x.shape[1:2] and vector.is_contiguous() for vector in (weight, bias)
+        )
+        and (offset is None or offset.shape in (x.shape[1:2], x.shape[:2]))
+        and (offset is None or offset.is_contiguous())
     )
 
 
@@ -96,6 +108,7 @@ def _statistics_program(
     eps: float,
     CHUNKS: tl.constexpr,
     GROUP: tl.constexpr,
+    OFFSET_STRIDE: tl.constexpr,
 ) -> None:
     """For each channel of one group, what to subtract from x and what to multiply it by."""
     batch = tl.program_id(1).to(tl.int64)
@@ -109,7 +122,7 @@ def _statistics_program(
 
     offset = tl.zeros((GROUP,), tl.float32)
     if offset_ptr is not None:
-        offset = tl.load(offset_ptr + channel, real, 0.0).to(tl.float32)
+        offset = tl.load(offset_ptr + batch * OFFSET_STRIDE + channel, real, 0.0).to(tl.float32)
     pivot = tl.load(x_ptr + batch * pixels * channels + channel, real, 0.0).to(tl.float32)
     channel_mean = pivot + first + offset
     mean = tl.sum(channel_mean) / group_size
@@ -132,6 +145,7 @@ def _result_program(
     channels: int,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
     batch = tl.program_id(2).to(tl.int64)
     pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)[:, None]
@@ -143,19 +157,32 @@ def _result_program(
     affine = affine_ptr + batch * 2 * channels + channel
     normed = (x - tl.load(affine, real, 0.0)) * tl.load(affine + channels, real, 0.0)
     normed += tl.load(bias_ptr + channel, real, 0.0).to(tl.float32)
-    tl.store(out_ptr + place, (normed * tl.sigmoid(normed)).to(out_ptr.dtype.element_ty), inside)
+    out = out_ptr + place
+    if SILU:
+        normed *= tl.sigmoid(normed)
+    tl.store(out, normed.to(out_ptr.dtype.element_ty), inside)
 
 
 def _launch(
-    x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+    x: Tensor,
+    offset: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    *,
+    silu: bool = False,
 ) -> Tensor:
     batch, channels, height, width = x.shape
     pixels = height * width
     tiles = blocks_needed(pixels, TILE_PIXELS)
-    chunk_size = blocks_needed(tiles, CHUNKS) * TILE_PIXELS
+    group_size = channels // groups
+    group = max(power_of_two_above(group_size), MIN_GROUP)
+    # A group's sums must fit in registers. Wide images fill the card with their columns instead.
+    max_chunks = max(CHUNKS * MIN_GROUP // group, 1)
+    chunk_size = blocks_needed(tiles, max_chunks) * TILE_PIXELS
     chunks = blocks_needed(pixels, chunk_size)
     columns = blocks_needed(channels, TILE_CHANNELS)
-    group_size = channels // groups
     tile = {"PIXELS": TILE_PIXELS, "CHANNELS": TILE_CHANNELS}
 
     sums = x.new_empty(batch, chunks, 2, channels, dtype=torch.float32)
@@ -172,11 +199,21 @@ def _launch(
         _statistics_program,
         (groups, batch),
         *(x, sums, offset, weight, affine, pixels, channels, chunks, group_size, eps),
-        CHUNKS=CHUNKS,
-        GROUP=max(power_of_two_above(group_size), 16),
+        CHUNKS=max_chunks,
+        GROUP=group,
+        OFFSET_STRIDE=channels if offset is not None and offset.ndim == 2 else 0,
     )
-    launch(_result_program, (tiles, columns, batch), x, affine, bias, out, pixels, channels, **tile)
+    launch(
+        _result_program,
+        (tiles, columns, batch),
+        *(x, affine, bias, out, pixels, channels),
+        **tile,
+        SILU=silu,
+    )
     return out
 
 
-group_norm_silu = Kernel("group_norm_silu", _reference, _supports, _launch, torch.channels_last)
+group_norm = Kernel("group_norm", _reference, _supports, _launch, torch.channels_last)
+group_norm_silu = Kernel(
+    "group_norm_silu", _silu_reference, _supports, partial(_launch, silu=True), torch.channels_last
+)

@@ -1,6 +1,11 @@
-"""SiLU(gate)·up in one pass, on [batch, tokens, width] views such as a joined product's halves."""
+"""SiLU(gate)·up or GELU(gate)·up in one pass.
+
+Both are [batch, tokens, width] views, such as a joined product's halves.
+"""
 
 from __future__ import annotations
+
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
@@ -17,10 +22,15 @@ from optpipe.kernels.dispatch import (
 
 MAX_BLOCK = 16384  # Up to this width, one program holds a whole row.
 COLUMNS_PER_WARP = 512
+GEGLU_BLOCK = 1024  # UNets' widths are 5 times a power of two: a whole row would idle many lanes.
 
 
 def _reference(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
+
+
+def _geglu_reference(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.gelu(gate) * up
 
 
 def _supports(gate: Tensor, up: Tensor) -> bool:
@@ -42,6 +52,7 @@ def _swiglu_program(
     token_stride: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     start = (row // tokens).to(tl.int64) * batch_stride + (row % tokens).to(tl.int64) * token_stride
@@ -49,14 +60,15 @@ def _swiglu_program(
     inside = column < WIDTH
     gate = tl.load(gate_ptr + start + column, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + start + column, inside, 0.0).to(tl.float32)
-    out = gate * tl.sigmoid(gate) * up
+    share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476) if GELU else tl.sigmoid(gate)
+    out = gate * share * up
     tl.store(out_ptr + row.to(tl.int64) * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
-def _launch(gate: Tensor, up: Tensor) -> Tensor:
+def _launch(gate: Tensor, up: Tensor, *, gelu: bool = False) -> Tensor:
     batch, tokens, width = gate.shape
     out = gate.new_empty(gate.shape)
-    block = min(power_of_two_above(width), MAX_BLOCK)
+    block = min(power_of_two_above(width), GEGLU_BLOCK if gelu else MAX_BLOCK)
     launch(
         _swiglu_program,
         (batch * tokens, blocks_needed(width, block)),
@@ -64,9 +76,11 @@ def _launch(gate: Tensor, up: Tensor) -> Tensor:
         *gate.stride()[:2],
         WIDTH=width,
         BLOCK=block,
+        GELU=gelu,
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return out
 
 
 swiglu = Kernel("swiglu", _reference, _supports, _launch)
+geglu = Kernel("geglu", _geglu_reference, _supports, partial(_launch, gelu=True))
