@@ -18,6 +18,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # With a GPU, everything is built exactly as it is for users.
 if not torch.cuda.is_available():
     quick_builds.install()
+    gc.set_threshold(50_000)  # By default, collecting takes a tenth of the time of tracing.
 
 needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
@@ -57,21 +58,8 @@ def triton_device(device, monkeypatch):
     """A device on which Triton kernels really run: the GPU, or the CPU with the interpreter."""
     pytest.importorskip("triton")
     if device == "cpu":
+        from tests import interpreter
+
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        round_fp8_as_a_gpu_does(monkeypatch)
+        interpreter.install(monkeypatch)
     return device
-
-
-def round_fp8_as_a_gpu_does(monkeypatch):
-    """The interpreter drops the carry when it rounds up to a power of two, and loses NaN."""
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def corrected(values, source, target, mode):
-        if (source.name, target.name) != ("fp32", "fp8e4nv"):
-            return convert(values, source, target, mode)
-        saturated = torch.tensor(values).clamp(-448, 448)
-        return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", corrected)

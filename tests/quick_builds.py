@@ -1,4 +1,4 @@
-"""Makes AOTInductor's builds on the CPU cost a quarter as much.
+"""Makes tracing and AOTInductor's builds cheaper on the CPU.
 
 Most of a small build goes to PyTorch's own runtime, which is pasted into every wrapper. Here it is
 compiled once and linked to each. All the generated code is still compiled and run, and the kernels
@@ -8,10 +8,13 @@ are optimized as they are for users.
 import hashlib
 import re
 import shlex
-from functools import partial
+import typing
+from functools import cache, partial
 from pathlib import Path
 
+import torch
 from filelock import FileLock
+from torch._export import utils as export_utils
 from torch._inductor import config, cpp_builder
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -26,6 +29,10 @@ def install():
     config.aot_inductor.compile_wrapper_opt_level = "O0"
     config.aot_inductor.enable_line_tables = False
     cpp_builder.run_compile_cmd = partial(run_split, cpp_builder.run_compile_cmd, {})
+    # Each export would list PyTorch's composite operators once for every namespace, and evaluate
+    # an annotation thousands of times. typing's Callable remembers its subscripts.
+    export_utils._materialize_cpp_cia_ops = cache(export_utils._materialize_cpp_cia_ops)
+    torch._ops.Callable = typing.Callable
 
 
 def run_split(run, runtimes, command, cwd):
