@@ -27,6 +27,7 @@ from tests.models import tiny_pipeline
 # phase keep the contract together, in one test. preallocate_cache keeps it in test_llama.py.
 RULES = [n for n, rule in BUILT_IN.items() if rule.phase not in (Phase.WEIGHTS, Phase.COMPILE)]
 RULES.remove("preallocate_cache")
+RULES.remove("cache_steps")
 LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {
     "concat_qkv": (JoinedLayers, "project"),

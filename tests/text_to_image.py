@@ -40,8 +40,8 @@ FLUX = {
 }
 SD3 = {
     "sample_size": 8,
-    "in_channels": 4,
-    "out_channels": 4,
+    "in_channels": 16,
+    "out_channels": 16,
     "num_layers": 3,
     "attention_head_dim": 16,
     "num_attention_heads": 2,
@@ -76,7 +76,7 @@ def tiny_sd3(seed=0, pipeline_class=diffusers.StableDiffusion3Pipeline, **config
         pipeline_class,
         ("", "_2", "_3"),
         transformer=randomize(diffusers.SD3Transformer2DModel(**SD3 | config), seed),
-        vae=_vae(seed, shift_factor=0.1, scaling_factor=1.5),
+        vae=_vae(seed, shift_factor=0.1, scaling_factor=1.5, latent_channels=16),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
     )
 

@@ -6,16 +6,21 @@ from torch import nn
 
 from optpipe.families.dit import LeanDiT
 from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.flux import LeanFlux
 from optpipe.families.large_dit import LargeDiTSampler, LeanLargeDiT
 from optpipe.families.lean import LeanForward
 from optpipe.families.llama import LeanLlama
+from optpipe.families.pixart import LeanPixArt
+from optpipe.families.sd3 import LeanSD3
+from optpipe.families.staged import StagedForward
 from optpipe.families.vae import LeanDecoder
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.target import Target
 
 Family = type[LeanForward]
 
-DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT)
+TRANSFORMER_DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT, LeanFlux, LeanSD3, LeanPixArt)
+DENOISERS: tuple[Family, ...] = TRANSFORMER_DENOISERS
 TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, LeanLlama)
 DECODERS: tuple[Family, ...] = (LeanDecoder,)
 SAMPLERS = (DiTSampler, LargeDiTSampler)
@@ -38,6 +43,15 @@ def find_sites(
 
 def sampler_class(target: Target) -> type[DiTSampler] | None:
     return next((sampler for sampler in SAMPLERS if sampler.fits(target)), None)
+
+
+def why_no_steps(target: Target, family: Family) -> str | None:
+    """Why a denoiser of this family cannot tell one step of a call from the next, if it cannot."""
+    if not hasattr(target.pipeline, "scheduler"):
+        return "only a pipeline has steps"
+    if not issubclass(family, StagedForward) and not sampler_class(target):
+        return f"{target.stock_class.__name__} has a step loop of its own"
+    return None
 
 
 def install_sampler(target: Target) -> DiTSampler | None:

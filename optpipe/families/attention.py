@@ -17,6 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from optpipe.families.quantized import Fp8Linear, Int8Linear, QuantizedLinear, quantized_linear
+from optpipe.kernels.fp8_rows import Fp8Rows
+from optpipe.kernels.linear_beside import linear_into
+from optpipe.kernels.scaled_linear import scaled_linear_into
 from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import cuda, weights
 from optpipe.runtime.journal import Journal
@@ -24,8 +27,8 @@ from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.watch import is_from_library, is_offloaded
 
 Linear = Callable[..., Tensor]
-_QKV = ("to_q", "to_k", "to_v")
-_ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+QKV = ("to_q", "to_k", "to_v")
+ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
 LLAMA_QKV = ("q_proj", "k_proj", "v_proj")
 GATE_AND_UP = ("gate_proj", "up_proj")
 _LLAMA_FORWARD = re.compile(r"transformers\.models\.\w+\.\w+ (?:Llama|Mistral|Qwen2)(\w+)\.forward")
@@ -47,8 +50,8 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
     """The sets of projections in `attention` that read one input and can share one matrix."""
     if getattr(attention, "fused_projections", False):
         return []
-    own = _QKV[1:] if getattr(attention, "is_cross_attention", False) else _QKV
-    candidates = (own, _QKV[1:]), (_ADDED_QKV, _ADDED_QKV[1:]), (LLAMA_QKV,), (GATE_AND_UP,)
+    own = QKV[1:] if getattr(attention, "is_cross_attention", False) else QKV
+    candidates = (own, QKV[1:]), (ADDED_QKV, ADDED_QKV[1:]), (LLAMA_QKV,), (GATE_AND_UP,)
     groups = []
     for alternatives in candidates:
         for names in alternatives:
@@ -161,6 +164,9 @@ class JoinedAttention(Override):
         with self.sharing():
             return self.inner(*args, **kwargs)
 
+    def group_of(self, layers: Sequence[nn.Module]) -> JoinedLayers | None:
+        return next((group for group in self.groups if group.layers == layers), None)
+
     @contextmanager
     def sharing(self) -> Iterator[None]:
         self.call.waiting = {}
@@ -200,7 +206,7 @@ def _version(tensor: Tensor) -> int:
 
 def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     """Self-attention's q, k and v, for a family that bypasses the processor."""
-    return project_joined(attention, _QKV, x)
+    return project_joined(attention, QKV, x)
 
 
 def project_joined(
@@ -216,7 +222,22 @@ def project_joined(
     )
     if joined is None:
         return [layer(x) for layer in layers]
-    if layers == joined.groups[0].layers and (outputs := joined.groups[0].project(x, wide)):
+    if (group := joined.group_of(layers)) and (outputs := group.project(x, wide)):
         return outputs
     with joined.sharing():  # Adapters wrap the layers, so each must really be called.
         return [layer(x) for layer in layers]
+
+
+def project_into(module: nn.Module, names: Sequence[str], x: Any, out: Tensor) -> None:
+    """`project_joined`, with the outputs side by side in `out`. A joined product writes there."""
+    joined = None if torch.compiler.is_compiling() else find_override(module, JoinedAttention)
+    group = joined and joined.group_of([getattr(module, name) for name in names])
+    views = group and group.views()
+    if views and isinstance(x, Fp8Rows):
+        scaled_linear_into(out, x, *views)
+    elif views and views[0].dtype == x.dtype:
+        linear_into(out, x, *views)
+    else:
+        parts = project_joined(module, names, x)
+        for place, part in zip(out.chunk(len(parts), -1), parts, strict=True):
+            place.copy_(part)

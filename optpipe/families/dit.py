@@ -5,19 +5,18 @@ from typing import Any
 
 import torch
 from diffusers import DiTTransformer2DModel
-from diffusers.models.activations import GELU
-from diffusers.models.attention import BasicTransformerBlock, FeedForward
+from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
-from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, PatchEmbed, Timesteps
+from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, Timesteps
 from diffusers.models.normalization import AdaLayerNormZero
 from torch import Tensor, nn
 from torch.nn import functional
 
 from optpipe.families.attention import project_qkv
+from optpipe.families.blocks import feed_forward_departures, plain_attention_departures
 from optpipe.families.lean import unexpected_types
 from optpipe.families.modulated import Block, ModulatedTransformer
-from optpipe.families.quantized import Fp8Linear
-from optpipe.kernels.fp8_rows import Fp8Rows
+from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
 from optpipe.kernels.linear_parts import Parts
 
 
@@ -28,38 +27,25 @@ class LeanDiT(ModulatedTransformer):
 
     @staticmethod
     def departures(model: Any) -> Iterator[str]:
-        yield from unexpected_types((model.pos_embed, PatchEmbed), (model.norm_out, nn.LayerNorm))
+        yield from patch_departures(model.pos_embed)
+        yield from unexpected_types((model.norm_out, nn.LayerNorm))
         for block in model.transformer_blocks:
             yield from unexpected_types((block, BasicTransformerBlock))
             yield from unexpected_types(
-                (block.norm1, AdaLayerNormZero),
-                (block.attn1, Attention),
-                (block.norm3, nn.LayerNorm),
-                (block.ff, FeedForward),
+                (block.norm1, AdaLayerNormZero), (block.norm3, nn.LayerNorm)
             )
             yield from unexpected_types(
                 (block.norm1.norm, nn.LayerNorm),
                 (block.norm1.silu, nn.SiLU),
                 (block.norm1.emb, CombinedTimestepLabelEmbeddings),
-                (block.attn1.processor, AttnProcessor2_0),
-                (block.attn1.norm_q, type(None)),
-                (block.attn1.norm_k, type(None)),
                 (block.attn2, type(None)),
-            )
-            yield from unexpected_types(
-                (block.norm1.emb.time_proj, Timesteps),
-                (block.attn1.to_out[1], nn.Dropout),
-                (block.ff.net[1], nn.Dropout),
-                (block.attn1.group_norm, type(None)),
-                (block.attn1.spatial_norm, type(None)),
                 (block.pos_embed, type(None)),
             )
-            if block.attn1.residual_connection or block.attn1.rescale_output_factor != 1:
-                yield "an attention adds or rescales its own output"
-            if len(block.ff.net) != 3 or block.norm_type != "ada_norm_zero":
+            yield from unexpected_types((block.norm1.emb.time_proj, Timesteps))
+            yield from plain_attention_departures(block.attn1, AttnProcessor2_0)
+            yield from feed_forward_departures(block, block.ff)
+            if block.norm_type != "ada_norm_zero":
                 yield "a block has other layers than DiT's"
-            if block._chunk_size is not None:
-                yield "feed-forward chunking is on"
 
     def _modulations(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
@@ -83,9 +69,13 @@ class LeanDiT(ModulatedTransformer):
             yield block.norm1.linear(conditions[-1])
         yield self.module.proj_out_1(conditions[0])
 
-    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
-        x = self._run_blocks(self._embed_patches(latents), modulations)
-        return self._unpatchify(self.module.proj_out_2(x))
+    def _embed(self, latents: Tensor) -> tuple[Tensor, ...]:
+        embedder = self.module.pos_embed
+        return (embed_patches(embedder, latents, positions_for(embedder, *latents.shape[2:])),)
+
+    def _project(self, x: Tensor, size: tuple[int, ...]) -> Tensor:
+        side = int(x.shape[1] ** 0.5) * self.module.patch_size  # Stock's output is always square.
+        return unpatchify(self.module.proj_out_2(x), self.module.patch_size, side, side)
 
     def _blocks(self) -> Iterator[Block]:
         for block in self.module.transformer_blocks:
@@ -99,32 +89,3 @@ class LeanDiT(ModulatedTransformer):
     def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Parts:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
         return self.in_parts(attention.to_out[0], self.ops.attention(*by_head))
-
-    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Parts:
-        up, _, down = feed_forward.net
-        if type(up) is not GELU or up.approximate != "tanh":
-            x = up(x)
-        elif type(up.proj) is nn.Linear:
-            x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
-        elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
-            x = up.proj.with_gelu(x)
-        else:
-            x = self.ops_into(down).gelu(up.proj(x))
-        return self.in_parts(down, x)
-
-    def _embed_patches(self, latents: Tensor) -> Tensor:
-        embedder, size = self.module.pos_embed, self.module.patch_size
-        batch, channels, height, width = latents.shape
-        rows, columns = embedder.height, embedder.width
-        if (height, width) != (rows * size, columns * size) or type(embedder.proj) is not nn.Conv2d:
-            return embedder(latents).contiguous()
-        # Patches do not overlap, so the convolution is a product, with tokens already in rows.
-        patches = latents.reshape(batch, channels, rows, size, columns, size)
-        patches = patches.permute(0, 2, 4, 1, 3, 5).reshape(batch, rows * columns, -1)
-        tokens = functional.linear(patches, embedder.proj.weight.flatten(1), embedder.proj.bias)
-        return tokens.add_(embedder.pos_embed)
-
-    def _unpatchify(self, tokens: Tensor) -> Tensor:
-        side, size = int(tokens.shape[1] ** 0.5), self.module.patch_size
-        grid = tokens.reshape(tokens.shape[0], side, side, size, size, -1).permute(0, 5, 1, 3, 2, 4)
-        return grid.reshape(tokens.shape[0], -1, side * size, side * size)

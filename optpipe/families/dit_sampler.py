@@ -5,6 +5,7 @@ steps from the scaled input, and draws from the global generator.
 """
 
 import copy
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import islice
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from optpipe.families.dit import LeanDiT
 from optpipe.families.modulated import ModulatedTransformer
+from optpipe.families.step_cache import StepCache, note_skips
 from optpipe.models.labels import checked_labels
 from optpipe.runtime import cuda
 from optpipe.runtime.graphs import GraphCache, NotCapturable
@@ -124,7 +126,9 @@ class DiTSampler:
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""
-        if self.target.graphs is not None and self.max_loop_steps > 0:
+        schedule = self.lean and self.lean.schedule
+        is_adaptive = schedule and schedule.threshold is not None
+        if self.target.graphs is not None and self.max_loop_steps > 0 and not is_adaptive:
             try:
                 return self._sample_in_one_graph(self.target.graphs, noise, *conditions)
             except NotCapturable as error:
@@ -169,6 +173,8 @@ class DiTSampler:
             )
             self._captured_version = self.watch.version
         graphs.report("whole loop")
+        if self.lean and self.lean.schedule:  # A replay counts nothing.
+            note_skips(self.target.monitor, self.lean.schedule.count_skips(steps), steps)
         with self.pipe.progress_bar(total=steps) as progress:
             progress.update(steps)
         return latents
@@ -209,21 +215,26 @@ class DiTSampler:
             for timestep in timesteps:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return
-        denoise = partial(self._denoise_in_a_graph, lean) if step_by_step else lean.denoise
+        run = self._in_a_graph if step_by_step else operator.call
+        cache = lean.schedule and StepCache(lean, len(timesteps))
+
+        def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:
+            return cache.denoise(run, latents, row) if cache else run(lean.denoise, latents, *row)
+
         for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
             for row in zip(*lean.modulation_table(chunk, labels, dtype), strict=True):
-                yield partial(lambda row, latents: denoise(latents, *row), row)
+                yield partial(denoise, row)
 
     def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:
         return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
 
-    def _denoise_in_a_graph(self, lean: ModulatedTransformer, *inputs: Tensor) -> Tensor:
+    def _in_a_graph(self, function: Callable[..., Any], *args: Any) -> Any:
         graphs = self.target.graphs
         if graphs is None:
-            return lean.denoise(*inputs)
+            return function(*args)
         return graphs.step(
-            replay=lambda: graphs.run(lean, self.watch.refresh(), lean.denoise, inputs),
-            eager=lambda: lean.denoise(*inputs),
+            replay=lambda: graphs.call(function, self.watch.refresh(), args, {}, probe=False),
+            eager=lambda: function(*args),
         )
 
 

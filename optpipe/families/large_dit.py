@@ -56,11 +56,13 @@ class LeanLargeDiT(ModulatedTransformer):
             yield block.modulation(condition)
         yield self.module.output_modulation(condition)
 
-    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
+    def _embed(self, latents: Tensor) -> tuple[Tensor, ...]:
         model = self.module
         h = model.patch_embedder(patchify(latents, model.patch_size))
-        x = self._run_blocks(h, modulations, *rotary_table(h.shape[1], model.head_size, h.device))
-        return unpatchify(model.proj_out(x), model.patch_size, *latents.shape[2:])
+        return h, *rotary_table(h.shape[1], model.head_size, h.device)
+
+    def _project(self, x: Tensor, size: tuple[int, ...]) -> Tensor:
+        return unpatchify(self.module.proj_out(x), self.module.patch_size, *size)
 
     def _blocks(self) -> Iterator[Block]:
         for block in self.module.blocks:

@@ -14,6 +14,10 @@ from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, ambient_obstacle
 
 
+class Unsupported(Exception):
+    """`compute` raises it, before it has any effect, for arguments that need the stock pass."""
+
+
 class LeanForward(Override):
     equivalent = True
     hoisted = False
@@ -65,11 +69,17 @@ class LeanForward(Override):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The compiler's own guards watch the model.
             blocked = self._model_obstacle or torch.is_grad_enabled()
-            return (self.inner if blocked else self.compute)(*args, **kwargs)
+            try:
+                return (self.inner if blocked else self.compute)(*args, **kwargs)
+            except Unsupported:
+                return self.inner(*args, **kwargs)
         with self.monitor.turn():
-            if obstacle := self.obstacle():
-                return self.run_stock(obstacle, *args, **kwargs)
-            return self.compute(*args, **kwargs)
+            try:
+                if not (obstacle := self.obstacle()):
+                    return self.compute(*args, **kwargs)
+            except Unsupported as reason:
+                obstacle = str(reason)
+            return self.run_stock(obstacle, *args, **kwargs)
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)

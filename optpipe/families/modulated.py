@@ -6,15 +6,16 @@
 The shifts, scales and gates (the modulation) depend only on the timestep and the label.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from optpipe.families.lean import LeanForward
-from optpipe.kernels import Operations
+from optpipe.families.blocks import DiffusionTransformer, Stream
+from optpipe.families.lean import Unsupported
 from optpipe.kernels.linear_parts import Parts
 
 
@@ -25,9 +26,7 @@ class Block(NamedTuple):
     feed_forward: nn.Module
 
 
-class ModulatedTransformer(LeanForward):
-    module: Any
-
+class ModulatedTransformer(DiffusionTransformer):
     def compute(
         self,
         hidden_states: Tensor,
@@ -37,10 +36,7 @@ class ModulatedTransformer(LeanForward):
         return_dict: bool = True,
     ) -> Any:
         if cross_attention_kwargs:
-            self.monitor.fall_back("the denoiser was given cross_attention_kwargs")
-            return self.inner(
-                hidden_states, timestep, class_labels, cross_attention_kwargs, return_dict
-            )
+            raise Unsupported("the denoiser was given cross_attention_kwargs")
         modulations: Iterable[Tensor] = self._modulations(
             timestep, class_labels, hidden_states.dtype
         )
@@ -65,8 +61,12 @@ class ModulatedTransformer(LeanForward):
         """Each block's modulation, then the output layer's. Timesteps broadcast against labels."""
         raise NotImplementedError
 
-    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
-        """Patches in, `_run_blocks`, and patches out."""
+    def _embed(self, latents: Tensor) -> tuple[Tensor, ...]:
+        """The tokens, then any tables of positions that `_attend` takes."""
+        raise NotImplementedError
+
+    def _project(self, x: Tensor, size: tuple[int, ...]) -> Tensor:
+        """The model's output, from its last norm."""
         raise NotImplementedError
 
     def _blocks(self) -> Iterator[Block]:
@@ -79,20 +79,40 @@ class ModulatedTransformer(LeanForward):
     def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Parts:
         raise NotImplementedError
 
-    def _feed_forward(self, feed_forward: Any, x: Tensor) -> Parts:
-        raise NotImplementedError
+    def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
+        h, *positions = self._embed(latents)
+        stream = self._run_blocks(self._blocks(), h, modulations, positions)
+        return self._output(stream, next(modulations), latents.shape[2:])
 
-    def _run_blocks(self, h: Tensor, modulations: Iterator[Tensor], *positions: Tensor) -> Tensor:
-        """Every block, and then the output layer's modulated norm."""
-        # A branch is added to h by the norm that follows it, which saves a pass over both.
+    def enter(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+        h, *positions = self._embed(latents)
+        stream = self._run_blocks(islice(self._blocks(), 1), h, iter(conditions), positions)
+        return h, (self._settle(stream), *positions)
+
+    def deepen(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
+        blocks = islice(self._blocks(), 1, None)
+        return self._settle(self._run_blocks(blocks, state[0], iter(conditions[1:]), state[1:]))
+
+    def leave(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
+        return self._output(Stream(h), conditions[-1], size)
+
+    def _output(self, stream: Stream, modulation: Tensor, size: tuple[int, ...]) -> Tensor:
+        shift, scale = modulation.expand(stream.h.shape[0], -1).chunk(2, dim=1)
+        return self._project(self._norm(stream, self.module.norm_out, shift, scale)[1], size)
+
+    def _run_blocks(
+        self,
+        blocks: Iterator[Block],
+        h: Tensor,
+        modulations: Iterator[Tensor],
+        positions: Sequence[Tensor],
+    ) -> Stream:
         pending: tuple[Parts, Tensor] | None = None
-        for block in self._blocks():
+        for block in blocks:
             modulation = next(modulations).expand(h.shape[0], -1)
             h, branch = self.run_block(block, h, pending, modulation, *positions)
             pending = branch, modulation
-        shift, scale = next(modulations).expand(h.shape[0], -1).chunk(2, dim=1)
-        update = _with_last_gate(pending)
-        return self._add_and_norm(self.ops, h, update, self.module.norm_out, shift, scale)[1]
+        return Stream(h, _with_last_gate(pending))
 
     def run_block(
         self,
@@ -113,22 +133,6 @@ class ModulatedTransformer(LeanForward):
         ops = self.ops_into(*self._first_layers(block.feed_forward))
         h, x = self._add_and_norm(ops, h, update, block.feed_forward_norm, shift2, scale2)
         return h, self._feed_forward(block.feed_forward, x)
-
-    def _add_and_norm(
-        self,
-        ops: Operations,
-        h: Tensor,
-        update: tuple[Parts, Tensor] | None,
-        norm: nn.Module,
-        shift: Tensor,
-        scale: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        rms = isinstance(norm, nn.RMSNorm)
-        modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
-        if update is None:
-            return h, ops.adaptive_norm(h, *modulated_norm)
-        branch, gate = update
-        return ops.gated_adaptive_norm(h, branch.parts, gate, *modulated_norm, branch.bias)
 
 
 def _with_last_gate(pending: tuple[Parts, Tensor] | None) -> tuple[Parts, Tensor] | None:

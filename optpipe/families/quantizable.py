@@ -1,7 +1,7 @@
 """Finding a network's linear layers, and what stands in the way of quantizing each."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from optpipe.errors import InputError
 from optpipe.families.quantized import (
+    NO_WRITES,
     Fp8Linear,
     Int8Conv1D,
     Int8Linear,
@@ -20,7 +22,7 @@ from optpipe.kernels.fp8_rows import has_fp8
 from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
-from optpipe.runtime.target import Target
+from optpipe.runtime.target import Target, override_methods
 from optpipe.runtime.watch import is_offloaded
 
 _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
@@ -45,6 +47,20 @@ class Layer:
             self.group.views()  # Joins the codes, once the whole group has them.
 
 
+def guard_fusing(model: Any, journal: Journal) -> None:
+    """A quantized layer refuses to be fused by itself, but by then the wide ones before it are."""
+    if not hasattr(model, "fuse_lora") or "fuse_lora" in vars(type(model)):
+        return
+    stock = type(model).fuse_lora
+
+    def fuse_lora(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(getattr(m, "base_layer", None), QuantizedLayer) for m in model.modules()):
+            raise InputError(NO_WRITES)
+        return stock(model, *args, **kwargs)
+
+    override_methods(model, journal, fuse_lora=fuse_lora)
+
+
 def why_no_fp8(device: torch.device) -> str | None:
     if device.type == "cpu" or has_fp8(device):
         return None
@@ -52,14 +68,14 @@ def why_no_fp8(device: torch.device) -> str | None:
     return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
 
 
-def find_layers(target: Target, name: str, format: str) -> Iterator[Layer]:
+def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> Iterator[Layer]:
     """A layer under a LoRA goes by the path that it had before."""
     model = target.models[name]
     modules: dict[str, Any] = dict(model.named_modules(prefix=name))
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
     offloaded = is_offloaded(model)
 
-    def obstacle(path: str, layer: Any) -> str | None:
+    def obstacle(path: str, layer: Any, format: str) -> str | None:
         if ".lora_" in path:
             return "in adapters"
         if offloaded:
@@ -85,5 +101,6 @@ def find_layers(target: Target, name: str, format: str) -> Iterator[Layer]:
             groups = (getattr(override, "group", None) for override in overrides_of(module))
             group = next(filter(None, groups), None)
             device = torch.device("cpu") if offloaded else module.weight.device
-            why_not = obstacle(path, module)
+            format = format_of(path)
+            why_not = obstacle(path, module, format)
             yield Layer(path.removesuffix(".base_layer"), module, format, device, group, why_not)

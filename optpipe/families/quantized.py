@@ -28,7 +28,7 @@ from optpipe.runtime.stand_ins import Absent, ReadOnly
 from optpipe.runtime.weights import storing_for
 
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
-_NO_WRITES = (
+NO_WRITES = (
     "A quantized weight cannot be changed in place, so a LoRA cannot be fused into it. Leave the "
     "LoRA unfused, use load_state_dict, or make the change before optimize()."
 )
@@ -98,11 +98,11 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
         weight = self.orient((self.codes.float() * self.scales[:, None]).to(self._wide.dtype))
-        return weight if torch.compiler.is_compiling() else ReadOnly.of(weight, _NO_WRITES)
+        return weight if torch.compiler.is_compiling() else ReadOnly.of(weight, NO_WRITES)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise InputError(_NO_WRITES)
+            raise InputError(NO_WRITES)
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -14,9 +14,12 @@ from optpipe.kernels import (
     decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
     group_norm,
     half_rotary,
+    head_norm,
     int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
+    linear_beside,
     linear_gelu,
     linear_parts,
+    long_attention,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
     rotary,
@@ -35,7 +38,11 @@ class Operations:
     adaptive_norm: Callable[..., Tensor]
     gated_adaptive_norm: Callable[..., tuple[Tensor, Tensor]]
     add_norm: Callable[..., tuple[Tensor, Tensor]]
+    gated_add: Callable[..., Tensor]
     attention: Callable[..., Tensor]
+    long_attention: Callable[..., Tensor]
+    head_norm: Callable[..., tuple[Tensor, Tensor]]
+    linear_beside: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
     linear_parts: Callable[..., Parts]
     norm_rotary: Callable[..., tuple[Tensor, Tensor]]
@@ -45,13 +52,17 @@ class Operations:
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
     gelu: Callable[..., Tensor] = _tanh_gelu
+    gelu_beside: Callable[..., Tensor] = quantize_rows.wide_gelu_beside
 
 
 _TRITON_KERNELS = (
     adaptive_norm.adaptive_norm,
     adaptive_norm.gated_adaptive_norm,
     adaptive_norm.add_norm,
+    adaptive_norm.gated_add,
     attention.attention,
+    long_attention.long_attention,
+    head_norm.head_norm,
     rotary.norm_rotary,
     half_rotary.half_rotary,
     row_linear.row_linear,
@@ -61,11 +72,13 @@ _TRITON_KERNELS = (
 )
 
 PLAIN = Operations(
+    linear_beside=linear_beside.reference,
     linear_gelu=linear_gelu.reference,
     linear_parts=linear_parts.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
+    linear_beside=linear_beside.linear_beside,
     linear_gelu=linear_gelu.linear_gelu,
     linear_parts=linear_parts.linear_parts,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},
@@ -75,6 +88,7 @@ FP8 = replace(
     adaptive_norm=as_rows(adaptive_norm.adaptive_norm_fp8),
     gated_adaptive_norm=as_rows(adaptive_norm.gated_adaptive_norm_fp8),
     gelu=as_rows(quantize_rows.gelu_fp8),
+    gelu_beside=as_rows(quantize_rows.gelu_beside_fp8),
     swiglu=as_rows(quantize_rows.swiglu_fp8),
 )
 """For results that only quantized layers read: these give `Fp8Rows` in place of a tensor."""

@@ -40,10 +40,20 @@ def _reference(
     return torch.addcmul(shift[:, None], _norm(x, weight, bias, eps, rms), 1 + scale[:, None])
 
 
+def _gated_add_reference(
+    x: Tensor, branch: Tensor, gate: Tensor | None, branch_bias: Tensor | None
+) -> Tensor:
+    if branch.shape[-1] != x.shape[-1]:
+        branch = branch.unflatten(-1, (-1, x.shape[-1])).sum(-2)
+    if branch_bias is not None:
+        branch = branch + branch_bias
+    return x + branch if gate is None else torch.addcmul(x, gate[:, None], branch)
+
+
 def _gated_reference(
     x: Tensor,
     branch: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     shift: Tensor,
     scale: Tensor,
     weight: Tensor | None,
@@ -52,11 +62,7 @@ def _gated_reference(
     rms: bool = False,
     branch_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if branch.shape[-1] != x.shape[-1]:
-        branch = branch.unflatten(-1, (-1, x.shape[-1])).sum(-2)
-    if branch_bias is not None:
-        branch = branch + branch_bias
-    residual = torch.addcmul(x, gate[:, None], branch)
+    residual = _gated_add_reference(x, branch, gate, branch_bias)
     return residual, _reference(residual, shift, scale, weight, bias, eps, rms)
 
 
@@ -88,7 +94,7 @@ def _fp8_reference(
 def _gated_fp8_reference(
     x: Tensor,
     branch: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     shift: Tensor,
     scale: Tensor,
     weight: Tensor | None,
@@ -190,26 +196,27 @@ def _adaptive_norm_program(
             tl.store(residual_ptr + row * WIDTH + column, residual, inside)
         x = residual.to(tl.float32)
 
-    if RMS:
-        variance = tl.sum(x * x) / WIDTH
-    else:
-        mean, mean_square = tl.split(tl.sum(tl.join(x, x * x), 0) / WIDTH)
-        x = tl.where(inside, x - mean, 0.0)
-        variance = mean_square - mean * mean
-        if variance < mean * mean:  # The difference has lost digits, so this row is summed again.
+    if out_ptr is not None:
+        if RMS:
             variance = tl.sum(x * x) / WIDTH
-    out = x * tl.rsqrt(variance + eps)
-    if weight_ptr is not None:
-        out *= weight.to(tl.float32)
-    if bias_ptr is not None:
-        out += bias.to(tl.float32)
-    if scale_ptr is not None:
-        out *= 1.0 + scale.to(tl.float32)
-    if shift_ptr is not None:
-        out += shift.to(tl.float32)
-    if out_scales_ptr is not None:  # Columns outside the row hold zeros.
-        out *= store_scale(out_scales_ptr + row, tl.sqrt(tl.sum(out * out)))
-    tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
+        else:
+            mean, mean_square = tl.split(tl.sum(tl.join(x, x * x), 0) / WIDTH)
+            x = tl.where(inside, x - mean, 0.0)
+            variance = mean_square - mean * mean
+            if variance < mean * mean:  # Digits were lost, so this row is summed again.
+                variance = tl.sum(x * x) / WIDTH
+        out = x * tl.rsqrt(variance + eps)
+        if weight_ptr is not None:
+            out *= weight.to(tl.float32)
+        if bias_ptr is not None:
+            out += bias.to(tl.float32)
+        if scale_ptr is not None:
+            out *= 1.0 + scale.to(tl.float32)
+        if shift_ptr is not None:
+            out += shift.to(tl.float32)
+        if out_scales_ptr is not None:  # Columns outside the row hold zeros.
+            out *= store_scale(out_scales_ptr + row, tl.sqrt(tl.sum(out * out)))
+        tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
 def _gated_launch(
@@ -226,10 +233,12 @@ def _gated_launch(
     *,
     fp8: bool = False,
     keep_sum: bool = True,
+    norm: bool = True,
 ) -> tuple[Any, ...]:
     batch, tokens, width = x.shape
     residual = x.new_empty(x.shape) if branch is not None and keep_sum else None
-    out, out_scales = empty_rows(x.shape, x.device) if fp8 else (x.new_empty(x.shape), None)
+    wide = x.new_empty(x.shape) if norm and not fp8 else None
+    out, out_scales = empty_rows(x.shape, x.device) if fp8 else (wide, None)
     block = power_of_two_above(width)
     launch(
         _adaptive_norm_program,
@@ -269,6 +278,14 @@ def _sum_launch(x: Tensor, branch: Tensor, *rest: Any) -> Tensor:
     return _gated_launch(x, branch, None, None, None, *rest, keep_sum=False)[1]
 
 
+def _gated_add_supports(x: Tensor, branch: Tensor, gate: Tensor | None, bias: Any) -> bool:
+    return _gated_supports(x, branch, gate, None, None, None, None, 0.0, False, bias)
+
+
+def _gated_add_launch(x: Tensor, branch: Tensor, gate: Tensor | None, bias: Any) -> Tensor:
+    return _gated_launch(x, branch, gate, None, None, None, None, 0.0, False, bias, norm=False)[0]
+
+
 def _fp8_supports(x: Tensor, *rest: Any) -> bool:
     return triton_can_store(x) and _supports(x, *rest)
 
@@ -285,6 +302,7 @@ adaptive_norm = Kernel("adaptive_norm", _reference, _supports, _launch)
 gated_adaptive_norm = Kernel(
     "gated_adaptive_norm", _gated_reference, _gated_supports, _gated_launch
 )
+gated_add = Kernel("gated_add", _gated_add_reference, _gated_add_supports, _gated_add_launch)
 add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)
 norm_of_sum = Kernel("norm_of_sum", _sum_reference, _add_supports, _sum_launch)
 adaptive_norm_fp8 = Kernel("adaptive_norm_fp8", _fp8_reference, _fp8_supports, _fp8_launch)

@@ -121,7 +121,7 @@ def _attention_program(
         tl.store(out_row + tail[None, :], out_tail, tail[None, :] < HEAD_SIZE)
 
 
-def _split_head(head_size: int) -> tuple[int, int]:
+def split_head(head_size: int) -> tuple[int, int]:
     whole = power_of_two_above(head_size)
     main = whole // 2
     tail = max(power_of_two_above(head_size - main), 16)
@@ -131,7 +131,7 @@ def _split_head(head_size: int) -> tuple[int, int]:
 def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     batch, tokens, heads, head_size = query.shape
     out = query.new_empty(batch, tokens, heads * head_size)
-    main, tail = _split_head(head_size)
+    main, tail = split_head(head_size)
     # Taller tiles read the keys half as often, and pay once there are enough to fill the card.
     tall = tokens % (2 * TILE) == 0 and batch * heads * tokens >= TALL_TILE_ROWS
     queries = 2 * TILE if tall else TILE

@@ -102,6 +102,11 @@ def or_else(
     return library(first, *rest)
 
 
+def loop_bound(size: int) -> Any:
+    """For an argument that a `for` loop runs to. The interpreter can only count to a constant."""
+    return tl.constexpr(size) if triton.knobs.runtime.interpret else size
+
+
 def power_of_two_above(size: int) -> int:
     return 1 << (size - 1).bit_length()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,6 +26,19 @@ def _gelu_reference(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _swiglu_reference(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     return quantize(functional.silu(x.float()) * up.float())
+
+
+def wide_gelu_beside(left: Tensor, x: Tensor) -> Tensor:
+    return torch.cat([left, functional.gelu(x, approximate="tanh")], -1)
+
+
+def _beside_reference(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(wide_gelu_beside(left.float(), x.float()))
+
+
+def _beside_supports(left: Tensor, x: Tensor) -> bool:
+    fits = left.shape[-1] + x.shape[-1] <= MAX_WIDTH and left.shape[:-1] == x.shape[:-1]
+    return fits and _supports(left) and _supports(x)
 
 
 def _supports(x: Tensor, up: Tensor | None = None) -> bool:
@@ -56,10 +70,13 @@ def _load_activated(
 def _quantize_rows_program(
     x_ptr: tl.tensor,
     up_ptr: tl.tensor,
+    left_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     x_stride: int,
     up_stride: int,
+    LEFT: tl.constexpr,
+    LEFT_BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
@@ -67,7 +84,7 @@ def _quantize_rows_program(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     x_row, up_row = x_ptr + row * x_stride, up_ptr + row * up_stride
-    codes_row = codes_ptr + row * WIDTH
+    codes_row = codes_ptr + row * (LEFT + WIDTH) + LEFT
 
     # Blocks are powers of two. Two of them cover DiT's 4,608 columns, where one would need 8,192.
     head_column = tl.arange(0, HEAD)
@@ -75,7 +92,12 @@ def _quantize_rows_program(
     if TAIL > 0:
         tail_column = HEAD + tl.arange(0, TAIL)
         tail = _load_activated(x_row, up_row, tail_column, WIDTH, ACTIVATION)
+    if LEFT > 0:
+        left_column = tl.arange(0, LEFT_BLOCK)
+        left = _load_activated(left_ptr + row * LEFT, up_row, left_column, LEFT, "none")
     largest = tl.max(tl.abs(head))
+    if LEFT > 0:
+        largest = tl.maximum(largest, tl.max(tl.abs(left)))
     if TAIL > 0:
         largest = tl.maximum(largest, tl.max(tl.abs(tail)))
 
@@ -83,18 +105,26 @@ def _quantize_rows_program(
     tl.store(codes_row + head_column, (head * factor).to(tl.float8e4nv))
     if TAIL > 0:
         tl.store(codes_row + tail_column, (tail * factor).to(tl.float8e4nv), tail_column < WIDTH)
+    if LEFT > 0:
+        left_codes = (left * factor).to(tl.float8e4nv)
+        tl.store(codes_row - LEFT + left_column, left_codes, left_column < LEFT)
 
 
-def _launch(activation: str, x: Tensor, up: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    width = x.shape[-1]
+def _launch(
+    activation: str, x: Tensor, up: Tensor | None = None, left: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`left` goes before the activated columns, as it is."""
+    width, left_width = x.shape[-1], 0 if left is None else left.shape[-1]
     rows = x.reshape(-1, width)
     up_rows = rows if up is None else up.reshape(-1, width)
-    codes, scales = empty_rows(x.shape, x.device)
+    codes, scales = empty_rows((*x.shape[:-1], left_width + width), x.device)
     head = 1 << (width.bit_length() - 1)
     launch(
         _quantize_rows_program,
         (len(rows),),
-        *(rows, up_rows, codes, scales, rows.stride(0), up_rows.stride(0)),
+        *(rows, up_rows, left, codes, scales, rows.stride(0), up_rows.stride(0)),
+        LEFT=left_width,
+        LEFT_BLOCK=power_of_two_above(left_width),
         WIDTH=width,
         HEAD=head,
         TAIL=0 if head == width else power_of_two_above(width - head),
@@ -104,6 +134,11 @@ def _launch(activation: str, x: Tensor, up: Tensor | None = None) -> tuple[Tenso
     return codes, scales
 
 
+def _beside_launch(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return _launch("gelu", x, left=left.contiguous())
+
+
+gelu_beside_fp8 = Kernel("gelu_beside_fp8", _beside_reference, _beside_supports, _beside_launch)
 quantize_rows = Kernel("quantize_rows", _reference, _supports, partial(_launch, "none"))
 gelu_fp8 = Kernel("gelu_fp8", _gelu_reference, _supports, partial(_launch, "gelu"))
 swiglu_fp8 = Kernel("swiglu_fp8", _swiglu_reference, _supports, partial(_launch, "swiglu"))

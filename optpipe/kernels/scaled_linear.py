@@ -7,7 +7,7 @@ product of the codes easily passes float16's range, so it is scaled before it is
 import torch
 from torch import Tensor
 
-from optpipe.kernels.fp8_rows import has_fp8
+from optpipe.kernels.fp8_rows import Fp8Rows, has_fp8
 
 WIDTH_MULTIPLE = 16
 """Cards multiply fp8 only if both of the weight's sizes are multiples of this."""
@@ -40,6 +40,22 @@ def scaled_linear(
     if torch.compiler.is_compiling():
         return _operator(*arguments)
     return _dispatch(*arguments)
+
+
+def scaled_linear_into(
+    out: Tensor, x: Fp8Rows, weight_fp8: Tensor, weight_scale: Tensor, bias: Tensor | None = None
+) -> None:
+    """`out` is [batch, tokens, width], with gaps between its batches."""
+    if bias is None or out.itemsize != 2 or not has_fp8(out.device):
+        out.copy_(scaled_linear(x.codes, x.scales, weight_fp8, weight_scale, bias, out.dtype))
+        return
+    for codes, scales, place in zip(x.codes, x.scales, out, strict=True):
+        operands = codes, weight_fp8.t(), _aligned(scales).view(-1, 1), weight_scale.view(1, -1)
+        torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=place)
+
+
+def _aligned(scales: Tensor) -> Tensor:
+    return scales.clone() if scales.data_ptr() % 16 else scales
 
 
 def _dispatch(

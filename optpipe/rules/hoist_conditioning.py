@@ -20,10 +20,10 @@ class HoistConditioning(Rule):
     needs = ("simplify_blocks",)
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import DENOISERS, find_sites, sampler_class
+        from optpipe.families import DENOISERS, find_sites, why_no_steps
 
-        loops = "block and step loops" if sampler_class(target) else "block loop only"
         for path, module, family, obstacle in find_sites(target, DENOISERS):
+            loops = "block loop only" if why_no_steps(target, family) else "block and step loops"
             yield Skip(obstacle) if obstacle else Site(path, (module, family), loops)
 
     def rewrite(self, site: Site, target: Target) -> None:

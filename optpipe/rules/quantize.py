@@ -39,6 +39,9 @@ class Quantize(Rule):
         [], "Regular expressions for layers to leave wide, sought in their paths."
     )
     exclude_sensitive: bool = option(True, "Leave embedders, modulation, first and last layers.")
+    modulation: Literal["wide", "int8"] = option(
+        "wide", "int8 narrows the modulation's weights, where exclude_sensitive would leave them."
+    )
     components: list[str] = option(
         [], "Networks such as text_encoder; by default the denoiser, or a bare model."
     )
@@ -54,7 +57,9 @@ class Quantize(Rule):
         from optpipe.families.quantizable import find_layers, why_no_fp8
 
         networks = self._networks(target)
-        layers = [layer for name in networks for layer in find_layers(target, name, self.format)]
+        layers = [
+            layer for name in networks for layer in find_layers(target, name, self._format_of)
+        ]
         self._check_patterns([layer.path for layer in layers])
         left = {
             layer.module: self._reason_to_leave(layer.path) or layer.obstacle for layer in layers
@@ -64,14 +69,14 @@ class Quantize(Rule):
             reason = left[layer.module]
             if not reason and layer.group and any(map(left.get, layer.group.layers)):
                 reason = "joined with those"  # The group stays one product.
-            if self.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
+            if layer.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
                 yield Skip(no_fp8)
             elif reason:
                 counts[reason] += 1
             else:
                 on_cpu = layer.device.type == "cpu"
                 caveat = ", emulated: a CPU saves memory but not time" if on_cpu else ""
-                yield Site(layer.path, layer, self.format + caveat)
+                yield Site(layer.path, layer, layer.format + caveat)
         weights = (item for name in networks for item in target.models[name].named_parameters())
         if stacks := sum("expert" in path and weight.ndim == 3 for path, weight in weights):
             counts["stacks of experts"] = stacks
@@ -101,12 +106,23 @@ class Quantize(Rule):
                     f"Their paths are like {abridge(kinds, 12)}."
                 )
 
+    def _format_of(self, path: str) -> str:
+        return "int8" if self._is_narrow_modulation(path) else self.format
+
+    def _is_narrow_modulation(self, path: str) -> bool:
+        return self.modulation == "int8" and bool(re.search(SENSITIVE["in modulation"], path))
+
     def _reason_to_leave(self, path: str) -> str | None:
         patterns = {f"matching '{pattern}'": pattern for pattern in self.exclude}
-        patterns |= SENSITIVE if self.exclude_sensitive else {}
+        patterns |= (
+            SENSITIVE if self.exclude_sensitive and not self._is_narrow_modulation(path) else {}
+        )
         return next((why for why, pattern in patterns.items() if re.search(pattern, path)), None)
 
     def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.families.quantizable import guard_fusing
+
+        guard_fusing(target.models[site.path.partition(".")[0]], target.journal)
         if target.keep_originals:
             site.subject.quantize(target.journal)
         else:

@@ -8,6 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from optpipe.errors import ProfileError, first_line, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule
 from optpipe.rules.cache_static_model import CacheStaticModel
+from optpipe.rules.cache_steps import CacheSteps
 from optpipe.rules.compile import Compile
 from optpipe.rules.concat_qkv import ConcatQkv
 from optpipe.rules.cuda_graph import CudaGraph
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, type[Rule]] = {
         HoistConditioning,
         FuseKernels,
         PreallocateCache,
+        CacheSteps,
         Quantize,
         Compile,
         DeletePasses,

@@ -134,8 +134,13 @@ class GraphCache:
                 self._graphs[key] = graph
             return self._replay(key, graph, inputs)
 
-    def call(self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any) -> Any:
-        """`run`, for nested arguments. Each set of plain values among them has its own graph."""
+    def call(
+        self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any, probe: bool = True
+    ) -> Any:
+        """`run`, for nested arguments. Each set of plain values among them has its own graph.
+
+        Without `probe`, the caller knows that `function` does nothing that a graph cannot.
+        """
         leaves, structure = pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
@@ -150,6 +155,8 @@ class GraphCache:
             return function(*call_args, **call_kwargs)
 
         def hazard() -> str | None:
+            if not probe:
+                return None
             device = next(iter(watch.devices))
             inputs = [tensor.to(device, copy=True) for tensor in tensors]
             found = find_hazard(lambda: call(*inputs))

@@ -11,7 +11,7 @@ import torch
 from optpipe.errors import OptpipeError, abridge
 from optpipe.passes import check_names
 
-from . import decoding, dit, epilogue, language, pipelines
+from . import decoding, dit, epilogue, language, pipelines, steps
 from .plan import Options
 from .runner import Runner
 from .tables import report
@@ -22,6 +22,7 @@ SUITES = {
     "epilogue": epilogue.suite,
     "language": language.suite,
     "pipelines": pipelines.suite,
+    "steps": steps.suite,
 }
 
 
@@ -40,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--orders", nargs="+", choices=epilogue.ORDERS, default=epilogue.ORDERS, metavar="0213")
     add("--pipelines", nargs="+", choices=pipelines.CASES, default=["dit"])
     add("--llamas", nargs="+", choices=decoding.CASES, default=["llama-7b"])
+    add("--denoisers", nargs="+", choices=steps.CASES, default=["flux", "sd3", "pixart"])
     add(
         "--without",
         action="append",
@@ -78,7 +80,7 @@ def main() -> int:
     given = parse_arguments()
     models, orders = tuple(dict.fromkeys(given.models)), tuple(dict.fromkeys(given.orders))
     variants = tuple(dict.fromkeys([(), *given.without]))
-    cases = models, orders, tuple(given.pipelines), tuple(given.llamas)
+    cases = models, orders, tuple(given.pipelines), tuple(given.llamas), tuple(given.denoisers)
     options = Options(given.device, given.tiny, *cases, variants, given.kernels)
     suites = {name: SUITES[name](options) for name in given.suites}
     given.out.mkdir(parents=True, exist_ok=True)

@@ -21,6 +21,7 @@ class Options:
     orders: tuple[str, ...]
     pipelines: tuple[str, ...]
     llamas: tuple[str, ...]
+    denoisers: tuple[str, ...]
     variants: tuple[tuple[str, ...], ...]
     """For each of optpipe's sides, the passes that it leaves out."""
     kernels: bool

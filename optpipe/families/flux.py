@@ -1,0 +1,152 @@
+"""FLUX.1: joint blocks with rotary positions, then single blocks over text and image together."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers.models import attention_dispatch
+from diffusers.models.transformers import transformer_flux as stock
+from torch import Tensor, nn
+
+from optpipe.families import joint
+from optpipe.families.attention import QKV, project_qkv
+from optpipe.families.blocks import Stream
+from optpipe.families.lean import unexpected_types
+from optpipe.families.prompted import Conditions, Step
+from optpipe.kernels.linear_parts import Parts
+
+FLOAT16_MAX = 65504
+
+
+class LeanFlux(joint.JointTransformer):
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module).forward is stock.FluxTransformer2DModel.forward
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        if not model.transformer_blocks:
+            yield "it has no joint blocks"
+        yield from joint.adaptive_norm_departures(model.norm_out)
+        for block in model.transformer_blocks:
+            yield from unexpected_types((block, stock.FluxTransformerBlock))
+            yield from _attention_departures(block.attn)
+            yield from joint.joint_block_departures(block)
+        for block in model.single_transformer_blocks:
+            yield from unexpected_types((block, stock.FluxSingleTransformerBlock))
+            yield from _attention_departures(block.attn)
+            yield from joint.adaptive_norm_departures(block.norm)
+            yield from joint.head_norm_departures(block.attn, "q", "k")
+            if type(block.act_mlp) is not nn.GELU or block.act_mlp.approximate != "tanh":
+                yield "a single block has another activation than GELU"
+
+    def compute(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Any = None,
+        pooled_projections: Any = None,
+        timestep: Any = None,
+        img_ids: Any = None,
+        txt_ids: Any = None,
+        guidance: Tensor | None = None,
+        joint_attention_kwargs: dict[str, Any] | None = None,
+        controlnet_block_samples: Any = None,
+        controlnet_single_block_samples: Any = None,
+        return_dict: bool = True,
+        controlnet_blocks_repeat: bool = False,
+    ) -> Any:
+        controls = controlnet_block_samples, controlnet_single_block_samples
+        extras = *controls, controlnet_blocks_repeat, _active_backend()
+        prompt = encoder_hidden_states, txt_ids, img_ids
+        step = Step(hidden_states, timestep, prompt, (pooled_projections, guidance), extras)
+        return self._denoise(step, joint_attention_kwargs, return_dict)
+
+    def encode(self, size: tuple[int, ...], *prompt: Any) -> Any:
+        text, *ids = prompt
+        cos, sin = self.module.pos_embed(torch.cat([i[0] if i.ndim == 3 else i for i in ids]))
+        rotary = cos[:, ::2].contiguous(), sin[:, ::2].contiguous()  # Stock repeats each angle.
+        return self.module.context_embedder(text), rotary
+
+    def modulate(self, timestep: Tensor, *vectors: Any) -> Tensor:
+        pooled, guidance = vectors
+        scalars = (v.to(pooled.dtype) * 1000 for v in (timestep, guidance) if v is not None)
+        return self._modulate_by(self.module.time_text_embed(*scalars, pooled))
+
+    def _as_given(self, timesteps: Tensor, like: Tensor) -> Tensor:
+        return timesteps.to(like) / 1000
+
+    def _adaptive_norms(self) -> Iterator[Any]:
+        yield from super()._adaptive_norms()
+        yield from (block.norm for block in self.module.single_transformer_blocks)
+
+    def enter(self, latents: Tensor, conditions: Conditions) -> tuple[Tensor, tuple[Tensor, ...]]:
+        h, text = self.module.x_embedder(latents), conditions.encoded[0]
+        return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
+
+    def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
+        image, text = self._joint_blocks(*state, conditions, slice(1, None))
+        modulation, rotary = self._modulation(conditions), conditions.encoded[1]
+        blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
+        stream, words = Stream(torch.cat([text, image], 1)), text.shape[1]
+        for index, block in enumerate(blocks):
+            stream = self._clipped(self._single_block(block, stream, modulation, rotary))
+            if controls is not None:
+                stream = Stream(self._settle(stream))
+                stream.h[:, words:] += controls[index // math.ceil(len(blocks) / len(controls))]
+        return self._settle(stream)[:, words:]
+
+    def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
+        return self._output_tokens(h, conditions)
+
+    def _joint_blocks(
+        self, h: Tensor, t: Tensor, conditions: Conditions, which: slice
+    ) -> tuple[Tensor, Tensor]:
+        modulation, rotary = self._modulation(conditions), conditions.encoded[1]
+        blocks, (controls, _, repeat, _) = self.module.transformer_blocks, conditions.extras
+        image, text = Stream(h), Stream(t)
+        for index, block in list(enumerate(blocks))[which]:
+            image, text = self._joint_block(block, image, text, modulation, rotary)
+            text = self._clipped(text)
+            if controls is not None:
+                share = math.ceil(len(blocks) / len(controls))
+                control = controls[index % len(controls) if repeat else index // share]
+                image = Stream(self._settle(image) + control)
+        return self._settle(image), self._settle(text)
+
+    def _single_block(
+        self, block: Any, stream: Stream, modulation: joint.Modulation, rotary: joint.Rotary
+    ) -> Stream:
+        attention, up, down = block.attn, block.proj_mlp, block.proj_out
+        shift, scale, gate = modulation[block.norm].chunk(3, 1)
+        h, x = self._norm(stream, block.norm.norm, shift, scale, up, *joint.layers(attention, QKV))
+        attended = self._attend(attention, *project_qkv(attention, x), rotary)
+        if type(up) is type(down) is nn.Linear:
+            hidden = self.ops.linear_gelu(x, up.weight, up.bias)
+            branch = Parts(self.ops.linear_beside(attended, hidden, down.weight, down.bias))
+        else:
+            branch = self.in_parts(down, self.ops_into(down).gelu_beside(attended, up(x)))
+        return Stream(h, (branch, gate))
+
+    def _clipped(self, stream: Stream) -> Stream:
+        if stream.h.dtype != torch.float16:
+            return stream
+        return Stream(self._settle(stream).clip(-FLOAT16_MAX, FLOAT16_MAX))
+
+    def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        backend = attention.processor._attention_backend
+        if (backend or _active_backend()) == "native":
+            return self.ops.attention(q, k, v)
+        return attention_dispatch.dispatch_attention_fn(q, k, v, backend=backend).flatten(2)
+
+
+def _active_backend() -> str:
+    """What `set_attention_backend` chose. It is among a step's extras so that graphs follow it."""
+    return attention_dispatch._AttentionBackendRegistry._active_backend.value
+
+
+def _attention_departures(attention: Any) -> Iterator[str]:
+    yield from unexpected_types((attention, stock.FluxAttention))
+    yield from unexpected_types((attention.processor, stock.FluxAttnProcessor))
+    if attention.fused_projections:
+        yield "its projections were fused by diffusers (call unfuse_qkv_projections)"

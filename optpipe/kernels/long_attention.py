@@ -1,0 +1,169 @@
+"""Attention over any number of tokens, with a bias for each key, for heads of awkward sizes.
+
+The inputs are [batch, tokens, heads, head size] views, and `bias` is [batch, keys]. The result is
+[batch, queries, width]. The libraries pad a head of 72 columns to 128; this takes 64 + 16.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.attention import split_head
+from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, loop_bound, tl
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+TILING = Tiling(128, 64, warps=8, stages=3)
+
+
+def _reference(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    mask = None if bias is None else bias[:, None, None]
+    out = functional.scaled_dot_product_attention(query, key, value, mask)
+    return out.transpose(1, 2).flatten(2)
+
+
+def _supports(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    batch, keys, heads, head_size = key.shape
+    # Triton's interpreter multiplies bfloat16 wrongly.
+    dtypes = (torch.float16, torch.bfloat16) if query.is_cuda else (torch.float16,)
+    return (
+        query.dtype in dtypes
+        and query.dtype == key.dtype == value.dtype
+        and key.shape == value.shape
+        and key.stride() == value.stride()
+        and query.shape == (batch, query.shape[1], heads, head_size)
+        and keys > 0
+        and head_size in range(16, 129, 8)
+        and (bias is None or (bias.shape == (batch, keys) and bias.is_contiguous()))
+        # On Hopper, Triton 3.6 miscompiles the loop unless 16-byte loads let it be pipelined.
+        and all(
+            x.stride()[2:] == (head_size, 1)
+            and x.stride(0) % 16 == x.stride(1) % 16 == x.data_ptr() % 16 == 0
+            and x.shape[1] * x.stride(1) < 2**31
+            for x in (query, key, value)
+        )
+    )
+
+
+@jit
+def _load(
+    head_ptr: tl.tensor, rows: tl.tensor, column: tl.tensor, HEAD_SIZE: tl.constexpr
+) -> tl.tensor:
+    return tl.load(head_ptr + rows[:, None] + column[None, :], column[None, :] < HEAD_SIZE, 0.0)
+
+
+@jit(do_not_specialize=["queries", "keys"])
+def _long_attention_program(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    queries: int,
+    keys: int,
+    query_batch_stride: int,
+    query_stride: int,
+    key_batch_stride: int,
+    key_stride: int,
+    LOG2_SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(queries, QUERIES)
+    program = tl.program_id(0)
+    head = program // tiles % HEADS
+    batch = (program // tiles // HEADS).to(tl.int64)
+    query_ptr += batch * query_batch_stride + head * HEAD_SIZE
+    key_ptr += batch * key_batch_stride + head * HEAD_SIZE
+    value_ptr += batch * key_batch_stride + head * HEAD_SIZE
+    row = program % tiles * QUERIES + tl.arange(0, QUERIES)
+
+    # Tokens past the end read the last one, and count for nothing.
+    query_rows = tl.minimum(row, queries - 1) * query_stride
+    main = tl.arange(0, MAIN)
+    query = _load(query_ptr, query_rows, main, HEAD_SIZE)
+    mixed = tl.zeros((QUERIES, MAIN), tl.float32)
+    if TAIL > 0:
+        tail = MAIN + tl.arange(0, TAIL)
+        query_tail = _load(query_ptr, query_rows, tail, HEAD_SIZE)
+        mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
+
+    peak = tl.full((QUERIES,), float("-inf"), tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    for first_key in range(0, keys, KEYS):
+        token = first_key + tl.arange(0, KEYS)
+        key_rows = (tl.minimum(token, keys - 1) if RAGGED else token) * key_stride
+        score = tl.dot(query, tl.trans(_load(key_ptr, key_rows, main, HEAD_SIZE)))
+        if TAIL > 0:
+            score = tl.dot(query_tail, tl.trans(_load(key_ptr, key_rows, tail, HEAD_SIZE)), score)
+        if bias_ptr is not None:
+            bias = tl.load(bias_ptr + batch * keys + token, token < keys, float("-inf"))
+            score += (bias.to(tl.float32) * (1.4426950408889634 / LOG2_SCALE))[None, :]
+        elif RAGGED:
+            score += tl.where(token < keys, 0.0, float("-inf"))[None, :]
+
+        # Online softmax: what was summed so far shrinks when a larger score turns up.
+        new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
+        weight = tl.exp2(score * LOG2_SCALE - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weight, 1)
+        peak = new_peak
+
+        weight = weight.to(query.dtype)
+        value = _load(value_ptr, key_rows, main, HEAD_SIZE)
+        mixed = tl.dot(weight, value, mixed * shrink[:, None])
+        if TAIL > 0:
+            value_tail = _load(value_ptr, key_rows, tail, HEAD_SIZE)
+            mixed_tail = tl.dot(weight, value_tail, mixed_tail * shrink[:, None])
+
+    out_row = out_ptr + ((batch * queries + row[:, None]) * HEADS + head) * HEAD_SIZE
+    reciprocal, real = (1.0 / total)[:, None], row[:, None] < queries
+    out = (mixed * reciprocal).to(query.dtype)
+    tl.store(out_row + main[None, :], out, real & (main[None, :] < HEAD_SIZE))
+    if TAIL > 0:
+        out_tail = (mixed_tail * reciprocal).to(query.dtype)
+        tl.store(out_row + tail[None, :], out_tail, real & (tail[None, :] < HEAD_SIZE))
+
+
+def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Any, tiling: Any = None) -> Tensor:
+    tiling = tiling or TILING
+    batch, queries, heads, head_size = query.shape
+    out = query.new_empty(batch, queries, heads * head_size)
+    main, tail = split_head(head_size)
+    launch(
+        _long_attention_program,
+        (batch * heads * blocks_needed(queries, tiling.queries),),
+        *(query, key, value, bias, out, queries, loop_bound(key.shape[1])),
+        *(*query.stride()[:2], *key.stride()[:2]),
+        LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        MAIN=main,
+        TAIL=tail,
+        QUERIES=tiling.queries,
+        KEYS=tiling.keys,
+        RAGGED=bias is not None or key.shape[1] % tiling.keys != 0,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return out
+
+
+long_attention = Kernel("long_attention", _reference, _supports, _launch)

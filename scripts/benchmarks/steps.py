@@ -1,0 +1,156 @@
+"""A denoising step of the text-to-image pipelines, beside stock and each block compiled."""
+
+import copy
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from diffusers import FirstBlockCacheConfig
+from torch import Tensor
+
+import optpipe
+from optpipe.loading.seeded_prompts import seeded_prompt
+from optpipe.profile import load_profile
+from optpipe.runs.memory import PeakMemory
+
+from .plan import Check, Job, Options, Side, Subject, Suite
+from .timing import relative_error, seconds, top_kernels
+
+CASES = {
+    "flux": "random:flux-dev",
+    "sd3": "random:sd3-medium",
+    "pixart": "random:pixart-sigma",
+    "sdxl": "random:sdxl",
+}
+STEPS = 12
+FP8 = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
+ALWAYS = 1e9
+"""As a threshold. How many steps random weights would skip means nothing, so all are skipped."""
+
+
+def suite(common: Options) -> Suite:
+    """The lossless sides of a model share its weights, since the card has no room for copies."""
+    options, jobs = replace(common, gpu_dtype="bfloat16"), []
+    for name in options.denoisers:
+        builders = {"stock": _stock, "ours": partial(_ours, "auto"), "peer": _peer}
+        sides = [
+            Side(name, side, partial(build, options, name)) for side, build in builders.items()
+        ]
+        if name == "flux":
+            skipping = {"ours": _our_skipping, "peer": _diffusers_skipping}
+            sides += [
+                Side("flux, skipping", s, partial(b, options, name)) for s, b in skipping.items()
+            ]
+        jobs.append(Job(name, 90, sides, threads=3))
+        if name != "sdxl":
+            side = Side(name, "ours-fp8", partial(_ours, FP8, options, name))
+            jobs.append(Job(f"{name} fp8", 60, [side], threads=2))
+    title = f"Random weights, bfloat16, 1024 px: a {STEPS}th of a call, without the VAE"
+    return Suite(
+        f"{title}; peer: each block compiled, or diffusers' first-block cache", "peer", jobs
+    )
+
+
+@cache
+def _loaded(options: Options, name: str) -> Any:
+    layers = 2 if options.tiny and name != "sdxl" else None
+    pipe = optpipe.load(CASES[name], dtype=options.dtype, device=options.device, layers=layers)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def _twin(options: Options, name: str) -> Any:
+    """A pipeline with modules of its own, and the same weights."""
+    pipe = copy.copy(_loaded(options, name))
+    part = "unet" if name == "sdxl" else "transformer"
+    denoiser = getattr(pipe, part)
+    shared = {id(tensor): tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
+    setattr(pipe, part, copy.deepcopy(denoiser, shared))
+    pipe.vae = copy.deepcopy(pipe.vae)
+    return pipe
+
+
+def _caller(options: Options, pipe: Any) -> partial[Tensor]:
+    arguments = seeded_prompt(pipe, ["a lighthouse on a cliff at dusk, with gulls overhead"])
+    if options.tiny:
+        arguments |= {"height": 64, "width": 64}
+        arguments |= {"use_resolution_binning": False} if "PixArt" in type(pipe).__name__ else {}
+    return partial(_sample, pipe, num_inference_steps=STEPS, output_type="latent", **arguments)
+
+
+def _sample(pipe: Any, **arguments: Any) -> Tensor:
+    return pipe(generator=torch.Generator().manual_seed(0), **arguments).images
+
+
+def _measure(options: Options, call: partial[Tensor]) -> tuple[Tensor, dict[str, int]]:
+    memory = PeakMemory(torch.device(options.device))
+    return call(), memory.read()
+
+
+@cache
+def _baseline(options: Options, name: str) -> tuple[Tensor, dict[str, int]]:
+    return _measure(options, _caller(options, _loaded(options, name)))
+
+
+def _subject(call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
+    kernels = partial(top_kernels, call, STEPS, 20) if profiled else str
+    return Subject({"step": lambda: [seconds(call) / STEPS]}, check, kernels)
+
+
+def _against(options: Options, expected: Tensor, call: Any, profile: Any, note: str = "") -> Check:
+    error = relative_error(call(), expected)
+    bound = load_profile(profile).tolerance.for_dtype(options.dtype).max_relative_error
+    return Check(error, bound is not None and error <= bound, f"error {error:.4f}{note}")
+
+
+def _stock(options: Options, name: str) -> Subject:
+    call = _caller(options, _loaded(options, name))
+    _baseline(options, name)
+    once = (seconds(call) / STEPS for _ in range(2))  # It is slow, and far from the others.
+    return Subject({"step": lambda: list(once)}, lambda: Check(0, True), str)
+
+
+def _peer(options: Options, name: str) -> Subject:
+    pipe = _twin(options, name)
+    for module in (pipe.unet if name == "sdxl" else pipe.transformer).modules():
+        if type(module).__name__.endswith(("TransformerBlock", "ResnetBlock2D")):
+            module.compile(fullgraph=True)
+    call = _caller(options, pipe)
+    note = f", first call {seconds(call):.1f} s"
+    check = partial(_against, options, _baseline(options, name)[0], call, "auto", note)
+    return _subject(call, check)
+
+
+def _ours(profile: Any, options: Options, name: str) -> Subject:
+    expected, stock_memory = _baseline(options, name)
+    pipe = _loaded(options, name) if profile is FP8 else _twin(options, name)
+    applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
+    call = _caller(options, pipe)
+    memory = PeakMemory(torch.device(options.device))
+    note = f", first call {seconds(call):.1f} s, {applied.stats.captures} graphs"
+    note += "".join(f", {kind} {n / stock_memory[kind]:.3f}x" for kind, n in memory.read().items())
+    return _subject(call, partial(_against, options, expected, call, profile, note))
+
+
+def _our_skipping(options: Options, name: str) -> Subject:
+    rule = {"cache_steps": {"threshold": ALWAYS, "first_steps": 1, "last_steps": 0}}
+    pipe = _twin(options, name)
+    optpipe.optimize(pipe, {"extends": "auto", "rules": [rule]}, strict=True)
+    call = _caller(options, pipe)
+    call()
+    theirs = _diffusers_caller(options, name)
+    return _subject(call, lambda: _against(options, theirs(), call, "auto"), profiled=False)
+
+
+@cache
+def _diffusers_caller(options: Options, name: str) -> partial[Tensor]:
+    pipe = _twin(options, name)
+    pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=ALWAYS))
+    return _caller(options, pipe)
+
+
+def _diffusers_skipping(options: Options, name: str) -> Subject:
+    call = _diffusers_caller(options, name)
+    call()
+    return _subject(call, lambda: Check(0, True), profiled=False)
