@@ -4,6 +4,9 @@ BIN := .venv/bin
 # Only for builds of torch that bring no Triton: a CUDA build pins its own.
 TRITON := triton==3.6.0
 
+PIP_OPTIONS ?=
+INSTALL := $(BIN)/pip install --quiet $(PIP_OPTIONS)
+
 # Named after the pins' contents, so that a newer timestamp alone installs nothing.
 PINNED := .venv/.pinned-$(firstword $(shell echo $(TRITON) | cat - requirements.txt | cksum))
 INSTALLED := .venv/.installed
@@ -15,7 +18,7 @@ demo: setup
 	$(BIN)/optpipe diff
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check
@@ -31,12 +34,12 @@ $(BIN)/pip:
 
 $(PINNED): | $(BIN)/pip
 	rm -f .venv/.pinned-*
-	$(BIN)/pip install --quiet -r requirements.txt
+	$(INSTALL) -r requirements.txt
 	if [ "$$(uname -s)" = Linux ] && ! $(BIN)/pip show torch | grep -q '^Requires:.*triton'; then \
-		$(BIN)/pip install --quiet $(TRITON); \
+		$(INSTALL) $(TRITON); \
 	fi
 	touch $@
 
 $(INSTALLED): $(PINNED) pyproject.toml
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(INSTALL) --no-deps --no-build-isolation --editable .
 	touch $@
