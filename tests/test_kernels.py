@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -54,9 +54,9 @@ def attended(query, key, value):
     return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value.double()).flatten(2)
 
 
-def group_normed(x, offset, weight, bias, groups):
-    x = x.double().contiguous() + (0 if offset is None else offset.double()[:, None, None])
-    return functional.silu(functional.group_norm(x, groups, weight.double(), bias.double(), 1e-6))
+def group_normed(x, offset, weight, bias, groups, activation=functional.silu):
+    x = x.double().contiguous() + (0 if offset is None else offset.double()[..., None, None])
+    return activation(functional.group_norm(x, groups, weight.double(), bias.double(), 1e-6))
 
 
 @pytest.fixture(autouse=True)
@@ -247,6 +247,47 @@ def test_image_kernels_on_any_shape(triton_device, sentinels, batch, groups, siz
     check_image_kernels(triton_device, torch.float32, batch, groups, size, side, side + 1, optional)
 
 
+def check_unet_norm(device, dtype, batch, groups, group_size, side):
+    x = image(device, dtype, batch, groups * group_size, side, side + 1)
+    weight, bias = random(device, dtype, 2, x.shape[1])
+    norm = x, random(device, dtype, *x.shape[:2]), weight, bias, groups
+    expected = group_normed(*norm, activation=torch.clone)
+    assert distance(launch(FUSED.group_norm, *norm, 1e-6), expected) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("channels", [128, 256, 384, 512, 320, 640, 960, 1280, 1920, 2560])
+def test_group_norm_at_the_widths_of_unets(triton_device, sentinels, channels):
+    """The interpreter is slow, so it gets two groups of the real size."""
+    groups, side = (32, 48) if triton_device == "cuda" else (2, 2)
+    check_unet_norm(triton_device, torch.float16, 2, groups, channels // 32, side)
+
+
+@quick
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(2, 128), st.integers(2, 7))
+def test_group_norm_with_an_offset_for_each_image(
+    triton_device, sentinels, batch, groups, size, side
+):
+    check_unet_norm(triton_device, torch.float32, batch, groups, size, side)
+
+
+@pytest.mark.parametrize(("channels", "offsets"), [(129, 2), (8, 1)])
+def test_wider_groups_and_broadcast_offsets_go_to_the_reference(triton_device, channels, offsets):
+    x = image(triton_device, torch.float32, 2, channels, 3, 3)
+    weight, bias = random(triton_device, torch.float32, 2, channels)
+    norm = x, random(triton_device, torch.float32, offsets, channels), weight, bias, 1
+    assert not FUSED.group_norm_silu.supports(*norm, 1e-6)
+    assert distance(FUSED.group_norm_silu(*norm, 1e-6), group_normed(*norm)) < 2e-6
+
+
+@quick
+@given(st.sampled_from(DTYPES), st.integers(1, 2), st.integers(1, 3), st.integers(5, 2600))
+@example(torch.float32, 2, 3, 1025)
+def test_geglu_on_any_shape(triton_device, sentinels, dtype, batch, tokens, width):
+    up, gate = (3 * random(triton_device, dtype, batch, tokens, 2 * width)).chunk(2, dim=-1)
+    expected = functional.gelu(gate.double()) * up
+    assert distance(launch(FUSED.geglu, gate, up), expected) < BOUNDS[dtype]
+
+
 def test_linear_gelu_is_the_tanh_form(device):
     x, weight = random(device, torch.float32, 2, 5, 32), random(device, torch.float32, 64, 32) / 4
     bias = random(device, torch.float32, 64)
@@ -279,4 +320,4 @@ def test_kernels_compile_for_ampere_and_hopper():
     command = [sys.executable, "-m", "tests.compile_kernels"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("bytes of machine code") == 2 * 14
+    assert result.stdout.count("bytes of machine code") == 2 * 18

@@ -13,6 +13,7 @@ from optpipe.families.llama import LeanLlama
 from optpipe.families.pixart import LeanPixArt
 from optpipe.families.sd3 import LeanSD3
 from optpipe.families.staged import StagedForward
+from optpipe.families.unet import LeanPromptedUNet, LeanUNet
 from optpipe.families.vae import LeanDecoder
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.target import Target
@@ -20,8 +21,8 @@ from optpipe.runtime.target import Target
 Family = type[LeanForward]
 
 TRANSFORMER_DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT, LeanFlux, LeanSD3, LeanPixArt)
-DENOISERS: tuple[Family, ...] = TRANSFORMER_DENOISERS
-TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, LeanLlama)
+DENOISERS: tuple[Family, ...] = (*TRANSFORMER_DENOISERS, LeanPromptedUNet)
+TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, LeanUNet, LeanLlama)
 DECODERS: tuple[Family, ...] = (LeanDecoder,)
 SAMPLERS = (DiTSampler, LargeDiTSampler)
 

@@ -49,6 +49,8 @@ class Operations:
     half_rotary: Callable[..., tuple[Tensor, Tensor]]
     row_linear: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
+    geglu: Callable[..., Tensor]
+    group_norm: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
     gelu: Callable[..., Tensor] = _tanh_gelu
@@ -67,6 +69,8 @@ _TRITON_KERNELS = (
     half_rotary.half_rotary,
     row_linear.row_linear,
     swiglu.swiglu,
+    swiglu.geglu,
+    group_norm.group_norm,
     group_norm.group_norm_silu,
     bias_residual.bias_residual,
 )

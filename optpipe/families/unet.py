@@ -1,0 +1,142 @@
+"""UNets: DDPM, Stable Diffusion and SDXL.
+
+The stock forward pass still joins the parts, so residuals, added conditions and masks keep their
+meaning. The parts that we know run channels-last on our kernels.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers.models.unets.unet_2d import UNet2DModel
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
+from torch import Tensor, nn
+
+from optpipe.families import unet_parts
+from optpipe.families.staged import StagedForward
+from optpipe.families.unet_parts import Step
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.watch import is_offloaded
+from optpipe.runtime.weights import store_channels_last
+
+
+class LeanUNet(StagedForward):
+    module: Any
+    keeps_fractions = False
+    """Whether the stock pass does, of a timestep that is a Python number."""
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module) is UNet2DModel
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        yield from ()  # Each part decides for itself.
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+        self._running = unet_parts.Running()
+        self._parts = unet_parts.parts_of(self.module, self._running)
+        for part in self._parts:
+            part.install(journal)
+        if not is_offloaded(self.watch.model):  # The hook owns the weights' storage.
+            store_channels_last(self.module, journal)
+
+    def forward(self, sample: Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.graphs is not None and not torch.compiler.is_compiling():
+            timestep = self._as_graph_input(timestep, sample.device)
+        result = super().forward(sample, timestep, *args, **kwargs)
+        # Channels-last filters give such a result on the stock path too.
+        if isinstance(result, tuple):
+            return (result[0].contiguous(),)
+        return type(result)(sample=result.sample.contiguous())
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.inner(*args, **kwargs)
+        return self.stage(self._step, self._hoisted_tables(args, kwargs), args, kwargs)
+
+    def _step(self, tables: list[Tensor], args: Any, kwargs: Any) -> Any:
+        self._running.step = Step(self.ops, _prompt_in(args, kwargs), self._keys_values(tables))
+        try:
+            return self.inner(*args, **kwargs)
+        finally:
+            self._running.step = None
+
+    def _hoisted_tables(self, args: Any, kwargs: Any) -> list[Tensor]:
+        return []
+
+    def _keys_values(self, tables: list[Tensor]) -> dict[nn.Module, Any]:
+        return {}
+
+    def _as_graph_input(self, timestep: Any, device: torch.device) -> Tensor:
+        """A number would be part of the graph, and a copy from the host would wait for the GPU."""
+        if isinstance(timestep, Tensor):
+            if timestep.ndim or timestep.device == device or not timestep.is_cpu:
+                return timestep
+            return torch.full((), timestep.item(), dtype=timestep.dtype, device=device)
+        if isinstance(timestep, float) and self.keeps_fractions:
+            return torch.full((), timestep, dtype=torch.float64, device=device)
+        return torch.full((), int(timestep), device=device)
+
+
+class LeanPromptedUNet(LeanUNet):
+    """It has cross-attention, whose keys and values are the same at every step."""
+
+    keeps_fractions = True
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        return type(module) is UNet2DConditionModel
+
+    def _hoisted_tables(self, args: Any, kwargs: Any) -> list[Tensor]:
+        """Cross-attention's keys and values, stacked so that a graph has few inputs to copy."""
+        prompt = _prompt_in(args, kwargs)
+        if not isinstance(prompt, Tensor):
+            return []
+        options = dict(kwargs.get("cross_attention_kwargs") or {})
+        scale = options.pop("scale", 1.0)
+        is_plain = not options and isinstance(scale, int | float)
+        notes = None
+        if is_plain and self.module.encoder_hid_proj is None:  # Else the blocks see another prompt.
+            notes = self.hoisted_notes([prompt], scale)
+        if notes is not None and "tables" not in notes:
+            notes["tables"] = self._project_prompt(prompt, scale if USE_PEFT_BACKEND else 1.0)
+        tables = notes["tables"] if notes else []
+        if self.hoisted and not torch.compiler.is_compiling():
+            how_often = "once" if tables else "at each step"
+            self.monitor.notes["hoist_conditioning"] = f"latest call: keys and values {how_often}"
+        return tables
+
+    def _project_prompt(self, prompt: Tensor, lora_scale: float) -> list[Tensor]:
+        project = unet_parts.project_keys_values
+        if lora_scale != 1:  # It imports peft, which may be absent.
+            scale_lora_layers(self.module, lora_scale)
+        try:
+            return [
+                torch.stack([part for reader in readers for part in project(reader, prompt)])
+                for readers in self._readers_by_width()
+            ]
+        finally:
+            if lora_scale != 1:
+                unscale_lora_layers(self.module, lora_scale)
+
+    def _readers_by_width(self) -> list[list[nn.Module]]:
+        groups: dict[int, list[nn.Module]] = {}
+        for attention in unet_parts.prompt_readers(self._parts):
+            groups.setdefault(attention.inner_dim, []).append(attention)
+        return list(groups.values())
+
+    def _keys_values(self, tables: list[Tensor]) -> dict[nn.Module, Any]:
+        if not tables:
+            return {}
+        return {
+            reader: pair.unbind()
+            for readers, table in zip(self._readers_by_width(), tables, strict=True)
+            for reader, pair in zip(readers, table.unflatten(0, (-1, 2)), strict=True)
+        }
+
+
+def _prompt_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[2] if len(args) > 2 else kwargs.get("encoder_hidden_states")
