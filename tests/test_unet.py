@@ -342,9 +342,10 @@ def test_quantized_layers(device, format):
 
 
 def test_sdxl_in_float16_upcasts_its_vae(device):
-    stock, pipe, _ = pair(lambda: tiny_sdxl(**SMALLEST).to(torch.float16), device)
+    stock, pipe, applied = pair(lambda: tiny_sdxl(**SMALLEST).to(torch.float16), device)
     for prompt in (0, 1):  # The second call finds weights that were cast and cast back.
         assert_agrees(paint(pipe, prompt, steps=1), paint(stock, prompt, steps=1), 1e-2)
+    assert applied.stats.captures == 1
 
 
 def test_the_pass_can_be_exported_with_its_kernels():

@@ -48,6 +48,8 @@ class CudaGraph(Rule):
                 yield Skip(reason)
             elif has_foreign_forward(module):
                 yield Skip(f"{path} is wrapped by a hook")
+            elif path == DECODER_PATH and _upcasts_vae(target.pipeline):
+                yield Skip("the pipeline casts its VAE to float32 and back in each call")
             elif generates_text(module) and not (target.generation or _is_compiled(target)):
                 yield Skip("a language model needs preallocate_cache or compile")
             else:
@@ -86,6 +88,15 @@ class CudaGraph(Rule):
 
 def _is_compiled(target: Target) -> bool:
     return any(rule.phase is Phase.COMPILE for rule in target.rules)
+
+
+def _upcasts_vae(pipeline: Any) -> bool:
+    """SDXL does. The weights then move each time, so no graph of them could be replayed."""
+    import torch
+
+    vae = pipeline.vae
+    forced = hasattr(pipeline, "upcast_vae") and vae.config.get("force_upcast", False)
+    return forced and vae.dtype == torch.float16
 
 
 def _device_of(module: Any) -> Any:
