@@ -14,7 +14,9 @@ from optpipe.kernels import (
     adaptive_norm,
     attention,
     bias_residual,
+    cross_attention,
     group_norm,
+    head_norm,
     quantize_rows,
     rotary,
     scaled_matmul,
@@ -43,7 +45,9 @@ if __name__ == "__main__":
         adaptive_norm,
         attention,
         bias_residual,
+        cross_attention,
         group_norm,
+        head_norm,
         quantize_rows,
         rotary,
         scaled_matmul,
@@ -67,6 +71,11 @@ if __name__ == "__main__":
     norm, table = (channel, channel, 1e-5), rotary.rotary_table(256, 72, x.device)
     FUSED.norm_rotary.launcher(heads, heads[:, :, :4], *table, *norm, None, None, 0.0)
     FUSED.swiglu.launcher(x, x)
+    wide, table = x.unflatten(-1, (9, 128)), rotary.rotary_table(256, 128, x.device)
+    FUSED.head_norm.launcher(wide, wide, *table, *wide[0, 0, :4], 7, 1e-6)
+    FUSED.cross_attention.launcher(heads, heads, heads, x[..., 0])
+    FUSED.gated_add.launcher(x, x, row, None)
+    quantize_rows.gelu_beside_fp8.launcher(x, x)
     rows, (codes, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
     for with_gelu in (False, True):
         *_, way = scaled_matmul.contest(with_gelu, codes, rows, scales, channel).ways.values()

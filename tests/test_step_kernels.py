@@ -50,7 +50,7 @@ def check_attention(device, dtype, batch, queries, keys, heads, head_size, maske
         scores += bias[:, None, None]
     exact = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value.double()).flatten(2)
     assert (
-        distance(launch(FUSED.long_attention, query, key, value, bias), exact) < 2 * BOUNDS[dtype]
+        distance(launch(FUSED.cross_attention, query, key, value, bias), exact) < 2 * BOUNDS[dtype]
     )
 
 
@@ -74,7 +74,7 @@ def test_head_norm(triton_device, dtype, sizes, head_size, words, with_rotary):
     head_size=st.sampled_from([16, 24, 72]),
     masked=st.booleans(),
 )
-def test_long_attention(triton_device, batch, queries, keys, head_size, masked):
+def test_cross_attention(triton_device, batch, queries, keys, head_size, masked):
     check_attention(triton_device, torch.float16, batch, queries, keys, 2, head_size, masked)
 
 
@@ -83,7 +83,7 @@ def test_long_attention(triton_device, batch, queries, keys, head_size, masked):
 def test_real_sizes(dtype):
     check_head_norm("cuda", dtype, 1, 4608, 24, 128, 512, with_rotary=True)
     check_head_norm("cuda", dtype, 2, 4429, 38, 64, 333, with_rotary=False)
-    for queries, keys, masked in [(4096, 4096, False), (3952, 3952, False), (4096, 300, True)]:
+    for queries, keys, masked in [(4096, 300, True), (3952, 120, True), (4096, 20, False)]:
         check_attention("cuda", dtype, 1, queries, keys, 4, 72, masked)
 
 

@@ -1,7 +1,7 @@
 """PixArt alpha and Sigma (Chen et al., 2023): DiT's block with cross-attention to the prompt, and
 one modulation for all blocks, to which each adds its own table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from optpipe.families.joint import layers
 from optpipe.families.lean import Unsupported, unexpected_types
 from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
 from optpipe.families.prompted import Conditions, PromptedTransformer, Step
+from optpipe.kernels.linear_parts import Parts
 
 MASKED = -10000.0
 
@@ -101,15 +102,13 @@ class LeanPixArt(PromptedTransformer):
         for index, block in list(enumerate(self.module.transformer_blocks))[which]:
             shift, scale, gate, *rest = modulation[block].chunk(6, 1)
             h, x = self._norm(stream, block.norm1, shift, scale, *layers(block.attn1, QKV))
-            branch = self._attend(block.attn1, *project_qkv(block.attn1, x))
+            branch = self._attend(block.attn1, self.ops.attention, project_qkv(block.attn1, x))
             h = self._settle(Stream(h, (branch, gate)))
-            key, value = keys_and_values[2 * index : 2 * index + 2]
-            branch = self._attend(block.attn2, block.attn2.to_q(h), key, value, bias)
+            qkv = block.attn2.to_q(h), keys_and_values[2 * index], keys_and_values[2 * index + 1]
+            branch = self._attend(block.attn2, self.ops.cross_attention, qkv, bias)
             stream = self._add_feed_forward(Stream(h, (branch, None)), block.norm2, block.ff, *rest)
         return self._settle(stream)
 
-    def _attend(
-        self, attention: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None
-    ) -> Any:
-        by_head = (part.unflatten(-1, (attention.heads, -1)) for part in (q, k, v))
-        return self.in_parts(attention.to_out[0], self.ops.long_attention(*by_head, bias))
+    def _attend(self, attention: Any, kernel: Any, qkv: Sequence[Tensor], *bias: Any) -> Parts:
+        by_head = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
+        return self.in_parts(attention.to_out[0], kernel(*by_head, *bias))

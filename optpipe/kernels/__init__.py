@@ -11,6 +11,7 @@ from optpipe.kernels import (
     adaptive_norm,
     attention,
     bias_residual,
+    cross_attention,
     decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
     group_norm,
     half_rotary,
@@ -19,7 +20,6 @@ from optpipe.kernels import (
     linear_beside,
     linear_gelu,
     linear_parts,
-    long_attention,
     matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
     rotary,
@@ -40,7 +40,7 @@ class Operations:
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     gated_add: Callable[..., Tensor]
     attention: Callable[..., Tensor]
-    long_attention: Callable[..., Tensor]
+    cross_attention: Callable[..., Tensor]
     head_norm: Callable[..., tuple[Tensor, Tensor]]
     linear_beside: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
@@ -63,7 +63,7 @@ _TRITON_KERNELS = (
     adaptive_norm.add_norm,
     adaptive_norm.gated_add,
     attention.attention,
-    long_attention.long_attention,
+    cross_attention.cross_attention,
     head_norm.head_norm,
     rotary.norm_rotary,
     half_rotary.half_rotary,

@@ -13,6 +13,7 @@ import optpipe
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.profile import load_profile
 from optpipe.runs.memory import PeakMemory
+from optpipe.runtime.target import models_in
 
 from .plan import Check, Job, Options, Side, Subject, Suite
 from .timing import relative_error, seconds, top_kernels
@@ -23,7 +24,7 @@ CASES = {
     "pixart": "random:pixart-sigma",
     "sdxl": "random:sdxl",
 }
-STEPS = 12
+STEPS = 20
 FP8 = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
 ALWAYS = 1e9
 """As a threshold. How many steps random weights would skip means nothing, so all are skipped."""
@@ -63,11 +64,9 @@ def _loaded(options: Options, name: str) -> Any:
 def _twin(options: Options, name: str) -> Any:
     """A pipeline with modules of its own, and the same weights."""
     pipe = copy.copy(_loaded(options, name))
-    part = "unet" if name == "sdxl" else "transformer"
-    denoiser = getattr(pipe, part)
-    shared = {id(tensor): tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
-    setattr(pipe, part, copy.deepcopy(denoiser, shared))
-    pipe.vae = copy.deepcopy(pipe.vae)
+    for part, model in models_in(pipe).items():
+        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        setattr(pipe, part, copy.deepcopy(model, shared))
     return pipe
 
 
@@ -83,14 +82,19 @@ def _sample(pipe: Any, **arguments: Any) -> Tensor:
     return pipe(generator=torch.Generator().manual_seed(0), **arguments).images
 
 
-def _measure(options: Options, call: partial[Tensor]) -> tuple[Tensor, dict[str, int]]:
+def _peak_memory(options: Options, call: partial[Any]) -> dict[str, int]:
+    """Of a first call, and of one that decodes its image too."""
     memory = PeakMemory(torch.device(options.device))
-    return call(), memory.read()
+    call()
+    without = memory.read()
+    call(output_type="pt", num_inference_steps=2)
+    return without | {f"with the VAE, {kind}": size for kind, size in memory.read().items()}
 
 
 @cache
 def _baseline(options: Options, name: str) -> tuple[Tensor, dict[str, int]]:
-    return _measure(options, _caller(options, _loaded(options, name)))
+    call = _caller(options, _loaded(options, name))
+    return call(), _peak_memory(options, partial(call, num_inference_steps=2))
 
 
 def _subject(call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
@@ -127,10 +131,15 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
     pipe = _loaded(options, name) if profile is FP8 else _twin(options, name)
     applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, pipe)
-    memory = PeakMemory(torch.device(options.device))
-    note = f", first call {seconds(call):.1f} s, {applied.stats.captures} graphs"
-    note += "".join(f", {kind} {n / stock_memory[kind]:.3f}x" for kind, n in memory.read().items())
+    first_calls: list[float] = []
+    memory = _peak_memory(options, partial(_timed, first_calls, call))
+    note = f", first call {first_calls[0]:.1f} s"
+    note += "".join(f", {kind} {size / stock_memory[kind]:.3f}x" for kind, size in memory.items())
     return _subject(call, partial(_against, options, expected, call, profile, note))
+
+
+def _timed(times: list[float], call: partial[Tensor], **arguments: Any) -> None:
+    times.append(seconds(partial(call, **arguments)))
 
 
 def _our_skipping(options: Options, name: str) -> Subject:

@@ -1,13 +1,12 @@
-"""Attention over any number of tokens, with a bias for each key, for heads of awkward sizes.
+"""Attention to a prompt, with a bias for each of its tokens.
 
 The inputs are [batch, tokens, heads, head size] views, and `bias` is [batch, keys]. The result is
-[batch, queries, width]. The libraries pad a head of 72 columns to 128; this takes 64 + 16.
+[batch, queries, width].
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +15,8 @@ from torch.nn import functional
 from optpipe.kernels.attention import split_head
 from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, loop_bound, tl
 
-
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-TILING = Tiling(128, 64, warps=8, stages=3)
+QUERIES, KEYS = 128, 64
+MAX_KEYS = 512  # On longer sequences cuDNN is faster.
 
 
 def _reference(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,8 +36,8 @@ def _supports(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) ->
         and key.shape == value.shape
         and key.stride() == value.stride()
         and query.shape == (batch, query.shape[1], heads, head_size)
-        and keys > 0
-        and head_size in range(16, 129, 8)
+        and 0 < keys <= MAX_KEYS
+        and head_size in range(16, 81, 8)
         and (bias is None or (bias.shape == (batch, keys) and bias.is_contiguous()))
         # On Hopper, Triton 3.6 miscompiles the loop unless 16-byte loads let it be pipelined.
         and all(
@@ -65,7 +57,7 @@ def _load(
 
 
 @jit(do_not_specialize=["queries", "keys"])
-def _long_attention_program(
+def _cross_attention_program(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
     value_ptr: tl.tensor,
@@ -84,7 +76,6 @@ def _long_attention_program(
     TAIL: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    RAGGED: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(queries, QUERIES)
     program = tl.program_id(0)
@@ -109,14 +100,14 @@ def _long_attention_program(
     total = tl.zeros((QUERIES,), tl.float32)
     for first_key in range(0, keys, KEYS):
         token = first_key + tl.arange(0, KEYS)
-        key_rows = (tl.minimum(token, keys - 1) if RAGGED else token) * key_stride
+        key_rows = tl.minimum(token, keys - 1) * key_stride
         score = tl.dot(query, tl.trans(_load(key_ptr, key_rows, main, HEAD_SIZE)))
         if TAIL > 0:
             score = tl.dot(query_tail, tl.trans(_load(key_ptr, key_rows, tail, HEAD_SIZE)), score)
         if bias_ptr is not None:
             bias = tl.load(bias_ptr + batch * keys + token, token < keys, float("-inf"))
             score += (bias.to(tl.float32) * (1.4426950408889634 / LOG2_SCALE))[None, :]
-        elif RAGGED:
+        else:
             score += tl.where(token < keys, 0.0, float("-inf"))[None, :]
 
         # Online softmax: what was summed so far shrinks when a larger score turns up.
@@ -142,14 +133,13 @@ def _long_attention_program(
         tl.store(out_row + tail[None, :], out_tail, real & (tail[None, :] < HEAD_SIZE))
 
 
-def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Any, tiling: Any = None) -> Tensor:
-    tiling = tiling or TILING
+def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
     batch, queries, heads, head_size = query.shape
     out = query.new_empty(batch, queries, heads * head_size)
     main, tail = split_head(head_size)
     launch(
-        _long_attention_program,
-        (batch * heads * blocks_needed(queries, tiling.queries),),
+        _cross_attention_program,
+        (batch * heads * blocks_needed(queries, QUERIES),),
         *(query, key, value, bias, out, queries, loop_bound(key.shape[1])),
         *(*query.stride()[:2], *key.stride()[:2]),
         LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
@@ -157,13 +147,11 @@ def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Any, tiling: Any = 
         HEAD_SIZE=head_size,
         MAIN=main,
         TAIL=tail,
-        QUERIES=tiling.queries,
-        KEYS=tiling.keys,
-        RAGGED=bias is not None or key.shape[1] % tiling.keys != 0,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        QUERIES=QUERIES,
+        KEYS=KEYS,
+        num_stages=3,
     )
     return out
 
 
-long_attention = Kernel("long_attention", _reference, _supports, _launch)
+cross_attention = Kernel("cross_attention", _reference, _supports, _launch)
