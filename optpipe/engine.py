@@ -15,6 +15,7 @@ from optpipe.rules.registry import PlannedRule, plan
 from optpipe.runtime.monitor import Monitor, Stats
 from optpipe.runtime.target import Target, models_in
 
+NO_SITE = "no site in this model"
 _CLAIM = "_optpipe_claim"
 _engine_lock = threading.RLock()
 
@@ -28,6 +29,10 @@ class RuleReport:
     """The paths of what was rewritten."""
     note: str = ""
     """How the rule was used, and why it passed over anything."""
+
+    @property
+    def has_no_site(self) -> bool:
+        return self.note.endswith(NO_SITE)
 
     def __str__(self) -> str:
         count = f"{len(self.sites)} site{'' if len(self.sites) == 1 else 's'}"
@@ -44,7 +49,10 @@ class Report(tuple[RuleReport, ...]):
         return super().__getitem__(key)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self))
+        lines = [str(entry) for entry in self if not entry.has_no_site]
+        if absent := [entry.rule for entry in self if entry.has_no_site]:
+            lines.append(f"{NO_SITE}: {', '.join(absent)}")
+        return "\n".join(lines)
 
 
 class _Claim:
@@ -139,7 +147,7 @@ class Applied:
 
     def _is_current(self) -> bool:
         """Whether applying the rules again would change nothing, or cannot be done."""
-        complete = all(entry.status == "applied" for entry in self._entries)
+        complete = all(entry.status == "applied" or entry.has_no_site for entry in self._entries)
         unchanged = all(map(self._holds, models_in(self._pipeline).values()))
         return unchanged and (complete or not self._can_undo)
 
@@ -218,10 +226,15 @@ def _apply_rule(step: PlannedRule, target: Target, shared: list[Skip]) -> RuleRe
             f"{rule.name} found no site in this model ({classes}). Remove the rule, "
             f"or write `- {rule.name}: {{optional: true}}`."
         )
+    return report_on(step, matches)
+
+
+def report_on(step: PlannedRule, matches: list[Site | Skip]) -> RuleReport:
+    rule, sites = step.rule, [match for match in matches if isinstance(match, Site)]
     notes = [f"added for {step.needed_by}"] if step.needed_by else []
     notes += [site.note for site in sites]
     notes += [match.reason for match in matches if isinstance(match, Skip)]
-    notes += [] if matches else ["no site in this model"]
+    notes += [] if matches else [NO_SITE]
     paths = tuple(site.path for site in sites)
     status: Any = "applied" if sites else "skipped"
     return RuleReport(rule.name, status, rule.fidelity.value, paths, _join(notes))
@@ -236,7 +249,7 @@ def optimize(
 ) -> Applied:
     """Apply a profile to a loaded pipeline or model, in place.
 
-    `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or dit_fast.
+    `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or auto.
     It replaces any profile applied before. The device and dtype stay as they are. With `strict`,
     a call raises rather than take a slower path, or capture a graph after `warmup`. Without
     `keep_originals`, weights that `quantize` replaces are freed, and `undo` then raises.

@@ -55,8 +55,8 @@ def switched(optimize: bool, triton: bool) -> Iterator[None]:
         os.environ.update(before)
 
 
-def default_profile(otherwise: str = "dit_fast") -> str:
-    return os.environ.get("OPTPIPE_PROFILE", "").strip() or otherwise
+def default_profile() -> str:
+    return os.environ.get("OPTPIPE_PROFILE", "").strip() or "auto"
 
 
 def cache_dir() -> Path:

@@ -74,7 +74,7 @@ def test_aliases():
     assert load_profile(path).rules == (ConcatQkv(optional=True), CudaGraph(optional=True))
 
 
-@pytest.mark.parametrize("source", [None, "dit_fast", "dit_fast.yaml", "DIT_FAST.YML"])
+@pytest.mark.parametrize("source", ["dit_fast", "dit_fast.yaml", "DIT_FAST.YML"])
 def test_shipped_names(source):
     Path("dit_fast").mkdir()  # A folder of results, say, hides nothing.
     profile = load_profile(source)
@@ -83,6 +83,7 @@ def test_shipped_names(source):
 
 
 def test_the_environment_names_the_default(monkeypatch):
+    assert load_profile().name == "auto"
     monkeypatch.setenv("OPTPIPE_PROFILE", "stock")
     assert load_profile().rules == ()
     monkeypatch.setenv("OPTPIPE_PROFILE", "stok")

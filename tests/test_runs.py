@@ -15,8 +15,8 @@ from optpipe.errors import InputError
 from optpipe.runs import execute, identity
 from optpipe.runs.calling import Caller
 from optpipe.runs.folder import open_run, save_run
-from optpipe.runs.inputs import resolve_inputs
 from optpipe.runs.request import Request
+from optpipe.runs.resolve import resolve_inputs
 from tests.cli_harness import break_the_rewrite, cli_fixture, outputs_in  # noqa: F401
 from tests.models import randomize, tiny_pipeline
 
@@ -28,7 +28,7 @@ def test_the_default_run_uses_the_demo_and_says_so(cli):
     (folder,) = Path("runs").iterdir()
     assert "bundled demo" in result.err
     assert all(text in result.out for text in (str(folder), "concat_qkv", "first call"))
-    assert folder.name.endswith("-dit_fast")
+    assert folder.name.endswith("-auto")
     run = open_run(folder)
     assert run.record.inputs.labels == [0, 5, 10, 15]
     assert run.outputs.images.shape == (4, 3, 64, 64)
@@ -97,7 +97,7 @@ def test_flags_reach_a_text_to_image_signature():
         "prompt": ["a", "b", "a"],
         "height": 32,
         "width": 32,
-        "num_inference_steps": 25,
+        "num_inference_steps": 1,
         "guidance_scale": 7.5,
     }
     with pytest.raises(InputError, match="needs a prompt"):

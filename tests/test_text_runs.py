@@ -112,7 +112,7 @@ def test_the_shipped_profiles_run_and_pass_their_diff(cli, profile):
 
 def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
     flags = "run", "--model", cli.model, "--prompt", "a", "--max-new-tokens", 1, "--json"
-    assert cli(*flags).json["profile_name"] == "llm_fast"
+    assert cli(*flags).json["profile_name"] == "auto"
     monkeypatch.setenv("OPTPIPE_PROFILE", "stock")
     assert cli(*flags).json["profile_name"] == "stock"
 

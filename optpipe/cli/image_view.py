@@ -4,6 +4,7 @@ from typing import Any
 
 from optpipe.cli import figures, terminal
 from optpipe.profile import Tolerance
+from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.diff import Diff
 from optpipe.runs.inputs import Inputs
 from optpipe.runs.metrics import Distance
@@ -14,7 +15,12 @@ MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]
 
 def request(inputs: Inputs) -> str:
     guidance = "" if inputs.guidance is None else f", guidance {inputs.guidance:g}"
-    return f"{terminal.count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}"
+    parts = [f"{terminal.count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}"]
+    parts += [
+        text if len(text) <= 80 else f"{text[:77]}..."
+        for text in spell_arguments(inputs.arguments or {})
+    ]
+    return ", ".join(parts)
 
 
 def show_outputs(record: Record) -> None:

@@ -7,6 +7,7 @@ from optpipe import settings
 from optpipe.cli import terminal
 from optpipe.errors import OptpipeError
 from optpipe.profile import load_profile, rule_options, shipped_profiles
+from optpipe.profile.options import rule_summary
 from optpipe.rules.registry import plan, rule_class, rule_names
 
 
@@ -15,8 +16,7 @@ def _rule_row(name: str) -> list[str]:
         rule = rule_class(name)
     except OptpipeError as error:  # One broken package must not hide the other rules.
         return [name, "", "", str(error)]
-    summary = " ".join((inspect.getdoc(rule) or "").partition("\n\n")[0].split())
-    return [name, rule.phase.name.lower(), rule.fidelity.value, summary]
+    return [name, rule.phase.name.lower(), rule.fidelity.value, rule_summary(rule)]
 
 
 def show_rules() -> None:
@@ -47,16 +47,10 @@ def show_rule(name: str) -> None:
 
 
 def show_profiles() -> None:
-    from optpipe.runs.kinds import KINDS
-
     rows = []
     for name, path in shipped_profiles().items():
         profile = load_profile(path)
         rules = ", ".join(step.rule.name for step in plan(profile.rules))
         rows.append([name, profile.description, rules or "none"])
-    defaults = [
-        f"{settings.default_profile(kind.default_profile())} for {name}"
-        for name, kind in KINDS.items()
-    ]
     terminal.table(["profile", "description", "rules"], rows)
-    terminal.say(f"\nThe default is {' and '.join(defaults)}.", "dim")
+    terminal.say(f"\nThe default is {settings.default_profile()}.", "dim")

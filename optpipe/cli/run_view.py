@@ -2,12 +2,14 @@
 
 import shlex
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from optpipe.cli import figures, terminal
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
+from optpipe.engine import NO_SITE
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json
 
@@ -47,6 +49,8 @@ def _show_setup(record: Record) -> None:
         f"{record.device} ({record.hardware['name']})",
         "bold",
     )
+    for lora in model.loras or ():
+        terminal.say(f"LoRA {terminal.short_path(Path(lora.path))} at scale {lora.scale:g}")
     terminal.say(f"{VIEWS[record.kind].request(inputs)}\n")
 
 
@@ -55,11 +59,17 @@ def _show_rules(record: Record) -> None:
         terminal.say("The profile has no rules.\n")
         return
     rows = []
+    absent = [entry["rule"] for entry in record.report if entry["note"].endswith(NO_SITE)]
     for entry in record.report:
+        if entry["rule"] in absent:
+            continue
         applied = entry["status"] == "applied"
         result = count(len(entry["sites"]), "site") if applied else entry["status"]
         rows.append([entry["rule"], result, entry["note"]])
-    terminal.table(["rule", "result", "note"], rows)
+    if rows:
+        terminal.table(["rule", "result", "note"], rows)
+    if absent:
+        terminal.say(f"{NO_SITE.capitalize()}: {', '.join(absent)}.", "dim")
     stats = record.stats
     terminal.say(
         f"\n{count(stats['captures'], 'capture')}, {count(stats['compiles'], 'compile')}, "

@@ -47,6 +47,23 @@ def load(
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
     `layers` shortens a random language or text-to-image model.
     """
+    found, options = resolve(
+        source, profile=profile, dtype=dtype, device=device, heads=heads, vae=vae, layers=layers
+    )
+    return load_source(found, options)
+
+
+def resolve(
+    source: str | os.PathLike[str] | None,
+    *,
+    profile: ProfileSource | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    heads: int | None = None,
+    vae: str | os.PathLike[str] | None = None,
+    layers: int | None = None,
+) -> tuple[Source, Options]:
+    """Check the arguments of `load`, and fill in their defaults."""
     resolved = None if profile is None else load_profile(profile)
     if source is None:
         source = (resolved and resolved.model) or "demo"
@@ -62,7 +79,7 @@ def load(
     place = choose_device(device)
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
     options = Options(place, choose_dtype(precision, place), maps, heads, found_vae, layers)
-    return _load(found, options)
+    return found, options
 
 
 def is_language_model(source: Source) -> bool:
@@ -103,7 +120,7 @@ def _check_heads(heads: object, source: Source) -> None:
         )
 
 
-def _load(source: Source, options: Options) -> Any:
+def load_source(source: Source, options: Options) -> Any:
     import torch
 
     loader = _loader(source)

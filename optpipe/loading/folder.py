@@ -21,24 +21,21 @@ from optpipe.loading.sources import Kind, Source
 from optpipe.models import LargeDiTModel, LargeDiTPipeline
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
-_INDEX = "model_index.json"
+INDEX = "model_index.json"
 _OWN_DENOISER = (LargeDiTModel.__module__, LargeDiTModel.__name__)
 
 
 def load_folder(source: Source, options: Options) -> Any:
     on_hub = source.kind is Kind.HUB
-    folder = hub.fetch_pipeline(source.name, _read_index) if on_hub else Path(source.name)
-    if not (folder / _INDEX).is_file():
-        raise InputError(
-            f"{folder} has no {_INDEX}. Name the folder of a diffusers pipeline or of a language "
-            "model, or a checkpoint file."
-        )
-    index = _read_index(folder / _INDEX)
-    components = _components(index)
+    folder = hub.fetch_pipeline(source.name, read_index) if on_hub else Path(source.name)
+    index = read_index(index_in(folder))
+    components = components_in(index)
     if options.vae and "vae" not in components:
         raise InputError(f"{source.name} has no VAE to replace. Leave out vae= (--vae).")
 
     loaded = _load_checked(folder, components, options)
+    # diffusers saves an absent text encoder, such as SD3's T5, but then asks for it.
+    loaded |= {name: None for name, entry in index.items() if entry == [None, None]}
     is_own = index["_class_name"] == LargeDiTPipeline.__name__
     try:
         if isinstance(index.get("id2label"), dict):
@@ -92,11 +89,20 @@ def _home(folder: Path, name: str, config: str) -> Path:
     return folder if not (folder / name).is_dir() and (folder / config).is_file() else folder / name
 
 
-def _read_index(path: Path) -> dict[str, Any]:
+def index_in(folder: Path) -> Path:
+    if not (folder / INDEX).is_file():
+        raise InputError(
+            f"{folder} has no {INDEX}. Name the folder of a diffusers pipeline or of a language "
+            "model, or a checkpoint file."
+        )
+    return folder / INDEX
+
+
+def read_index(path: Path) -> dict[str, Any]:
     """Refuse an index that would make diffusers import anything but itself and transformers."""
     index = read_json(path)
     diffusers_class(index.get("_class_name"), diffusers.DiffusionPipeline, path)
-    for name, (library, class_name) in _components(index).items():
+    for name, (library, class_name) in components_in(index).items():
         is_own = name == "transformer" and (library, class_name) == _OWN_DENOISER
         is_plain = name.isidentifier() and library.isidentifier()
         # Stable Diffusion's safety checker, for one, is named by its module in diffusers.pipelines.
@@ -112,7 +118,7 @@ def _read_index(path: Path) -> dict[str, Any]:
     return index
 
 
-def _components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
+def components_in(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
     """The library and the class of each component that is present."""
     return {
         name: (entry[0], entry[1])
@@ -133,12 +139,12 @@ def _latent_channels(folder: Path, denoisers: dict[str, Any]) -> int | None:
 @contextmanager
 def _without_bom(folder: Path, index: dict[str, Any]) -> Iterator[Path]:
     """diffusers cannot read an index that an editor saved with a BOM, so give it a clean copy."""
-    if json.detect_encoding((folder / _INDEX).read_bytes()) == "utf-8":
+    if json.detect_encoding((folder / INDEX).read_bytes()) == "utf-8":
         yield folder
         return
     with tempfile.TemporaryDirectory() as view:
-        Path(view, _INDEX).write_text(json.dumps(index))
-        for name in _components(index):
+        Path(view, INDEX).write_text(json.dumps(index))
+        for name in components_in(index):
             Path(view, name).symlink_to(folder / name, target_is_directory=True)
         yield Path(view)
 

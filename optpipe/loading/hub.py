@@ -40,6 +40,13 @@ def fetch_beside_config(repo: str, *patterns: str) -> Path:
         return Path(hf.hf_hub_download(repo, config, local_files_only=offline)).parent
 
 
+def fetch_first(repo: str, *names: str) -> Path:
+    """The first of these files that the repository has, and nothing else."""
+    name, offline = _first_present(repo, *names)
+    with _explained(repo):
+        return Path(hf.hf_hub_download(repo, name, local_files_only=offline))
+
+
 def fetch_vae(repo: str) -> Path:
     names = [prefix + name for prefix in ("vae/", "") for name in _VAE_WEIGHTS]
     weights, offline = _first_present(repo, *names)

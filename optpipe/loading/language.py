@@ -34,6 +34,8 @@ def load_language_model(source: Source, options: Options) -> Any:
         config.num_hidden_layers = options.layers
     with _explained(source), torch.device("meta"):
         empty = transformers.AutoModelForCausalLM.from_config(config, dtype=options.dtype)
+    if options.device.type == "meta":
+        return empty.eval()
     check_memory(empty, source, options)
     if source.kind is Kind.RANDOM:
         return seeded_llama.fill(empty, options.device)

@@ -12,6 +12,8 @@ from optpipe.loading.sources import Source, most_layers
 
 def check_memory(empty: nn.Module, source: Source, options: Options) -> None:
     """Running out of the host's memory would end the process without a word."""
+    if options.device.type == "meta":
+        return
     if options.device.type == "cuda":
         total = torch.cuda.get_device_properties(options.device).total_memory
     elif hasattr(os, "sysconf"):

@@ -91,6 +91,9 @@ def _seeded(
     model_class: Any, config: dict[str, Any], options: Options, drawn_on: torch.device = _CPU
 ) -> Any:
     """Values drawn on the CPU are the same for every device. All dtypes round the same values."""
+    if options.device.type == "meta":
+        with options.device:
+            return build_empty(model_class, config, options.dtype, model_class.__name__)
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:

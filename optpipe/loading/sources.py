@@ -1,6 +1,7 @@
 """Telling what a model's name refers to, without torch and without the network."""
 
 import enum
+import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ def canonical_source(source: str) -> str:
     """A name that means the same model from any folder."""
     if source.lower() == "demo" or is_random(source):
         return source.lower()
-    path = _existing(source)
+    path = existing(source)
     return str(path) if path else source
 
 
@@ -82,7 +83,7 @@ def find(source: str | os.PathLike[str]) -> Source:
         raise InputError(f"A model is named by a string or a path, not a {type(source).__name__}.")
 
     name = os.fspath(source)
-    if path := _existing(name):
+    if path := existing(name):
         return _local(path)
     if isinstance(source, str) and _HUB_ID.fullmatch(name) and not _is_checkpoint(name):
         return Source(Kind.HUB, name)
@@ -103,7 +104,7 @@ def find_vae(source: str | os.PathLike[str]) -> Source:
     return found
 
 
-def _existing(name: str) -> Path | None:
+def existing(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()
         if not name or not path.exists():
@@ -112,8 +113,18 @@ def _existing(name: str) -> Path | None:
         return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     except PermissionError:
         raise InputError(f"You have no permission to read {name!r}.") from None
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, ValueError):
         return None
+
+
+def digest_of(*paths: Path | str) -> str:
+    """The SHA-256 of the files' contents."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with Path(path).open("rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _is_checkpoint(name: str) -> bool:

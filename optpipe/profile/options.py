@@ -1,5 +1,6 @@
 """Turning raw values into the fields of a dataclass, by its type hints."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from dataclasses import MISSING, Field, dataclass, fields
@@ -182,3 +183,8 @@ def build(owner: type[Options], entries: dict[str, Entry], subject: str, place: 
         stop = "" if reason.endswith((".", "?")) else "."
         where = entries[blamed].place if blamed else place
         raise error_at(where, f"{subject}: {reason}{stop}") from error
+
+
+def rule_summary(rule: type[Rule]) -> str:
+    """The first paragraph of a rule's manual, on one line."""
+    return " ".join((inspect.getdoc(rule) or "").partition("\n\n")[0].split())

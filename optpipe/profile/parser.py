@@ -26,7 +26,7 @@ _DTYPE = Literal["auto", "float32", "float16", "bfloat16"]
 
 
 def load_profile(source: ProfileSource | None = None) -> Profile:
-    """Read a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or dit_fast."""
+    """Read a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or auto."""
     if isinstance(source, Profile):
         return source
     draft = _Draft()

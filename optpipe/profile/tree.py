@@ -109,7 +109,7 @@ def _check_depth(place: str, depth: int) -> None:
         raise error_at(place, f"Values nest more than {MAX_DEPTH} deep, or contain themselves.")
 
 
-def read_dict(source: Mapping[str, Any]) -> Value:
+def read_dict(source: object) -> Value:
     limits = _Limits()
 
     def read(data: Any, place: str, depth: int) -> Value:
@@ -141,6 +141,10 @@ def read_dict(source: Mapping[str, Any]) -> Value:
 
 
 def read_file(path: Path) -> Value:
+    return read_yaml(_read_text(path), path)
+
+
+def read_yaml(text: str, path: Path | str) -> Value:
     limits = _Limits()
 
     def read(node: yaml.Node, depth: int) -> Value:
@@ -152,7 +156,7 @@ def read_file(path: Path) -> Value:
             entries = (entry(key, value, depth + 1) for key, value in node.value)
             return Value(index_entries(entries, ignore_case=False), place)
         if isinstance(node, yaml.ScalarNode) and node.style is None:
-            return Value(_unquoted_scalar(node.value), place, node.value)
+            return Value(unquoted_scalar(node.value), place, node.value)
         return Value(node.value, place)
 
     def entry(key_node: yaml.Node, value_node: yaml.Node, depth: int) -> Entry:
@@ -163,11 +167,11 @@ def read_file(path: Path) -> Value:
             raise key.error("Profiles take no YAML merge keys. Use `extends`.")
         return Entry(key_node.value, key.place, read(value_node, depth))
 
-    text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), _read_text(path))
+    text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     return read(_compose(text, path), 0)
 
 
-def _unquoted_scalar(text: str) -> bool | int | float | str | None:
+def unquoted_scalar(text: str) -> bool | int | float | str | None:
     """As people mean it. PyYAML would read `1e-3` as text, `010` as 8 and `1:30` as 90."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
@@ -195,7 +199,7 @@ def _read_text(path: Path) -> str:
         raise error_at(f"{path}:{line}", "This is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _compose(text: str, path: Path) -> yaml.Node:
+def _compose(text: str, path: Path | str) -> yaml.Node:
     class Loader(yaml.SafeLoader):
         depth = 0
 
@@ -231,7 +235,7 @@ def _compose(text: str, path: Path) -> yaml.Node:
     return root
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> ProfileError:
+def _syntax_error(error: yaml.MarkedYAMLError, path: Path | str) -> ProfileError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     context = error.context
     if context and error.context_mark and error.context_mark.line + 1 != line:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile, load_profile
 from optpipe.runs import Progress
+from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.execute import prepare
 from optpipe.runs.record import Outputs, Run
 from optpipe.runs.request import Request
@@ -31,10 +32,11 @@ def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
         steps=inputs.steps,
         seed=inputs.seed,
         labels=tuple(map(str, inputs.labels or ())),
-        prompts=tuple(inputs.prompts or ()),
+        prompts=tuple(inputs.prompts or ())[:: inputs.images_per_prompt],
         guidance=inputs.guidance,
         batch=inputs.batch,
         size=inputs.size,
+        arguments=spell_arguments(inputs.arguments or {}),
     )
     caller = prepare(request, profile)
     check_unchanged(run, inputs.differences(caller.inputs))
@@ -67,6 +69,7 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
             heads=model.heads,
             vae=model.vae,
             layers=model.layers,
+            loras=tuple(map(str, model.loras or ())),
             dtype=model.dtype,
             device=device,
         )
@@ -78,8 +81,8 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
 def check_unchanged(run: Run, changes: list[str]) -> None:
     if changes:
         raise InputError(
-            f"The model has changed since {run.folder} was made, so it gives no baseline. "
-            "Restore it, or make the run again.\n  " + "\n  ".join(changes)
+            f"The model has changed since {run.folder} was made, or an input file has, so there is "
+            "no baseline. Restore it, or make the run again.\n  " + "\n  ".join(changes)
         )
 
 

@@ -1,20 +1,26 @@
 """Calling a pipeline repeatably, and keeping what it makes."""
 
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from optpipe.errors import InputError
+from optpipe.errors import InputError, first_line
+from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
 from optpipe.runs import benchmark
+from optpipe.runs.arguments import PROMPT
 from optpipe.runs.identity import denoiser_of
-from optpipe.runs.inputs import Inputs, parameters
+from optpipe.runs.inputs import PER_PROMPT, Inputs, parameters
 from optpipe.runs.labels import class_names
 from optpipe.runs.record import Outputs
 from optpipe.runtime.journal import Journal
+
+_ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
 
 
 class Caller:
@@ -25,6 +31,9 @@ class Caller:
         self.inputs = inputs
         self.device: torch.device = denoiser_of(pipe).device
         self._arguments = inputs.call_arguments(pipe)
+        self._is_seeded = bool(inputs.prompts) and lacks_text_encoder(pipe)
+        if self._is_seeded:
+            self._arguments = _with_embeddings(pipe, self._arguments)
         self._takes_generator = "generator" in parameters(pipe)
 
     def time(self) -> float:
@@ -58,19 +67,33 @@ class Caller:
         return None
 
     def notes(self, outputs: Outputs) -> Iterator[str]:
+        if self._is_seeded and not self.inputs.model.random_weights:
+            yield "This pipeline has no text encoder, so each prompt only seeds an embedding."
+        height, width = outputs.images.shape[2:]
+        if self.inputs.size not in (None, [width, height], width if width == height else None):
+            yield f"The pipeline made images of {width}x{height}, not of the --size given."
+        binning = parameters(self.pipe).get("use_resolution_binning")
+        if self.inputs.size and binning and self._arguments.get(binning.name, binning.default):
+            yield (
+                "This pipeline generates at its nearest trained size, and resizes to --size. "
+                "`--arg use_resolution_binning=false` turns that off."
+            )
         if named := set(class_names(self.pipe).values()):
             for label in sorted(set(self.inputs.labels or ()) - named):
                 yield f"Label {label} is not one of the {len(named)} classes that this model names."
 
     def _call(self, output_type: str) -> tuple[Any, float]:
-        arguments = {**self._arguments, "output_type": output_type}
+        # Pipelines add to the mappings that they are given.
+        arguments = {k: v.copy() if isinstance(v, dict) else v for k, v in self._arguments.items()}
+        arguments["output_type"] = output_type
         # DiTPipeline does not hand its generator to schedulers that draw noise.
         torch.manual_seed(self.inputs.seed)
         if self._takes_generator:
             arguments["generator"] = torch.Generator().manual_seed(self.inputs.seed)
         self._synchronize()
         start = time.perf_counter()
-        with np.errstate(invalid="ignore"):  # NaN outputs get a warning of their own.
+        # NaN outputs get a warning of their own.
+        with np.errstate(invalid="ignore"), _refusals_explained(self.pipe):
             result = self.pipe(**arguments)
         self._synchronize()
         return result, time.perf_counter() - start
@@ -78,6 +101,38 @@ class Caller:
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _with_embeddings(pipe: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Some pipelines do not repeat embeddings for each image, so every row gets its own."""
+    rest = dict(arguments)
+    each = rest.pop(PER_PROMPT, None) or 1
+    prompts, negatives = (
+        [text for text in rest.pop(name, None) or () for _ in range(each)]
+        for name in ("prompt", "negative_prompt")
+    )
+    if unread := [name for name in rest if PROMPT.fullmatch(name) or name in _ENCODER_ARGUMENTS]:
+        raise InputError(f"--arg {unread[0]} is for a text encoder, and this pipeline has none.")
+    return rest | seeded_prompt(pipe, prompts, negatives)
+
+
+@contextmanager
+def _refusals_explained(pipe: Any) -> Iterator[None]:
+    """What a pipeline raises outside its networks is its verdict on the arguments."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        in_network = any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in frames)
+        if in_network or not frames[-1].f_globals.get("__name__", "").startswith("diffusers."):
+            raise
+        advice = (
+            "Use --dtype float16 or float32."
+            if "BFloat16" in str(error)
+            else "Check --size and --arg."
+        )
+        reason = first_line(error)[:300].rstrip(".")
+        raise InputError(f"{type(pipe).__name__} refuses this call: {reason}. {advice}") from error
 
 
 @contextmanager

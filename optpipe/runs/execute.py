@@ -12,6 +12,7 @@ from optpipe.engine import optimize
 from optpipe.loading import load
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, benchmark, identity
+from optpipe.runs.arguments import split_arguments
 from optpipe.runs.folder import save_run
 from optpipe.runs.inputs import Model
 from optpipe.runs.kind import AnyCaller, Kind
@@ -32,7 +33,16 @@ def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
         vae=request.vae,
         layers=request.layers,
     )
-    return pipe, identity.identify_model(pipe, source, request)
+    if request.arguments:
+        from optpipe.loading.tasks import pipeline_for
+
+        pipe = pipeline_for(pipe, split_arguments(request.arguments))
+    model = identity.identify_model(pipe, source, request)
+    if model.loras:
+        from optpipe.loading.lora import load_loras
+
+        load_loras(pipe, model.loras)
+    return pipe, model
 
 
 def prepare(

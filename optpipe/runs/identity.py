@@ -10,6 +10,7 @@ import torch
 
 import optpipe
 from optpipe.loading import canonical_source, is_random
+from optpipe.loading.lora_files import identify_loras
 from optpipe.runs.inputs import Model
 from optpipe.runs.record import json_safe
 from optpipe.runs.request import Request
@@ -45,7 +46,7 @@ def denoiser_of(pipe: Any) -> Any:
 
 
 def identify_model(pipe: Any, source: str, request: Request) -> Model:
-    """Call this before optimizing."""
+    """Call this before optimizing, and before loading LoRAs."""
     scheduler = getattr(pipe, "scheduler", None)
     return Model(
         source=canonical_source(source),
@@ -58,6 +59,7 @@ def identify_model(pipe: Any, source: str, request: Request) -> Model:
         scheduler=None if scheduler is None else type(scheduler).__name__,
         configs=json_safe(_configs(pipe)),
         layers=request.layers,
+        loras=identify_loras(request.loras) or None,
     )
 
 

@@ -7,26 +7,26 @@ from typing import Any
 import numpy as np
 
 from optpipe.atomic import write_atomically
+from optpipe.loading.sources import find
 from optpipe.profile import Tolerance
 from optpipe.runs import Progress, Stream, files, picture
-from optpipe.runs.inputs import Inputs, resolve_inputs
+from optpipe.runs.arguments import split_arguments
+from optpipe.runs.inputs import PER_PROMPT, Inputs, parameters
 from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference
 from optpipe.runs.metrics import Distance, compare
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run
 from optpipe.runs.request import Request
+from optpipe.runs.resolve import resolve_arguments, resolve_inputs
 
 
 class Images(Kind):
     name = "images"
     noun = "image"
     maker = "an image pipeline"
-    flags = ("steps", "labels", "guidance", "size", "heads", "vae")
+    flags = ("steps", "labels", "guidance", "size", "heads", "vae", "arguments", "loras")
     longest_prompt = 10_000
     inputs_class = Inputs
     random_warning = RANDOM_WEIGHTS
-
-    def default_profile(self) -> str:
-        return "dit_fast"
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         return stated.for_dtype(dtype)
@@ -36,6 +36,8 @@ class Images(Kind):
     ) -> AnyCaller:
         from optpipe.runs.calling import Caller
 
+        if request.arguments:
+            _check_arguments_early(request, source)
         pipe, model = load()
         # None shows the bar on a terminal only.
         pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
@@ -59,6 +61,10 @@ class Images(Kind):
         for name in ("labels", "label_names", "prompts"):
             if (rows := getattr(inputs, name)) is not None and len(rows) != inputs.batch:
                 raise ValueError(f"inputs.{name} does not fit a batch of {inputs.batch}")
+        if isinstance(inputs.size, list) and len(inputs.size) != 2:
+            raise ValueError("inputs.size is not a width and a height")
+        if type(inputs.images_per_prompt) is not int or inputs.images_per_prompt < 1:
+            raise ValueError(f"inputs.arguments.{PER_PROMPT} is not a count")
         if record.tolerance.min_psnr is None or record.tolerance.max_relative_error is None:
             raise ValueError("its tolerance is incomplete")
 
@@ -96,6 +102,16 @@ class Images(Kind):
         except OSError as error:  # The verdict on a read-only run is still worth having.
             judgement.notes = [f"Cannot write {path}: {error.strerror}. Choose a place with --out."]
         return judgement
+
+
+def _check_arguments_early(request: Request, source: str) -> None:
+    """A typing mistake should not cost a download."""
+    from optpipe.loading.skeleton import pipeline_class
+    from optpipe.loading.tasks import class_for
+
+    if stock := pipeline_class(find(source)):
+        called = class_for(stock, split_arguments(request.arguments))
+        resolve_arguments(request, parameters(called), called.__name__)
 
 
 def _reference(float32: Outputs, baseline: Outputs, optimized: Outputs) -> Reference:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
-from optpipe.errors import InputError, abridge
-from optpipe.runs import labels as class_labels
-from optpipe.runs.request import DEFAULT_STEPS, Request
+from optpipe.errors import abridge
+from optpipe.loading.lora_files import Lora
+from optpipe.runs.arguments import PROMPT, kinds_of
+from optpipe.runs.input_images import map_files, read_image
 
-NULL_LABEL = 1000  # DiTPipeline has it built in; LargeDiTPipeline takes the last label.
+PER_PROMPT = "num_images_per_prompt"
 Item = TypeVar("Item")
 
 
@@ -29,6 +30,8 @@ class Model:
     configs: dict[str, dict[str, Any]]
     """The settings of the scheduler and of each network."""
     layers: int | None = None
+    loras: list[Lora] | None = None
+    """The fingerprint is of the weights without them."""
 
     def differences(self, other: Model) -> Iterator[str]:
         """Paths do not count, so a model may move. Heads and VAE show in configs and weights."""
@@ -38,11 +41,21 @@ class Model:
                 f"weights: {self.source} ({self.fingerprint[:12]}) "
                 f"against {other.source} ({other.fingerprint[:12]})"
             )
+        if _effect(self.loras) != _effect(other.loras):
+            yield f"LoRAs: {_listed(self.loras)} against {_listed(other.loras)}"
         for name, mine in self.configs.items():
             theirs = other.configs.get(name, {})
             # A setting that only one side has comes from another class or library version.
             shared = [key for key in mine if key in theirs]
             yield from (f"{name}.{line}" for line in differing(mine, theirs, shared))
+
+
+def _effect(loras: list[Lora] | None) -> list[tuple[str, float]]:
+    return sorted((lora.sha256, lora.scale) for lora in loras or ())
+
+
+def _listed(loras: list[Lora] | None) -> str:
+    return ", ".join(f"{lora} ({lora.sha256[:12]})" for lora in loras or ()) or "none"
 
 
 @dataclass(frozen=True)
@@ -52,14 +65,37 @@ class Inputs:
     seed: int
     batch: int
     guidance: float | None
-    size: int | None
+    size: int | list[int] | None
+    """One side, or the width and the height."""
     labels: list[int] | None
     label_names: list[str | None] | None
     prompts: list[str] | None
+    arguments: dict[str, Any] | None = None
+    """What `--arg` gave. An image is its file's path."""
+    files: dict[str, Any] | None = None
+    """The SHA-256 of each of those files."""
+
+    @property
+    def images_per_prompt(self) -> int:
+        return (self.arguments or {}).get(PER_PROMPT) or 1
 
     def differences(self, other: Inputs) -> list[str]:
         names = ("steps", "seed", "batch", "guidance", "size", "labels", "prompts")
-        return [*differing(vars(self), vars(other), names), *self.model.differences(other.model)]
+        mine, theirs = self._contents(), other._contents()
+        unset = dict.fromkeys(sorted({*mine, *theirs}), "the default")
+        return [
+            *differing(vars(self), vars(other), names),
+            *differing(unset | mine, unset | theirs, list(unset)),
+            *self.model.differences(other.model),
+        ]
+
+    def _contents(self) -> dict[str, Any]:
+        """Paths do not count, so a file may move."""
+        files = {
+            name: map_files(lambda digest: f"a file with the SHA-256 {digest!s:.16}", digests)
+            for name, digests in (self.files or {}).items()
+        }
+        return (self.arguments or {}) | files
 
     def caption(self, row: int) -> str:
         if self.labels:
@@ -69,19 +105,28 @@ class Inputs:
 
     def call_arguments(self, pipe: Any) -> dict[str, Any]:
         """All but the generator and the output type."""
+        width, height = self.size if isinstance(self.size, list) else (self.size, self.size)
+        prompts = self.prompts and self.prompts[:: self.images_per_prompt]
         wanted = {
             "num_inference_steps": self.steps,
             "guidance_scale": self.guidance,
             "class_labels": self.labels,
-            "prompt": self.prompts,
+            "prompt": prompts,
             "batch_size": None if self.labels or self.prompts else self.batch,
-            "height": self.size,
-            "width": self.size,
+            "height": height,
+            "width": width,
         }
         accepted = parameters(pipe)
-        return {
-            key: value for key, value in wanted.items() if key in accepted and value is not None
-        }
+        call = {key: v for key, v in wanted.items() if key in accepted and v is not None}
+        for name, value in (self.arguments or {}).items():
+            if name in (self.files or {}):
+                value = map_files(read_image, value)
+            elif PROMPT.fullmatch(name) and prompts and value is not None:
+                value = fill([value] if isinstance(value, str) else value, len(prompts))
+            elif isinstance(value, list) and "list" not in kinds_of(accepted[name]):
+                value = tuple(value) if "tuple" in kinds_of(accepted[name]) else value
+            call[name] = value
+        return call
 
 
 def differing(
@@ -99,77 +144,5 @@ def parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(pipe.__call__).parameters
 
 
-def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
-    """Fill in the defaults, and refuse what this pipeline cannot take."""
-    accepted = parameters(pipe)
-    _check_flags(request, accepted, model)
-    guidance = request.guidance
-    if guidance is None and "guidance_scale" in accepted:
-        default = accepted["guidance_scale"].default
-        guidance = float(default) if isinstance(default, int | float) else None
-
-    batch = request.batch or len(request.labels or request.prompts) or 1
-    labels = None
-    if "class_labels" in accepted:
-        chosen = [class_labels.label_id(pipe, text) for text in request.labels]
-        chosen = chosen or class_labels.default_labels(pipe, model.source)
-        batch = request.batch or len(chosen)
-        labels = fill(chosen, batch)
-        rows = class_labels.table_rows(pipe) if model.pipeline != "LargeDiTPipeline" else None
-        if guidance is not None and guidance > 1 and rows is not None and rows <= NULL_LABEL:
-            raise InputError(
-                f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "
-                "labels. Use --guidance 1."
-            )
-    return Inputs(
-        model=model,
-        steps=request.steps or DEFAULT_STEPS,
-        seed=request.seed,
-        batch=batch,
-        guidance=guidance,
-        size=request.size if "height" in accepted else _fixed_size(pipe, request.size),
-        labels=labels,
-        label_names=class_labels.label_names(pipe, labels) if labels else None,
-        prompts=fill(request.prompts, batch) if request.prompts else None,
-    )
-
-
 def fill(items: Sequence[Item], count: int) -> list[Item]:
     return list(islice(cycle(items), count))
-
-
-def _check_flags(request: Request, accepted: Mapping[str, inspect.Parameter], model: Model) -> None:
-    alternative = {"class_labels": "--label", "prompt": "--prompt"}
-    for flag, given, names in (
-        ("--label", request.labels, {"class_labels"}),
-        ("--prompt", request.prompts, {"prompt"}),
-        ("--guidance", request.guidance is not None, {"guidance_scale"}),
-        ("--batch", (request.batch or 1) > 1, {"batch_size", *alternative}),
-    ):
-        if given and names.isdisjoint(accepted):
-            others = [alternative[name] for name in alternative if name in accepted]
-            swappable = others and flag in alternative.values()
-            fix = f"Use {others[0]}." if swappable else "Leave it out."
-            raise InputError(f"{model.pipeline} takes no {flag}. {fix}")
-    if "prompt" in accepted and not request.prompts:
-        raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
-    if "num_inference_steps" not in accepted:
-        raise InputError(
-            f"{model.pipeline} takes no step count, so `optpipe run` cannot call it. "
-            "Use optpipe.optimize() from Python."
-        )
-    most_steps = model.configs.get("scheduler", {}).get("num_train_timesteps")
-    if most_steps and (request.steps or DEFAULT_STEPS) > most_steps:
-        raise InputError(f"--steps must be at most {most_steps} with this model's scheduler.")
-
-
-def _fixed_size(pipe: Any, requested: int | None) -> int | None:
-    """The one size that a pipeline without `height` and `width` makes, where it is known."""
-    denoiser = getattr(pipe, "transformer", None) or getattr(pipe, "unet", None)
-    side = getattr(denoiser, "config", {}).get("sample_size")
-    stages = getattr(getattr(pipe, "vae", None), "config", {}).get("block_out_channels", [0])
-    native = side * 2 ** (len(stages) - 1) if isinstance(side, int) else None
-    if requested not in (None, native):
-        makes = f"makes only images of {native} px" if native else "takes no size"
-        raise InputError(f"This {type(pipe).__name__} {makes}. Leave out --size {requested}.")
-    return native

@@ -80,9 +80,6 @@ class Kind(ABC):
     random_warning: str
 
     @abstractmethod
-    def default_profile(self) -> str: ...
-
-    @abstractmethod
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         """With the defaults filled in."""
 

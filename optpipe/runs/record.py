@@ -92,8 +92,9 @@ def from_data(kind: Any, data: Any, path: str = "") -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return data
-    if origin in (types.UnionType, typing.Union):  # Always `X | None`.
-        return None if data is None else from_data(arguments[0], data, path)
+    if origin in (types.UnionType, typing.Union):  # Always with None.
+        fitting = (a for a in arguments if (typing.get_origin(a) or a) is type(data))
+        return None if data is None else from_data(next(fitting, arguments[0]), data, path)
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
         hints = typing.get_type_hints(kind)
         names = [field.name for field in dataclasses.fields(kind)]

@@ -5,13 +5,17 @@ import re
 from dataclasses import dataclass
 
 from optpipe.errors import InputError, suggest
+from optpipe.loading.lora_files import find_loras
 from optpipe.loading.options import dtype_name
 from optpipe.loading.sources import find, find_vae
 from optpipe.profile import Profile
+from optpipe.runs.arguments import split_arguments
 
 MAX_BATCH = 1024
 DEFAULT_STEPS = 25
+"""For a class-conditional pipeline, and one that states no default."""
 DEFAULT_REPEATS = 10
+_REPEATED = {"labels": "--label", "arguments": "--arg", "loras": "--lora"}
 _RANGES = {
     "steps": (1, 10_000),
     "seed": (0, 2**63 - 1),
@@ -25,7 +29,20 @@ _RANGES = {
 
 
 def flag_of(field: str) -> str:
-    return "--label" if field == "labels" else f"--{field.replace('_', '-')}"
+    return _REPEATED.get(field, f"--{field.replace('_', '-')}")
+
+
+def parse_size(text: str) -> int | list[int]:
+    """One side, or the width and the height."""
+    found = re.fullmatch(
+        r"(\d{1,9})(?:\s*[x\u00d7*,]\s*(\d{1,9}))?\s*(?:px)?", text.strip().lower()
+    )
+    if not found:
+        raise InputError(
+            f"--size cannot be {text[:60]!r}. Write 512, or 768x1024 with the width first."
+        )
+    width, height = int(found[1]), int(found[2] or found[1])
+    return width if width == height else [width, height]
 
 
 def choice(flag: str, value: str, choices: tuple[str, ...]) -> str:
@@ -42,6 +59,8 @@ class Request:
     model: str | None = None
     heads: int | None = None
     vae: str | None = None
+    loras: tuple[str, ...] = ()
+    """Each is `PATH[:SCALE]`."""
     dtype: str | None = None
     device: str | None = None
     layers: int | None = None
@@ -51,7 +70,10 @@ class Request:
     prompts: tuple[str, ...] = ()
     guidance: float | None = None
     batch: int | None = None
-    size: int | None = None
+    size: int | list[int] | None = None
+    """One side, or the width and the height."""
+    arguments: tuple[str, ...] = ()
+    """Each is `name=value`."""
     max_new_tokens: int | None = None
     temperature: float | None = None
     raw: bool = False
@@ -67,6 +89,8 @@ class Request:
             find(self.model)
         if self.vae is not None:
             find_vae(self.vae)
+        split_arguments(self.arguments)
+        find_loras(self.loras)
         if self.dtype is not None:
             self.dtype = dtype_name(self.dtype)
         if self.device is not None:
@@ -90,11 +114,12 @@ class Request:
 
     def _check_numbers(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not lowest <= value <= highest:
-                raise InputError(
-                    f"{flag_of(name)} must be from {lowest} to {highest}, not {value}."
-                )
+            given = getattr(self, name)
+            for value in given if isinstance(given, list) else [given]:
+                if value is not None and not lowest <= value <= highest:
+                    raise InputError(
+                        f"{flag_of(name)} must be from {lowest} to {highest}, not {value}."
+                    )
         if self.temperature and not 0.01 <= self.temperature <= 100:
             raise InputError(
                 f"--temperature must be 0, or from 0.01 to 100, not {self.temperature}."

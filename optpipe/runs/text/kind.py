@@ -23,13 +23,10 @@ class Text(Kind):
     name = "text"
     noun = "text"
     maker = "a language model"
-    flags = ("max_new_tokens", "temperature", "raw", "prompt_tokens", "layers")
+    flags = ("max_new_tokens", "temperature", "raw", "prompt_tokens")
     longest_prompt = 100_000
     inputs_class = TextInputs
     random_warning = "Random weights: the text means nothing."
-
-    def default_profile(self) -> str:
-        return "llm_fast"
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         return stated.for_logits(dtype)

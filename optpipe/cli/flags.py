@@ -1,0 +1,22 @@
+"""The flags that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def group(title: str) -> Any:
+    def flag(metavar: str, description: str) -> Any:
+        return Option(metavar=metavar, help=description, rich_help_panel=title)
+
+    return flag
+
+
+model_flag = group("Model")
+SOURCES = "A hub id, a folder, a checkpoint file, demo or random:NAME."
+
+JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+HeadsFlag = Annotated[int | None, model_flag("N", "Attention heads, for a bare checkpoint.")]
+VaeFlag = Annotated[str | None, model_flag("SOURCE", "The VAE's folder or hub id.")]
+DtypeFlag = Annotated[str | None, model_flag("NAME", "auto, float32, float16 or bfloat16.")]
+DeviceFlag = Annotated[str | None, model_flag("NAME", "auto, cpu, cuda or cuda:N.")]

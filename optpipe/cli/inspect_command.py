@@ -1,0 +1,92 @@
+"""`optpipe inspect`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from optpipe import settings
+from optpipe.cli import terminal
+from optpipe.cli.flags import SOURCES, DeviceFlag, DtypeFlag, HeadsFlag, JsonFlag, VaeFlag
+from optpipe.cli.guard import guarded
+from optpipe.errors import InputError
+from optpipe.loading import resolve
+from optpipe.loading.options import dtype_name
+from optpipe.loading.sources import Kind, find
+from optpipe.profile import starter
+
+if TYPE_CHECKING:
+    from optpipe.survey import Finding, Survey
+
+
+def inspect(
+    model: Annotated[str, Argument(metavar="MODEL", help=SOURCES)] = "demo",
+    heads: HeadsFlag = None,
+    vae: VaeFlag = None,
+    dtype: DtypeFlag = None,
+    device: DeviceFlag = None,
+    write: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a commented profile to start from.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a model is and which rules would match, without loading its weights."""
+    with guarded():
+        settings.check_switches()
+        if write is not None:
+            starter.check_new(write)
+        if vae is not None and find(model).kind is not Kind.FILE:
+            raise InputError("inspect takes --vae only for a checkpoint file. Leave it out.")
+        with redirect_stdout(sys.stderr):  # Libraries print too.
+            source, options = resolve(model, dtype=dtype, device=device, heads=heads, vae=vae)
+            from optpipe.runs.record import to_json
+            from optpipe.survey import survey
+
+            found = survey(model, source, options)
+        if write is not None:
+            starter.write_new(write, starter.starter_profile(found, dtype_name(dtype or "auto")))
+        if as_json:
+            sys.stdout.write(to_json(found))
+        else:
+            _show(found)
+        if write is not None:
+            terminal.progress(f"Wrote {write}. Use it with `optpipe run --profile`.")
+
+
+def _show(survey: Survey) -> None:
+    weights = " (random weights)" if survey.random_weights else ""
+    size = _count(survey.parameters)
+    terminal.say(f"{survey.model}{weights}: {survey.type}, {size} parameters\n", "bold")
+    terminal.table(
+        ["component", "class", "parameters", "family"],
+        ([c.name, c.type, _count(c.parameters), c.family or ""] for c in survey.components),
+    )
+    for in_auto, title in ((True, "The auto profile"), (False, "Other rules")):
+        found = [f for f in survey.rules if f.in_auto == in_auto and not f.has_no_site]
+        terminal.say(f"\n{title}, in {survey.dtype} on {survey.device}\n", "bold")
+        terminal.table(["rule", "fidelity", "result", "note"], map(_row, found))
+    if absent := dict.fromkeys(finding.rule for finding in survey.rules if finding.has_no_site):
+        terminal.say(f"\nNo site in this model: {', '.join(absent)}.", "dim")
+        terminal.say("`optpipe rules NAME` says what a rule looks for.", "dim")
+
+
+def _row(finding: Finding) -> list[str]:
+    places = ", ".join(sorted({path.partition(".")[0] for path in finding.sites}))
+    return [
+        " ".join([finding.rule, *map(str, (finding.options or {}).values())]),
+        finding.fidelity,
+        f"{terminal.count(len(finding.sites), 'site')} in {places}" if places else "skipped",
+        finding.note,
+    ]
+
+
+def _count(number: int | None) -> str:
+    if number is None:
+        return ""
+    if number >= 10**9:
+        return f"{number / 1e9:.2f}B"
+    return f"{number / 1e6:.1f}M" if number >= 10**6 else f"{number:,}"
