@@ -19,6 +19,7 @@ from optpipe.families.attention import ADDED_QKV, QKV, project_into, project_qkv
 from optpipe.families.blocks import Stream, feed_forward_departures
 from optpipe.families.lean import unexpected_types
 from optpipe.families.prompted import Conditions, PromptedTransformer
+from optpipe.kernels.linear_parts import Parts
 
 Modulation = dict[nn.Module, Tensor]
 Rotary = tuple[Tensor, Tensor] | tuple[None, None]
@@ -63,16 +64,22 @@ class JointTransformer(PromptedTransformer):
         project_into(attention, QKV, x, qkv[:, words:])
         attended = self._attend(attention, *qkv.chunk(3, -1), rotary, words)
 
-        image = Stream(h, (self.in_parts(attention.to_out[0], attended[:, words:]), own[2]))
+        image = Stream(h, (self._from_slice(attention.to_out[0], attended[:, words:]), own[2]))
         if type(block.norm1) is SD35AdaLayerNormZeroX:
             image = Stream(self._settle(image), self._attend_again(block, h, *own[6:]))
         image = self._add_feed_forward(image, block.norm2, block.ff, *own[3:6])
         if is_last:
             return image, Stream(t)
-        text = Stream(t, (self.in_parts(attention.to_add_out, attended[:, :words]), added[2]))
+        text = Stream(t, (self._from_slice(attention.to_add_out, attended[:, :words]), added[2]))
         return image, self._add_feed_forward(
             text, block.norm2_context, block.ff_context, *added[3:]
         )
+
+    def _from_slice(self, layer: Any, x: Tensor) -> Parts:
+        """A linear layer would first copy tokens that have gaps between their batches."""
+        if type(layer) is not nn.Linear or x.is_contiguous():
+            return self.in_parts(layer, x)
+        return Parts(torch.bmm(x, layer.weight.t().expand(x.shape[0], -1, -1)), layer.bias)
 
     def _attend_again(self, block: Any, h: Tensor, *modulation: Tensor) -> Any:
         """SD3.5's second attention, over the image alone."""

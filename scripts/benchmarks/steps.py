@@ -75,11 +75,13 @@ def _caller(options: Options, pipe: Any) -> partial[Tensor]:
     if options.tiny:
         arguments |= {"height": 64, "width": 64}
         arguments |= {"use_resolution_binning": False} if "PixArt" in type(pipe).__name__ else {}
-    return partial(_sample, pipe, num_inference_steps=STEPS, output_type="latent", **arguments)
+    return partial(
+        _sample, pipe, options.device, num_inference_steps=STEPS, output_type="latent", **arguments
+    )
 
 
-def _sample(pipe: Any, **arguments: Any) -> Tensor:
-    return pipe(generator=torch.Generator().manual_seed(0), **arguments).images
+def _sample(pipe: Any, device: str, **arguments: Any) -> Tensor:
+    return pipe(generator=torch.Generator(device).manual_seed(0), **arguments).images
 
 
 def _peak_memory(options: Options, call: partial[Any]) -> dict[str, int]:
@@ -129,7 +131,7 @@ def _peer(options: Options, name: str) -> Subject:
 def _ours(profile: Any, options: Options, name: str) -> Subject:
     expected, stock_memory = _baseline(options, name)
     pipe = _loaded(options, name) if profile is FP8 else _twin(options, name)
-    applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
+    optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, pipe)
     first_calls: list[float] = []
     memory = _peak_memory(options, partial(_timed, first_calls, call))
