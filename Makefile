@@ -32,8 +32,10 @@ $(BIN)/pip:
 		{ echo "optpipe needs Python 3.11 or newer. Name one: make PYTHON=python3.11" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
+# pip uses one core, so two share the pins. The next pass adds what they missed and what torch needs.
 $(PINNED): | $(BIN)/pip
 	rm -f .venv/.pinned-*
+	-grep -v '^#' requirements.txt | sort -fr | xargs -n 20 -P 2 $(INSTALL) --no-deps
 	$(INSTALL) -r requirements.txt
 	if [ "$$(uname -s)" = Linux ] && ! $(BIN)/pip show torch | grep -q '^Requires:.*triton'; then \
 		$(INSTALL) $(TRITON); \

@@ -1,5 +1,6 @@
 import gc
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,3 +64,22 @@ def triton_device(device, monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         interpreter.install(monkeypatch)
     return device
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Run the traced graph itself. Keys and guards are settled by then, and compiling is slow."""
+    programs = {}
+
+    def package(program, package_path, **_):
+        programs[str(len(programs))] = program.module()
+        with open(package_path, "w") as file:  # noqa: PTH123
+            file.write(str(len(programs) - 1))
+
+    def load(path, *_):
+        with open(path) as file:  # noqa: PTH123
+            module = programs[file.read()]
+        return SimpleNamespace(run=lambda inputs: list(module(inputs)))
+
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", package)
+    monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", load)

@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,25 +25,6 @@ SHAPES = {"batch": [1, 8], "sequence": [1, 32]}
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Run the traced graph itself. What is shared is settled by then, and compiling is slow."""
-    programs = {}
-
-    def package(program, package_path, **_):
-        programs[str(len(programs))] = program.module()
-        with open(package_path, "w") as file:  # noqa: PTH123
-            file.write(str(len(programs) - 1))
-
-    def load(path, *_):
-        with open(path) as file:  # noqa: PTH123
-            module = programs[file.read()]
-        return SimpleNamespace(run=lambda inputs: list(module(inputs)))
-
-    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", package)
-    monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", load)
 
 
 def gpt2(layers, seed=0, **options):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sympy
 import torch
 import transformers
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
@@ -61,7 +62,13 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_transformers_model_and_its_fine_tune_share_one_build(name, tmp_path):
+def test_a_transformers_model_and_its_fine_tune_share_one_build(
+    name, tmp_path, request, monkeypatch
+):
+    if name.startswith("ViT") and not torch.cuda.is_available():
+        request.getfixturevalue("traced_only")  # BERT's and ResNet's builds have its layers.
+    if name.startswith("ResNet"):  # Inductor would spend most of the test on its pooling's indices.
+        monkeypatch.setattr(sympy, "simplify", sympy.expand)
     (inputs, sizes), kind = ARCHITECTURES[name], getattr(transformers, name)
     profile = {"extends": "static", "shapes": {"size": [16, 64]}}
     for seed in (0, 1):
@@ -110,7 +117,7 @@ def test_run_says_miss_then_hit_and_dumps_the_graph(cli, tmp_path):
     assert "needs the compile rule" in cli.run("--dump-graph", "graphs", status=2).err
 
 
-def test_code_that_branches_on_a_size_gets_the_right_branch(caplog):
+def test_code_that_branches_on_a_size_gets_the_right_branch(caplog, traced_only):
     @optpipe.inference(shapes={"batch": [1, 8]}, strict=True)
     def branching(x):
         return x + 1 if x.shape[0] == 1 or x.shape[0] > 4 else x * 2

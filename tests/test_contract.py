@@ -195,11 +195,12 @@ def triton_launches(monkeypatch, pipe):
 def test_triton_kernels_run_in_the_pipeline_and_only_they_obey_their_switch(
     triton_device, monkeypatch
 ):
-    exact = generate(tiny_pipeline(sample_size=32).to(triton_device), steps=1, guidance=1)
-    pipe = tiny_pipeline(sample_size=32).to(triton_device)
+    # The attention kernel needs these 256 tokens.
+    pipe = tiny_pipeline(sample_size=16, patch_size=1).to(triton_device)
+    exact = generate(pipe, steps=1, guidance=1)
     pipe.transformer.half()
     pipe.vae.half()
-    noise = torch.randn(1, 4, 32, 32, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(1, 4, 16, 16, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(torch, "randn", lambda shape, dtype, **_: noise.to(dtype))
     stock_error = distance(generate(pipe, steps=1, guidance=1), exact)
     profile = {"rules": ["concat_qkv", "fuse_kernels"]}
