@@ -185,7 +185,7 @@ def test_gpt2_is_compiled_with_both_kernels_inside(triton_device, monkeypatch):
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, initializer_range=0.2)
     model = transformers.GPT2Model(config).to(triton_device, torch.float16).eval()
-    calls = [torch.randint(99, shape).to(triton_device) for shape in [(2, 9), (1, 16), (3, 70)]]
+    calls = [torch.randint(99, shape).to(triton_device) for shape in [(3, 4), (1, 16), (2, 65)]]
     with torch.no_grad():
         expected = [model(tokens, use_cache=False)[0] for tokens in calls]
         applied = optpipe.optimize(model, "static", strict=True)
