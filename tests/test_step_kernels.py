@@ -46,7 +46,8 @@ def check_attention(device, dtype, batch, queries, keys, heads, head_size, maske
     bias = None
     if masked:
         bias = random(device, dtype, batch, keys)
-        bias[:, :-1][bias[:, :-1] < 0] = -10000
+        bias[bias < 0] = -10000
+        bias[0, keys // 3 :] = -10000
         scores += bias[:, None, None]
     exact = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value.double()).flatten(2)
     assert (

@@ -85,7 +85,7 @@ class LeanFlux(joint.JointTransformer):
         return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
 
     def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
-        image, text = self._joint_blocks(*state, conditions, slice(1, None))
+        image, text = self._joint_blocks(state[0], state[1], conditions, slice(1, None))
         modulation, rotary = self._modulation(conditions), conditions.encoded[1]
         blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
         stream, words = Stream(torch.cat([text, image], 1)), text.shape[1]
@@ -120,7 +120,7 @@ class LeanFlux(joint.JointTransformer):
         attention, up, down = block.attn, block.proj_mlp, block.proj_out
         shift, scale, gate = modulation[block.norm].chunk(3, 1)
         h, x = self._norm(stream, block.norm.norm, shift, scale, up, *joint.layers(attention, QKV))
-        attended = self._attend(attention, *project_qkv(attention, x), rotary)
+        attended = self._attend(attention, project_qkv(attention, x), rotary)
         if type(up) is type(down) is nn.Linear:
             hidden = self.ops.linear_gelu(x, up.weight, up.bias)
             branch = Parts(self.ops.linear_beside(attended, hidden, down.weight, down.bias))

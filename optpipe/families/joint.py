@@ -1,7 +1,7 @@
 """The block of SD3 and FLUX (Esser et al., 2024): text and image have their own layers, and meet
 in one attention. Text comes first in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class JointTransformer(PromptedTransformer):
         qkv = h.new_empty(h.shape[0], words + h.shape[1], 3 * attention.inner_dim)
         project_into(attention, ADDED_QKV, y, qkv[:, :words])
         project_into(attention, QKV, x, qkv[:, words:])
-        attended = self._attend(attention, *qkv.chunk(3, -1), rotary, words)
+        attended = self._attend(attention, qkv.chunk(3, -1), rotary, words)
 
         image = Stream(h, (self._from_slice(attention.to_out[0], attended[:, words:]), own[2]))
         if type(block.norm1) is SD35AdaLayerNormZeroX:
@@ -85,14 +85,14 @@ class JointTransformer(PromptedTransformer):
         """SD3.5's second attention, over the image alone."""
         attention, (shift, scale, gate) = block.attn2, modulation
         _, x = self._norm(Stream(h), block.norm1.norm, shift, scale, *layers(attention, QKV))
-        attended = self._attend(attention, *project_qkv(attention, x), (None, None))
+        attended = self._attend(attention, project_qkv(attention, x), (None, None))
         return self.in_parts(attention.to_out[0], attended), gate
 
     def _attend(
-        self, attention: Any, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary, words: int = 0
+        self, attention: Any, qkv: Sequence[Tensor], rotary: Rotary, words: int = 0
     ) -> Tensor:
         """The first `words` tokens have the added norms."""
-        q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in (q, k, v))
+        q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
         if attention.norm_q is not None:
             own = attention.norm_q.weight, attention.norm_k.weight
             added = (attention.norm_added_q.weight, attention.norm_added_k.weight) if words else own

@@ -5,6 +5,7 @@ timestep, and runs for many steps at once. Only the blocks read the latents.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,8 @@ class Conditions(NamedTuple):
     extras: Any
 
 
-class _WithLoraScale(NamedTuple):
+@dataclass(frozen=True)
+class _WithLoraScale:
     """Equal ones share a graph. The scale is undone before the watch can see it."""
 
     model: nn.Module
@@ -94,6 +96,8 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         notes = self.hoisted_notes(constant, shape, lora_scale)
         if call is None or (notes is None and self.schedule is None):
             sample = run(self._whole_pass, step)
+            if self.schedule and not torch.compiler.is_compiling():
+                self.monitor.notes["cache_steps"] = "latest call: not by an optimized pipeline"
         else:
             condition = _WithLoraScale(self.module, lora_scale, self._conditions)
             conditions = condition(step, call, notes)

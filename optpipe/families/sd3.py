@@ -61,7 +61,7 @@ class LeanSD3(joint.JointTransformer):
         return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
 
     def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
-        return self._joint_blocks(*state, conditions, slice(1, None))[0]
+        return self._joint_blocks(state[0], state[1], conditions, slice(1, None))[0]
 
     def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
         return unpatchify(self._output_tokens(h, conditions), self.module.config.patch_size, *size)

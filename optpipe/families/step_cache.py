@@ -66,10 +66,11 @@ class StepCache:
             return False
         if not self.schedule.may_skip(self._step, self._residuals[-1][0], self.steps):
             return False
-        if first_residual is None or self._first_residual is None:
+        threshold = self.schedule.threshold
+        if threshold is None or first_residual is None or self._first_residual is None:
             return True
         change = _size(first_residual - self._first_residual) / _size(self._first_residual)
-        return bool(change.max() < self.schedule.threshold)  # The worst row decides.
+        return bool(change.max() < threshold)  # The worst row decides.
 
     def _foretell(self) -> Tensor:
         """On the line through the last two residuals: far nearer than the last one alone."""

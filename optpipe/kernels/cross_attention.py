@@ -1,7 +1,8 @@
 """Attention to a prompt, with a bias for each of its tokens.
 
 The inputs are [batch, tokens, heads, head size] views, and `bias` is [batch, keys]. The result is
-[batch, queries, width].
+[batch, queries, width]. Trailing keys whose bias is 9,000 or more below the greatest are padding,
+and are not read, so the cost follows the length of the prompt.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optpipe.kernels.attention import split_head
-from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, loop_bound, tl
+from optpipe.kernels.dispatch import Kernel, blocks_needed, is_compiled, jit, launch, tl
 
 QUERIES, KEYS = 128, 64
 MAX_KEYS = 512  # On longer sequences cuDNN is faster.
@@ -76,6 +77,7 @@ def _cross_attention_program(
     TAIL: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    MAX_KEYS: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(queries, QUERIES)
     program = tl.program_id(0)
@@ -96,16 +98,22 @@ def _cross_attention_program(
         query_tail = _load(query_ptr, query_rows, tail, HEAD_SIZE)
         mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
 
+    if bias_ptr is not None:
+        bias_ptr += batch * keys
+        every = tl.arange(0, MAX_KEYS)
+        biases = tl.load(bias_ptr + every, every < keys, float("-inf")).to(tl.float32)
+        keys = tl.max(tl.where(biases >= tl.max(biases) - 9000.0, every + 1, 1))
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
-    for first_key in range(0, keys, KEYS):
+    # The interpreter can only count to a constant.
+    for first_key in range(0, keys if is_compiled() else MAX_KEYS, KEYS):
         token = first_key + tl.arange(0, KEYS)
         key_rows = tl.minimum(token, keys - 1) * key_stride
         score = tl.dot(query, tl.trans(_load(key_ptr, key_rows, main, HEAD_SIZE)))
         if TAIL > 0:
             score = tl.dot(query_tail, tl.trans(_load(key_ptr, key_rows, tail, HEAD_SIZE)), score)
         if bias_ptr is not None:
-            bias = tl.load(bias_ptr + batch * keys + token, token < keys, float("-inf"))
+            bias = tl.load(bias_ptr + token, token < keys, float("-inf"))
             score += (bias.to(tl.float32) * (1.4426950408889634 / LOG2_SCALE))[None, :]
         else:
             score += tl.where(token < keys, 0.0, float("-inf"))[None, :]
@@ -140,7 +148,7 @@ def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> T
     launch(
         _cross_attention_program,
         (batch * heads * blocks_needed(queries, QUERIES),),
-        *(query, key, value, bias, out, queries, loop_bound(key.shape[1])),
+        *(query, key, value, bias, out, queries, key.shape[1]),
         *(*query.stride()[:2], *key.stride()[:2]),
         LOG2_SCALE=math.log2(math.e) / math.sqrt(head_size),
         HEADS=heads,
@@ -149,6 +157,7 @@ def _launch(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> T
         TAIL=tail,
         QUERIES=QUERIES,
         KEYS=KEYS,
+        MAX_KEYS=MAX_KEYS,
         num_stages=3,
     )
     return out

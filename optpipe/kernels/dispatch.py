@@ -48,6 +48,12 @@ def at_compile_time(function: Callable[..., Any]) -> Any:
     return triton.constexpr_function(function) if triton else function
 
 
+@at_compile_time
+def is_compiled() -> bool:
+    """False in Triton's interpreter."""
+    return not triton.knobs.runtime.interpret
+
+
 @cache
 def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
@@ -100,11 +106,6 @@ def or_else(
     if observer := current_observer.get():
         observer.fall_back(f"the {name} kernel cannot run ({_failures[kind]})")
     return library(first, *rest)
-
-
-def loop_bound(size: int) -> Any:
-    """For an argument that a `for` loop runs to. The interpreter can only count to a constant."""
-    return tl.constexpr(size) if triton.knobs.runtime.interpret else size
 
 
 def power_of_two_above(size: int) -> int:

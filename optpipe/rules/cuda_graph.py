@@ -10,11 +10,12 @@ from optpipe.runtime.target import DECODER_PATH, HEAVY_PATHS, Target
 class CudaGraph(Rule):
     """Record the GPU's work once and replay it, so that Python launches nothing.
 
-    The whole sampling loop becomes one graph where the scheduler allows; a scheduler that draws
-    noise or waits for the GPU gets one graph of the denoiser, replayed at each step. The VAE's
-    decoder has a graph of its own. Labels, seeds and guidance scales are inputs; a new batch size,
-    step count or scheduler, or moved weights, mean a new capture. Under `preallocate_cache`, a
-    language model's decoding step is one graph for each batch bucket. It needs a CUDA device.
+    DiT's whole sampling loop becomes one graph where the scheduler allows. Other pipelines, and a
+    scheduler that draws noise or waits for the GPU, get one graph of the denoiser, replayed at each
+    step. The VAE's decoder has a graph of its own. Prompts, labels, seeds and guidance scales are
+    inputs; a new size, batch or LoRA scale, or moved weights, mean a new capture, as does a new
+    step count or scheduler for a whole loop. Under `preallocate_cache`, a language model's decoding
+    step is one graph for each batch bucket. It needs a CUDA device.
     """
 
     name = "cuda_graph"

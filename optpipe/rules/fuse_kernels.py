@@ -7,14 +7,14 @@ from optpipe.runtime.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class FuseKernels(Rule):
-    """Run a transformer's blocks and the VAE's decoder on fused kernels.
+    """Run a network's blocks and the VAE's decoder on fused kernels.
 
-    DiT and Large-DiT get Triton kernels for gated residual + norm + modulation and for attention
-    on short sequences. DiT gets GELU inside its matrix product, and Large-DiT kernels for qk norm
-    + rotary positions and for SwiGLU. Llama gets residual + norm, rotary positions, SwiGLU and
-    products of one row. The decoder runs channels-last, with kernels for group norm + SiLU and for
-    bias + residual. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's
-    PyTorch reference stands in.
+    Diffusion transformers get Triton kernels for gated residual + norm + modulation, for qk norm +
+    rotary positions, for SwiGLU, and for attention on short sequences and to a prompt; GELU runs
+    inside its matrix product. Llama gets residual + norm, rotary positions, SwiGLU and products of
+    one row. UNets and the decoder run channels-last, with kernels for group norm + SiLU, bias +
+    residual, residual + norm and GEGLU. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is
+    off, each kernel's PyTorch reference stands in.
     """
 
     name = "fuse_kernels"

@@ -9,9 +9,11 @@ from optpipe.runtime.target import Target
 class HoistConditioning(Rule):
     """Move work that does not depend on the latents out of the block loop and the step loop.
 
-    The timestep and label embeddings and every block's shifts, scales and gates are computed for
-    many steps at once, so their weights, a third of DiT's, are read once instead of at each step.
-    Nothing is kept between calls. A pipeline subclass with its own `__call__` keeps its step loop.
+    Every block's shifts, scales and gates are computed for many steps at once, so their weights, a
+    third of DiT's and a quarter of FLUX's, are read once instead of at each step. What follows from
+    the prompt and the size is computed once a call: its projection, the tables of positions, and
+    cross-attention's keys and values in PixArt and UNets. Nothing is kept between calls. A call
+    with a callback, or of a pipeline class of your own, computes all this at each step.
     """
 
     name = "hoist_conditioning"

@@ -26,8 +26,8 @@ class Quantize(Rule):
     are, and speeds up products of few rows, as in decoding text. It runs on any card. On a CPU,
     both save memory but not time.
 
-    Embedders, modulation and the layers before and after the repeated blocks stay wide. The wide
-    weights wait in host memory for `undo()`, unless `keep_originals=False`.
+    Embedders, modulation and the layers before and after the repeated blocks stay wide by
+    default. The wide weights wait in host memory for `undo()`, unless `keep_originals=False`.
     """
 
     name = "quantize"

@@ -34,7 +34,7 @@ def suite(common: Options) -> Suite:
     """The lossless sides of a model share its weights, since the card has no room for copies."""
     options, jobs = replace(common, gpu_dtype="bfloat16"), []
     for name in options.denoisers:
-        builders = {"stock": _stock, "ours": partial(_ours, "auto"), "peer": _peer}
+        builders: dict[str, Any] = {"stock": _stock, "ours": partial(_ours, "auto"), "peer": _peer}
         sides = [
             Side(name, side, partial(build, options, name)) for side, build in builders.items()
         ]
