@@ -45,8 +45,9 @@ def suite(common: Options) -> Suite:
             ]
         jobs.append(Job(name, 90, sides, threads=3))
         if name != "sdxl":
-            side = Side(name, "ours-fp8", partial(_ours, FP8, options, name))
-            jobs.append(Job(f"{name} fp8", 60, [side], threads=2))
+            sides = [Side(name, "ours-fp8", partial(_ours, FP8, options, name))]
+            sides.append(Side(name, "ours-turbo", partial(_turbo, options, name)))
+            jobs.append(Job(f"{name} fp8", 60, sides, threads=2))
     title = f"Random weights, bfloat16, 1024 px: a {STEPS}th of a call, without the VAE"
     return Suite(
         f"{title}; peer: each block compiled, or diffusers' first-block cache", "peer", jobs
@@ -142,6 +143,17 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
 
 def _timed(times: list[float], call: partial[Tensor], **arguments: Any) -> None:
     times.append(seconds(partial(call, **arguments)))
+
+
+def _turbo(options: Options, name: str) -> Subject:
+    """On the weights that the fp8 side has quantized. Its schedule is fixed, whatever they are."""
+    pipe = _twin(options, name)
+    applied = optpipe.optimize(pipe, "turbo", strict=True)
+    call = _caller(options, pipe)
+    call()
+    note = f", {applied.report['cache_steps'].note}"
+    check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
+    return _subject(call, check, profiled=False)
 
 
 def _our_skipping(options: Options, name: str) -> Subject:

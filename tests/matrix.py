@@ -1,0 +1,62 @@
+"""Which rule works on which family. `python -m tests.matrix` writes it into docs/families.md."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tests import calls, llamas, models, text_to_image, unets
+
+PAGE = Path(__file__).parent.parent / "docs/families.md"
+STEPS = 6  # Enough for cache_steps to skip one.
+
+
+def logits(model):
+    """Of the prompt alone, and then of the first step, which a lossy rule cannot lead astray."""
+    with torch.no_grad():
+        prompt = model(**llamas.prompts((5,), model.device)).logits[0]
+    only_one = {"prefix_allowed_tokens_fn": lambda *_: [7], "new": 2}
+    return torch.cat([prompt, *llamas.generate(model, **only_one).logits])
+
+
+FAMILIES = {
+    "DiT": (models.tiny_pipeline, partial(calls.generate, steps=STEPS)),
+    "Large-DiT": (models.tiny_large_dit, partial(calls.generate, steps=STEPS)),
+    "FLUX": (text_to_image.tiny_flux, partial(text_to_image.paint, steps=STEPS)),
+    "SD3": (text_to_image.tiny_sd3, partial(text_to_image.paint, steps=STEPS)),
+    "PixArt": (text_to_image.tiny_pixart, partial(text_to_image.paint, steps=STEPS)),
+    "SD, SDXL": (unets.tiny_sdxl, partial(unets.paint, steps=2)),
+    "DDPM": (unets.tiny_ddpm, partial(unets.paint, steps=2)),
+    "Llama": (llamas.tiny, logits),
+    "Other causal": (partial(llamas.tiny, "Gemma", head_dim=16), logits),
+}
+EVERY = set(FAMILIES)
+TEXT = {"Llama", "Other causal"}
+TRANSFORMERS = {"DiT", "Large-DiT", "FLUX", "SD3", "PixArt"}
+
+# The last rule of each list is the row's.
+ROWS = {
+    "`concat_qkv`": (["concat_qkv"], EVERY - {"Other causal"}),
+    "`simplify_blocks`": (["simplify_blocks"], EVERY - {"Other causal"}),
+    "`hoist_conditioning`": (["hoist_conditioning"], TRANSFORMERS | {"SD, SDXL"}),
+    "`fuse_kernels`": (["fuse_kernels"], EVERY - {"Other causal"}),
+    "`preallocate_cache`": (["preallocate_cache"], TEXT),
+    "`cuda_graph`": (["preallocate_cache", "cuda_graph"], EVERY),
+    "`compile`": (["concat_qkv", "fuse_kernels", "compile"], EVERY),
+    "`quantize`, fp8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
+    "`quantize`, int8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
+    "`cache_steps` (lossy)": (["cache_steps"], TRANSFORMERS),
+}
+
+
+def page_with_table():
+    lines = [["", *FAMILIES], ["---"] * (1 + len(FAMILIES))]
+    for title, (_, families) in ROWS.items():
+        lines.append([title, *("yes" if family in families else "" for family in FAMILIES)])
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text(), count=1)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_with_table())
