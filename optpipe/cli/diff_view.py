@@ -5,20 +5,28 @@ from types import ModuleType
 
 from optpipe.cli import terminal
 from optpipe.cli.views import VIEWS
+from optpipe.runs import team
 from optpipe.runs.diff import Diff
 from optpipe.runs.kind import Reference
 from optpipe.runs.record import to_json
 
 
 def show_diff(diff: Diff, as_json: bool) -> None:
+    if not team.is_first():
+        return
     if as_json:
         sys.stdout.write(to_json(diff))
         return
     view = VIEWS[diff.kind]
     baseline = terminal.short_path(diff.baseline) if diff.baseline else "its stock baseline"
     terminal.say(f"\n{terminal.short_path(diff.optimized)} against {baseline}\n", "bold")
+    if diff.many:
+        terminal.say(
+            f"Outside the tolerance: {diff.many.failed:,} of {diff.many.count:,} rows. "
+            f"The worst {len(diff.rows)}:\n"
+        )
     rows = [
-        [f"{index} {' '.join(caption.split())[:30]}", *view.cells(row)]
+        [f"{diff.row_name(index)} {' '.join(caption.split())[:30]}", *view.cells(row)]
         for index, (caption, row) in enumerate(zip(diff.captions, diff.rows, strict=True))
     ]
     if len(rows) > 1:
@@ -31,6 +39,8 @@ def show_diff(diff: Diff, as_json: bool) -> None:
     for note in diff.notes:
         terminal.warn(note)
     view.show_difference(diff)
+    if diff.many and not diff.identical:
+        terminal.say(f"The worst row's batch: {terminal.short_path(diff.many.batches[0])}")
     if diff.passed:
         verdict = "are identical" if diff.identical else "agree within the tolerance"
         terminal.say(f"The outputs {verdict}.", "bold green")

@@ -12,6 +12,10 @@ def group(title: str) -> Any:
     return flag
 
 
+def switch(name: str, title: str, description: str) -> Any:
+    return Option(name, help=description, rich_help_panel=title)
+
+
 model_flag = group("Model")
 SOURCES = "A hub id, a folder, a checkpoint file, demo or random:NAME."
 

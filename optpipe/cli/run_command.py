@@ -19,6 +19,7 @@ from optpipe.cli.flags import (
     VaeFlag,
     group,
     model_flag,
+    switch,
 )
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
@@ -42,7 +43,15 @@ def run(
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
     prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
-    batch: Annotated[int | None, _input("N", "Rows; labels or prompts cycle to fill.")] = None,
+    inputs: Annotated[
+        Path | None, _input("FILE", "Many rows: lines of text, CSV or JSON Lines.")
+    ] = None,
+    resume: Annotated[
+        bool, switch("--resume", "Inputs", "Continue --inputs in --out, or in the latest run.")
+    ] = False,
+    batch: Annotated[
+        int | None, _input("N", "Rows a call; labels or prompts cycle to fill. 8 with --inputs.")
+    ] = None,
     seed: Annotated[int, _input("N", "Seeds all the noise and sampling.")] = Request.seed,
     steps: Annotated[int | None, _image("N", "By default the pipeline's own; 25 for DiT.")] = None,
     label: Annotated[
@@ -55,18 +64,21 @@ def run(
     ] = None,
     max_new_tokens: Annotated[int | None, _text("N", "128 by default.")] = None,
     temperature: Annotated[float | None, _text("T", "Sample; 0, the default, is greedy.")] = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Leave out the chat template.", rich_help_panel="Text")
-    ] = False,
+    raw: Annotated[bool, switch("--raw", "Text", "Leave out the chat template.")] = False,
     prompt_tokens: Annotated[int | None, _text("N", "A prompt of random tokens.")] = None,
     benchmark: Annotated[
-        bool,
-        Option("--benchmark", help="Time stock and optimized.", rich_help_panel="Benchmark"),
+        bool, switch("--benchmark", "Benchmark", "Time stock and optimized.")
     ] = False,
     against: Annotated[
         str | None, _timing("compile", "Time torch.compile too. Implies --benchmark.")
     ] = None,
     repeats: Annotated[int | None, _timing("N", "Timed calls of each; 10 by default.")] = None,
+    check: Annotated[
+        bool, switch("--check", "Gate", "Diff with stock, and exit 1 if the outputs differ.")
+    ] = False,
+    min_speedup: Annotated[
+        float | None, group("Gate")("X", "Exit 1 if less than X times as fast as stock.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
     ] = None,
@@ -77,9 +89,10 @@ def run(
 ) -> None:
     """Generate images or text with a profile applied, and save them as a run."""
     with guarded():
-        from optpipe.cli.run_view import show_run
-        from optpipe.runs.folder import check_destination
-        from optpipe.runs.kinds import kind_for
+        from optpipe.cli.run_view import show_gate, show_run
+        from optpipe.runs import team
+        from optpipe.runs.gate import judge_gate
+        from optpipe.runs.start import start
 
         settings.check_switches()
         resolved = load_profile(profile)
@@ -106,18 +119,26 @@ def run(
             benchmark=benchmark,
             against=against,
             repeats=repeats,
+            min_speedup=min_speedup,
         )
-        check_destination(out)
-        kind = kind_for(request, request.source(resolved))
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
-        stream = None if as_json else terminal.stream_to(sys.stdout)
-        source = model or resolved.model or "the bundled demo model, since no --model was named"
-        terminal.progress(f"Loading {source}")
+        speaks, is_gated = team.is_first(), check or min_speedup is not None
+        progress = terminal.progress if speaks else lambda text: None
+        stream = terminal.stream_to(sys.stdout) if speaks and not as_json else None
         with redirect_stdout(sys.stderr):  # Libraries print too.
-            from optpipe.runs.execute import execute
-
-            finished = execute(kind, request, resolved, out, terminal.progress, stream)
-        show_run(finished, as_json)
-    timed = finished.record.benchmark
-    raise typer.Exit(1 if timed and timed["optimized"]["failures"] else 0)
+            finished = start(request, resolved, inputs, resume, out, progress, stream)
+        if finished is None:
+            return
+        if speaks and not as_json:
+            show_run(finished, as_json, suggest_diff=not check)
+        elif check:
+            progress(f"Saved {finished.folder}")
+        with redirect_stdout(sys.stderr):
+            gate = judge_gate(finished, check, min_speedup, progress)
+        if speaks and as_json:
+            show_run(finished, as_json, gate=gate if is_gated else None)
+        elif speaks and is_gated:
+            show_gate(gate)
+    # If another rank failed first, torchrun would stop this one before it had printed.
+    raise typer.Exit(1 if speaks and not gate.passed else 0)

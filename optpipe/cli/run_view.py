@@ -7,37 +7,54 @@ from types import ModuleType
 from typing import Any
 
 from optpipe.cli import figures, terminal
+from optpipe.cli.diff_view import show_diff
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
 from optpipe.engine import NO_SITE
+from optpipe.runs.gate import Gate
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json
 
 _TITLES = {"compile": "torch.compile"}
 
 
-def show_run(run: Run, as_json: bool) -> None:
+def show_run(run: Run, as_json: bool, suggest_diff: bool = True, gate: Gate | None = None) -> None:
     record = run.record
     if as_json:
-        sys.stdout.write(to_json({"folder": run.folder, **json_safe(record)}))
+        verdict = {"gate": gate} if gate else {}
+        sys.stdout.write(to_json({"folder": run.folder, **json_safe(record), **verdict}))
     else:
-        VIEWS[record.kind].show_outputs(record)
+        if not record.rows:
+            VIEWS[record.kind].show_outputs(record)
         _show_setup(record)
         _show_rules(record)
         timings = {name: figures.duration(seconds) for name, seconds in record.timings.items()}
         terminal.say(
             "Loaded in {load_seconds}, optimized in {optimize_seconds}, "
-            "first call in {call_seconds}.".format(**timings)
+            "{calls} in {call_seconds}.".format(
+                calls="generated" if record.rows else "first call", **timings
+            )
         )
         if record.benchmark:
             _show_benchmark(record.benchmark, VIEWS[record.kind])
         folder = terminal.short_path(run.folder)
-        saved = count(record.inputs.batch, KINDS[record.kind].noun)
+        rows = record.rows.count if record.rows else record.inputs.batch
+        saved = count(rows, KINDS[record.kind].noun)
         terminal.say(f"Saved {saved} in {folder}", "bold")
-        if not record.benchmark:
+        if suggest_diff and (record.rows or not record.benchmark):
             terminal.say(f"Compare with stock: optpipe diff {shlex.quote(folder)}", "dim")
     for note in record.notes:
         terminal.warn(note, stderr=as_json)
+
+
+def show_gate(gate: Gate) -> None:
+    if gate.diff:
+        show_diff(gate.diff, as_json=False)
+    if not gate.passed:
+        terminal.say(f"\nThe gate is missed: {'; '.join(gate.failures)}.", "bold red")
+    elif gate.min_speedup is not None:
+        speed = f"{gate.speedup:.2f}x as fast as stock, where {gate.min_speedup:g}x is asked"
+        terminal.say(f"\nThe gate is passed: {speed}, and the outputs agree.", "bold green")
 
 
 def _show_setup(record: Record) -> None:
@@ -51,6 +68,8 @@ def _show_setup(record: Record) -> None:
     )
     for lora in model.loras or ():
         terminal.say(f"LoRA {terminal.short_path(Path(lora.path))} at scale {lora.scale:g}")
+    if record.rows:
+        terminal.say(f"{count(record.rows.count, 'row')} of {record.rows.file}. The first batch:")
     terminal.say(f"{VIEWS[record.kind].request(inputs)}\n")
 
 

@@ -63,11 +63,13 @@ def tolerance_cells(limits: Tolerance) -> list[str]:
 
 def show_difference(diff: Diff) -> None:
     """Where the texts part first."""
-    if (step := diff.worst.first_difference) is None or not (diff.baseline_texts and diff.texts):
+    steps = [distance.first_difference for distance in diff.rows]
+    step = min((step for step in steps if step is not None), default=None)
+    if step is None or not (diff.baseline_texts and diff.texts):
         return
-    row = [distance.first_difference for distance in diff.rows].index(step)
+    row = steps.index(step)
     texts = diff.baseline_texts[row], diff.texts[row]
     shared = len(os.path.commonprefix(texts))  # noqa: RUF071
-    terminal.say(f"Row {row} parts from the baseline at new token {step}:")
+    terminal.say(f"Row {diff.row_name(row)} parts from the baseline at new token {step}:")
     for title, text in zip(("baseline", "optimized"), texts, strict=True):
         terminal.say(f"  {title:10}{text[max(0, shared - _EXCERPT) : shared + _EXCERPT]!r}")

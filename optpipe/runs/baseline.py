@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile, load_profile
-from optpipe.runs import Progress
+from optpipe.runs import Progress, team
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.execute import prepare
+from optpipe.runs.kind import AnyCaller
 from optpipe.runs.record import Outputs, Run
 from optpipe.runs.request import Request
 
@@ -25,10 +26,29 @@ class Baseline:
 
 
 def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
+    caller = stock_caller(run)
+    device, tape = str(caller.device), NoiseTape()
+    progress("Generating the stock baseline")
+    with tape if with_float32 else nullcontext():
+        stock = caller.record()[0]
+    if not with_float32:
+        return Baseline(stock, None, device)
+
+    del caller  # Two copies of the model may not fit.
+    progress("Generating the float32 reference")
+    caller = stock_caller(run, "float32")
+    tape.playing = True
+    with tape, without_tf32():
+        return Baseline(stock, caller.record()[0], device)
+
+
+def stock_caller(run: Run, dtype: str | None = None) -> AnyCaller:
+    """Makes an image run's call again."""
     inputs = run.record.inputs
     request, profile = setup_of(run)
     request = replace(
         request,
+        dtype=dtype or request.dtype,
         steps=inputs.steps,
         seed=inputs.seed,
         labels=tuple(map(str, inputs.labels or ())),
@@ -39,20 +59,12 @@ def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
         arguments=spell_arguments(inputs.arguments or {}),
     )
     caller = prepare(request, profile)
-    check_unchanged(run, inputs.differences(caller.inputs))
-    device, tape = str(caller.device), NoiseTape()
-    progress("Generating the stock baseline")
-    with tape if with_float32 else nullcontext():
-        stock = caller.record()[0]
-    if not with_float32:
-        return Baseline(stock, None, device)
-
-    del caller  # Two copies of the model may not fit.
-    progress("Generating the float32 reference")
-    caller = prepare(replace(request, dtype="float32"), profile)
-    tape.playing = True
-    with tape, without_tf32():
-        return Baseline(stock, caller.record()[0], device)
+    if inputs.seeds:
+        by_row = {"seeds": inputs.seeds, "negative_prompts": inputs.negative_prompts}
+        caller.use(replace(caller.inputs, **by_row))
+    if dtype is None:
+        check_unchanged(run, inputs.differences(caller.inputs))
+    return caller
 
 
 def setup_of(run: Run) -> tuple[Request, Profile]:
@@ -63,6 +75,8 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
         device = "auto"
     if kind == "mps":
         device = "mps" if torch.backends.mps.is_available() else "auto"
+    if kind == "cuda" and not team.is_first():
+        device = team.device_for("auto") or device
     try:
         request = Request(
             model=model.source,

@@ -2,8 +2,8 @@
 
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
 from optpipe.runs import benchmark
 from optpipe.runs.arguments import PROMPT
 from optpipe.runs.identity import denoiser_of
-from optpipe.runs.inputs import PER_PROMPT, Inputs, parameters
+from optpipe.runs.inputs import PER_PROMPT, Inputs, Item, parameters
 from optpipe.runs.labels import class_names
+from optpipe.runs.many.noise import global_random_state, scheduler_seeded
 from optpipe.runs.record import Outputs
 from optpipe.runtime.journal import Journal
 
@@ -24,24 +25,53 @@ _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
 
 
 class Caller:
-    """Makes the same call of a pipeline, any number of times."""
+    """Makes the same call of a pipeline, any number of times, until it is given another."""
 
     def __init__(self, pipe: Any, inputs: Inputs) -> None:
         self.pipe = pipe
-        self.inputs = inputs
         self.device: torch.device = denoiser_of(pipe).device
-        self._arguments = inputs.call_arguments(pipe)
         self._is_seeded = bool(inputs.prompts) and lacks_text_encoder(pipe)
-        if self._is_seeded:
-            self._arguments = _with_embeddings(pipe, self._arguments)
         self._takes_generator = "generator" in parameters(pipe)
+        self._seeds_scheduler = False
+        self._why_alone = ""
+        self.use(inputs)
+
+    def use(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self._arguments = inputs.call_arguments(self.pipe)
+        if self._is_seeded:
+            self._arguments = _with_embeddings(self.pipe, self._arguments)
 
     def time(self) -> float:
         """The seconds that a call takes, up to its PIL images."""
-        return self._call("pil")[1]
+        return sum(self._keeping_rows_apart(lambda caller: caller._call("pil")[1]))
 
     def record(self) -> tuple[Outputs, float]:
         """The outputs of a call, and its seconds."""
+        parts, seconds = zip(*self._keeping_rows_apart(Caller._record), strict=True)
+        return Outputs.stacked(parts), sum(seconds)
+
+    def _keeping_rows_apart(self, call: Callable[["Caller"], Item]) -> list[Item]:
+        """One call if that gives each row its own noise, and otherwise a call for each row.
+
+        A call shows that it did not by moving the global generator, and is then made again.
+        """
+        inputs = self.inputs
+        if not inputs.seeds or inputs.batch == 1:
+            return [call(self)]
+        if inputs.files:
+            self._why_alone = "a batch would share the noise that encodes an input image"
+        while not self._why_alone:
+            torch.manual_seed(inputs.seed)
+            untouched, result = global_random_state(self.device), call(self)
+            if global_random_state(self.device) == untouched:
+                return [result]
+            if self._seeds_scheduler or not hasattr(self.pipe, "scheduler"):
+                self._why_alone = "this pipeline or its scheduler draws a batch's noise at once"
+            self._seeds_scheduler = True
+        return [call(Caller(self.pipe, inputs.only(row))) for row in range(inputs.batch)]
+
+    def _record(self) -> tuple[Outputs, float]:
         with _tapped_latents(self.pipe) as tapped:
             result, seconds = self._call("np")
         images = getattr(result, "images", None)
@@ -67,6 +97,8 @@ class Caller:
         return None
 
     def notes(self, outputs: Outputs) -> Iterator[str]:
+        if self._why_alone:
+            yield f"Rows were generated one at a time, since {self._why_alone}."
         if self._is_seeded and not self.inputs.model.random_weights:
             yield "This pipeline has no text encoder, so each prompt only seeds an embedding."
         height, width = outputs.images.shape[2:]
@@ -88,12 +120,18 @@ class Caller:
         arguments["output_type"] = output_type
         # DiTPipeline does not hand its generator to schedulers that draw noise.
         torch.manual_seed(self.inputs.seed)
+        seeds = self.inputs.seeds or [self.inputs.seed]
         if self._takes_generator:
-            arguments["generator"] = torch.Generator().manual_seed(self.inputs.seed)
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+            arguments["generator"] = generators if len(seeds) > 1 else generators[0]
+        by_row = self._seeds_scheduler and len(seeds) > 1
         self._synchronize()
         start = time.perf_counter()
-        # NaN outputs get a warning of their own.
-        with np.errstate(invalid="ignore"), _refusals_explained(self.pipe):
+        with (
+            np.errstate(invalid="ignore"),  # NaN outputs get a warning of their own.
+            _refusals_explained(self.pipe),
+            scheduler_seeded(self.pipe.scheduler, seeds) if by_row else nullcontext(),
+        ):
             result = self.pipe(**arguments)
         self._synchronize()
         return result, time.perf_counter() - start

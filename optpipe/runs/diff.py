@@ -1,17 +1,31 @@
 """Comparing a run with another, or with its stock baseline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress
+from optpipe.runs import Progress, picture
 from optpipe.runs.folder import latest_run, open_run
-from optpipe.runs.kind import Reference
+from optpipe.runs.kind import Judgement, Reference
 from optpipe.runs.kinds import KINDS
+from optpipe.runs.many.folder import BATCHES
+from optpipe.runs.many.judge import Tally, judge_rows, rows_of
 from optpipe.runs.record import Run
 from optpipe.runs.request import choice
+
+
+@dataclass(frozen=True)
+class Many:
+    count: int
+    failed: int
+    """How many rows are outside the tolerance."""
+    numbers: list[int | None]
+    """Of the rows shown, the worst first."""
+    lines: list[int]
+    """Where each is in the inputs file."""
+    batches: list[Path]
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,13 @@ class Diff:
     baseline_texts: list[str] | None
     texts: list[str] | None
     notes: list[str]
+    many: Many | None = None
+    """Set for a run of many rows. `rows`, `captions` and the texts are then only the worst."""
+
+    def row_name(self, index: int) -> str:
+        if not self.many:
+            return str(index)
+        return f"{self.many.numbers[index]} (line {self.many.lines[index]})"
 
 
 def diff_runs(
@@ -48,7 +69,23 @@ def diff_runs(
     record, inputs, kind = run.record, run.record.inputs, KINDS[run.record.kind]
     if other:
         _check_same_inputs(other, run)
-    judgement = kind.judge(run, other, reference is not None, out, progress)
+    captions, texts, many = [inputs.caption(row) for row in range(inputs.batch)], record.texts, None
+    if record.rows:
+        path = _check_flags_suit_rows(run, reference, out)
+        tally = judge_rows(run, other, progress)
+        judgement = _judgement(tally, record.rows.count, path)
+        worst = [judged.row for judged in tally.worst_rows]
+        captions = [row.record.inputs.caption(0) for row in worst]
+        texts = [text for row in worst for text in row.record.texts or ()] or None
+        many = Many(
+            count=record.rows.count,
+            failed=tally.failed,
+            numbers=[row.record.first_row for row in worst],
+            lines=[line for row in worst for line in row.record.lines or ()],
+            batches=[row.folder for row in worst],
+        )
+    else:
+        judgement = kind.judge(run, other, reference is not None, out, progress)
 
     notes = [kind.random_warning] if inputs.model.random_weights else []
     notes += _device_notes(run, other, judgement.device)
@@ -66,15 +103,49 @@ def diff_runs(
         identical=agreement.identical,
         failures=failures,
         tolerance=record.tolerance,
-        captions=[inputs.caption(row) for row in range(inputs.batch)],
+        captions=captions,
         rows=agreement.rows,
         worst=agreement.worst,
         reference=judgement.reference,
         picture=judgement.picture,
         baseline_texts=judgement.baseline_texts,
-        texts=record.texts,
+        texts=texts,
         notes=notes + judgement.notes,
+        many=many,
     )
+
+
+def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) -> Path | None:
+    """Where the picture goes, if there is one."""
+    if reference:
+        raise InputError(f"--reference takes one batch. Name a folder in {run.folder / BATCHES}.")
+    if run.record.kind == "images":
+        return picture.checked_path(out) if out else run.folder / picture.FILE_NAME
+    if out:
+        raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
+    return None
+
+
+def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
+    worst = tally.worst_rows
+    agreement = replace(tally.agreement, rows=[judged.agreement.worst for judged in worst])
+    texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
+    judgement = Judgement(agreement, tally.device, baseline_texts=texts or None)
+    if path is None:
+        judgement.notes = [note for judged in worst for note in judged.row.outputs.notes()][:1]
+        return judgement
+    strips = [
+        (
+            f"{judged.row.record.first_row}: {judged.row.record.inputs.caption(0)}",
+            judged.agreement.worst,
+            judged.baseline.outputs,
+            judged.row.outputs,
+        )
+        for judged in worst
+    ]
+    content = picture.draw_rows(strips, count, worst[0].row.record.inputs.model.random_weights)
+    judgement.picture, judgement.notes = picture.save(path, content)
+    return judgement
 
 
 def _check_same_inputs(first: Run, second: Run) -> None:
@@ -84,13 +155,27 @@ def _check_same_inputs(first: Run, second: Run) -> None:
             f"{second.record.kind}. Name two runs of one model."
         )
     mine, theirs = first.record.inputs, second.record.inputs
-    if not (differences := mine.differences(theirs)):
+    is_many = first.record.rows or second.record.rows
+    if not (
+        differences := _row_differences(first, second) if is_many else mine.differences(theirs)
+    ):
         return
     fix = "Run both with the same inputs."
     if mine.model.dtype != theirs.model.dtype:
         fix += " To measure a dtype's rounding, use `optpipe diff RUN --reference float32`."
     lines = "".join(f"\n  {difference}" for difference in differences)
     raise InputError(f"{first.folder} and {second.folder} have different inputs:{lines}\n{fix}")
+
+
+def _row_differences(first: Run, second: Run) -> list[str]:
+    """Those of the first row that has any. Neither the file's format nor the batches count."""
+    counts = [run.record.rows.count if run.record.rows else "none" for run in (first, second)]
+    if counts[0] != counts[1]:
+        return ["rows of --inputs: {} against {}".format(*counts)]
+    for number, (mine, theirs) in enumerate(zip(rows_of(first), rows_of(second), strict=True)):
+        if differences := mine.record.inputs.differences(theirs.record.inputs):
+            return [f"row {number}: {difference}" for difference in differences]
+    return []
 
 
 def _device_notes(run: Run, other: Run | None, device: str | None) -> list[str]:

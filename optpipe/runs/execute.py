@@ -1,17 +1,19 @@
 """One run: load, optimize, call or benchmark, and save."""
 
 import gc
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from optpipe import settings
 from optpipe.engine import optimize
 from optpipe.loading import load
 from optpipe.profile import Profile
-from optpipe.runs import Progress, Stream, benchmark, identity
+from optpipe.runs import Progress, Stream, benchmark, identity, team
 from optpipe.runs.arguments import split_arguments
 from optpipe.runs.folder import save_run
 from optpipe.runs.inputs import Model
@@ -54,6 +56,94 @@ def prepare(
     return kind.prepare(request, source, lambda: load_identified(request, profile), stream)
 
 
+class Trial:
+    """A model with a profile applied, and what has been measured of it."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        request: Request,
+        profile: Profile,
+        load_stock: Callable[[], AnyCaller],
+        progress: Progress,
+    ) -> None:
+        self.kind, self.request, self.profile = kind, request, profile
+        self._load_stock, self._progress = load_stock, progress
+        start = time.perf_counter()
+        self.caller = load_stock()
+        self.timings = {"load_seconds": time.perf_counter() - start}
+        self._dtype = self.caller.inputs.model.dtype
+        self._tolerance = kind.tolerance(profile.tolerance, self._dtype)
+        self._repeats = request.repeats or DEFAULT_REPEATS
+        self._machine = identity.versions(), identity.hardware(self.caller.device)
+        self._summary: dict[str, Any] | None = None
+        if request.against:
+            benchmark.check_compiler(self.caller.device)
+
+        memory = PeakMemory(self.caller.device) if request.benchmark else None
+        progress(f"Applying {profile.name}")
+        start = time.perf_counter()
+        self._applied: Any = optimize(self.caller.pipe, profile, keep_originals=False)
+        self.timings |= {"optimize_seconds": time.perf_counter() - start, "call_seconds": 0.0}
+        # Apart from the calls', since it includes weights that quantize frees.
+        self._optimize_memory = memory and memory.read()
+
+    def time_optimized(self) -> Any:
+        """Its outputs. This side goes first, so that nothing has warmed up its first call."""
+        self._progress(f"Timing {self.profile.name}")
+        memory = PeakMemory(self.caller.device)
+        self._optimized = benchmark.measure(self.caller, memory, self._repeats)
+        self.timings["call_seconds"] = self._optimized.first_call
+        return self._optimized.outputs
+
+    def time_rivals(self) -> None:
+        """Ends a benchmark, if there is one. The model is stock afterwards."""
+        if not self.request.benchmark:
+            return
+        applied = self._applied
+        self._applied = SimpleNamespace(report=applied.report, stats=applied.stats)
+        if applied.can_undo:
+            applied.undo()
+        else:
+            del self.caller, applied  # Two copies of the model may not fit.
+            gc.collect()
+            self._progress("Loading the stock model again")
+            self.caller = self._load_stock()
+        optimized, against = self._optimized, self.request.against
+        sides = benchmark.measure_rivals(
+            self.caller, optimized.outputs, self._repeats, against, self._progress
+        )
+        sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
+        self._summary = benchmark.summarize(self.kind, sides, seconds, self._dtype, self._tolerance)
+        self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
+
+    def record(self, outputs: Any = None) -> Record:
+        caller, stats = self.caller, self._applied.stats
+        switches = {
+            "optimize": settings.optimization_enabled(),
+            "triton": settings.triton_enabled(),
+        }
+        return Record(
+            format_version=FORMAT_VERSION,
+            kind=self.kind.name,
+            created=datetime.now().astimezone().isoformat(timespec="seconds"),
+            profile_name=self.profile.name,
+            profile=self.profile.to_dict(),
+            tolerance=self._tolerance,
+            inputs=caller.inputs,
+            versions=self._machine[0],
+            hardware=self._machine[1],
+            toggles=switches,
+            report=json_safe(self._applied.report),
+            stats=json_safe(stats),
+            timings=dict(self.timings),
+            benchmark=self._summary,
+            notes=list(_notes(self.kind, caller, outputs)) if outputs else [],
+            cache="miss" if stats.cache_misses else "hit" if stats.cache_hits else None,
+            texts=caller.texts(outputs) if outputs else None,
+        )
+
+
 def execute(
     kind: Kind,
     request: Request,
@@ -62,64 +152,17 @@ def execute(
     progress: Progress,
     stream: Stream | None = None,
 ) -> Run:
-    start = time.perf_counter()
-    caller = prepare(request, profile, kind, stream)
-    timings = {"load_seconds": time.perf_counter() - start}
-    dtype = caller.inputs.model.dtype
-    tolerance = kind.tolerance(profile.tolerance, dtype)
-    repeats = request.repeats or DEFAULT_REPEATS
-    if request.against:
-        benchmark.check_compiler(caller.device)
-
-    # The optimized side goes first, so that nothing has warmed up its first call.
-    memory = PeakMemory(caller.device) if request.benchmark else None
-    progress(f"Applying {profile.name}")
-    start = time.perf_counter()
-    applied = optimize(caller.pipe, profile, keep_originals=False)
-    timings["optimize_seconds"] = time.perf_counter() - start
-    if memory:
-        progress(f"Timing {profile.name}")
-        optimize_memory = memory.read()  # Apart, since it includes weights that quantize frees.
-        optimized = benchmark.measure(caller, PeakMemory(caller.device), repeats)
-        outputs, timings["call_seconds"] = optimized.outputs, optimized.first_call
+    """Under torchrun every rank makes the same calls, and the first one saves."""
+    trial = Trial(kind, request, profile, lambda: prepare(request, profile, kind, stream), progress)
+    if request.benchmark:
+        outputs = trial.time_optimized()
+        trial.time_rivals()
     else:
         progress("Generating")
-        outputs, timings["call_seconds"] = caller.record()
-    report, stats = applied.report, applied.stats
-
-    summary = None
-    if request.benchmark:
-        if applied.can_undo:
-            applied.undo()
-        else:
-            del caller, applied  # Two copies of the model may not fit.
-            gc.collect()
-            progress("Loading the stock model again")
-            caller = prepare(request, profile, kind)
-        rivals = benchmark.measure_rivals(caller, outputs, repeats, request.against, progress)
-        sides = {**rivals, "optimized": optimized}
-        summary = benchmark.summarize(kind, sides, timings["optimize_seconds"], dtype, tolerance)
-        summary["optimized"]["optimize_peak_memory_bytes"] = optimize_memory
-    record = Record(
-        format_version=FORMAT_VERSION,
-        kind=kind.name,
-        created=datetime.now().astimezone().isoformat(timespec="seconds"),
-        profile_name=profile.name,
-        profile=profile.to_dict(),
-        tolerance=tolerance,
-        inputs=caller.inputs,
-        versions=identity.versions(),
-        hardware=identity.hardware(caller.device),
-        toggles={"optimize": settings.optimization_enabled(), "triton": settings.triton_enabled()},
-        report=json_safe(report),
-        stats=json_safe(stats),
-        timings=timings,
-        benchmark=summary,
-        notes=list(_notes(kind, caller, outputs)),
-        cache="miss" if stats.cache_misses else "hit" if stats.cache_hits else None,
-        texts=caller.texts(outputs),
-    )
-    return save_run(record, outputs, out)
+        outputs, trial.timings["call_seconds"] = trial.caller.record()
+    record = trial.record(outputs)
+    folder = save_run(record, outputs, out).folder if team.is_first() else Path()
+    return Run(Path(os.fsdecode(team.from_first(os.fsencode(folder)))), record, outputs)
 
 
 def _notes(kind: Kind, caller: AnyCaller, outputs: Any) -> Iterator[str]:

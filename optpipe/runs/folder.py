@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -22,12 +23,15 @@ from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.runs import files
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import FORMAT_VERSION, Record, Run, from_data, to_json
+from optpipe.runs.many.file import MAX_ROWS
+from optpipe.runs.many.folder import BATCHES, batch_folder, batch_folders
+from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, from_data, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
 OUTPUTS_FILE = "outputs.safetensors"
 MAX_RECORD_BYTES = 64 * 2**20
+_REDO_BATCH = "Delete that batch's folder, and give the run's command again with --resume."
 
 
 def _slug(text: str) -> str:
@@ -44,7 +48,8 @@ def check_destination(out: Path | None) -> None:
     except OSError as error:
         raise InputError(f"Cannot read {out}: {error.strerror}. Choose another --out.") from None
     if taken:
-        raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+        resume = ", or add --resume" if os.path.isdir(folder / BATCHES) else ""  # noqa: PTH112
+        raise InputError(f"{out} exists and is not an empty folder. Choose another --out{resume}.")
     if folder == Path.cwd() or os.path.ismount(folder):
         raise InputError(f"A run cannot replace {folder}. Use a folder in it: --out {out / 'run'}")
     files.check_creatable(folder)
@@ -54,13 +59,8 @@ def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     """The folder appears whole or not at all, and never in place of another run."""
     stamp = f"{datetime.fromisoformat(record.created):%Y%m%d-%H%M%S}"
     wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
-    partial = partial_sibling(wanted)
-    try:
-        partial.mkdir(parents=True)
-        _write_contents(partial, record, outputs)
+    with _written_beside(wanted, record, outputs) as partial:
         folder = _rename_to_free_name(partial, wanted)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     with contextlib.suppress(OSError):  # A read-only cache must not fail a finished run.
         write_atomically(_pointer(), os.fsencode(folder))
     if out and folder != wanted:
@@ -68,16 +68,43 @@ def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     return Run(folder, record, outputs)
 
 
-def _write_contents(folder: Path, record: Record, outputs: Any) -> None:
+def start_run(record: Record, out: Path | None) -> Path:
+    """The folder of a run of many rows, with no batch yet."""
+    return save_run(record, None, out).folder
+
+
+def save_batch(record: Record, outputs: Any, folder: Path) -> None:
+    with _written_beside(folder, record, outputs) as partial:
+        partial.rename(folder)
+
+
+def rewrite_record(folder: Path, record: Record) -> None:
+    write_atomically(folder / RECORD_FILE, to_json(record).encode())
+
+
+@contextlib.contextmanager
+def _written_beside(folder: Path, record: Record, outputs: Any) -> Iterator[Path]:
+    partial = partial_sibling(folder)
+    try:
+        partial.mkdir(parents=True)
+        if outputs:
+            _write_outputs(partial, record, outputs)
+        (partial / RECORD_FILE).write_text(to_json(record), encoding="utf-8")
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
     inputs, kind = record.inputs, KINDS[record.kind]
     warning = kind.random_warning if inputs.model.random_weights else ""
     arrays = {name: np.ascontiguousarray(array) for name, array in outputs.arrays().items()}
     metadata = {"warning": warning} if warning else None
     (folder / OUTPUTS_FILE).write_bytes(safetensors.numpy.save(arrays, metadata))
     for row, (suffix, content) in enumerate(kind.row_files(record, outputs)):
-        name = f"{row:03}-{_slug(inputs.caption(row)) or kind.noun}{suffix}"
+        number = f"{row:03}" if record.first_row is None else f"{record.first_row + row:06}"
+        name = f"{number}-{_slug(inputs.caption(row)) or kind.noun}{suffix}"
         (folder / name).write_bytes(content)
-    (folder / RECORD_FILE).write_text(to_json(record), encoding="utf-8")
 
 
 def _rename_to_free_name(partial: Path, wanted: Path) -> Path:
@@ -112,28 +139,55 @@ def latest_run() -> Path:
 def open_run(folder: Path) -> Run:
     if folder.name == RECORD_FILE and os.path.isfile(folder):  # noqa: PTH113
         folder = folder.parent
+    record = read_record(folder)
+    if not record.rows:
+        return _with_outputs(folder, record)
+    first = next(open_batches(Run(folder, record, None)))
+    whole = replace(record, inputs=first.record.inputs, texts=first.record.texts)
+    return Run(folder, whole, first.outputs)
+
+
+def open_batches(run: Run) -> Iterator[Run]:
+    """The batches of a run of many rows, one at a time. Any other run is its own only batch."""
+    if not run.record.rows:
+        yield run
+        return
+    for folder in batch_folders(run.folder, run.record.rows.count):
+        record = read_record(folder)
+        own = batch_folder(run.folder, record.first_row or 0, record.inputs.batch)
+        if own != folder or record.kind != run.record.kind or not record.lines:
+            raise InputError(f"{folder} holds other rows than it should. {_REDO_BATCH}")
+        yield _with_outputs(folder, record)
+
+
+def read_record(folder: Path) -> Record:
     if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on an overlong name.
         raise InputError(f"{folder} is not a folder. Name one that `optpipe run` made.")
-    for name in (RECORD_FILE, OUTPUTS_FILE):
-        if not (folder / name).is_file():
-            raise InputError(
-                f"{folder} is not a complete run: it has no {name}. "
-                "Name a folder that `optpipe run` made."
-            )
-    name = RECORD_FILE
-    try:
-        record = _read_record(folder / name)
-        name = OUTPUTS_FILE
-        arrays = safetensors.numpy.load_file(folder / name)
+    with _reading(folder / RECORD_FILE):
+        return _read_record(folder / RECORD_FILE)
+
+
+def _with_outputs(folder: Path, record: Record) -> Run:
+    with _reading(folder / OUTPUTS_FILE):
+        arrays = safetensors.numpy.load_file(folder / OUTPUTS_FILE)
         return Run(folder, record, KINDS[record.kind].read_outputs(arrays, record.inputs))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    is_batch = path.parent.parent.name == BATCHES
+    if not path.is_file():
+        fix = _REDO_BATCH if is_batch else "Name a folder that `optpipe run` made."
+        raise InputError(f"{path.parent} is not a complete run: it has no {path.name}. {fix}")
+    try:
+        yield
     except InputError:
         raise
     except OSError as error:
-        raise InputError(f"Cannot read {folder / name}: {first_line(error)}.") from None
+        raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
     except (ValueError, TypeError, OverflowError, RecursionError, SafetensorError) as error:
-        raise InputError(
-            f"{folder / name} is damaged: {first_line(error)}. Make the run again."
-        ) from None
+        fix = _REDO_BATCH if is_batch else "Make the run again."
+        raise InputError(f"{path} is damaged: {first_line(error)}. {fix}") from None
 
 
 def _read_record(path: Path) -> Record:
@@ -143,15 +197,19 @@ def _read_record(path: Path) -> Record:
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise ValueError("it has no valid format_version")
-    if version > FORMAT_VERSION:
+    if version > MANY_ROWS_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this optpipe reads up to "
-            f"{FORMAT_VERSION}. Upgrade optpipe."
+            f"{MANY_ROWS_VERSION}. Upgrade optpipe."
         )
     record: Record = from_data(Record, {"kind": "images"} | data)  # Older runs state no kind.
     if record.kind not in KINDS:
         raise ValueError(f"its kind is not one of {', '.join(KINDS)}")
     kind = KINDS[record.kind]
     record = replace(record, inputs=from_data(kind.inputs_class, record.inputs, "inputs"))
+    if record.rows and not 1 <= record.rows.count <= MAX_ROWS:
+        raise ValueError(f"rows.count is not from 1 to {MAX_ROWS:,}")
+    if record.lines and len(record.lines) != record.inputs.batch:
+        raise ValueError("its lines do not fit its batch")
     kind.check_record(record)
     return record

@@ -1,18 +1,21 @@
 """Images, as a kind of run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optpipe.atomic import write_atomically
+from optpipe.errors import InputError
+from optpipe.loading import resolve
 from optpipe.loading.sources import find
-from optpipe.profile import Tolerance
-from optpipe.runs import Progress, Stream, files, picture
-from optpipe.runs.arguments import split_arguments
+from optpipe.profile import Profile, Tolerance
+from optpipe.runs import Progress, Stream, files, labels, picture
+from optpipe.runs.arguments import PROMPT, split_arguments
 from optpipe.runs.inputs import PER_PROMPT, Inputs, parameters
 from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference
+from optpipe.runs.many.file import Row
 from optpipe.runs.metrics import Distance, compare
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run
 from optpipe.runs.request import Request
@@ -43,6 +46,52 @@ class Images(Kind):
         pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
         return Caller(pipe, resolve_inputs(request, pipe, model))
 
+    def row_check(
+        self, request: Request, profile: Profile
+    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+        from optpipe.loading.skeleton import pipeline_class
+
+        source = request.source(profile)
+        stock = pipeline_class(find(source))  # Unknown only for DiT and Large-DiT.
+        accepted = parameters(stock) if stock else {}
+        _check_arguments_suit_rows(request, source)
+        if stock is None or "class_labels" in accepted:
+            found = resolve(
+                source, profile=profile, device="cpu", heads=request.heads, vae=request.vae
+            )
+            pipe = labels.without_weights(*found)
+
+            def check_label(row: Row) -> None:
+                self.check_length(row.label)
+                labels.label_id(pipe, row.label or "", "The label")
+
+            return ("label", "seed"), check_label
+        columns = tuple(name for name in ("prompt", "negative_prompt") if name in accepted)
+        return (*columns, "seed"), lambda row: self.check_length(row.prompt, row.negative_prompt)
+
+    def row_inputs(self, caller: Any, request: Request, rows: list[Row]) -> Inputs:
+        ids = [labels.label_id(caller.pipe, row.label) for row in rows if row.label]
+        default = (caller.inputs.arguments or {}).get("negative_prompt") or ""
+        negatives = [row.negative_prompt for row in rows if row.negative_prompt is not None]
+        return replace(
+            caller.inputs,
+            batch=len(rows),
+            seed=rows[0].seed,
+            seeds=[row.seed for row in rows],
+            labels=ids or None,
+            label_names=labels.label_names(caller.pipe, ids) or None,
+            prompts=[row.prompt for row in rows if row.prompt] or None,
+            negative_prompts=[text or default for text in negatives] or None,
+        )
+
+    def stock_caller(self, run: Run) -> AnyCaller:
+        from optpipe.runs.baseline import stock_caller
+
+        return stock_caller(run)
+
+    def compare_saved(self, baseline: Run, run: Run) -> Any:
+        return compare(baseline.outputs, run.outputs)
+
     def row_files(self, record: Record, outputs: Outputs) -> Iterator[tuple[str, bytes]]:
         inputs: Inputs = record.inputs
         warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
@@ -58,8 +107,8 @@ class Images(Kind):
 
     def check_record(self, record: Record) -> None:
         inputs = record.inputs
-        for name in ("labels", "label_names", "prompts"):
-            if (rows := getattr(inputs, name)) is not None and len(rows) != inputs.batch:
+        for name, rows in inputs.by_row().items():
+            if rows is not None and len(rows) != inputs.batch:
                 raise ValueError(f"inputs.{name} does not fit a batch of {inputs.batch}")
         if isinstance(inputs.size, list) and len(inputs.size) != 2:
             raise ValueError("inputs.size is not a width and a height")
@@ -96,22 +145,30 @@ class Images(Kind):
         judgement = Judgement(agreement, device=fresh.device if fresh else None)
         if fresh and fresh.float32:
             judgement.reference = _reference(fresh.float32, baseline, run.outputs)
-        try:
-            write_atomically(path, picture.draw(baseline, run.outputs, agreement, inputs))
-            judgement.picture = path
-        except OSError as error:  # The verdict on a read-only run is still worth having.
-            judgement.notes = [f"Cannot write {path}: {error.strerror}. Choose a place with --out."]
+        content = picture.draw(baseline, run.outputs, agreement, inputs)
+        judgement.picture, judgement.notes = picture.save(path, content)
         return judgement
 
 
-def _check_arguments_early(request: Request, source: str) -> None:
+def _check_arguments_suit_rows(request: Request, source: str) -> None:
+    for name, value in _check_arguments_early(request, source).items():
+        if name == PER_PROMPT and value not in (None, 1):
+            raise InputError(
+                f"With --inputs a row is one image. Repeat rows, without --arg {name}."
+            )
+        if PROMPT.fullmatch(name) and isinstance(value, list):
+            raise InputError(f"With --inputs, --arg {name} takes one text for all rows.")
+
+
+def _check_arguments_early(request: Request, source: str) -> dict[str, Any]:
     """A typing mistake should not cost a download."""
     from optpipe.loading.skeleton import pipeline_class
     from optpipe.loading.tasks import class_for
 
     if stock := pipeline_class(find(source)):
         called = class_for(stock, split_arguments(request.arguments))
-        resolve_arguments(request, parameters(called), called.__name__)
+        return resolve_arguments(request, parameters(called), called.__name__)[0]
+    return {}
 
 
 def _reference(float32: Outputs, baseline: Outputs, optimized: Outputs) -> Reference:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
@@ -74,13 +74,17 @@ class Inputs:
     """What `--arg` gave. An image is its file's path."""
     files: dict[str, Any] | None = None
     """The SHA-256 of each of those files."""
+    seeds: list[int] | None = None
+    """With `--inputs`, each row's own."""
+    negative_prompts: list[str] | None = None
 
     @property
     def images_per_prompt(self) -> int:
         return (self.arguments or {}).get(PER_PROMPT) or 1
 
     def differences(self, other: Inputs) -> list[str]:
-        names = ("steps", "seed", "batch", "guidance", "size", "labels", "prompts")
+        names: tuple[str, ...] = ("steps", "seed", "batch", "guidance", "size", "labels", "prompts")
+        names += ("seeds", "negative_prompts")
         mine, theirs = self._contents(), other._contents()
         unset = dict.fromkeys(sorted({*mine, *theirs}), "the default")
         return [
@@ -88,6 +92,14 @@ class Inputs:
             *differing(unset | mine, unset | theirs, list(unset)),
             *self.model.differences(other.model),
         ]
+
+    def only(self, row: int) -> Inputs:
+        lists = {name: values and [values[row]] for name, values in self.by_row().items()}
+        return replace(self, batch=1, seed=self.seeds[row] if self.seeds else self.seed, **lists)
+
+    def by_row(self) -> dict[str, Any]:
+        names = ("labels", "label_names", "prompts", "seeds", "negative_prompts")
+        return {name: getattr(self, name) for name in names}
 
     def _contents(self) -> dict[str, Any]:
         """Paths do not count, so a file may move."""
@@ -126,6 +138,8 @@ class Inputs:
             elif isinstance(value, list) and "list" not in kinds_of(accepted[name]):
                 value = tuple(value) if "tuple" in kinds_of(accepted[name]) else value
             call[name] = value
+        if self.negative_prompts:
+            call["negative_prompt"] = self.negative_prompts
         return call
 
 

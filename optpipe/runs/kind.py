@@ -9,9 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from optpipe.profile import Tolerance
+from optpipe.errors import InputError
+from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.inputs import Model
+from optpipe.runs.many.file import Row
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import Request
 
@@ -25,6 +27,9 @@ class AnyCaller(Protocol):
     pipe: Any
     inputs: Any
     device: Any
+
+    def use(self, inputs: Any) -> None:
+        """Make another call of the same model from now on."""
 
     def time(self) -> float: ...
 
@@ -58,7 +63,7 @@ class Reference:
 @dataclass
 class Judgement:
     agreement: Any
-    """It has `rows`, `worst`, `identical` and `failures(tolerance)`."""
+    """It has `rows`, `worst`, `identical`, `failures(tolerance)` and `joined(other, row)`."""
     device: str | None = None
     """Where the model ran again, if it did."""
     reference: Reference | None = None
@@ -79,6 +84,12 @@ class Kind(ABC):
     inputs_class: type
     random_warning: str
 
+    def check_length(self, *texts: str | None) -> None:
+        if any(len(text or "") > self.longest_prompt for text in texts):
+            raise InputError(
+                f"A prompt or a label may have at most {self.longest_prompt:,} characters."
+            )
+
     @abstractmethod
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         """With the defaults filled in."""
@@ -88,6 +99,25 @@ class Kind(ABC):
         self, request: Request, source: str, load: Load, stream: Stream | None
     ) -> AnyCaller:
         """Settle the inputs, and refuse what the model cannot take."""
+
+    @abstractmethod
+    def row_check(
+        self, request: Request, profile: Profile
+    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+        """The columns that the model takes, with the one that it needs first, and a function that
+        refuses a row that it cannot take. No weights are fetched."""
+
+    @abstractmethod
+    def row_inputs(self, caller: Any, request: Request, rows: list[Row]) -> Any:
+        """The caller's inputs, with these rows in place of its own."""
+
+    @abstractmethod
+    def stock_caller(self, run: Run) -> AnyCaller:
+        """Makes the run's call on its model, loaded again. A changed model is refused."""
+
+    @abstractmethod
+    def compare_saved(self, baseline: Run, run: Run) -> Any:
+        """How they agree, or None if that cannot be told without the model."""
 
     @abstractmethod
     def row_files(self, record: Record, outputs: Any) -> Iterator[tuple[str, bytes]]:

@@ -21,8 +21,5 @@ def kind_for(request: Request, source: str) -> Kind:
                 f"{flag_of(given[0])} is for {other.maker}, and {source} is {kind.maker}. "
                 "Leave it out."
             )
-    if any(len(text) > kind.longest_prompt for text in (*request.prompts, *request.labels)):
-        raise InputError(
-            f"A --prompt or a --label may have at most {kind.longest_prompt:,} characters."
-        )
+    kind.check_length(*request.prompts, *request.labels)
     return kind

@@ -1,9 +1,12 @@
 """Turning `--label` values into class ids."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError, suggest
+from optpipe.loading.options import Options
+from optpipe.loading.sources import Kind, Source
 
 DEMO_LABELS = (0, 5, 10, 15)
 GOLDEN_RETRIEVER = 207
@@ -11,6 +14,19 @@ GOLDEN_RETRIEVER = 207
 
 def class_names(pipe: Any) -> dict[str, int]:
     return dict(getattr(pipe, "labels", None) or {})
+
+
+def without_weights(source: Source, options: Options) -> Any:
+    """A pipeline that serves only to check labels."""
+    from optpipe.loading import folder, hub, skeleton
+
+    pipe = skeleton.load_skeleton(source, options)
+    if source.kind in (Kind.FOLDER, Kind.HUB):
+        on_hub, name = source.kind is Kind.HUB, source.name
+        path = hub.fetch_first(name, folder.INDEX) if on_hub else folder.index_in(Path(name))
+        if isinstance(names := folder.read_index(path).get("id2label"), dict):
+            return type(pipe)(**pipe.components, id2label=names)
+    return pipe
 
 
 def table_rows(pipe: Any) -> int | None:
@@ -27,13 +43,13 @@ def default_labels(pipe: Any, model: str) -> list[int]:
     return [GOLDEN_RETRIEVER if GOLDEN_RETRIEVER in known else 0]
 
 
-def label_id(pipe: Any, text: str) -> int:
+def label_id(pipe: Any, text: str, subject: str = "--label") -> int:
     text = " ".join(text.split())
     if re.fullmatch(r"[+-]?[0-9]{1,18}", text):
         number, rows = int(text), table_rows(pipe)
         if number < 0 or (rows is not None and number >= rows):
             span = "start at 0" if rows is None else f"run from 0 to {rows - 1}"
-            raise InputError(f"--label {number} is outside this model's labels, which {span}.")
+            raise InputError(f"{subject} {number} is outside this model's labels, which {span}.")
         return number
     names = class_names(pipe)
     if not names:

@@ -53,6 +53,10 @@ class Distance:
     max_error: float
     latent_error: float | None
 
+    @property
+    def severity(self) -> float:
+        return -self.psnr
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -61,6 +65,11 @@ class Agreement:
     """Each measure at its worst, over all rows."""
     identical: bool
     finite: bool
+
+    def joined(self, other: "Agreement", first_row: int) -> "Agreement":
+        """The verdict on both, without their rows. `other`'s start at `first_row`."""
+        both = self.identical and other.identical, self.finite and other.finite
+        return Agreement([], _worst([self.worst, other.worst]), *both)
 
     def failures(self, tolerance: Tolerance) -> list[str]:
         if not self.finite:
@@ -92,11 +101,15 @@ def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
             )
             for i, (a, b) in enumerate(zip(*pairs["images"], strict=True))
         ]
-    worst = Distance(  # Unlike Python's min and max, NumPy's keep a NaN.
+    identical = all(np.array_equal(*pair) for pair in pairs.values())
+    return Agreement(rows, _worst(rows), identical, baseline.is_finite() and candidate.is_finite())
+
+
+def _worst(rows: list[Distance]) -> Distance:
+    errors = [row.latent_error for row in rows if row.latent_error is not None]
+    return Distance(  # Unlike Python's min and max, NumPy's keep a NaN.
         psnr=float(np.min([row.psnr for row in rows])),
         ssim=float(np.min([row.ssim for row in rows])),
         max_error=float(np.max([row.max_error for row in rows])),
         latent_error=float(np.max(errors)) if errors else None,
     )
-    identical = all(np.array_equal(*pair) for pair in pairs.values())
-    return Agreement(rows, worst, identical, baseline.is_finite() and candidate.is_finite())

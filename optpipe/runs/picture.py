@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from optpipe.atomic import write_atomically
 from optpipe.errors import InputError
-from optpipe.runs import files
+from optpipe.runs import files, team
 from optpipe.runs.inputs import Inputs
-from optpipe.runs.metrics import Agreement
+from optpipe.runs.metrics import Agreement, Distance
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
 
 FILE_NAME = "diff.png"
@@ -29,6 +30,16 @@ def checked_path(out: Path) -> Path:
     if path.exists() and not _is_diff_picture(path):
         raise InputError(f"{path} exists and is not a diff's picture. Choose another --out.")
     return path
+
+
+def save(path: Path, content: bytes) -> tuple[Path | None, list[str]]:
+    """Where it is, or else a note: the verdict on a read-only run is still worth having."""
+    try:
+        if team.is_first():
+            write_atomically(path, content)
+    except OSError as error:
+        return None, [f"Cannot write {path}: {error.strerror}. Choose a place with --out."]
+    return path, []
 
 
 def _is_diff_picture(path: Path) -> bool:
@@ -54,13 +65,29 @@ def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: In
         np.nan_to_num([row.psnr for row in agreement.rows], nan=-1), kind="stable"
     )
     shown = sorted(worst_first[:MAX_ROWS].tolist())
-    gain = _gain(agreement.worst.max_error)
-    height, width = baseline.images.shape[2:]
+    strips = [
+        (
+            f"{row}: {inputs.caption(row)}",
+            agreement.rows[row],
+            baseline.only(row),
+            candidate.only(row),
+        )
+        for row in shown
+    ]
+    return draw_rows(strips, inputs.batch, inputs.model.random_weights)
+
+
+def draw_rows(
+    shown: list[tuple[str, Distance, Outputs, Outputs]], count: int, random_weights: bool
+) -> bytes:
+    """Each is a caption, a distance, and that one row of the baseline and of the candidate."""
+    gain = _gain(float(np.max([distance.max_error for _, distance, _, _ in shown])))
+    height, width = shown[0][2].images.shape[2:]
     zoom = math.ceil(_MIN_SIDE / max(height, width))
     width, height = width * zoom, height * zoom
 
-    warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
-    omitted = f"The worst {len(shown)} of {inputs.batch} rows." if inputs.batch > MAX_ROWS else ""
+    warning = RANDOM_WEIGHTS if random_weights else ""
+    omitted = f"The worst {len(shown)} of {count} rows." if count > len(shown) else ""
     footer = f"{warning} {omitted}".strip()
     column, band = width + _GAP, height + _LINE
     size = (3 * column + _GAP, _LINE + len(shown) * band + (_LINE if footer else _GAP))
@@ -74,11 +101,11 @@ def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: In
     titles = ("baseline", "optimized", f"difference x {gain}")
     for index, title in enumerate(titles):
         write(index * column, 0, title)
-    for place, row in enumerate(shown):
-        top, decibels = _LINE + place * band, agreement.rows[row].psnr
+    for place, (caption, distance, baseline, candidate) in enumerate(shown):
+        top, decibels = _LINE + place * band, distance.psnr
         verdict = "identical" if decibels == math.inf else f"{decibels:.1f} dB"
-        write(0, top, f"{row}: {inputs.caption(row)[:60]} ({verdict})")
-        first, second = baseline.images[row], candidate.images[row]
+        write(0, top, f"{caption[:64]} ({verdict})")
+        first, second = baseline.images[0], candidate.images[0]
         with np.errstate(all="ignore"):
             difference = np.nan_to_num(np.abs(first - second) * gain, nan=1)
         for index, image in enumerate((first, second, difference)):

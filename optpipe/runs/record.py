@@ -5,7 +5,7 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from optpipe.profile import Tolerance
 
 FORMAT_VERSION = 1
+MANY_ROWS_VERSION = 2
+"""Of a run of `--inputs`, and of its batches. It is the newest."""
 RANDOM_WEIGHTS = "Random weights: the images mean nothing."
 
 
@@ -29,6 +31,29 @@ class Outputs:
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in self.arrays().values())
+
+    @staticmethod
+    def stacked(parts: "Sequence[Outputs]") -> "Outputs":
+        if len(parts) == 1:
+            return parts[0]
+        latents = [part.latents for part in parts if part.latents is not None]
+        images = np.concatenate([part.images for part in parts])
+        return Outputs(images, np.concatenate(latents) if len(latents) == len(parts) else None)
+
+    def only(self, row: int) -> "Outputs":
+        """A copy, which does not keep the batch alive."""
+        return Outputs(self.images[[row]], None if self.latents is None else self.latents[[row]])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The file that a run of many rows was made from."""
+
+    file: str
+    sha256: str
+    count: int
+    seed: int
+    """A row that states no seed has this plus its number."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,12 @@ class Record:
     """With `cache_static_model`: "hit" if it had every graph, and otherwise "miss"."""
     texts: list[str] | None = None
     """What a language model wrote."""
+    rows: Rows | None = None
+    """Set in a run of many rows, whose outputs are in its batches."""
+    first_row: int | None = None
+    """Set in such a batch."""
+    lines: list[int] | None = None
+    """Where each row of that batch starts in the file."""
 
     @property
     def device(self) -> str:
@@ -65,7 +96,8 @@ class Run:
     folder: Path
     record: Record
     outputs: Any
-    """`Outputs` or `TextOutputs`."""
+    """`Outputs` or `TextOutputs`. Of a run of many rows, these and the record's inputs and texts
+    are only the first batch's: `open_batches` gives them all."""
 
 
 def json_safe(value: Any) -> Any:

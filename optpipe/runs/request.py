@@ -15,7 +15,9 @@ MAX_BATCH = 1024
 DEFAULT_STEPS = 25
 """For a class-conditional pipeline, and one that states no default."""
 DEFAULT_REPEATS = 10
-_REPEATED = {"labels": "--label", "arguments": "--arg", "loras": "--lora"}
+DEFAULT_ROWS_BATCH = 8
+"""With `--inputs`."""
+_REPEATED = {"prompts": "--prompt", "labels": "--label", "arguments": "--arg", "loras": "--lora"}
 _RANGES = {
     "steps": (1, 10_000),
     "seed": (0, 2**63 - 1),
@@ -81,6 +83,7 @@ class Request:
     benchmark: bool = False
     against: str | None = None
     repeats: int | None = None
+    min_speedup: float | None = None
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -102,6 +105,8 @@ class Request:
         if self.against is not None:
             self.against = choice("--against", self.against, ("compile",))
             self.benchmark = True
+        if self.min_speedup is not None:
+            self.benchmark = True
         if self.repeats is not None and not self.benchmark:
             raise InputError("--repeats counts the timed calls of a benchmark. Add --benchmark.")
 
@@ -111,6 +116,11 @@ class Request:
     def gives(self, name: str) -> bool:
         value = getattr(self, name)
         return value is not None and value is not False and value != ()
+
+    def check_suits_inputs_file(self) -> None:
+        for name in ("prompts", "labels", "prompt_tokens"):
+            if self.gives(name):
+                raise InputError(f"--inputs takes the place of {flag_of(name)}. Use one of them.")
 
     def _check_numbers(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
@@ -124,6 +134,8 @@ class Request:
             raise InputError(
                 f"--temperature must be 0, or from 0.01 to 100, not {self.temperature}."
             )
+        if self.min_speedup is not None and not 0 < self.min_speedup < math.inf:
+            raise InputError(f"--min-speedup must be a number above 0, not {self.min_speedup}.")
         if self.guidance is not None and not 0 <= self.guidance < math.inf:
             raise InputError(f"--guidance must be a finite number from 0 up, not {self.guidance}.")
 

@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import CompileConfig, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import (
+    CompileConfig,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TopKLogitsWarper,
+)
 
 from optpipe.runs import Stream
 from optpipe.runs.text import speed
@@ -17,6 +23,7 @@ from optpipe.runs.text.inputs import TextInputs
 from optpipe.runs.text.outputs import ENDED, TextOutputs, steps_that_fit
 
 _PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
+_TOP_K = 50  # As `generate` samples by default.
 
 
 def stop_tokens(model: Any) -> list[int]:
@@ -31,11 +38,14 @@ class TextCaller:
         self, model: Any, inputs: TextInputs, tokenizer: Any, stream: Stream | None = None
     ) -> None:
         self.pipe = model
-        self.inputs = inputs
         self.device: torch.device = model.device
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._stream = stream
         model.generation_config = GenerationConfig()  # Only the inputs decide: no hidden penalty.
+        self.use(inputs)
+
+    def use(self, inputs: TextInputs) -> None:
+        self.inputs = inputs
         self._width = max(map(len, inputs.prompt_tokens))
         rows = [[ENDED] * (self._width - len(row)) + row for row in inputs.prompt_tokens]
         padded = torch.tensor(rows, device=self.device)
@@ -53,7 +63,7 @@ class TextCaller:
 
     def record(self) -> tuple[TextOutputs, float]:
         """The outputs of a call, and its seconds."""
-        inputs, recorder = self.inputs, _Recorder()
+        inputs, recorder = self.inputs, _Recorder(self._kept_steps())
         tokens, seconds = self._generate(
             inputs.max_new_tokens,
             eos_token_id=inputs.stop_tokens or None,
@@ -64,9 +74,9 @@ class TextCaller:
 
     def follow(self, tokens: np.ndarray) -> TextOutputs:
         """The logits of a call that is made to choose `tokens`, and so decodes as any other."""
-        vocabulary = self.pipe.config.get_text_config().vocab_size
-        forced = tokens[:, : steps_that_fit(len(tokens), vocabulary)]
-        recorder = _Recorder(torch.tensor(np.where(forced == ENDED, _PAD, forced)))
+        forced = tokens[:, : self._kept_steps()]
+        chosen = torch.tensor(np.where(forced == ENDED, _PAD, forced))
+        recorder = _Recorder(self._kept_steps(), chosen)
         processors = LogitsProcessorList([recorder])
         self._generate(forced.shape[1], greedy=True, logits_processor=processors)
         return recorder.outputs(tokens, greedy=False)
@@ -101,7 +111,7 @@ class TextCaller:
 
     def decode(self, tokens: list[int]) -> str:
         stops = (place for place, token in enumerate(tokens) if token in self.inputs.stop_tokens)
-        return self._tokenizer.decode(
+        return self.tokenizer.decode(
             tokens[: next(stops, None)],
             skip_special_tokens=True,
             clean_up_tokenization_spaces=False,
@@ -109,6 +119,10 @@ class TextCaller:
 
     def notes(self, outputs: TextOutputs) -> list[str]:
         return outputs.notes()
+
+    def _kept_steps(self) -> int:
+        vocabulary = self.pipe.config.get_text_config().vocab_size
+        return steps_that_fit(self.inputs.batch, vocabulary, by_row=bool(self.inputs.seeds))
 
     def _ended(self, tokens: np.ndarray) -> np.ndarray:
         stops = np.isin(tokens, self.inputs.stop_tokens)
@@ -119,8 +133,12 @@ class TextCaller:
         self, steps: int, greedy: bool = False, **options: Any
     ) -> tuple[np.ndarray, float]:
         """The new tokens, and the seconds until they reached the host."""
-        if self.inputs.temperature and not greedy:
-            options |= {"do_sample": True, "temperature": self.inputs.temperature}
+        temperature, seeds = 0 if greedy else self.inputs.temperature, self.inputs.seeds
+        if temperature and seeds:
+            processors = options.setdefault("logits_processor", LogitsProcessorList())
+            processors.append(_RowSampler(temperature, seeds, self.device))
+        elif temperature:
+            options |= {"do_sample": True, "temperature": temperature}
         torch.manual_seed(self.inputs.seed)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -132,23 +150,43 @@ class TextCaller:
 class _Recorder(LogitsProcessor):
     """Keeps each step's raw logits, and can force its token. `output_logits` has no size limit."""
 
-    def __init__(self, forced: Tensor | None = None) -> None:
+    def __init__(self, kept_steps: int, forced: Tensor | None = None) -> None:
+        self._kept_steps = kept_steps
         self._forced = forced
         self._steps: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         step = len(self._steps)
-        if step < steps_that_fit(*scores.shape):
+        if step < self._kept_steps:
             self._steps.append(scores.to("cpu", torch.float32, copy=True))
         if self._forced is None or step >= self._forced.shape[1]:
             return scores.nan_to_num(posinf=0)  # Sampling would raise; the run warns instead.
-        tokens = self._forced[:, step, None].to(scores.device)
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0)
+        return _forcing(self._forced[:, step, None].to(scores.device), scores)
 
     def outputs(self, tokens: np.ndarray, greedy: bool) -> TextOutputs:
         logits = torch.stack(self._steps[: tokens.shape[1]], dim=1).numpy()
         logits[tokens[:, : logits.shape[1]] == ENDED] = 0
         return TextOutputs(tokens, logits, greedy)
+
+
+class _RowSampler(LogitsProcessor):
+    """Samples each row as `generate` would sample it alone, from a generator of its own."""
+
+    def __init__(self, temperature: float, seeds: list[int], device: torch.device) -> None:
+        self._temperature = temperature
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self._likeliest = TopKLogitsWarper(_TOP_K)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        chances = self._likeliest(input_ids, scores / self._temperature).softmax(dim=-1)
+        rows = zip(chances.split(1), self._generators, strict=True)
+        tokens = [torch.multinomial(row, 1, generator=generator) for row, generator in rows]
+        return _forcing(torch.cat(tokens), scores)
+
+
+def _forcing(tokens: Tensor, scores: Tensor) -> Tensor:
+    """Scores from which greedy search takes `tokens`."""
+    return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0)
 
 
 class _FirstRow:

@@ -1,7 +1,7 @@
 """Everything that decides what a language model writes."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optpipe.errors import InputError, first_line
@@ -26,10 +26,22 @@ class TextInputs:
     """0 is greedy."""
     seed: int
     stop_tokens: list[int]
+    seeds: list[int] | None = None
+    """With `--inputs`, each row's own."""
+
+    def only(self, row: int) -> "TextInputs":
+        return replace(
+            self,
+            batch=1,
+            prompts=self.prompts and [self.prompts[row]],
+            prompt_tokens=[self.prompt_tokens[row]],
+            seed=self.seeds[row] if self.seeds else self.seed,
+            seeds=self.seeds and [self.seeds[row]],
+        )
 
     def differences(self, other: "TextInputs") -> list[str]:
         names = ["batch", "max_new_tokens", "temperature", "stop_tokens", "prompts"]
-        names += ["seed"] if self.temperature else []
+        names += ["seed", "seeds"] if self.temperature else []
         found = list(differing(vars(self), vars(other), names))
         if not found and self.prompt_tokens != other.prompt_tokens:
             found.append("the prompts' tokens: see --raw, --prompt-tokens and --seed")
@@ -46,12 +58,11 @@ def new_tokens(request: Request) -> int:
 def encode_prompts(request: Request, source: str, tokenizer: Any, config: Any) -> list[list[int]]:
     """The tokens of each row. What the model cannot take is refused."""
     if request.prompts:
-        distinct = [_encode(prompt, request.raw, tokenizer) for prompt in request.prompts]
-        rows = fill(distinct, request.batch or len(distinct))
-        _check_size(request, len(rows), max(map(len, rows)), config)
-        if max(map(max, distinct)) >= config.vocab_size:
-            raise InputError(f"The tokenizer of {source} has tokens that the model lacks.")
-        return rows
+        batch = request.batch or len(request.prompts)
+        return fill(
+            [checked_tokens(text, batch, request, tokenizer, config) for text in request.prompts],
+            batch,
+        )
     if not (request.prompt_tokens or is_random(source)):
         raise InputError("A language model needs a prompt. Add --prompt TEXT or --prompt-tokens N.")
     batch, length = request.batch or 1, request.prompt_tokens or DEFAULT_PROMPT_TOKENS
@@ -60,7 +71,17 @@ def encode_prompts(request: Request, source: str, tokenizer: Any, config: Any) -
     return [draw.choices(range(config.vocab_size), k=length) for _ in range(batch)]
 
 
-def _encode(prompt: str, raw: bool, tokenizer: Any) -> list[int]:
+def checked_tokens(
+    prompt: str, batch: int, request: Request, tokenizer: Any, config: Any
+) -> list[int]:
+    tokens = encode(prompt, request.raw, tokenizer)
+    _check_size(request, batch, len(tokens), config)
+    if max(tokens) >= config.vocab_size:
+        raise InputError("The model's tokenizer has tokens that the model lacks.")
+    return tokens
+
+
+def encode(prompt: str, raw: bool, tokenizer: Any) -> list[int]:
     if prompt.encode(errors="replace").decode() != prompt:
         raise InputError("A --prompt holds bytes that are not text. Pass it as UTF-8.")
     is_chat = bool(tokenizer.chat_template) and not raw
@@ -72,7 +93,7 @@ def _encode(prompt: str, raw: bool, tokenizer: Any) -> list[int]:
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template failed: {first_line(error)}. Try --raw.") from None
     if not (tokens := tokenizer.encode(prompt, add_special_tokens=not is_chat, verbose=False)):
-        raise InputError("A --prompt has no tokens. Give the model some text to continue.")
+        raise InputError("A prompt has no tokens. Give the model some text to continue.")
     return tokens
 
 

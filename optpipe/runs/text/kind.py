@@ -1,6 +1,7 @@
 """Text, as a kind of run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.loading.sources import find
-from optpipe.profile import Tolerance
+from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.inputs import fill
-from optpipe.runs.kind import Judgement, Kind, Load
+from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load
+from optpipe.runs.many.file import Row
 from optpipe.runs.record import Record, Run
-from optpipe.runs.request import Request
-from optpipe.runs.text.inputs import TextInputs, encode_prompts, new_tokens
+from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
+from optpipe.runs.text.inputs import TextInputs, checked_tokens, encode, encode_prompts, new_tokens
 from optpipe.runs.text.metrics import TIE_WIDTHS, compare
 from optpipe.runs.text.outputs import ENDED, TextOutputs
 
@@ -51,6 +53,42 @@ class Text(Kind):
         )
         return TextCaller(model, inputs, tokenizer, stream)
 
+    def row_check(
+        self, request: Request, profile: Profile
+    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+        from optpipe.loading.language import load_config, load_tokenizer
+
+        source, batch = find(request.source(profile)), request.batch or DEFAULT_ROWS_BATCH
+        config, tokenizer = load_config(source).get_text_config(), load_tokenizer(source)
+
+        def check(row: Row) -> None:
+            self.check_length(row.prompt)
+            checked_tokens(row.prompt or "", batch, request, tokenizer, config)
+
+        return ("prompt", "seed"), check
+
+    def row_inputs(self, caller: Any, request: Request, rows: list[Row]) -> TextInputs:
+        prompts = [row.prompt or "" for row in rows]
+        return replace(
+            caller.inputs,
+            batch=len(rows),
+            prompts=prompts,
+            prompt_tokens=[encode(prompt, request.raw, caller.tokenizer) for prompt in prompts],
+            seed=rows[0].seed,
+            seeds=[row.seed for row in rows],
+        )
+
+    def stock_caller(self, run: Run) -> AnyCaller:
+        from optpipe.runs.text.replay import stock_caller
+
+        return stock_caller(run)
+
+    def compare_saved(self, baseline: Run, run: Run) -> Any:
+        """Two runs that wrote the same tokens hold all that is needed."""
+        if not np.array_equal(baseline.outputs.tokens, run.outputs.tokens):
+            return None
+        return compare(baseline.outputs, run.outputs, run.record.inputs.model.dtype)
+
     def row_files(self, record: Record, outputs: TextOutputs) -> Iterator[tuple[str, bytes]]:
         heading = f"[{self.random_warning}]\n" if record.inputs.model.random_weights else ""
         for text in record.texts or ():
@@ -58,7 +96,8 @@ class Text(Kind):
 
     def check_record(self, record: Record) -> None:
         inputs: TextInputs = record.inputs
-        lists = inputs.prompt_tokens, record.texts or [], inputs.prompts or inputs.prompt_tokens
+        lists: list[Any] = [inputs.prompt_tokens, *filter(None, (inputs.prompts, inputs.seeds))]
+        lists += [] if record.rows else [record.texts or []]
         if any(len(rows) != inputs.batch for rows in lists) or not all(inputs.prompt_tokens):
             raise ValueError(f"its prompts and texts do not fit a batch of {inputs.batch}")
         if inputs.model.dtype not in TIE_WIDTHS:
@@ -91,9 +130,7 @@ class Text(Kind):
     ) -> Judgement:
         if out:
             raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
-        # Two runs that wrote the same tokens hold all that is needed.
-        if other and not with_float32 and np.array_equal(other.outputs.tokens, run.outputs.tokens):
-            agreement = compare(other.outputs, run.outputs, run.record.inputs.model.dtype)
+        if other and not with_float32 and (agreement := self.compare_saved(other, run)):
             return Judgement(
                 agreement, baseline_texts=other.record.texts, notes=other.outputs.notes()
             )

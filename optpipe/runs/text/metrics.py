@@ -25,6 +25,10 @@ class TextDistance:
     perplexity_change: float
     """Of the baseline's tokens: 0.01 is a rise of 1%."""
 
+    @property
+    def severity(self) -> float:
+        return self.kl
+
 
 @dataclass(frozen=True)
 class TextAgreement:
@@ -35,6 +39,12 @@ class TextAgreement:
     finite: bool
     stray: tuple[int, int] | None
     """The row and the step of a greedy token that its own logits do not explain."""
+
+    def joined(self, other: "TextAgreement", first_row: int) -> "TextAgreement":
+        """The verdict on both, without their rows. `other`'s start at `first_row`."""
+        both = self.identical and other.identical, self.finite and other.finite
+        stray = other.stray and (first_row + other.stray[0], other.stray[1])
+        return TextAgreement([], _worst([self.worst, other.worst]), *both, stray or self.stray)
 
     def failures(self, tolerance: Tolerance) -> list[str]:
         if not self.finite:
@@ -74,17 +84,21 @@ def compare(
             parted = first_difference(baseline, candidate, row)
             rows.append(_distance(first, second, tokens, parted, dtype))
         stray = _stray(candidate, dtype) if candidate.greedy else None
+    worst = _worst(rows)
+    identical = worst.first_difference is None and np.array_equal(baseline.logits, fed.logits)
+    finite = all(side.is_finite() for side in (baseline, candidate, fed))
+    return TextAgreement(rows, worst, identical, finite, stray)
+
+
+def _worst(rows: list[TextDistance]) -> TextDistance:
     partings = [row.first_difference for row in rows if row.first_difference is not None]
-    worst = TextDistance(  # Unlike Python's max, NumPy's keeps a NaN.
+    return TextDistance(  # Unlike Python's max, NumPy's keeps a NaN.
         first_difference=min(partings, default=None),
         top1=min(row.top1 for row in rows),
         near_ties=max(row.near_ties for row in rows),
         kl=float(np.max([row.kl for row in rows])),
         perplexity_change=float(np.max([row.perplexity_change for row in rows])),
     )
-    identical = not partings and np.array_equal(baseline.logits, fed.logits)
-    finite = all(side.is_finite() for side in (baseline, candidate, fed))
-    return TextAgreement(rows, worst, identical, finite, stray)
 
 
 def _distance(

@@ -7,6 +7,8 @@ import numpy as np
 ENDED = -1
 """Fills a row of tokens after its stop token."""
 MAX_LOGIT_BYTES = 512 * 2**20
+MAX_ROW_LOGIT_BYTES = 4 * 2**20
+"""With `--inputs`, where all rows' logits would fill a disk."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class TextOutputs:
     def row(self, index: int) -> np.ndarray:
         return self.tokens[index][self.tokens[index] != ENDED]
 
+    def only(self, row: int) -> "TextOutputs":
+        """A copy, as if the row had been generated alone."""
+        steps = len(self.row(row))
+        return TextOutputs(self.tokens[[row], :steps], self.logits[[row], :steps], self.greedy)
+
     @property
     def kept_steps(self) -> int:
         return self.logits.shape[1]
@@ -36,5 +43,6 @@ class TextOutputs:
         return [cut] if self.kept_steps < self.tokens.shape[1] else []
 
 
-def steps_that_fit(batch: int, vocabulary: int) -> int:
-    return max(1, MAX_LOGIT_BYTES // (4 * batch * vocabulary))
+def steps_that_fit(batch: int, vocabulary: int, by_row: bool = False) -> int:
+    room = MAX_ROW_LOGIT_BYTES if by_row else MAX_LOGIT_BYTES // batch
+    return max(1, room // (4 * vocabulary))

@@ -1,6 +1,8 @@
 """Judging a saved run by loading its model again, and feeding it the baseline's tokens."""
 
 import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -15,19 +17,21 @@ from optpipe.runs import Progress
 from optpipe.runs.baseline import check_unchanged, setup_of, without_tf32
 from optpipe.runs.execute import load_identified
 from optpipe.runs.kind import Judgement, Reference
-from optpipe.runs.record import Run
+from optpipe.runs.record import Record, Run
 from optpipe.runs.text.calling import TextCaller
-from optpipe.runs.text.metrics import compare, first_difference
+from optpipe.runs.text.metrics import TextAgreement, compare, first_difference
 from optpipe.runs.text.outputs import TextOutputs
 
 
 def judge(run: Run, other: Run | None, with_float32: bool, progress: Progress) -> Judgement:
-    dtype, caller = run.record.inputs.model.dtype, _stock_caller(run)
+    dtype, caller = run.record.inputs.model.dtype, stock_caller(run)
     if other is None:
         progress("Generating the stock baseline")
     baseline = other.outputs if other else caller.record()[0]
-    same_tokens = np.array_equal(baseline.tokens, run.outputs.tokens)
-    fed = run.outputs if same_tokens else _feed(run, caller, baseline, progress)
+    fed = run.outputs
+    if not np.array_equal(baseline.tokens, run.outputs.tokens):
+        _optimize_as(run, caller, progress)
+        fed = _feed(run, caller, baseline)
     judgement = Judgement(
         compare(baseline, run.outputs, dtype, fed),
         baseline_texts=caller.texts(baseline),
@@ -44,7 +48,7 @@ def judge(run: Run, other: Run | None, with_float32: bool, progress: Progress) -
     return judgement
 
 
-def _stock_caller(run: Run, dtype: str | None = None) -> TextCaller:
+def stock_caller(run: Run, dtype: str | None = None) -> TextCaller:
     request, profile = setup_of(run)
     inputs = run.record.inputs
     tokenizer = load_tokenizer(find(inputs.model.source))
@@ -55,14 +59,34 @@ def _stock_caller(run: Run, dtype: str | None = None) -> TextCaller:
     return TextCaller(model, inputs, tokenizer)
 
 
-def _feed(run: Run, caller: TextCaller, baseline: TextOutputs, progress: Progress) -> TextOutputs:
+def feeder(run: Run, progress: Progress) -> Callable[[TextOutputs, Run], TextAgreement]:
+    """Loads and optimizes once, and then compares any row of the run with its baseline."""
+    caller = stock_caller(run)
+    _optimize_as(run, caller, progress)
+
+    def compare_fed(baseline: TextOutputs, row: Run) -> TextAgreement:
+        caller.use(row.record.inputs)
+        fed = _feed(row, caller, baseline)
+        return compare(baseline, row.outputs, run.record.inputs.model.dtype, fed)
+
+    return compare_fed
+
+
+def _switched_as(record: Record) -> AbstractContextManager[None]:
+    toggles = record.toggles
+    return settings.switched(toggles.get("optimize", True), toggles.get("triton", True))
+
+
+def _optimize_as(run: Run, caller: TextCaller, progress: Progress) -> None:
+    progress(f"Feeding {run.record.profile_name} the baseline's tokens")
+    with _switched_as(run.record):
+        optimize(caller.pipe, setup_of(run)[1], keep_originals=False)
+
+
+def _feed(run: Run, caller: TextCaller, baseline: TextOutputs) -> TextOutputs:
     """The run's logits on the baseline's tokens: as saved until the two part, and then afresh."""
     record, saved = run.record, run.outputs
-    progress(f"Feeding {record.profile_name} the baseline's tokens")
-    with settings.switched(
-        record.toggles.get("optimize", True), record.toggles.get("triton", True)
-    ):
-        optimize(caller.pipe, setup_of(run)[1], keep_originals=False)
+    with _switched_as(record):
         fed = caller.follow(baseline.tokens)
     for row in range(record.inputs.batch):
         parted = first_difference(baseline, saved, row)
@@ -74,7 +98,7 @@ def _feed(run: Run, caller: TextCaller, baseline: TextOutputs, progress: Progres
 
 def _reference(run: Run, baseline: TextOutputs, fed: TextOutputs) -> Reference:
     with without_tf32():
-        exact = _stock_caller(run, "float32").follow(baseline.tokens)
+        exact = stock_caller(run, "float32").follow(baseline.tokens)
     dtype = run.record.inputs.model.dtype
     first, second = (compare(exact, side, dtype).worst for side in (baseline, fed))
     # A divergence grows as the square of the error.

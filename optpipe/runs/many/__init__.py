@@ -1,0 +1,1 @@
+"""Runs of `--inputs FILE`: a folder of batches, each of which is an ordinary run."""

@@ -1,0 +1,58 @@
+"""Finding the run that `--resume` continues, and refusing to mix two runs in it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from optpipe.errors import InputError
+from optpipe.runs.folder import RECORD_FILE, latest_run, read_record
+from optpipe.runs.record import Record, Rows
+
+
+def resumed_folder(out: Path | None, rows: Rows, profile: dict[str, Any]) -> Path | None:
+    """None if `out` holds no run, so that a job can always be started with `--resume`.
+
+    It checks what it can without the model.
+    """
+    if out and not os.path.isfile(out / RECORD_FILE):  # noqa: PTH113
+        return None
+    folder = out or latest_run()
+    _refuse(folder, _changed_request(folder, read_record(folder), rows, profile))
+    return folder
+
+
+def check_same_run(folder: Path, mine: Record) -> None:
+    assert mine.rows
+    stored = read_record(folder)
+    changes = _changed_request(folder, stored, mine.rows, mine.profile)
+    changes += stored.inputs.differences(mine.inputs) if stored.kind == mine.kind else ["the model"]
+    if stored.toggles != mine.toggles:
+        changes.append("INFERENCE_OPTIMIZE or INFERENCE_OPTIMIZE_TRITON")
+    _refuse(folder, changes)
+
+
+def _changed_request(
+    folder: Path, stored: Record, rows: Rows, profile: dict[str, Any]
+) -> list[str]:
+    if not stored.rows:
+        raise InputError(f"{folder} is not a run of --inputs. Name one with --out.")
+    changes = []
+    if stored.rows.sha256 != rows.sha256:
+        changes.append(f"the contents of the inputs file, {stored.rows.file}")
+    if stored.rows.seed != rows.seed:
+        changes.append(f"--seed: {stored.rows.seed} against {rows.seed}")
+    changes += [
+        f"the {key} of the profile, {stored.profile_name}"
+        for key in ("rules", "tolerance", "shapes")  # The model and its dtype are compared loaded.
+        if stored.profile.get(key) != profile.get(key)
+    ]
+    return changes
+
+
+def _refuse(folder: Path, changes: list[str]) -> None:
+    if changes:
+        lines = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{folder} cannot be continued, since this has changed:{lines}\n"
+            "Restore it, or start a new run in another --out."
+        )

@@ -1,0 +1,57 @@
+"""From `optpipe run` to the work: what can be refused at once, and then the kind of run."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from optpipe.errors import InputError
+from optpipe.profile import Profile
+from optpipe.runs import Progress, Stream, team
+from optpipe.runs.folder import check_destination
+from optpipe.runs.kinds import kind_for
+from optpipe.runs.many.file import open_rows
+from optpipe.runs.many.resume import resumed_folder
+from optpipe.runs.record import Run
+from optpipe.runs.request import Request
+from optpipe.runtime import ranks
+
+
+def start(
+    request: Request,
+    profile: Profile,
+    inputs: Path | None,
+    resume: bool,
+    out: Path | None,
+    progress: Progress,
+    stream: Stream | None,
+) -> Run | None:
+    """None on a rank that has done its share of the rows, and has no part in judging them."""
+    if inputs:
+        request.check_suits_inputs_file()
+    elif resume:
+        raise InputError("--resume continues a run of --inputs. Give its whole command again.")
+    elif ranks.world_size() > 1 and not team.computes_together(profile):
+        raise InputError(
+            f"{ranks.world_size()} processes have nothing to share. Add --inputs FILE, or the "
+            "parallel rule; or run one process, with WORLD_SIZE unset."
+        )
+    with open_rows(inputs) if inputs else nullcontext() as file:
+        resumed = None
+        if file and resume and team.is_first():
+            resumed = resumed_folder(out, file.identity(request.seed), profile.to_dict())
+        if team.is_first() and not resumed:
+            check_destination(out)
+        kind = kind_for(request, request.source(profile))
+        request = replace(request, device=team.device_for(request.device))
+        team.join(request.device)
+        if not (request.model or profile.model):
+            progress("Using the bundled demo model, since no --model was named")
+        if file:
+            progress(f"Checking {file.count:,} rows")
+            from optpipe.runs.many.execute import execute_rows
+
+            return execute_rows(kind, request, profile, file, out, resumed, progress)
+    progress(f"Loading {request.source(profile)}")
+    from optpipe.runs.execute import execute
+
+    return execute(kind, request, profile, out, progress, stream)
