@@ -10,10 +10,10 @@ from typing import Any, Literal
 from optpipe import settings
 from optpipe.errors import InputError, OptpipeError, ProfileError, RewriteError, abridge, first_line
 from optpipe.profile import Profile, ProfileSource, load_profile
-from optpipe.rules import Site, Skip
+from optpipe.rules import Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule, plan
 from optpipe.runtime.monitor import Monitor, Stats
-from optpipe.runtime.target import Target, models_in
+from optpipe.runtime.target import Target, count_shards, models_in
 
 NO_SITE = "no site in this model"
 _CLAIM = "_optpipe_claim"
@@ -204,10 +204,24 @@ def _join(notes: list[str]) -> str:
     return "; ".join(dict.fromkeys(note for note in notes if note))
 
 
+def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip:
+    """No graph, static or CUDA, may hold an exchange between ranks."""
+    if isinstance(match, Skip) or rule.phase is Phase.WEIGHTS:
+        return match
+    name = match.path.partition(".")[0]
+    if name in target.split:
+        is_recorded = rule.phase >= Phase.COMPILE
+        return Skip(f"parallel splits {name}, and no graph spans ranks") if is_recorded else match
+    if name in target.models and count_shards(target.models[name]) > 1:
+        fix = "" if any(other.name == "parallel" for other in target.rules) else " (add parallel)"
+        return Skip(f"{name} runs on transformers' tensor-parallel layers{fix}")
+    return match
+
+
 def _apply_rule(step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
     rule, place = step.rule, "while matching"
     try:
-        matches = [*rule.match(target), *shared]
+        matches = [*(_unless_split(match, rule, target) for match in rule.match(target)), *shared]
         sites = [match for match in matches if isinstance(match, Site)]
         for site in sites:
             place = f"at {site.path}"

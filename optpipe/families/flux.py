@@ -12,14 +12,25 @@ from torch import Tensor, nn
 from optpipe.families import joint
 from optpipe.families.attention import QKV, project_qkv
 from optpipe.families.blocks import Stream
-from optpipe.families.lean import unexpected_types
+from optpipe.families.context_parallel import SplitStepCache, SplitTokens
+from optpipe.families.lean import Unsupported, unexpected_types
 from optpipe.families.prompted import Conditions, Step
 from optpipe.kernels.linear_parts import Parts
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import find_override
 
 FLOAT16_MAX = 65504
 
 
 class LeanFlux(joint.JointTransformer):
+    split: SplitTokens | None = None
+    """Under `parallel`, the blocks hold only this rank's tokens."""
+
+    def install(self, journal: Journal) -> None:
+        if split := find_override(self.module, SplitTokens):
+            self.split, self.step_cache = split, SplitStepCache
+        super().install(journal)
+
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is stock.FluxTransformer2DModel.forward
@@ -57,13 +68,25 @@ class LeanFlux(joint.JointTransformer):
         controlnet_blocks_repeat: bool = False,
     ) -> Any:
         controls = controlnet_block_samples, controlnet_single_block_samples
+        if self.split:
+            if reason := self.split.obstacle():
+                raise Unsupported(reason)
+            self.split.check(
+                hidden_states=hidden_states,
+                encoder_hidden_states=encoder_hidden_states,
+                pooled_projections=pooled_projections,
+                timestep=timestep,
+                guidance=guidance,
+                img_ids=img_ids,
+            )
+            controls = self.split.own(controls)
         extras = *controls, controlnet_blocks_repeat, _active_backend()
         prompt = encoder_hidden_states, txt_ids, img_ids
         step = Step(hidden_states, timestep, prompt, (pooled_projections, guidance), extras)
         return self._denoise(step, joint_attention_kwargs, return_dict)
 
     def encode(self, size: tuple[int, ...], *prompt: Any) -> Any:
-        text, *ids = prompt
+        text, *ids = self.split.own(prompt) if self.split else prompt
         cos, sin = self.module.pos_embed(torch.cat([i[0] if i.ndim == 3 else i for i in ids]))
         rotary = cos[:, ::2].contiguous(), sin[:, ::2].contiguous()  # Stock repeats each angle.
         return self.module.context_embedder(text), rotary
@@ -81,6 +104,7 @@ class LeanFlux(joint.JointTransformer):
         yield from (block.norm for block in self.module.single_transformer_blocks)
 
     def enter(self, latents: Tensor, conditions: Conditions) -> tuple[Tensor, tuple[Tensor, ...]]:
+        latents = self.split.own(latents) if self.split else latents
         h, text = self.module.x_embedder(latents), conditions.encoded[0]
         return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
 
@@ -97,7 +121,8 @@ class LeanFlux(joint.JointTransformer):
         return self._settle(stream)[:, words:]
 
     def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
-        return self._output_tokens(h, conditions)
+        tokens = self._output_tokens(h, conditions)
+        return self.split.whole(tokens) if self.split else tokens
 
     def _joint_blocks(
         self, h: Tensor, t: Tensor, conditions: Conditions, which: slice
@@ -135,6 +160,8 @@ class LeanFlux(joint.JointTransformer):
 
     def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         backend = attention.processor._attention_backend
+        if self.split:
+            return self.split.attend(q, k, v, backend).flatten(2)
         if (backend or _active_backend()) == "native":
             return self.ops.attention(q, k, v)
         return attention_dispatch.dispatch_attention_fn(q, k, v, backend=backend).flatten(2)

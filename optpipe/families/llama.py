@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
 from optpipe.families.causal import call_obstacle
 from optpipe.families.lean import LeanForward
+from optpipe.families.tensor_parallel import Shard
 from optpipe.kernels.decode_attention import decode_attention
 from optpipe.kernels.prompt_attention import as_bias, prompt_attention
 
@@ -120,6 +121,8 @@ class LeanLlama(LeanForward):
         return self._add_norm(h, branch, self.module.norm)[1]
 
     def project(self, layer: Any, x: Tensor) -> Tensor:
+        if isinstance(layer, Shard):
+            return layer.combine(self.project(layer.base_layer, x))
         is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
         return self.ops.row_linear(x, layer.weight, layer.bias) if is_plain else layer(x)
 

@@ -63,6 +63,8 @@ class _WithLoraScale:
 
 
 class PromptedTransformer(StagedForward, DiffusionTransformer):
+    step_cache = StepCache
+
     def encode(self, size: tuple[int, ...], *prompt: Any) -> Any:
         raise NotImplementedError
 
@@ -106,7 +108,7 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
             else:
                 branch = call.branch((StepCache, self.watch.version, shape), constant)
                 if "cache" not in branch:
-                    branch["cache"] = StepCache(self, call.count_steps())
+                    branch["cache"] = self.step_cache(self, call.count_steps())
                 sample = branch["cache"].denoise(run, step.latents, conditions)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optpipe import settings
 from optpipe.errors import InputError
-from optpipe.loading.options import Options, choose_device, choose_dtype, dtype_name
+from optpipe.loading.options import Options, choose_device, choose_dtype, device_of_rank, dtype_name
 from optpipe.loading.sources import (
     RANDOM_LLAMAS,
     Kind,
@@ -21,6 +22,7 @@ from optpipe.loading.sources import (
 )
 from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.profile import ProfileSource, load_profile
+from optpipe.rules.parallel import Parallel
 from optpipe.rules.remap_keys import RemapKeys
 
 if TYPE_CHECKING:
@@ -42,7 +44,8 @@ def load(
     """Load a stock diffusers pipeline, or a causal language model of transformers, in eval mode.
 
     `source` is a hub id, a folder, a checkpoint file, `demo` or `random:NAME`. `profile` gives
-    the defaults for `source` and `dtype`, and its `remap_keys` rule; `optimize` applies the rest.
+    the defaults for `source` and `dtype`, its `remap_keys` rule, and the `parallel` rule's split of
+    a language model; `optimize` applies the rest.
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
     `layers` shortens a random language or text-to-image model.
@@ -76,9 +79,11 @@ def resolve(
     _check_heads(heads, found)
     _check_layers(layers, found)
     precision = dtype_name(dtype)
-    place = choose_device(device)
+    split = next((rule for rule in rules if isinstance(rule, Parallel) and rule.enabled), None)
+    place = device_of_rank(choose_device(device)) if split else choose_device(device)
+    split = split if split and settings.optimization_enabled() else None
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
-    options = Options(place, choose_dtype(precision, place), maps, heads, found_vae, layers)
+    options = Options(place, choose_dtype(precision, place), maps, heads, found_vae, layers, split)
     return found, options
 
 

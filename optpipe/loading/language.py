@@ -15,7 +15,9 @@ from optpipe.loading import hub, seeded_llama
 from optpipe.loading.files import MAX_LAYERS, read_json
 from optpipe.loading.memory import check_memory
 from optpipe.loading.options import Options
+from optpipe.loading.sharded import sharding_for
 from optpipe.loading.sources import Kind, Source
+from optpipe.runtime import ranks
 
 _OWN_WAY = "Load it with from_pretrained, then call optimize."
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -36,10 +38,12 @@ def load_language_model(source: Source, options: Options) -> Any:
         empty = transformers.AutoModelForCausalLM.from_config(config, dtype=options.dtype)
     if options.device.type == "meta":
         return empty.eval()
-    check_memory(empty, source, options)
+    sharding = sharding_for(empty, options)
+    check_memory(empty, source, options, ranks.world_size() if sharding else 1)
     if source.kind is Kind.RANDOM:
-        return seeded_llama.fill(empty, options.device)
-    return _pretrained(type(empty), config, source, options).to(options.device)
+        model = empty.maybe_distribute_model(empty, **sharding) if sharding else empty
+        return seeded_llama.fill(model, options.device)
+    return _pretrained(type(empty), config, source, options, sharding).to(options.device)
 
 
 def load_config(source: Source) -> Any:
@@ -89,7 +93,9 @@ def _folder(source: Source, *patterns: str) -> Path:
     return Path(source.name)
 
 
-def _pretrained(model_class: Any, config: Any, source: Source, options: Options) -> Any:
+def _pretrained(
+    model_class: Any, config: Any, source: Source, options: Options, sharding: dict[str, Any]
+) -> Any:
     folder = _folder(source, "model*.safetensors", "model*.index.json", "generation_config.json")
     if not any(folder.glob("model*.safetensors")):
         raise InputError(
@@ -105,6 +111,7 @@ def _pretrained(model_class: Any, config: Any, source: Source, options: Options)
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **sharding,
         )
     # transformers only warns about these, and fills the gaps with random values.
     misfits = {

@@ -8,9 +8,10 @@ from torch import nn
 from optpipe.errors import InputError
 from optpipe.loading.options import Options, dtype_name
 from optpipe.loading.sources import Source, most_layers
+from optpipe.runtime import ranks
 
 
-def check_memory(empty: nn.Module, source: Source, options: Options) -> None:
+def check_memory(empty: nn.Module, source: Source, options: Options, shards: int = 1) -> None:
     """Running out of the host's memory would end the process without a word."""
     if options.device.type == "meta":
         return
@@ -21,9 +22,13 @@ def check_memory(empty: nn.Module, source: Source, options: Options) -> None:
     else:
         return
     needed = sum(parameter.nbytes for parameter in empty.parameters())
-    if needed > total:
+    cards = shards if options.device.type == "cuda" else 1
+    if cards == 1 and shards > 1:  # The ranks of one machine share its memory.
+        needed = needed * ranks.local_size() // shards
+    if needed > total * cards:
+        place = f"{cards} such cards have" if cards > 1 else f"{options.device} has"
         fix = "fewer layers= (--layers)" if most_layers(source) else "a larger device"
         raise InputError(
             f"{source.name} takes {needed / 2**30:.0f} GiB in {dtype_name(options.dtype)}, and "
-            f"{options.device} has {total / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
+            f"{place} {total * cards / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
         )

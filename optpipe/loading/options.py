@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from optpipe.errors import InputError, suggest
 from optpipe.keymap import KeyMap
 from optpipe.loading.sources import Source
+from optpipe.rules.parallel import Parallel
+from optpipe.runtime import ranks
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +26,8 @@ class Options:
     heads: int | None = None
     vae: Source | None = None
     layers: int | None = None
+    parallel: Parallel | None = None
+    """The rule that asks for a language model to be split across the ranks, if there are any."""
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
@@ -40,6 +44,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         return torch.float16 if device.type == "cuda" else torch.float32
     return getattr(torch, name)
+
+
+def device_of_rank(chosen: torch.device) -> torch.device:
+    """Each rank of a split model needs a GPU to itself."""
+    if chosen.type != "cuda" or ranks.world_size() == 1:
+        return chosen
+    own = ranks.local_device()
+    if chosen.index not in (None, own.index):
+        raise InputError(
+            f"Under the parallel rule, rank {ranks.rank()} runs on {own}, not {chosen}. "
+            "Use the device auto, and choose the cards with CUDA_VISIBLE_DEVICES."
+        )
+    return own
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
+from optpipe.loading.sharded import own_part
 from optpipe.loading.sources import RANDOM_LLAMAS
 
 _GAINS = {"lm_head": 2.0}
@@ -37,8 +38,9 @@ def fill(empty: Any, device: torch.device) -> Any:
         deviation = 1 if layer == "embed_tokens" else parameter.shape[1] ** -0.5
         bound = 3**0.5 * deviation * _GAINS.get(layer, 1)
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
-        values = torch.empty_like(parameter, dtype=torch.float32)
-        parameter.data.copy_(values.uniform_(-bound, bound, generator=generator))
+        values = torch.empty(parameter.shape, dtype=torch.float32, device=device)
+        values.uniform_(-bound, bound, generator=generator)
+        parameter.data.copy_(own_part(values, parameter))
     return model.eval()
 
 

@@ -15,6 +15,7 @@ from optpipe.rules.cuda_graph import CudaGraph
 from optpipe.rules.delete_passes import DeletePasses
 from optpipe.rules.fuse_kernels import FuseKernels
 from optpipe.rules.hoist_conditioning import HoistConditioning
+from optpipe.rules.parallel import Parallel
 from optpipe.rules.preallocate_cache import PreallocateCache
 from optpipe.rules.quantize import Quantize
 from optpipe.rules.remap_keys import RemapKeys
@@ -25,6 +26,7 @@ BUILT_IN: dict[str, type[Rule]] = {
     rule.name: rule
     for rule in (
         RemapKeys,
+        Parallel,
         ConcatQkv,
         SimplifyBlocks,
         HoistConditioning,

@@ -42,6 +42,11 @@ def rank() -> int:
     return own
 
 
+def local_size() -> int:
+    """The ranks on this machine."""
+    return _number("LOCAL_WORLD_SIZE", 1, world_size())
+
+
 def local_device() -> torch.device:
     """This rank's own GPU, or the CPU if the machine has none."""
     import torch
@@ -83,7 +88,8 @@ def join(device: torch.device | None = None) -> None:
             f"Rank {own} of {size} cannot reach the others: {first_line(error)}. "
             "Start the processes with torchrun, or unset WORLD_SIZE."
         ) from error
-    atexit.register(_leave)
+    if device.type != "cuda":  # Closing nccl can wait for the others, and hide this rank's failure.
+        atexit.register(_leave)
 
 
 def _leave() -> None:

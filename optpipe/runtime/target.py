@@ -41,6 +41,11 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
     )
 
 
+def count_shards(model: nn.Module) -> int:
+    """The ranks across which transformers has split a model's weights."""
+    return getattr(model, "_tp_size", None) or 1
+
+
 class Target:
     def __init__(
         self, pipeline: Any, models: dict[str, nn.Module], monitor: Monitor, shapes: Shapes
@@ -63,6 +68,8 @@ class Target:
         self.generation: Any = None
         """Serves a bare language model's `generate`, once a rule has set it."""
         self.graphs: GraphCache | None = None
+        self.split: set[str] = set()
+        """The networks that `parallel` runs across ranks, on layers that other rules can read."""
         self._watches: dict[str, Watch] = {}
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:

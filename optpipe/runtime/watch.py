@@ -13,7 +13,7 @@ from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
-_OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized")
+_OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized", "optpipe.families.tensor_parallel")
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
