@@ -239,6 +239,7 @@ def test_offloading(device, build, offload_first):
         pipe.transformer.enable_group_offload(target, offload_type="leaf_level")
     for _ in range(3):
         assert_agrees(paint(pipe), expected)
+    assert pipe._execution_device.type == device
     assert "transformer" not in applied.report["simplify_blocks"].sites or applied.stats.fallbacks
 
 
@@ -310,3 +311,11 @@ def test_the_comparison_notices_swapped_shift_and_scale(device, monkeypatch, bui
     monkeypatch.setattr(JointTransformer, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
     optpipe.optimize(pipe, "auto")
     assert distance(paint(pipe), expected) > 0.05
+
+
+def test_an_offloaded_part_still_decides_where_the_pipeline_runs(device):
+    pipe = tiny_flux().to(device)
+    optpipe.optimize(pipe, "auto")
+    assert pipe._execution_device.type == device
+    pipe.vae.enable_group_offload(torch.device("meta"), offload_type="leaf_level")
+    assert pipe._execution_device.type == "meta"

@@ -219,6 +219,8 @@ class DiTSampler:
         cache = lean.schedule and StepCache(lean, len(timesteps))
 
         def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:
+            if step_by_step and self.target.graphs is not None:
+                self.watch.refresh()
             return cache.denoise(run, latents, row) if cache else run(lean.denoise, latents, *row)
 
         for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
@@ -233,7 +235,7 @@ class DiTSampler:
         if graphs is None:
             return function(*args)
         return graphs.step(
-            replay=lambda: graphs.call(function, self.watch.refresh(), args, {}, probe=False),
+            replay=lambda: graphs.call(function, self.watch, args, {}, probe=False),
             eager=lambda: function(*args),
         )
 

@@ -8,6 +8,7 @@ import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from optpipe.families import joint
 from optpipe.families.attention import QKV, project_qkv
@@ -112,13 +113,14 @@ class LeanFlux(joint.JointTransformer):
         image, text = self._joint_blocks(state[0], state[1], conditions, slice(1, None))
         modulation, rotary = self._modulation(conditions), conditions.encoded[1]
         blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
-        stream, words = Stream(torch.cat([text, image], 1)), text.shape[1]
+        stream, words, patches = Stream(torch.cat([text, image], 1)), text.shape[1], image.shape[1]
         for index, block in enumerate(blocks):
-            stream = self._clipped(self._single_block(block, stream, modulation, rotary))
+            unread = words if block is blocks[-1] and not self.split else 0
+            stream = self._clipped(self._single_block(block, stream, modulation, rotary, unread))
             if controls is not None:
                 stream = Stream(self._settle(stream))
-                stream.h[:, words:] += controls[index // math.ceil(len(blocks) / len(controls))]
-        return self._settle(stream)[:, words:]
+                stream.h[:, -patches:] += controls[index // math.ceil(len(blocks) / len(controls))]
+        return self._settle(stream)[:, -patches:]
 
     def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
         tokens = self._output_tokens(h, conditions)
@@ -140,12 +142,20 @@ class LeanFlux(joint.JointTransformer):
         return self._settle(image), self._settle(text)
 
     def _single_block(
-        self, block: Any, stream: Stream, modulation: joint.Modulation, rotary: joint.Rotary
+        self,
+        block: Any,
+        stream: Stream,
+        modulation: joint.Modulation,
+        rotary: joint.Rotary,
+        unread: int,
     ) -> Stream:
+        """The first `unread` tokens are attended to, but left out of the result."""
         attention, up, down = block.attn, block.proj_mlp, block.proj_out
         shift, scale, gate = modulation[block.norm].chunk(3, 1)
         h, x = self._norm(stream, block.norm.norm, shift, scale, up, *joint.layers(attention, QKV))
-        attended = self._attend(attention, project_qkv(attention, x), rotary)
+        attended = self._attend(attention, project_qkv(attention, x), rotary, unread=unread)
+        if unread:
+            h, x = h[:, unread:], tree_map_only(Tensor, lambda t: t[:, unread:].contiguous(), x)
         if type(up) is type(down) is nn.Linear:
             hidden = self.ops.linear_gelu(x, up.weight, up.bias)
             branch = Parts(self.ops.linear_beside(attended, hidden, down.weight, down.bias))

@@ -89,15 +89,15 @@ class JointTransformer(PromptedTransformer):
         return self.in_parts(attention.to_out[0], attended), gate
 
     def _attend(
-        self, attention: Any, qkv: Sequence[Tensor], rotary: Rotary, words: int = 0
+        self, attention: Any, qkv: Sequence[Tensor], rotary: Rotary, words: int = 0, unread: int = 0
     ) -> Tensor:
-        """The first `words` tokens have the added norms."""
+        """The first `words` tokens have the added norms, and the first `unread` get no result."""
         q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
         if attention.norm_q is not None:
             own = attention.norm_q.weight, attention.norm_k.weight
             added = (attention.norm_added_q.weight, attention.norm_added_k.weight) if words else own
             q, k = self.ops.head_norm(q, k, *rotary, *own, *added, words, attention.norm_q.eps)
-        return self._softmax_attention(attention, q, k, v)
+        return self._softmax_attention(attention, q[:, unread:], k, v)
 
     def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.ops.attention(q, k, v)

@@ -104,7 +104,17 @@ class Target:
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 
-        override_methods(self.pipeline, self.journal, __call__=call)
+        members: dict[str, Any] = {"__call__": call}
+        if self.graphs is not None and hasattr(self.stock_class, "_execution_device"):
+            members["_execution_device"] = property(self._execution_device)
+        override_methods(self.pipeline, self.journal, **members)
+
+    def _execution_device(self, pipeline: Any) -> Any:
+        """diffusers' own search for offloading hooks leaves the GPU idle for 10 ms a call."""
+        from optpipe.runtime.watch import only_device
+
+        device = only_device(models_in(pipeline).values())
+        return device or self.stock_class._execution_device.__get__(pipeline)
 
 
 def override_methods(instance: object, journal: Journal, **methods: Callable[..., Any]) -> None:

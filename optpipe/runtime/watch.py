@@ -2,7 +2,8 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -152,6 +153,17 @@ def is_offloaded(model: nn.Module) -> bool:
     registry = vars(model).get("_diffusers_hook")
     hook_names = registry.hooks if registry is not None else ()
     return "_hf_hook" in vars(model) or any("offload" in name for name in hook_names)
+
+
+def only_device(models: Iterable[nn.Module]) -> torch.device | None:
+    """Where the models all start, if no part of any is offloaded."""
+    modules = list(models)
+    devices = {weight.device for model in modules for weight in islice(model.parameters(), 1)}
+    for module in modules:
+        if is_offloaded(module):
+            return None
+        modules += (child for child in module._modules.values() if child is not None)
+    return devices.pop() if len(devices) == 1 else None
 
 
 def _differs_in_training(module: nn.Module) -> bool:

@@ -131,7 +131,7 @@ def _peer(options: Options, name: str) -> Subject:
 
 def _ours(profile: Any, options: Options, name: str) -> Subject:
     expected, stock_memory = _baseline(options, name)
-    pipe = _loaded(options, name) if profile is FP8 else _twin(options, name)
+    pipe = _twin(options, name) if profile == "auto" else _loaded(options, name)
     optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, pipe)
     first_calls: list[float] = []
