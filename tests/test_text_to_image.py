@@ -317,5 +317,6 @@ def test_an_offloaded_part_still_decides_where_the_pipeline_runs(device):
     pipe = tiny_flux().to(device)
     optpipe.optimize(pipe, "auto")
     assert pipe._execution_device.type == device
-    pipe.vae.enable_group_offload(torch.device("meta"), offload_type="leaf_level")
-    assert pipe._execution_device.type == "meta"
+    elsewhere = torch.device("cpu", 1)
+    diffusers.hooks.apply_group_offloading(pipe.vae.decoder, elsewhere, offload_type="leaf_level")
+    assert pipe._execution_device == elsewhere
