@@ -12,7 +12,7 @@ from torch import nn
 
 from optpipe.errors import InputError, first_line
 from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
-from optpipe.runs import benchmark
+from optpipe.runs import benchmark, team
 from optpipe.runs.arguments import PROMPT
 from optpipe.runs.identity import denoiser_of
 from optpipe.runs.inputs import PER_PROMPT, Inputs, Item, parameters
@@ -26,6 +26,8 @@ _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
 
 class Caller:
     """Makes the same call of a pipeline, any number of times, until it is given another."""
+
+    in_step = False
 
     def __init__(self, pipe: Any, inputs: Inputs) -> None:
         self.pipe = pipe
@@ -64,7 +66,8 @@ class Caller:
         while not self._why_alone:
             torch.manual_seed(inputs.seed)
             untouched, result = global_random_state(self.device), call(self)
-            if global_random_state(self.device) == untouched:
+            moved = global_random_state(self.device) != untouched
+            if not (team.as_first_finds(moved) if self.in_step else moved):
                 return [result]
             if self._seeds_scheduler or not hasattr(self.pipe, "scheduler"):
                 self._why_alone = "this pipeline or its scheduler draws a batch's noise at once"

@@ -94,7 +94,7 @@ class Inputs:
         ]
 
     def only(self, row: int) -> Inputs:
-        lists = {name: values and [values[row]] for name, values in self.by_row().items()}
+        lists: Any = {name: values and [values[row]] for name, values in self.by_row().items()}
         return replace(self, batch=1, seed=self.seeds[row] if self.seeds else self.seed, **lists)
 
     def by_row(self) -> dict[str, Any]:

@@ -27,6 +27,8 @@ class AnyCaller(Protocol):
     pipe: Any
     inputs: Any
     device: Any
+    in_step: bool
+    """Whether other ranks make each call too, so that all must decide alike."""
 
     def use(self, inputs: Any) -> None:
         """Make another call of the same model from now on."""

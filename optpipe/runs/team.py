@@ -55,6 +55,10 @@ def from_first(message: bytes) -> bytes:
     return bytes(data)
 
 
+def as_first_finds(is_true: bool) -> bool:
+    return bool(from_first(b"1" * is_true))
+
+
 def wait() -> None:
     from_first(b"")
 

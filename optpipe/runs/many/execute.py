@@ -54,6 +54,7 @@ def execute_rows(
     for note in notes:
         progress(note)
     first_rows = list(islice(file.rows(taken, request.seed), size))
+    together = team.computes_together(profile)
 
     def load() -> AnyCaller:
         progress(f"Loading {request.source(profile)}")
@@ -62,6 +63,7 @@ def execute_rows(
         )
         caller = prepare(replace(request, prompts=prompts, labels=labels, batch=1), profile, kind)
         caller.use(kind.row_inputs(caller, request, first_rows))
+        caller.in_step = together
         return caller
 
     trial = Trial(kind, request, profile, load, progress)
@@ -72,7 +74,6 @@ def execute_rows(
         notes=notes,
         rows=file.identity(request.seed),
     )
-    together = team.computes_together(profile)
     with ExitStack() as held:
         place, done = _enter_folder(mine, out, resumed, held)
         if saved := done.count(1):

@@ -76,10 +76,10 @@ class RowFile:
         for number, (line, cells) in enumerate(self._records()):
             with self.at(line):
                 values = {column: _text(cells, name) for column, name in sources.items()}
-                if not values.get(taken[0]) and not (cells.get(_BARE)):
+                values[taken[0]] = values.get(taken[0]) or _text(cells, _BARE)
+                if not values[taken[0]]:
                     fix = f"Add one, or remove the row. Columns found: {self._listed(self._names)}."
                     raise InputError(f"This row has no {taken[0]}. {fix}")
-                values[taken[0]] = values.get(taken[0]) or _text(cells, _BARE)
                 own = values.pop("seed", "")
                 seed = _seed(own) if own else (first_seed + number) % 2**63
             if "label" in values:
@@ -143,6 +143,9 @@ class RowFile:
             return self._json_records()
         is_table = suffix in (".csv", ".tsv")
         for place, line in enumerate(head):
+            following = next(filter(str.strip, head[place + 1 :]), "")
+            if is_table and _count_columns(line) < 2 <= _count_columns(following):
+                continue  # A title, such as "Prompts".
             if header := _header(line, strict=not is_table):
                 self._title_lines = place if any(map(str.strip, head[:place])) else 0
                 return self._table_records(place + 1, *header)
@@ -190,8 +193,8 @@ class RowFile:
                         f"This row has more cells than the header's {width}. "
                         f"Put double quotes round a text that holds {delimiter!r}.",
                     )
-                # Joined files repeat their header.
-                if any(map(str.strip, cells)) and cells != header:
+                # Joined files repeat their header, and a pasted table may end in a fence.
+                if any(map(str.strip, cells)) and cells not in (header, ["```"]):
                     padded = [*cells, *[""] * width]
                     yield line, {k: v for k, v in zip(names, padded, strict=False) if k}
                 line = header_line + reader.line_num + 1
@@ -249,7 +252,7 @@ def _header(line: str, strict: bool) -> tuple[str, list[str]] | None:
     """
     for delimiter in ("\t", ";", ",", "|"):
         try:
-            cells = next(_reader([line], delimiter), [])
+            cells: list[str] = next(_reader([line], delimiter), [])
         except csv.Error:
             continue
         names = {_name(cell) for cell in cells} - {""}
@@ -260,6 +263,12 @@ def _header(line: str, strict: bool) -> tuple[str, list[str]] | None:
         if is_header:  # With one column, a comma is part of the text.
             return delimiter if len(cells) > 1 else _NO_DELIMITER, cells
     return None
+
+
+def _count_columns(line: str) -> int:
+    """Of a line that is surely a header; 0 for any other."""
+    header = _header(line, strict=True)
+    return sum(bool(cell.strip()) for cell in header[1]) if header else 0
 
 
 def _text(cells: Cells, name: str) -> str:

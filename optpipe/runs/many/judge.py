@@ -12,7 +12,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from optpipe.runs import Progress
+from optpipe.runs import Progress, team
 from optpipe.runs.folder import open_batches
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.many.folder import single_rows
@@ -70,7 +70,8 @@ def _agreements(run: Run, other: Run | None, progress: Progress) -> Iterator[tup
     """Rows that need the optimized model wait on disk, until the stock one has gone."""
     kind = KINDS[run.record.kind]
     pairs = zip(rows_of(run), rows_of(other), strict=True) if other else _with_stock(run, progress)
-    beside = run.folder if os.access(run.folder, os.W_OK) else None  # /tmp may be memory.
+    is_writable = team.is_first() and os.access(run.folder, os.W_OK)
+    beside = run.folder if is_writable else None  # /tmp may be memory.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as name:
         waiting, template = Path(name), None
         for row, baseline in pairs:

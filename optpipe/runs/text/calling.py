@@ -34,6 +34,8 @@ def stop_tokens(model: Any) -> list[int]:
 class TextCaller:
     """Makes the same call of a model's `generate`, any number of times."""
 
+    in_step = False
+
     def __init__(
         self, model: Any, inputs: TextInputs, tokenizer: Any, stream: Stream | None = None
     ) -> None:
