@@ -80,6 +80,7 @@ def test_ranks_that_split_the_model_compute_every_row_together(cli):
         assert (first[0], second[:2]) == (0, (0, "")), first
         report = {entry["rule"]: entry["status"] for entry in json.loads(first[1])["report"]}
         assert report["parallel"] == "applied"
+    cli("diff", "rows")
     assert tokens_in("rows") == expected[:3]
     assert tokens_in("one") == expected[:1]
     assert sorted(path.name for path in Path().iterdir()) == ["a.txt", "one", "rows"]

@@ -32,6 +32,8 @@ def weights_fingerprint(pipe: Any) -> str:
 
 def _checksums(tensor: torch.Tensor) -> list[int]:
     """For each chunk, the sum of its raw words, each multiplied by its position."""
+    if hasattr(tensor, "full_tensor"):  # Split across ranks, it must hash as it does whole.
+        tensor = tensor.full_tensor()
     words = tensor.contiguous().view(-1)
     words = words.view(torch.int8 if tensor.element_size() == 1 else torch.int16)
     positions = torch.arange(1, min(len(words), _CHUNK) + 1, device=tensor.device)
