@@ -11,11 +11,14 @@ from typer import Argument, Option
 import optpipe
 from optpipe import settings
 from optpipe.cli import listings, terminal
+from optpipe.cli.explain_command import explain
 from optpipe.cli.flags import JsonFlag
 from optpipe.cli.guard import guarded
 from optpipe.cli.inspect_command import inspect
+from optpipe.cli.report_command import report
 from optpipe.cli.run_command import run
 from optpipe.cli.static import cache_app
+from optpipe.cli.tune_command import tune
 
 app = typer.Typer(
     help="Rewrite a pipeline for speed from a YAML profile, and check that its outputs agree.",
@@ -44,6 +47,9 @@ def _root(
 
 app.command()(run)
 app.command()(inspect)
+app.command()(explain)
+app.command()(tune)
+app.command()(report)
 
 
 @app.command()
@@ -61,10 +67,14 @@ def diff(
     out: Annotated[
         Path | None, Option(metavar="PATH", help="For the picture: a .png file or a folder.")
     ] = None,
+    blame: Annotated[
+        bool, Option("--blame", help="If they disagree, find the first rule and module at fault.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare a run with its stock baseline, or two runs. Exits 1 if they disagree."""
     with guarded():
+        from optpipe.cli.blame_view import show_diff_with_blame
         from optpipe.cli.diff_view import show_diff
         from optpipe.runs.diff import diff_runs
 
@@ -72,7 +82,7 @@ def diff(
         folders = [folder for folder in (first, second) if folder is not None]
         with redirect_stdout(sys.stderr):
             result = diff_runs(folders, reference, out, terminal.progress)
-        show_diff(result, as_json)
+        (show_diff_with_blame if blame else show_diff)(result, as_json)
     raise typer.Exit(0 if result.passed else 1)
 
 

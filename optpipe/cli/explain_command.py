@@ -1,0 +1,74 @@
+"""`optpipe explain`."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from optpipe.cli import terminal
+from optpipe.cli.flags import JsonFlag
+from optpipe.cli.guard import guarded
+from optpipe.cli.request_flags import RoundsFlag, with_request_flags
+from optpipe.profile import load_profile
+from optpipe.runs.request import Request
+
+
+@with_request_flags
+def explain(
+    make_request: Callable[[], Request],
+    profile: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
+    ] = None,
+    rounds: RoundsFlag = 9,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a profile's rules one at a time, and show what each saves and costs."""
+    with guarded():
+        from optpipe.evidence import records
+        from optpipe.evidence.rounds import check_rounds
+        from optpipe.runs.folder import RUNS, check_destination
+        from optpipe.runs.kinds import kind_for
+        from optpipe.runs.record import json_safe, to_json
+
+        resolved, request = load_profile(profile), make_request()
+        check_rounds(rounds)
+        check_destination(out)
+        kind = kind_for(request, request.source(resolved))
+        terminal.progress(f"Loading {request.source(resolved)}")
+        with redirect_stdout(sys.stderr):  # Libraries print too.
+            from optpipe.evidence.explain import explain
+
+            found = explain(kind, request, resolved, rounds, terminal.progress)
+        folder = out or RUNS / f"explain-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        records.save(found, folder)
+        if as_json:
+            sys.stdout.write(to_json({"folder": folder, **json_safe(found)}))
+        else:
+            _show(found, folder)
+        if found.setup.random_weights:
+            terminal.warn(records.RANDOM_WEIGHTS, stderr=as_json)
+
+
+def _show(found: Any, folder: Path) -> None:
+    from optpipe.evidence.tables import explanation_verdict, steps_table
+
+    terminal.say(f"\n{found.profile_name} on {found.setup}", "bold")
+    terminal.say(f"{found.setup.call}\n")
+    terminal.table(*steps_table(found))
+    terminal.say()
+    for step in found.steps:
+        if step.note:
+            terminal.say(f"{step.rule}: {step.note}", "dim")
+    terminal.say(f"{found.method}\n", "dim")
+    terminal.say(explanation_verdict(found), "bold")
+    if failing := next((step for step in found.steps if step.failures), None):
+        terminal.say(f"{failing.rule} breaks the tolerance: {'; '.join(failing.failures)}.", "red")
+    terminal.say(f"As a page: optpipe report {shlex.quote(terminal.short_path(folder))}", "dim")

@@ -1,0 +1,147 @@
+"""The first rule that breaks a run's tolerance, and the first module whose output departs."""
+
+import gc
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from optpipe import settings
+from optpipe.errors import first_line
+from optpipe.evidence import taps
+from optpipe.evidence.bench import Bench
+from optpipe.profile import Profile
+from optpipe.rules import Phase
+from optpipe.runs import Progress
+from optpipe.runs.baseline import setup_of
+from optpipe.runs.kinds import KINDS
+from optpipe.runs.metrics import relative_error
+from optpipe.runs.record import Run
+from optpipe.runtime import ranks
+from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, models_in
+
+ROUNDING = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
+"""The relative error of a module's output that is put down to rounding."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    module: str
+    note: str
+    """What could be observed, and so how far to trust `module`."""
+    call: int | None = None
+    """Counted from 1."""
+    relative_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Blame:
+    rule: str | None
+    """None if no rule is at fault."""
+    reason: str
+    passed: list[str]
+    """The rules before it."""
+    departure: Departure | None = None
+
+
+def blame(run: Run, progress: Progress) -> Blame:
+    record = run.record
+    profile = setup_of(run)[1]
+    if not record.toggles.get("optimize", True):
+        return Blame(None, "the run was stock, since INFERENCE_OPTIMIZE was off", [])
+    if ranks.world_size() > 1:
+        return Blame(None, "--blame works in one process, so give it without torchrun", [])
+    gc.collect()  # The diff's own copy of the model may linger.
+    kind = KINDS[record.kind]
+    bench, before = Bench(kind, kind.stock_caller(run)), replace(profile, rules=())
+    if failures := bench.compare(before)[0].failures(record.tolerance):
+        return Blame(None, f"stock disagrees with itself: {'; '.join(failures)}", [])
+    passed: list[str] = []
+    with settings.switched(True, record.toggles.get("triton", True)):
+        for entry, prefix in bench.prefixes(profile):
+            if prefix is None:
+                continue
+            progress(f"Adding {entry.rule}")
+            if failures := bench.compare(prefix)[0].failures(record.tolerance):
+                progress("Watching the modules")
+                departure = _first_departure(bench, before, prefix)
+                return Blame(entry.rule, "; ".join(failures), passed, departure)
+            passed.append(entry.rule)
+            before = prefix
+    reason = (
+        "here and now, all of them agree with stock. "
+        "Look to the other run, or to the machine and the versions that made this one"
+    )
+    return Blame(None, reason, passed)
+
+
+def _call(bench: Bench) -> Any:
+    """A language model is fed stock's tokens, so that both sides compute the same thing."""
+    if bench.kind.name == "text":
+        return bench.caller.follow(bench.baseline.tokens)
+    return bench.caller.record()[0]
+
+
+def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Departure:
+    limit = ROUNDING[bench.caller.inputs.model.dtype]
+    outputs = []
+    for profile in (without, with_it):
+        with bench.applying(profile):
+            outputs.append(_call(bench))
+    network = _network_that_departs(bench, outputs[0], outputs[1], limit)
+    if any(rule.phase >= Phase.COMPILE for rule in with_it.rules):
+        return Departure(network, "A graph calls no module, so nothing deeper can be observed.")
+    traces = []
+    for profile, unwatched in zip((without, with_it), outputs, strict=True):
+        try:
+            with bench.applying(profile), taps.tapped(bench.caller.pipe) as trace:
+                watched = _call(bench)
+        except Exception as error:  # The rule's name is still worth having.
+            return Departure(network, f"Its modules cannot be watched: {first_line(error)}.")
+        pairs = zip(unwatched.arrays().values(), watched.arrays().values(), strict=True)
+        if any(_departs(*pair, limit) for pair in pairs):
+            return Departure(network, "Its outputs change when it is watched, or between calls.")
+        traces.append(trace)
+    modules = sum(len(list(net.modules())) for net in models_in(bench.caller.pipe).values())
+    return _compare_traces(traces[0], traces[1], limit, network, modules)
+
+
+def _departs(expected: np.ndarray, found: np.ndarray, limit: float) -> bool:
+    with np.errstate(all="ignore"):
+        same = np.array_equal(expected, found, equal_nan=True)
+        return not (same or relative_error(expected, found) <= limit)
+
+
+def _network_that_departs(bench: Bench, without: Any, with_it: Any, limit: float) -> str:
+    expected, found = (getattr(side, "latents", None) for side in (without, with_it))
+    if expected is not None and found is not None and not _departs(expected, found, limit):
+        return DECODER_PATH
+    networks = models_in(bench.caller.pipe)
+    return next((name for name in DENOISER_NAMES if name in networks), next(iter(networks)))
+
+
+def _compare_traces(
+    without: taps.Trace, with_it: taps.Trace, limit: float, network: str, modules: int
+) -> Departure:
+    # The calls of a module that is hoisted or skipped do not line up.
+    comparable = {path for path, count in with_it.counts.items() if without.counts[path] == count}
+    seen = (
+        f"Of {modules} modules, {len(comparable)} are called alike with and without the rule; "
+        "the rest cannot be observed."
+    )
+    agreeing = None
+    for (path, number), call in with_it.calls.items():
+        expected = without.calls.get((path, number)) if path in comparable else None
+        if expected is None or (error := taps.distance(expected.output, call.output)) is None:
+            continue
+        if error <= limit:
+            agreeing = f"call {number} of {path}"
+            continue
+        inherited = taps.distance(expected.input, call.input)
+        if inherited is not None and inherited > limit:
+            since = f", and after {agreeing}, the last to agree" if agreeing else ""
+            seen = f"Its input has departed already, so the cause lies before it{since}. {seen}"
+        elif inherited is not None:
+            seen = f"Its first input still agrees. {seen}"
+        return Departure(path, seen, number, error)
+    return Departure(network, f"No module departs in its first {taps.MAX_CALLS} calls. {seen}")

@@ -1,0 +1,92 @@
+"""Watching modules' inputs and outputs, without changing the path that a call takes.
+
+A forward hook would send a lean pass back to the stock one, and so hide the very code in question.
+A tap goes where `nn.Module.compile` puts its function. It sees only the modules that are called.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.target import models_in
+
+MAX_CALLS, MAX_VALUES = 16, 2048
+"""What is kept for a module: its first calls, and of each a sample of the values."""
+
+
+class Sample(NamedTuple):
+    shape: tuple[int, ...]
+    values: Tensor
+
+
+class Call(NamedTuple):
+    input: Sample | None
+    output: Sample | None
+
+
+@dataclass
+class Trace:
+    calls: dict[tuple[str, int], Call] = field(default_factory=dict)
+    """By path and number, in the order in which they returned."""
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@contextmanager
+def tapped(pipe: Any) -> Iterator[Trace]:
+    trace, journal = Trace(), Journal()
+
+    def tap_on(path: str, module: nn.Module) -> Any:
+        def tap(*args: Any, **kwargs: Any) -> Any:
+            number = trace.counts[path] = trace.counts[path] + 1
+            if number > MAX_CALLS:
+                return module._call_impl(*args, **kwargs)
+            given = _sample((args, kwargs))
+            result = module._call_impl(*args, **kwargs)
+            trace.calls[path, number] = Call(given, _sample(result))
+            return result
+
+        return tap
+
+    try:
+        for name, network in models_in(pipe).items():
+            for path, module in network.named_modules(prefix=name):
+                journal.set(module, "_compiled_call_impl", tap_on(path, module))
+        yield trace
+    finally:
+        journal.undo()
+
+
+def _sample(value: Any) -> Sample | None:
+    """Of the first tensor of wide floats in it."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return next(filter(None, map(_sample, value)), None)
+    if not (isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1):
+        return None
+    values = value.detach().flatten()[_places(value.numel()).to(value.device)]
+    return Sample(tuple(size for size in value.shape if size != 1), values.float().cpu())
+
+
+@lru_cache(256)
+def _places(count: int) -> Tensor:
+    if count <= MAX_VALUES:
+        return torch.arange(count)
+    return torch.randint(count, (MAX_VALUES,), generator=torch.Generator().manual_seed(0))
+
+
+def distance(expected: Sample | None, found: Sample | None) -> float | None:
+    """The relative error, or None if the two cannot be compared."""
+    if expected is None or found is None or expected.shape != found.shape:
+        return None
+    if not expected.values.isfinite().all():
+        return None
+    error = (found.values - expected.values).norm() / expected.values.norm().clamp(min=1e-30)
+    return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))

@@ -1,0 +1,1 @@
+"""One self-contained HTML page, from the folders of `run`, `explain` and `tune`. No torch."""

@@ -1,0 +1,44 @@
+"""Building HTML. Every string is escaped, unless `tag` made it."""
+
+import html
+from collections.abc import Iterable
+
+from optpipe.evidence.tables import Table
+
+_VOID = ("img", "input", "meta")
+
+
+class Markup(str):
+    pass
+
+
+def escape(text: object) -> str:
+    if isinstance(text, Markup):
+        return text
+    shown = (c if c.isprintable() or c in "\n\t\u200c\u200d" else ascii(c)[1:-1] for c in str(text))
+    return html.escape("".join(shown))
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """`class_` is written class, and `aria_label` aria-label. None is left out."""
+    spelt = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    content = "".join(escape(child) for child in children if child is not None)
+    return Markup(f"<{name}{spelt}>" + ("" if name in _VOID else f"{content}</{name}>"))
+
+
+def table(content: Table) -> Markup:
+    head = tag("tr", *(tag("th", header) for header in content.headers))
+    rows = (tag("tr", *(tag("td", cell) for cell in row)) for row in content.rows)
+    return tag("div", tag("table", tag("thead", head), tag("tbody", *rows)), class_="scroll")
+
+
+def aside(text: str) -> Markup:
+    return tag("p", text, class_="aside")
+
+
+def warnings(texts: Iterable[str]) -> list[Markup]:
+    return [tag("p", text, class_="warning") for text in dict.fromkeys(texts)]

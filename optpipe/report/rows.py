@@ -1,0 +1,110 @@
+"""Choosing the rows of a run to show, and finding each one's baseline."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from optpipe.evidence.records import Quality
+from optpipe.runs import picture
+from optpipe.runs.files import to_picture
+from optpipe.runs.folder import open_batches
+from optpipe.runs.metrics import psnr
+from optpipe.runs.record import Run
+
+MAX_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    caption: str
+    output: Any
+    """A CHW array, or a text."""
+    baseline: Any = None
+    difference: Image.Image | None = None
+    gain: str = ""
+    """By how much `difference` is brightened."""
+    verdict: str = ""
+
+
+def row_count(run: Run) -> int:
+    return run.record.rows.count if run.record.rows else run.record.inputs.batch
+
+
+def _rows(run: Run) -> Iterator[Row]:
+    for batch in open_batches(run) if run.record.rows else [run]:
+        record = batch.record
+        outputs: Any = record.texts if record.kind == "text" else batch.outputs.images
+        for index, output in enumerate(outputs):
+            yield Row((record.first_row or 0) + index, record.inputs.caption(index), output)
+
+
+def rows_to_show(run: Run, baseline: Run | None) -> tuple[list[Row], str]:
+    """At most MAX_ROWS, and which they are."""
+    if baseline:
+        pairs = zip(_rows(run), _rows(baseline), strict=True)
+        rows = (replace(mine, baseline=theirs.output) for mine, theirs in pairs)
+        worst = sorted(heapq.nlargest(MAX_ROWS, rows, key=_severity), key=lambda row: row.number)
+        return list(map(_compared, worst)), "worst"
+    if run.record.kind == "images" and (stored := _from_diff(run)):
+        return stored, "worst"
+    return list(islice(_rows(run), MAX_ROWS)), "first"
+
+
+def _severity(row: Row) -> float:
+    if isinstance(row.output, str):
+        return float(row.output != row.baseline)
+    with np.errstate(all="ignore"):
+        decibels = psnr(row.baseline, row.output)
+    return math.inf if math.isnan(decibels) else -decibels
+
+
+def _compared(row: Row) -> Row:
+    if isinstance(row.output, str):
+        return replace(row, verdict="differs" if _severity(row) else "identical")
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(np.abs(row.output - row.baseline), nan=1, posinf=1)
+    gain, decibels = picture._gain(float(errors.max())), -_severity(row)
+    quality = Quality(None if decibels == -math.inf else 10 ** (-decibels / 20), decibels)
+    return replace(row, difference=to_picture(errors * gain), gain=str(gain), verdict=str(quality))
+
+
+def _from_diff(run: Run) -> list[Row]:
+    """`diff` stores a baseline only in its picture. A strip counts if it shows our image."""
+    strips = _strips(run.folder / picture.FILE_NAME, *run.outputs.images.shape[2:])
+    rows = []
+    for row in _rows(run):
+        if not strips:
+            break
+        if found := strips.pop(to_picture(row.output).convert("RGB").tobytes(), None):
+            baseline, difference, gain = found
+            pixels = np.asarray(baseline).transpose(2, 0, 1) / 255
+            rows.append(replace(row, baseline=pixels, difference=difference, gain=gain))
+    return rows
+
+
+def _strips(path: Path, height: int, width: int) -> dict[bytes, tuple[Any, Image.Image, str]]:
+    """By the pixels of the optimized image: the baseline, the difference and its gain."""
+    zoom = math.ceil(picture._MIN_SIDE / max(height, width))
+    column, band = width * zoom + picture._GAP, height * zoom + picture._LINE
+    try:
+        with Image.open(path, formats=["PNG"]) as stored:
+            if stored.width != 3 * column + picture._GAP:
+                return {}
+            gain, sheet = stored.info.get("Title", "").rpartition(" ")[2], stored.convert("RGB")
+    except (OSError, SyntaxError, Image.DecompressionBombError):  # Pillow's words for damage.
+        return {}
+    strips = {}
+    for top in range(2 * picture._LINE, sheet.height - height * zoom + 1, band):
+        lefts = range(picture._GAP, sheet.width, column)
+        tiles = (sheet.crop((x, top, x + width * zoom, top + height * zoom)) for x in lefts)
+        baseline, optimized, difference = (tile.reduce(zoom) for tile in tiles)
+        strips[optimized.tobytes()] = baseline, difference, gain
+    return strips

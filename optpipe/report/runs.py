@@ -1,0 +1,133 @@
+"""The section for a run."""
+
+import base64
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import Image
+
+from optpipe.evidence.tables import Table, duration, mebibytes
+from optpipe.report.charts import Bar, bars
+from optpipe.report.markup import Markup, aside, table, tag, warnings
+from optpipe.report.rows import Row, row_count, rows_to_show
+from optpipe.runs.files import png_bytes, to_picture
+from optpipe.runs.kinds import KINDS
+from optpipe.runs.record import Record, Run
+
+MAX_SIDE, MAX_CAPTION, MAX_TEXT = 1024, 2000, 20_000
+
+
+def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
+    record, model = run.record, run.record.inputs.model
+    weights = " (random weights)" if model.random_weights else ""
+    yield tag("h2", f"{record.profile_name} on {model.source}{weights}")
+    place = f"{record.device} ({record.hardware.get('name')})"
+    yield aside(f"{run.folder}; {model.dtype}, {place}; {record.created}")
+    yield from warnings([KINDS[record.kind].random_warning] * model.random_weights + record.notes)
+    stages = (name.removesuffix("_seconds").replace("_", " ") for name in record.timings)
+    timings = (
+        tag("div", tag("b", duration(seconds)), "first call" if stage == "call" else stage)
+        for stage, seconds in zip(stages, record.timings.values(), strict=True)
+    )
+    yield tag("div", *timings, class_="figures")
+    if record.benchmark:
+        yield from _benchmark(record.benchmark)
+    if record.report:
+        yield tag("h3", "Rules")
+        yield _rules(record)
+
+    rows, which = rows_to_show(run, baseline)
+    yield tag("h3", "Text" if record.kind == "text" else "Images")
+    if len(rows) < row_count(run):
+        yield aside(f"The {which} {len(rows)} of {row_count(run):,} rows.")
+    if baseline:
+        yield aside(f"The baseline is {baseline.folder} ({baseline.record.profile_name}).")
+    elif rows[0].baseline is not None:
+        yield aside("The baseline is from the last `optpipe diff`: stock, unless it named a run.")
+    else:
+        also = "" if record.kind == "text" else ", or run `optpipe diff` first"
+        yield aside(f"To compare these, add --baseline RUN{also}.")
+    if record.kind == "text":
+        yield from map(_text, rows)
+    else:
+        yield tag("div", *map(_image, rows), class_="gallery")
+
+
+def _benchmark(sides: dict[str, Any]) -> Iterator[Markup]:
+    yield tag("h3", "Timings")
+    rows, lengths = [], []
+    for name, side in sides.items():
+        title = "torch.compile" if name == "compile" else name
+        median, speedup = duration(side["median_seconds"]), f"{side['speedup']:.2f}x"
+        style = "ours" if name == "optimized" else "plain"
+        lengths.append(Bar(title, 0, side["median_seconds"], style, f"{median}, {speedup}"))
+        spread = " to ".join(duration(side[f"{end}_seconds"]) for end in ("min", "max"))
+        peak = next(map(mebibytes, side["peak_memory_bytes"].values()), "-")
+        distance = "identical" if side["identical"] else "broken"
+        if not side["identical"] and side.get("psnr") is not None:
+            distance = f"{side['psnr']:.1f} dB"
+        if not side["identical"] and side.get("kl") is not None:
+            distance = f"KL {side['kl']:.3g}"
+        rows.append([title, median, spread, duration(side["first_call_seconds"]), peak, distance])
+    yield bars(lengths)
+    yield table(
+        Table(["side", "median", "spread", "first call", "peak memory", "from stock"], rows)
+    )
+    yield from warnings(
+        f"It differs from stock: {text}." for text in sides["optimized"]["failures"]
+    )
+
+
+def _rules(record: Record) -> Markup:
+    rows = [
+        [entry["rule"], entry["fidelity"], str(len(entry["sites"]) or "skipped"), entry["note"]]
+        for entry in record.report
+    ]
+    return table(Table(["rule", "fidelity", "sites", "note"], rows))
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}\N{HORIZONTAL ELLIPSIS}"
+
+
+def _caption(row: Row) -> Markup:
+    verdict = tag("b", row.verdict) if row.verdict else None
+    text = _cut(row.caption, MAX_CAPTION)
+    return tag("figcaption", tag("span", f"{row.number}: {text}" if text else row.number), verdict)
+
+
+def _picture(image: Image.Image, name: str) -> Markup:
+    small = image.copy()
+    small.thumbnail((MAX_SIDE, MAX_SIDE))
+    source = Markup(f"data:image/png;base64,{base64.b64encode(png_bytes(small)).decode()}")
+    return tag("img", src=source, alt=name, class_="coarse" if image.width < 256 else None)
+
+
+def _image(row: Row) -> Markup:
+    ours = _picture(to_picture(row.output), "optimized")
+    if row.difference is None:
+        return tag("figure", ours, _caption(row))
+    slider = tag("input", type="range", min=0, max=100, value=50, aria_label="Baseline's share")
+    wipe = tag("div", ours, _picture(to_picture(row.baseline), "baseline"), slider, class_="wipe")
+    return tag(
+        "figure",
+        tag("div", wipe, tag("small", tag("span", "baseline"), tag("span", "optimized"))),
+        tag(
+            "div", _picture(row.difference, "difference"), tag("small", f"difference x {row.gain}")
+        ),
+        _caption(row),
+        class_="pair",
+    )
+
+
+def _text(row: Row) -> Markup:
+    """What follows the point where the two part is marked."""
+    texts = {"baseline": row.baseline, "optimized": row.output}
+    texts = {name: _cut(text, MAX_TEXT) for name, text in texts.items() if text is not None}
+    shared = len(os.path.commonprefix(list(texts.values())))  # noqa: RUF071
+    columns = (
+        tag("div", tag("small", name), tag("p", text[:shared], tag("mark", text[shared:])))
+        for name, text in texts.items()
+    )
+    return tag("figure", _caption(row), tag("div", *columns), class_="text")
