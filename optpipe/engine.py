@@ -161,9 +161,9 @@ class Applied:
         everything = models_in(self._pipeline)
         models = {name: model for name, model in everything.items() if not _owner(model)}
         shared = [
-            Skip(f"{name} is already optimized through another pipeline")
-            for name in everything
-            if name not in models
+            Skip(f"{name} is already optimized through another pipeline, by {owner._profile.name}")
+            for name, model in everything.items()
+            if (owner := _owner(model))
         ]
         for owner in filter(None, map(_owner, everything.values())):
             # Two locks taken in two orders would deadlock.

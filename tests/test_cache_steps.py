@@ -3,15 +3,17 @@
 from functools import partial
 
 import diffusers
+import diffusers.callbacks
 import pytest
 import torch
 
 import optpipe
+from optpipe.families.flux import LeanFlux
 from optpipe.families.step_cache import StepCache
 from tests.calls import assert_agrees, distance, generate
 from tests.models import tiny_large_dit, tiny_pipeline
 from tests.test_contract import count_calls
-from tests.text_to_image import paint, tiny_flux, tiny_pixart, tiny_sd3
+from tests.text_to_image import paint, prompt_for, tiny_flux, tiny_pixart, tiny_sd3, with_controlnet
 
 FAMILIES = {
     "dit": (tiny_pipeline, generate),
@@ -74,7 +76,7 @@ def test_a_threshold_that_nothing_passes_gives_stock_results(device, build, call
 @pytest.mark.parametrize("true_guidance", [1.0, 3.0])
 def test_a_threshold_skips_the_steps_that_diffusers_skips(device, monkeypatch, true_guidance):
     """diffusers repeats the last residual where we extrapolate, so that is made the same."""
-    monkeypatch.setattr(StepCache, "_foretell", lambda self: self._residuals[-1][1])
+    monkeypatch.setattr(StepCache, "_foretell", lambda self, step: self._residuals[-1][1])
     call = partial(paint, steps=12, true_cfg_scale=true_guidance)
     pipe, theirs = tiny_flux().to(device), tiny_flux().to(device)
     theirs.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.8))
@@ -119,3 +121,55 @@ def test_where_there_are_no_steps_to_skip_it_says_so():
 def test_options_that_make_no_sense_are_refused(options):
     with pytest.raises(optpipe.OptpipeError, match=next(iter(options))):
         caching(tiny_pipeline(), **options)
+
+
+def test_a_controlnet_pipeline_skips_though_it_makes_its_guidance_anew(device, monkeypatch):
+    pipe = with_controlnet(tiny_flux()).to(device)
+    applied = caching(pipe)
+    tables = count_calls(monkeypatch, LeanFlux, "modulate")
+    paint(pipe, steps=6, control_image=torch.rand(1, 3, 16, 16))
+    assert "skipped 1 of 6 steps" in applied.report["cache_steps"].note
+    assert len(tables) == 1
+
+
+def test_the_last_step_runs_when_a_callback_ends_guidance(device, monkeypatch):
+    pipe = tiny_sd3().to(device)
+    applied = caching(pipe)
+    skips = count_calls(monkeypatch, StepCache, "_foretell")
+    cutoff = diffusers.callbacks.SD3CFGCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=3)
+    paint(pipe, steps=9, callback_on_step_end=cutoff)
+    assert [step for _, step in skips] == [3, 6]
+    assert "skipped 2 of 9 steps" in applied.report["cache_steps"].note
+
+
+def test_two_passes_of_one_step_share_nothing_even_with_one_prompt(device):
+    class Tiles(diffusers.FluxPipeline):
+        @torch.no_grad()
+        def __call__(self, tiles, **prompt):
+            self.scheduler.set_timesteps(6, device, mu=1.0)
+            for t in self.scheduler.timesteps:
+                steps = [self.transformer(x, timestep=t[None] / 1000, **prompt)[0] for x in tiles]
+                tiles = [x - 0.1 * step for x, step in zip(tiles, steps, strict=True)]
+            return tiles
+
+    pipe = tiny_flux(pipeline_class=Tiles, guidance_embeds=False).to(device)
+    applied = caching(pipe)
+    text, pooled = prompt_for(pipe, negative=False).values()
+    ids = {"img_ids": torch.rand(4, 3, device=device), "txt_ids": text.new_zeros(7, 3)}
+    call = partial(pipe, encoder_hidden_states=text, pooled_projections=pooled, **ids)
+    tiles = torch.randn(2, 1, 4, 16, device=device)
+    assert torch.equal(call(tiles)[1], call(tiles[1:])[0])
+    assert "skipped 1 of 6 steps" in applied.report["cache_steps"].note
+
+
+def test_a_pipeline_that_shares_the_denoiser_skips_only_if_its_own_profile_says_so(device):
+    pipe = tiny_sd3().to(device)
+    expected, applied = paint(pipe, steps=6), caching(pipe, strict=False)
+    sibling = diffusers.StableDiffusion3Pipeline(**pipe.components)
+    optpipe.optimize(sibling, "auto")
+    assert_agrees(paint(sibling, steps=6), expected)
+    assert distance(paint(pipe, steps=6), expected) > 1e-3
+
+    pipe.transformer.proj_out.register_forward_hook(lambda *_: None)
+    assert_agrees(paint(pipe, steps=6), expected)
+    assert "skipped" not in applied.report["cache_steps"].note

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ import optpipe
 from tests.calls import FP8_BOUND, assert_agrees, distance
 from tests.conftest import needs_fp8
 from tests.text_to_image import paint, tiny_flux, tiny_pixart, tiny_sd3
+from tests.unets import tiny_sd
 
 joint_families = pytest.mark.parametrize("build", [tiny_flux, tiny_sd3], ids=["flux", "sd3"])
 EVERYWHERE = "to_q", "add_k_proj", "to_out.0", "net.0.proj", "linear", "proj_mlp", "proj_out"
@@ -63,8 +65,6 @@ def test_loading_swapping_scaling_fusing_and_unloading(device, build):
 
 
 def test_pixart_takes_a_lora_through_peft(device):
-    import peft
-
     stock, pipe = tiny_pixart().to(device), tiny_pixart().to(device)
     optpipe.optimize(pipe, "auto", strict=True)
     before = paint(pipe)
@@ -105,3 +105,21 @@ def test_a_checkpoint_saved_after_optimizing_loads_in_stock_diffusers(device, bu
     absent = {name: None for name, part in pipe.components.items() if part is None}
     loaded = stock_class.from_pretrained(tmp_path, **absent).to(device)
     assert_agrees(paint(loaded), expected, 1e-6)
+
+
+def test_a_scale_leaves_no_trace_for_the_watch_to_find(device):
+    pipe = tiny_sd3().to(device)
+    pipe.load_lora_weights(lora_for(pipe.transformer, 1), adapter_name="a")
+    pipe.set_adapters("a", 0.8)  # 0.8 * 0.7 / 0.7 is not 0.8.
+    applied = optpipe.optimize(pipe, "auto")
+    for options in (None, {"scale": 0.7}) * 2:
+        paint(pipe, steps=2, joint_attention_kwargs=options)
+    assert applied.stats.captures == 3
+
+
+def test_a_convolutional_lora_can_be_saved_after_optimizing(tmp_path):
+    pipe = tiny_sd()
+    pipe.unet.add_adapter(peft.LoraConfig(r=2, target_modules=["conv1"]))
+    optpipe.optimize(pipe, "auto")
+    pipe.unet.save_lora_adapter(tmp_path)
+    assert list(tmp_path.glob("*.safetensors"))

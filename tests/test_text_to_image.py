@@ -1,6 +1,7 @@
 """FLUX, SD3 and PixArt, in the ways that people use them, against stock."""
 
 import copy
+import functools
 from functools import partial
 
 import diffusers
@@ -35,7 +36,7 @@ joint_families = pytest.mark.parametrize("build", [tiny_flux, tiny_sd3], ids=["f
 
 
 def check(pipe, call=paint, fallback=None):
-    expected = call(pipe)
+    expected = call(copy.deepcopy(pipe))
     applied = optpipe.optimize(pipe, "auto", strict=fallback is None)
     assert applied.report["fuse_kernels"].sites[0].startswith(("transformer", "vae"))
     for _ in range(2):
@@ -123,7 +124,8 @@ def test_starting_from_an_image(device, build, name):
     image = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     arguments = {"image": image, "strength": 0.6, "steps": 5}
     arguments |= {"mask_image": image[:, :1].round()} if "Inpaint" in name else {}
-    check(build(pipeline_class=getattr(diffusers, name)).to(device), partial(paint, **arguments))
+    pipe = build(pipeline_class=getattr(diffusers, name)).to(device)
+    assert check(pipe, partial(paint, **arguments)).stats.captures == 2
 
 
 @each_family
@@ -153,10 +155,7 @@ def test_a_callback_may_change_the_prompt_and_the_weights(device, build):
 
 
 def test_flux_with_a_controlnet(device):
-    pipe = tiny_flux()
-    sizes = text_to_image.FLUX | {"num_layers": 1}
-    controlnet = randomize(diffusers.FluxControlNetModel(**sizes))
-    pipe = diffusers.FluxControlNetPipeline(**pipe.components, controlnet=controlnet).to(device)
+    pipe = text_to_image.with_controlnet(tiny_flux()).to(device)
     image = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     check(pipe, partial(paint, control_image=image, control_guidance_end=0.7))
 
@@ -320,3 +319,22 @@ def test_an_offloaded_part_still_decides_where_the_pipeline_runs(device):
     elsewhere = torch.device("cpu", 1)
     diffusers.hooks.apply_group_offloading(pipe.vae.decoder, elsewhere, offload_type="leaf_level")
     assert pipe._execution_device == elsewhere
+
+
+@pytest.mark.parametrize("name", ["FluxTransformer2DModel", "FluxAttnProcessor"])
+def test_code_patched_into_a_class_runs(device, monkeypatch, name):
+    stock, pipe = tiny_flux().to(device), tiny_flux().to(device)
+    applied = optpipe.optimize(pipe, "auto")
+    before = paint(pipe)
+    kind = getattr(diffusers.models.transformers.transformer_flux, name)
+    method = "forward" if "Model" in name else "__call__"
+    original = getattr(kind, method)
+
+    @functools.wraps(original)
+    def halved(*args, **kwargs):
+        return torch.utils._pytree.tree_map(lambda x: x / 2, original(*args, **kwargs))
+
+    monkeypatch.setattr(kind, method, halved)
+    assert distance(paint(stock), before) > 0.01
+    assert_agrees(paint(pipe), paint(stock))
+    assert f"{name}.{method} was replaced" in applied.stats.reasons

@@ -91,6 +91,11 @@ def tiny_pixart(seed=0, pipeline_class=diffusers.PixArtSigmaPipeline, **config):
     )
 
 
+def with_controlnet(flux):
+    controlnet = randomize(diffusers.FluxControlNetModel(**FLUX | {"num_layers": 1}))
+    return diffusers.FluxControlNetPipeline(**flux.components, controlnet=controlnet)
+
+
 def prompt_for(pipe, seed=0, batch=1, negative=True):
     """The pipeline's arguments that stand for a prompt, and a negative one."""
     generator, arguments = torch.Generator().manual_seed(seed), {}

@@ -71,7 +71,7 @@ def _can_join(layers: Sequence[Any]) -> bool:
     kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
     return (
         len(kinds) == 1
-        and len({layer.bias is None for layer in layers}) == 1
+        and len({getattr(layer.bias, "dtype", None) for layer in layers}) == 1
         and len(set(map(id, matrices))) == len(matrices)
         and all(quantized or type(matrix) is nn.Parameter for matrix in matrices)
         and not matrices[0].is_meta

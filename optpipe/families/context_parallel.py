@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from diffusers import ContextParallelConfig, ParallelConfig
 from diffusers.models import attention_dispatch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
@@ -18,7 +17,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAt
 from torch import Tensor, distributed, nn
 
 from optpipe.errors import InputError
-from optpipe.families.step_cache import StepCache, _size
+from optpipe.families.step_cache import StepCache
 from optpipe.runtime import collectives
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.runtime.monitor import Monitor
@@ -141,11 +140,5 @@ def _why_no_ulysses(attentions: list[Any]) -> str | None:
 class SplitStepCache(StepCache):
     """Measures the change over every rank's tokens, so that all skip the same steps."""
 
-    def _can_skip(self, first_residual: Tensor | None) -> bool:
-        if not super()._can_skip(None):
-            return False
-        if first_residual is None or (before := self._first_residual) is None:
-            return True
-        sizes = torch.stack([_size(first_residual - before), _size(before)])
-        change, size = collectives.summed(sizes)
-        return bool((change / size).max() < self.schedule.threshold)
+    def _over_all_tokens(self, sizes: Tensor) -> Tensor:
+        return collectives.summed(sizes)

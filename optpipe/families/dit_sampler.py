@@ -216,12 +216,18 @@ class DiTSampler:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return
         run = self._in_a_graph if step_by_step else operator.call
-        cache = lean.schedule and StepCache(lean, len(timesteps))
+        cache = lean.schedule and StepCache(lean)
+        skipped: list[bool] = []
 
         def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:
             if step_by_step and self.target.graphs is not None:
                 self.watch.refresh()
-            return cache.denoise(run, latents, row) if cache else run(lean.denoise, latents, *row)
+            if not cache:
+                return run(lean.denoise, latents, *row)
+            output = cache.denoise(len(skipped), len(timesteps), run, latents, row)
+            skipped.append(cache.skipped)
+            note_skips(self.target.monitor, sum(skipped), len(skipped))
+            return output
 
         for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
             for row in zip(*lean.modulation_table(chunk, labels, dtype), strict=True):

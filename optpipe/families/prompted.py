@@ -5,18 +5,18 @@ timestep, and runs for many steps at once. Only the blocks read the latents.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
 
 from optpipe.families.blocks import DiffusionTransformer
 from optpipe.families.lean import Unsupported
+from optpipe.families.lora import WithLoraScale
 from optpipe.families.staged import StagedForward
-from optpipe.families.step_cache import StepCache
+from optpipe.families.step_cache import StepCache, note_skips
+from optpipe.families.timeline import Timeline
 from optpipe.runtime.call import PipelineCall
 
 HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
@@ -44,24 +44,6 @@ class Conditions(NamedTuple):
     extras: Any
 
 
-@dataclass(frozen=True)
-class _WithLoraScale:
-    """Equal ones share a graph. The scale is undone before the watch can see it."""
-
-    model: nn.Module
-    scale: float
-    function: Callable[..., Any]
-
-    def __call__(self, *args: Any) -> Any:
-        if self.scale == 1 or not USE_PEFT_BACKEND:
-            return self.function(*args)
-        scale_lora_layers(self.model, self.scale)
-        try:
-            return self.function(*args)
-        finally:
-            unscale_lora_layers(self.model, self.scale)
-
-
 class PromptedTransformer(StagedForward, DiffusionTransformer):
     step_cache = StepCache
 
@@ -87,78 +69,80 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
     def _denoise(self, step: Step, attention_kwargs: Any, return_dict: bool) -> Any:
         others = dict(attention_kwargs or {})
         lora_scale = others.pop("scale", 1.0)
+        if not isinstance(lora_scale, int | float):
+            raise Unsupported("the LoRA scale is not a number")
         if others:
             raise Unsupported(f"the attention was given {', '.join(others)}")
 
         def run(function: Callable[..., Any], *args: Any) -> Any:
-            return self.stage(_WithLoraScale(self.module, lora_scale, function), *args)
+            return self.stage(WithLoraScale(self.module, function, lora_scale), *args)
 
         call, constant = self.pipeline_call(), (*step.prompt, *step.vectors)
-        shape = step.latents.shape
-        notes = self.hoisted_notes(constant, shape, lora_scale)
-        if call is None or (notes is None and self.schedule is None):
+        notes = self.hoisted_notes(constant, step.latents.shape, lora_scale)
+        skips = bool(self.schedule and call and "cache_steps" in call.rules)
+        timeline = self._timeline(call, step) if call and (skips or notes is not None) else None
+        if timeline is None:
             sample = run(self._whole_pass, step)
-            if self.schedule and not torch.compiler.is_compiling():
-                self.monitor.notes["cache_steps"] = "latest call: not by an optimized pipeline"
         else:
-            condition = _WithLoraScale(self.module, lora_scale, self._conditions)
-            conditions = condition(step, call, notes)
-            if self.schedule is None:
-                sample = run(self._all_blocks, step.latents, conditions)
+            conditions = self._hoisted(step, timeline, notes, lora_scale)
+            if call and skips:
+                kind = timeline.earlier_passes, self.watch.version, step.latents.shape, lora_scale
+                cache = call.branch((self, *kind), constant)
+                sample = self._skipping(cache, call, timeline, run, step.latents, conditions)
             else:
-                branch = call.branch((StepCache, self.watch.version, shape), constant)
-                if "cache" not in branch:
-                    branch["cache"] = self.step_cache(self, call.count_steps())
-                sample = branch["cache"].denoise(run, step.latents, conditions)
+                sample = run(self._all_blocks, step.latents, conditions)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
+    def _timeline(self, call: PipelineCall, step: Step) -> Timeline | None:
+        timesteps = getattr(getattr(call.pipeline, "scheduler", None), "timesteps", None)
+        if not isinstance(timesteps, Tensor) or timesteps.ndim != 1:
+            return None
+        timeline = call.notes.get((self, Timeline))
+        if timeline is None or timeline.timesteps is not timesteps:
+            timeline = Timeline(timesteps, self._as_given(timesteps, step.timestep))
+            call.notes[self, Timeline] = timeline
+        return timeline if timeline.arrive(step.timestep) else None
+
+    def _skipping(
+        self, branch: dict[str, Any], call: PipelineCall, timeline: Timeline, *arguments: Any
+    ) -> Tensor:
+        cache = branch.setdefault("cache", self.step_cache(self))
+        step, steps = timeline.index - timeline.first, len(timeline.timesteps) - timeline.first
+        sample = cache.denoise(step, steps, *arguments)
+        if not timeline.earlier_passes:
+            skipped = call.notes.setdefault((self, StepCache), [])
+            skipped.append(cache.skipped)
+            note_skips(self.monitor, sum(skipped), len(skipped))
+        return sample
+
     def _whole_pass(self, step: Step) -> Tensor:
-        return self._all_blocks(step.latents, self._conditions(step))
+        modulation = self.modulate(step.timestep, *step.vectors).expand(step.latents.shape[0], -1)
+        encoded = self.encode(tuple(step.latents.shape[2:]), *step.prompt)
+        return self._all_blocks(step.latents, Conditions(encoded, modulation, step.extras))
 
     def _all_blocks(self, latents: Tensor, conditions: Conditions) -> Tensor:
         h = self.deepen(self.enter(latents, conditions)[1], conditions)
         return self.leave(h, conditions, tuple(latents.shape[2:]))
 
-    def _conditions(
-        self, step: Step, call: PipelineCall | None = None, notes: dict[str, Any] | None = None
+    def _hoisted(
+        self, step: Step, timeline: Timeline, notes: dict[Any, Any] | None, lora_scale: float
     ) -> Conditions:
-        modulation = None
-        if call is not None and notes is not None:
-            modulation = self._hoisted_modulation(step, call.pipeline.scheduler.timesteps, notes)
-        if modulation is None:
-            modulation = self.modulate(step.timestep, *step.vectors)
+        """Without `notes`, everything is computed for this step alone."""
+        ahead = 1 if notes is None else max(HOISTED_ROWS // len(step.latents), 1)
         notes = {} if notes is None else notes
         if "encoded" not in notes:
-            notes["encoded"] = self.encode(tuple(step.latents.shape[2:]), *step.prompt)
-        modulation = modulation.expand(step.latents.shape[0], -1)
-        return Conditions(notes["encoded"], modulation, step.extras)
+            encode = WithLoraScale(self.module, self.encode, lora_scale)
+            notes["encoded"] = encode(tuple(step.latents.shape[2:]), *step.prompt)
+        if (timeline, timeline.index) not in notes.get("rows", ()):
+            coming = timeline.as_given[timeline.index : timeline.index + ahead]
+            rows = WithLoraScale(self.module, self._modulate_ahead, lora_scale)(coming, step)
+            notes["rows"] = {(timeline, n): row for n, row in enumerate(rows, timeline.index)}
+        return Conditions(notes["encoded"], notes["rows"][timeline, timeline.index], step.extras)
 
-    def _hoisted_modulation(
-        self, step: Step, timesteps: Tensor, notes: dict[str, Any]
-    ) -> Tensor | None:
-        """None if the step's timestep is not one of the scheduler's."""
-        if notes.get("timesteps") is not timesteps:
-            notes.update(timesteps=timesteps, given=self._as_given(timesteps, step.timestep))
-            notes.update(rows={}, values=None)
-        index = _index_of(step.timestep, notes)
-        if index is not None and index not in notes["rows"]:
-            batch = len(step.latents)
-            coming = notes["given"][index : index + max(HOISTED_ROWS // batch, 1)]
-            vectors = (
-                None if v is None else torch.cat([v.expand(batch, *v.shape[1:])] * len(coming))
-                for v in step.vectors
-            )
-            table = self.modulate(coming[:, None].expand(-1, batch).flatten(), *vectors)
-            notes["rows"] = dict(enumerate(table.split(batch), index))
-        return notes["rows"].get(index)
-
-
-def _index_of(timestep: Tensor, notes: dict[str, Any]) -> int | None:
-    given = notes["given"]
-    index = (timestep.data_ptr() - given.data_ptr()) // given.itemsize
-    is_one_value = timestep.numel() == 1 or not any(timestep.stride())
-    if is_one_value and given.is_contiguous() and 0 <= index < len(given):
-        return index  # It is a view, so nothing waits for the GPU.
-    values = notes["values"] = notes["values"] or given.tolist()
-    first, *others = set(timestep.flatten().tolist())
-    return values.index(first) if first in values and not others else None
+    def _modulate_ahead(self, timesteps: Tensor, step: Step) -> tuple[Tensor, ...]:
+        batch = len(step.latents)
+        vectors = (
+            None if v is None else torch.cat([v.expand(batch, *v.shape[1:])] * len(timesteps))
+            for v in step.vectors
+        )
+        return self.modulate(timesteps[:, None].expand(-1, batch).flatten(), *vectors).split(batch)

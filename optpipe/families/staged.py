@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optpipe.families.lean import LeanForward
+from optpipe.families.lora import WithLoraScale
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.runtime.graphs import GraphCache, is_capturing
 
@@ -31,7 +32,7 @@ class StagedForward(LeanForward):
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)
-        return self.stage(self.inner, *args, **kwargs)
+        return self.stage(WithLoraScale(self.module, self.stock_forward()), *args, **kwargs)
 
     def pipeline_call(self) -> PipelineCall | None:
         """The call that this pass is a step of, if any."""

@@ -36,48 +36,51 @@ def note_skips(monitor: Any, skipped: int, steps: int) -> None:
 class StepCache:
     """Serves one guidance branch of one call."""
 
-    def __init__(self, model: Any, steps: int) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.schedule: Schedule = model.schedule
-        self.steps = steps
-        self._step = self._skipped = 0
+        self.skipped = False
+        """Whether the latest step was."""
         self._residuals: list[tuple[int, Tensor]] = []
         """What the later blocks added, at the last two steps that computed it."""
         self._first_residual: Tensor | None = None
 
-    def denoise(self, run: Run, latents: Tensor, conditions: Any) -> Tensor:
+    def denoise(self, step: int, steps: int, run: Run, latents: Tensor, conditions: Any) -> Tensor:
         embedded, state = run(self.model.enter, latents, conditions)
         first_residual = None if self.schedule.threshold is None else state[0] - embedded
-        if self._can_skip(first_residual):
-            h = state[0] + self._foretell()
+        if self._residuals and step <= self._residuals[-1][0]:  # The schedule has begun again.
+            self._residuals = []
+        self.skipped = (
+            len(self._residuals) >= min(self.schedule.first_steps, 2)
+            and self.schedule.may_skip(step, self._residuals[-1][0], steps)
+            and self._changed_little(first_residual)
+        )
+        if self.skipped:
+            h = state[0] + self._foretell(step)
             if h.dtype == torch.float16:  # FLUX's values reach the end of its range.
                 h = h.nan_to_num(nan=torch.nan)
-            self._skipped += 1
         else:
             h = run(self.model.deepen, state, conditions)
-            self._residuals = [*self._residuals[-1:], (self._step, h - state[0])]
+            self._residuals = [*self._residuals[-1:], (step, h - state[0])]
             self._first_residual = first_residual
-        self._step += 1
-        note_skips(self.model.monitor, self._skipped, self._step)
         return run(self.model.leave, h, conditions, tuple(latents.shape[2:]))
 
-    def _can_skip(self, first_residual: Tensor | None) -> bool:
-        if not self._residuals:
-            return False
-        if not self.schedule.may_skip(self._step, self._residuals[-1][0], self.steps):
-            return False
-        threshold = self.schedule.threshold
-        if threshold is None or first_residual is None or self._first_residual is None:
+    def _changed_little(self, now: Tensor | None) -> bool:
+        before, threshold = self._first_residual, self.schedule.threshold
+        if threshold is None or now is None or before is None:
             return True
-        change = _size(first_residual - self._first_residual) / _size(self._first_residual)
-        return bool(change.max() < threshold)  # The worst row decides.
+        change, size = self._over_all_tokens(torch.stack([_size(now - before), _size(before)]))
+        return bool((change / size).max() < threshold)  # The worst row decides.
 
-    def _foretell(self) -> Tensor:
+    def _over_all_tokens(self, sizes: Tensor) -> Tensor:
+        return sizes
+
+    def _foretell(self, step: int) -> Tensor:
         """On the line through the last two residuals: far nearer than the last one alone."""
         if len(self._residuals) == 1:
             return self._residuals[-1][1]
         (earlier, old), (later, new) = self._residuals
-        return new.lerp(old, (later - self._step) / (later - earlier))
+        return new.lerp(old, (later - step) / (later - earlier))
 
 
 def _size(tokens: Tensor) -> Tensor:

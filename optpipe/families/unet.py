@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from diffusers.models.unets.unet_2d import UNet2DModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
-from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import Tensor, nn
 
 from optpipe.families import unet_parts
+from optpipe.families.lora import WithLoraScale
 from optpipe.families.staged import StagedForward
 from optpipe.families.unet_parts import Step
 from optpipe.runtime.journal import Journal
@@ -55,7 +55,8 @@ class LeanUNet(StagedForward):
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.inner(*args, **kwargs)
-        return self.stage(self._step, self._hoisted_tables(args, kwargs), args, kwargs)
+        step = WithLoraScale(self.module, self._step)
+        return self.stage(step, self._hoisted_tables(args, kwargs), args, kwargs)
 
     def _step(self, tables: list[Tensor], args: Any, kwargs: Any) -> Any:
         self._running.step = Step(self.ops, _prompt_in(args, kwargs), self._keys_values(tables))
@@ -102,25 +103,19 @@ class LeanPromptedUNet(LeanUNet):
         if is_plain and self.module.encoder_hid_proj is None:  # Else the blocks see another prompt.
             notes = self.hoisted_notes([prompt], scale)
         if notes is not None and "tables" not in notes:
-            notes["tables"] = self._project_prompt(prompt, scale if USE_PEFT_BACKEND else 1.0)
+            notes["tables"] = WithLoraScale(self.module, self._project_prompt, scale)(prompt)
         tables = notes["tables"] if notes else []
         if self.hoisted and not torch.compiler.is_compiling():
             how_often = "once" if tables else "at each step"
             self.monitor.notes["hoist_conditioning"] = f"latest call: keys and values {how_often}"
         return tables
 
-    def _project_prompt(self, prompt: Tensor, lora_scale: float) -> list[Tensor]:
+    def _project_prompt(self, prompt: Tensor) -> list[Tensor]:
         project = unet_parts.project_keys_values
-        if lora_scale != 1:  # It imports peft, which may be absent.
-            scale_lora_layers(self.module, lora_scale)
-        try:
-            return [
-                torch.stack([part for reader in readers for part in project(reader, prompt)])
-                for readers in self._readers_by_width()
-            ]
-        finally:
-            if lora_scale != 1:
-                unscale_lora_layers(self.module, lora_scale)
+        return [
+            torch.stack([part for reader in readers for part in project(reader, prompt)])
+            for readers in self._readers_by_width()
+        ]
 
     def _readers_by_width(self) -> list[list[nn.Module]]:
         groups: dict[int, list[nn.Module]] = {}

@@ -69,6 +69,11 @@ class CudaGraph(Rule):
             target.journal.set(target, "graphs", GraphCache(target.monitor, self.max_graphs))
         assert target.graphs is not None
         target.journal.on_undo(target.graphs.clear)
+        if hasattr(site.subject, "_reset_stateful_cache"):
+            # diffusers would add this after the first call, which would look like a change.
+            from diffusers.hooks import HookRegistry
+
+            HookRegistry.check_if_exists_or_initialize(site.subject)
         is_denoiser = site.path != DECODER_PATH
         if target.generation is not None:
             target.journal.set(target.generation, "graphs", target.graphs)

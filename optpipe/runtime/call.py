@@ -2,47 +2,78 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+import operator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
-MAX_BRANCHES = 4
+MAX_BRANCHES = 8
 
 current_call: ContextVar[PipelineCall | None] = ContextVar("pipeline_call", default=None)
 
 
+@dataclass(eq=False)
+class _Branch:
+    owner: Hashable
+    tensors: Sequence[Any]
+    versions: list[int]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
 class PipelineCall:
-    def __init__(self, pipeline: Any, is_undisturbed: bool) -> None:
+    def __init__(self, pipeline: Any, rules: Collection[str], is_undisturbed: bool) -> None:
         self.pipeline = pipeline
+        self.rules = rules
+        """Those of this pipeline's profile. Its denoiser may be shared, under another profile."""
         self.is_undisturbed = is_undisturbed
         """Whether only diffusers' code runs between steps. A callback might write to a weight."""
-        self._branches: OrderedDict[Hashable, tuple[Any, dict[str, Any]]] = OrderedDict()
+        self.notes: dict[Hashable, Any] = {}
+        self._branches: list[_Branch] = []
 
     def branch(self, owner: Hashable, tensors: Sequence[Any]) -> dict[str, Any]:
-        """Notes for the denoiser's calls that get these very tensors: one guidance branch."""
-        key = owner, *map(_identity, tensors)
-        _, notes = self._branches.setdefault(key, (tensors, {}))  # Held, so that no id is reused.
-        self._branches.move_to_end(key)
-        if len(self._branches) > MAX_BRANCHES:
-            self._branches.popitem(last=False)
-        return notes
+        """Notes for the denoiser's passes that get these tensors: one guidance branch.
+
+        Most pipelines pass the very same ones at each step. Comparing others waits for the GPU.
+        """
+        known = [
+            b for b in self._branches if (b.owner, b.versions) == (owner, _versions(b.tensors))
+        ]
+        matches = (
+            branch
+            for same in (operator.is_, _equal)
+            for branch in known
+            if all(map(same, branch.tensors, tensors))
+        )
+        found = next(matches, None) or _Branch(owner, tensors, _versions(tensors))
+        others = [branch for branch in self._branches if branch is not found]
+        self._branches = [*others, found][-MAX_BRANCHES:]
+        return found.notes
 
     def count_steps(self) -> int:
         """Image-to-image pipelines run only the end of their scheduler's timesteps."""
         return vars(self.pipeline).get("_num_timesteps") or len(self.pipeline.scheduler.timesteps)
 
 
-def _identity(tensor: Any) -> Hashable:
-    return id(tensor), 0 if tensor is None or tensor.is_inference() else tensor._version
+def _versions(tensors: Sequence[Any]) -> list[int]:
+    return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _equal(old: Any, new: Any) -> bool:
+    if old is new or old is None or new is None:
+        return old is new
+    return (old.dtype, old.device) == (new.dtype, new.device) and old.equal(new)
 
 
 @contextmanager
-def calling(pipeline: Any, stock_class: type, arguments: Sequence[Any]) -> Iterator[None]:
+def calling(
+    pipeline: Any, stock_class: type, rules: Collection[str], arguments: Sequence[Any]
+) -> Iterator[None]:
     own_code = stock_class.__module__, type(getattr(pipeline, "scheduler", None)).__module__
     is_stock = all(module.startswith("diffusers.") for module in own_code)
-    token = current_call.set(PipelineCall(pipeline, is_stock and not any(map(callable, arguments))))
+    is_undisturbed = is_stock and not any(map(callable, arguments))
+    token = current_call.set(PipelineCall(pipeline, rules, is_undisturbed))
     try:
         yield
     finally:

@@ -71,6 +71,11 @@ class Monitor:
             self._reasons_this_turn.clear()
         self.lock.release()
 
+    def forget_latest_call(self) -> None:
+        self.notes = {
+            r: note for r, note in self.notes.items() if not note.startswith("latest call")
+        }
+
     def count_compile(self) -> None:
         self.stats.compiles += 1
 

@@ -96,11 +96,13 @@ class Target:
 
     def intercept_calls(self) -> None:
         """Make calls of the pipeline take turns, and send them to `sampler` if there is one."""
+        names = {rule.name for rule in self.rules}
 
         @functools.wraps(self.stock_class.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
             arguments = *args, *kwargs.values()
-            with self.monitor.turn(), calling(self.pipeline, self.stock_class, arguments):
+            with self.monitor.turn(), calling(self.pipeline, self.stock_class, names, arguments):
+                self.monitor.forget_latest_call()
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 

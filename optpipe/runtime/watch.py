@@ -70,6 +70,8 @@ class Watch:
 
     def _unchanged(self) -> bool:
         # This runs on every call, over some 20,000 values, so the loops stay inside C.
+        if any(getattr(*place) is not code for place, code in self._code.items()):
+            return False
         if any(self._empty) or not self._holders.is_current():
             return False
         try:
@@ -91,22 +93,47 @@ class Watch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._formats = self._read_formats()
+        self._code = {place: getattr(*place) for place in _entry_points(self.model)}
         self.devices = {tensor.device for tensor in self._tensors}
         self.obstacle = next(self._obstacles(is_from_known_package), None)
         self.users_obstacle = self.obstacle and next(self._obstacles(is_from_library), None)
         self.version += 1
 
     def _obstacles(self, is_known: Callable[[object], bool]) -> Iterator[str]:
+        for owner, name in filter(_is_patched, self._code):
+            yield f"{owner.__name__}.{name} was replaced"
         for path, module in self.model.named_modules(prefix=self.name):
             processor = getattr(module, "processor", None)
             if module is not self.model and is_hooked(module):
                 yield f"{path} has a hook"
             if module is not self.model and not is_known(module):
                 yield f"{path} is a custom {type(module).__name__}"
-            if processor is not None and not is_known(processor):
+            # A pipeline's own processors collect attention maps, in Python.
+            if processor is not None and (
+                not is_known(processor)
+                or type(processor).__module__.startswith("diffusers.pipelines.")
+            ):
                 yield f"{path} has the custom processor {type(processor).__name__}"
             if module.training and _differs_in_training(module):
                 yield f"{self.name} is in training mode (call eval())"
+
+
+def _entry_points(model: nn.Module) -> Iterator[tuple[type, str]]:
+    for module in model.modules():
+        yield type(module), "forward"
+        if callable(processor := getattr(module, "processor", None)):
+            yield type(processor), "__call__"
+
+
+def _is_patched(place: tuple[type, str]) -> bool:
+    """Whether a library's class runs someone else's code. `wraps` copies names, not globals."""
+    kind, name = place
+    owner = next(base for base in kind.__mro__ if name in vars(base))
+    home = getattr(vars(owner)[name], "__globals__", {}).get("__name__", "")
+    libraries = *_KNOWN_PACKAGES, "transformers"
+    if owner.__module__.partition(".")[0] not in libraries:
+        return False
+    return home.partition(".")[0] not in (*libraries, "typing_extensions", "contextlib")
 
 
 def _containers_of(module: nn.Module) -> Iterator[Any]:

@@ -63,8 +63,9 @@ def store_channels_last(model: nn.Module, journal: Journal) -> None:
     """Without this, cuDNN transposes each filter on every channels-last call."""
     filters = [
         module.weight
-        for module in model.modules()
+        for path, module in model.named_modules()
         if isinstance(module, nn.Conv2d) and module.weight.is_contiguous()
+        if "lora_" not in path  # diffusers saves an adapter's tensors as they are laid out.
     ]
 
     def store(memory_format: torch.memory_format) -> None:
