@@ -43,7 +43,7 @@ def suite(common: Options) -> Suite:
             sides += [
                 Side("flux, skipping", s, partial(b, options, name)) for s, b in skipping.items()
             ]
-        jobs.append(Job(name, 90, sides, threads=3))
+        jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
         if name != "sdxl":
             sides = [Side(name, "ours-fp8", partial(_ours, FP8, options, name))]
             sides.append(Side(name, "ours-turbo", partial(_turbo, options, name)))
