@@ -60,11 +60,15 @@ def assert_close(images, expected):
         ("EulerAncestralDiscreteScheduler", 1, [2, 2, 1]),
     ],
 )
-def test_each_row_is_what_stock_makes_of_it_alone(cli, batch_sizes, scheduler, guidance, calls):
+def test_each_row_is_what_stock_makes_of_it_alone(
+    cli, device, batch_sizes, scheduler, guidance, calls
+):
     pipe = tiny_pipeline()
     pipe.scheduler = getattr(diffusers, scheduler)()
     pipe.save_pretrained(cli.model)
     rows = write("a.csv", "label,seed", "3,", "207,40", "3,")
+    pipe.to(device)
+    rows += "--device", device, "--dtype", "float32"
     done = cli.run(*rows, "--batch", 2, "--seed", 7, "--guidance", guidance, "--out", "r")
     assert "3 of 3 rows" in done.err
     assert batch_sizes == calls

@@ -16,7 +16,6 @@ from tests.text_harness import (  # noqa: F401
     SIZES,
     damaged,
     save_llama,
-    stock_generate,
     text_cli_fixture,
     tiny_llama,
 )
@@ -37,17 +36,21 @@ def sampled_alone(model, temperature):
     for seed, prompt in enumerate(PROMPTS):
         torch.manual_seed(seed)
         options = {"do_sample": True, "temperature": temperature} if temperature else {}
-        expected.append(stock_generate(model, prompt, 8, **options)[0])
+        tokens = torch.tensor([list(prompt.encode())], device=model.device)
+        mask = torch.ones_like(tokens)
+        whole = model.generate(tokens, attention_mask=mask, max_new_tokens=8, **options)
+        expected.append(whole[0, tokens.shape[1] :].tolist())
     return expected
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
-def test_each_row_is_what_stock_writes_for_it_alone(cli, temperature):
+def test_each_row_is_what_stock_writes_for_it_alone(cli, device, temperature):
     model = tiny_llama(eos_token_id=list(range(260, 300)))
     save_llama(cli.model, model)
-    expected = sampled_alone(model, temperature)
+    expected = sampled_alone(model.to(device), temperature)
     assert len(set(map(len, expected))) > 1, "Rows must end at different steps"
     flags = "--temperature", temperature, "--profile", "llm_fast"
+    flags += "--device", device, "--dtype", "float32"
     run(cli, *flags, "--batch", 2, "--out", "a", "--check")
     run(cli, *flags, "--batch", 5, "--out", "b", "--min-speedup", 0.001, "--repeats", 1)
     assert tokens_in("a") == tokens_in("b") == expected

@@ -26,12 +26,13 @@ def figures(model: Any, inputs: TextInputs, whole: float, first_token: float) ->
 
 def weight_bytes(model: nn.Module) -> int:
     """What one step reads. Of a table it reads one row, unless a tied head reads it all."""
-    spans = sorted(
-        (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    tensors = [
+        tensor.to_local() if hasattr(tensor, "to_local") else tensor  # This rank's part.
         for module in model.modules()
         if not isinstance(module, nn.Embedding)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    )
+    ]
+    spans = sorted((tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors)
     total = reached = 0
     for start, end in spans:  # Views of one matrix count once.
         total += max(0, end - max(start, reached))
