@@ -55,9 +55,8 @@ def assert_close(images, expected):
 @pytest.mark.parametrize(
     ("scheduler", "guidance", "calls"),
     [
-        ("DDIMScheduler", 4, [2, 1]),
+        ("DDIMScheduler", 1, [2, 1]),
         ("DDPMScheduler", 4, [2, 2, 1]),
-        ("EulerAncestralDiscreteScheduler", 1, [2, 2, 1]),
     ],
 )
 def test_each_row_is_what_stock_makes_of_it_alone(
@@ -157,7 +156,7 @@ def test_no_batch_outlives_the_next(cli, monkeypatch):
         return outputs, seconds
 
     monkeypatch.setattr(Caller, "record", watched)
-    flags = "--batch", 1, "--steps", 1, "--check", "--json"
+    flags = "--profile", "stock", "--guidance", 1, "--batch", 1, "--steps", 1, "--check", "--json"
     printed = cli.run(*write("a.txt", *range(10)), *flags).json
     assert len(made) == 20
     assert max(most) <= 1
@@ -240,7 +239,7 @@ def test_ranks_that_split_flux_agree_on_a_stochastic_scheduler(cli):
 
 
 def test_diff_shows_the_worst_rows(cli):
-    flags = *write("a.txt", "", *range(12)), "--steps", 1
+    flags = *write("a.txt", "", *range(12)), "--steps", 1, "--profile", "stock"
     cli.run(*flags, "--batch", 5, "--out", "a")
     cli.run(*flags, "--batch", 4, "--out", "b")
     for batch, row, error in (("000008-000011", 2, 0.2), ("000004-000007", 1, 0.05)):

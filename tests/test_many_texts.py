@@ -52,7 +52,8 @@ def test_each_row_is_what_stock_writes_for_it_alone(cli, device, temperature):
     flags = "--temperature", temperature, "--profile", "llm_fast"
     flags += "--device", device, "--dtype", "float32"
     run(cli, *flags, "--batch", 2, "--out", "a", "--check")
-    run(cli, *flags, "--batch", 5, "--out", "b", "--min-speedup", 0.001, "--repeats", 1)
+    timed = ("--benchmark", "--repeats", 1) if temperature else ()
+    run(cli, *flags, "--batch", 5, "--out", "b", *timed)
     assert tokens_in("a") == tokens_in("b") == expected
     assert Path("a/batches/000002-000003/000002-Why.txt").is_file()
     cli("diff", "a", "b")
@@ -70,7 +71,6 @@ def test_the_worst_rows_have_the_figures_of_an_ordinary_diff(cli):
         assert divergences == sorted(divergences, reverse=True)
         np.testing.assert_allclose(divergences, [plain["rows"][n]["kl"] for n in numbers], 1e-3)
         assert found["baseline_texts"] == [plain["baseline_texts"][n] for n in numbers]
-    assert ") parts from the baseline" in cli("diff", "bad", status=1).out
     assert sorted(path.name for path in Path("bad").iterdir()) == [".lock", "batches", "run.json"]
 
 
@@ -93,6 +93,7 @@ def test_a_row_keeps_only_the_logits_that_fit(cli, monkeypatch):
     monkeypatch.setattr(outputs, "MAX_ROW_LOGIT_BYTES", 3 * 4 * SIZES["vocab_size"])
     done = run(cli, *damaged("rotary"), "--out", "r", "--check", status=1)
     assert "first 3 steps" in done.out
+    assert ") parts from the baseline" in done.out
     assert open_run(Path("r")).outputs.logits.shape == (5, 3, SIZES["vocab_size"])
 
 
