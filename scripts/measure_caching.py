@@ -39,7 +39,7 @@ def main() -> None:
         callers = [Caller(pipe, each) for each in inputs]
         pairs = zip(expected, callers, strict=True)
         rows = [row for wanted, caller in pairs for row in compare(wanted, caller.record()[0]).rows]
-        seconds = median(caller.time() for caller in callers)
+        seconds = median(caller.time() for caller in callers[:3])
         notes = [entry.note for entry in applied.report if entry.rule == "cache_steps"]
         skipped, psnr = notes[0].split()[-4] if notes else "0", [row.psnr for row in rows]
         print(

@@ -3,13 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_rule_reference_is_current():
-    command = [sys.executable, "scripts/write_rule_reference.py"]
+@pytest.mark.parametrize(
+    "script, page", [("write_rule_reference", "rules.md"), ("draw_chart", "speed.svg")]
+)
+def test_generated_pages_are_current(script, page):
+    command = [sys.executable, f"scripts/{script}.py"]
     written = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert written == (ROOT / "docs/rules.md").read_text(), f"Run: {command[1]} > docs/rules.md"
+    assert written == (ROOT / "docs" / page).read_text(), f"Run: {command[1]} > docs/{page}"
 
 
 def test_links_between_pages_resolve():
