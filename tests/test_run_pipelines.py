@@ -258,3 +258,16 @@ def test_a_random_model_is_seeded_and_as_diffusers_would_load_it(
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert all(value.std() > 0 for value in ours.values())
+
+
+@pytest.mark.parametrize(
+    "name, flags, message",
+    [
+        ("sd3", ("--size", 64), "pos_embed_max_size"),
+        ("flux", ("--arg", "ip_adapter_image=a.png"), "needs an IP-Adapter"),
+        ("flux", ("--arg", "mask_image=a.png"), "--arg image=FILE"),
+    ],
+)
+def test_what_the_pipeline_cannot_do_is_bad_input(models, name, flags, message):
+    save_noise("a.png")
+    assert message in " ".join(models.run(name, *flags, status=2).err.split())

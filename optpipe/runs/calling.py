@@ -1,16 +1,14 @@
 """Calling a pipeline repeatably, and keeping what it makes."""
 
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from optpipe.errors import InputError, first_line
+from optpipe.errors import InputError
 from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
 from optpipe.runs import benchmark, team
 from optpipe.runs.arguments import PROMPT
@@ -19,6 +17,7 @@ from optpipe.runs.inputs import PER_PROMPT, Inputs, Item, parameters
 from optpipe.runs.labels import class_names
 from optpipe.runs.many.noise import global_random_state, scheduler_seeded
 from optpipe.runs.record import Outputs
+from optpipe.runs.refusals import refusals_explained
 from optpipe.runtime.journal import Journal
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
@@ -132,7 +131,7 @@ class Caller:
         start = time.perf_counter()
         with (
             np.errstate(invalid="ignore"),  # NaN outputs get a warning of their own.
-            _refusals_explained(self.pipe),
+            refusals_explained(self.pipe, arguments),
             scheduler_seeded(self.pipe.scheduler, seeds) if by_row else nullcontext(),
         ):
             result = self.pipe(**arguments)
@@ -155,25 +154,6 @@ def _with_embeddings(pipe: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     if unread := [name for name in rest if PROMPT.fullmatch(name) or name in _ENCODER_ARGUMENTS]:
         raise InputError(f"--arg {unread[0]} is for a text encoder, and this pipeline has none.")
     return rest | seeded_prompt(pipe, prompts, negatives)
-
-
-@contextmanager
-def _refusals_explained(pipe: Any) -> Iterator[None]:
-    """What a pipeline raises outside its networks is its verdict on the arguments."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        in_network = any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in frames)
-        if in_network or not frames[-1].f_globals.get("__name__", "").startswith("diffusers."):
-            raise
-        advice = (
-            "Use --dtype float16 or float32."
-            if "BFloat16" in str(error)
-            else "Check --size and --arg."
-        )
-        reason = first_line(error)[:300].rstrip(".")
-        raise InputError(f"{type(pipe).__name__} refuses this call: {reason}. {advice}") from error
 
 
 @contextmanager
