@@ -83,7 +83,9 @@ def test_a_visit_sees_narrow_weights_and_leaves_stock(cli, device, monkeypatch):
     if device == "cpu":  # The resident size depends on the rest of the process.
         monkeypatch.setattr(bench.PeakMemory, "read", lambda _: {})
     stock, narrow = load_profile("stock"), load_profile({"rules": ["quantize"]})
-    caller = prepare(Request(model="demo", device=device, steps=1, labels=("0",)), stock)
+    caller = prepare(
+        Request(model="demo", dtype="float32", device=device, steps=1, labels=("0",)), stock
+    )
     tried = bench.Bench(KINDS["images"], caller)
     before = bench._weight_bytes(caller.pipe)
     with tried.applying(narrow):

@@ -82,6 +82,7 @@ def test_each_row_is_what_stock_makes_of_it_alone(
 
 def test_a_scheduler_with_a_sampler_of_its_own_gets_one_row_at_a_time(cli):
     pipe = tiny_pipeline()
+    pytest.importorskip("torchsde")
     pipe.scheduler = diffusers.DPMSolverSDEScheduler()
     pipe.save_pretrained(cli.model)
     assert "one at a time" in cli.run(*write("a.txt", 3, 4), "--out", "r").out

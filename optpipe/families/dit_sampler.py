@@ -107,8 +107,9 @@ class DiTSampler:
             return "transformer is offloaded"
         if is_hooked(self.transformer):
             return "transformer has a hook"
-        if self._captured_version == self.watch.version:  # The rest is checked after the launch.
-            return ambient_obstacle()
+        has_moved = next(self.transformer.parameters()).device not in self.watch.devices
+        if self._captured_version == self.watch.version and not has_moved:
+            return ambient_obstacle()  # The rest is checked after the launch.
         if self.lean:
             return self.lean.obstacle()
         return self.watch.refresh().obstacle or ambient_obstacle()

@@ -55,6 +55,7 @@ def scaled_linear_into(
 
 
 def _aligned(scales: Tensor) -> Tensor:
+    """cuBLAS refuses scales that start off a 16-byte boundary, as a slice of them may."""
     return scales.clone() if scales.data_ptr() % 16 else scales
 
 
@@ -89,7 +90,7 @@ def library_product(
     out = torch._scaled_mm(
         x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(),
         weight_fp8.t(),
-        scale_a=x_scale.contiguous().view(-1, 1),
+        scale_a=_aligned(x_scale.contiguous()).view(-1, 1),
         scale_b=weight_scale.view(1, -1),
         bias=None if bias is None else bias.to(out_dtype),
         out_dtype=out_dtype,
