@@ -12,6 +12,8 @@ from optpipe.rules.registry import plan
 from optpipe.runs.record import json_safe
 
 STOCK = Candidate({})
+_CHOOSE_SITES = {"quantize": "exclude", "fuse_kernels": "vae"}
+"""Options whose whole effect shows in the sites."""
 
 
 def digest(value: Any) -> str:
@@ -42,8 +44,9 @@ def in_effect(profile: Profile, sites: dict[str, tuple[str, ...]]) -> tuple[str,
     }
     shapes = profile.to_dict().get("shapes", {}) if "compile" in rules else {}
     effects = {name: [options, sites[name]] for name, options in rules.items()}
-    if "quantize" in rules:  # Several patterns may leave the same layers.
-        effects["quantize"][0] = rules["quantize"] | {"exclude": None}
+    for name, option in _CHOOSE_SITES.items():
+        if name in rules:
+            effects[name][0] = rules[name] | {option: None}
     return digest([effects, shapes]), Candidate(rules, shapes)
 
 

@@ -107,7 +107,7 @@ def _check(
     accepted: list[tuple[Trial, Finalist]] = []
     for trial in sorted(passing, key=lambda trial: -(trial.speedup or 0)):
         peers = [other for other, _ in accepted if other.profiles or not trial.profiles]
-        if len(peers) >= FINALISTS or (accepted and (trial.speedup or 0) < HOPELESS_SPEEDUP):
+        if len(peers) >= FINALISTS or (peers and (trial.speedup or 0) < HOPELESS_SPEEDUP):
             continue
         progress(f"Checking {title(trial, search.trials)} on unseen inputs")
         finalist, profile = Finalist(trial.key, None), profile_of(trial.candidate)
