@@ -27,7 +27,8 @@ BASE_CLASS = (
 
 def install():
     config.aot_inductor.compile_wrapper_opt_level = "O0"
-    config.aot_inductor.enable_line_tables = False
+    if hasattr(config.aot_inductor, "enable_line_tables"):  # Not in torch 2.11.
+        config.aot_inductor.enable_line_tables = False
     cpp_builder.run_compile_cmd = partial(run_split, cpp_builder.run_compile_cmd, {})
     # Each export would list PyTorch's composite operators once for every namespace, and evaluate
     # an annotation thousands of times. typing's Callable remembers its subscripts.

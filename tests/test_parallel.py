@@ -31,6 +31,7 @@ def test_two_ranks_give_the_results_of_one_and_notice_a_killed_rank(tmp_path):
     assert launch.returncode == 0, launch.stderr
     results = json.loads(launch.stdout.splitlines()[-1])
     for rank in ("rank0", "rank1"):
+        assert rank in results, launch.stderr
         assert set(results[rank].values()) == {"passed"}, "\n".join(results[rank].values())
         assert list(results[rank]) == results["checks"]
     assert results["exits"] == [0, -signal.SIGKILL], launch.stderr

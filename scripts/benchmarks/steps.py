@@ -121,7 +121,7 @@ def _stock(options: Options, name: str) -> Subject:
 def _peer(options: Options, name: str) -> Subject:
     pipe = _twin(options, name)
     for module in (pipe.unet if name == "sdxl" else pipe.transformer).modules():
-        if type(module).__name__.endswith(("TransformerBlock", "ResnetBlock2D")):
+        if type(module).__name__.endswith("TransformerBlock"):
             module.compile(fullgraph=True)
     call = _caller(options, pipe)
     note = f", first call {seconds(call):.1f} s"
