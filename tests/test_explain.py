@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from optpipe.evidence import bench
+from optpipe.evidence import bench, blame, taps
 from optpipe.evidence.rounds import Visit, interleave, saving
 from optpipe.profile import load_profile
 from optpipe.runs.execute import prepare
@@ -77,6 +78,13 @@ def test_explain_follows_the_engine(cli, device, monkeypatch, plug_in):
     assert all(text in shown for text in ("time saved", "sign test", "wrong breaks the tolerance"))
 
 
+def test_explain_warns_of_a_slower_path_once(cli, monkeypatch, plug_in, caplog):
+    monkeypatch.setattr(bench, "VISIT_CALLS", 1)
+    flags = "--model", cli.model, "--steps", 1, "--rounds", 6, "--device", "cpu"
+    cli("explain", *profile_file("simplify_blocks", "wrong"), *flags)
+    assert caplog.text.count("slower path") == 1
+
+
 @needs_fp8
 def test_a_visit_sees_narrow_weights_and_leaves_stock(cli, device, monkeypatch):
     monkeypatch.setattr(bench, "VISIT_CALLS", 1)
@@ -127,6 +135,23 @@ def test_blame_names_the_rule_and_the_module(cli, device, plug_in):
     assert f"depart: {FEED_FORWARD}" in cli("diff", "--blame", status=1).out
 
 
+def test_blame_follows_a_rule_that_ends_the_lean_pass(cli, device, plug_in):
+    departure = blamed(cli, device, "fuse_kernels", "hoist_conditioning", "wrong")["departure"]
+    assert departure["module"] == FEED_FORWARD
+    assert "in stock" in departure["note"]
+
+
+def test_a_side_branch_is_not_the_last_to_agree():
+    def trace(hidden):
+        stream, side = (taps.Sample(shape, torch.ones(2)) for shape in ((4, 8), (8,)))
+        last = taps.Sample((4, 8), torch.full((2,), hidden))
+        calls = {"embed": (None, stream, 0), "side": (side, side, 1), "out": (last, last, 2)}
+        return taps.Trace({(n, 1): taps.Call(*c) for n, c in calls.items()}, Counter(list(calls)))
+
+    found = blame._first_to_depart(trace(1.0), trace(2.0), 0.1)
+    assert (found.module, "after call 1 of embed" in found.note) == ("out", True)
+
+
 def test_blame_sees_a_fault_that_only_the_lean_pass_has(cli, device, monkeypatch):
     """With hooks, the stock pass would run, and no module would depart."""
     break_the_rewrite(monkeypatch)
@@ -153,10 +178,11 @@ def test_blame_clears_a_sound_profile(cli, plug_in):
     assert "No rule is to blame" in cli("diff", "bad", "good", "--blame", status=1).out
 
 
-def test_blame_on_text(cli, device, plug_in):
+def test_blame_on_text(cli, device, plug_in, caplog):
     path = "model.model.layers.1.mlp.down_proj"
     rules = profile_file("preallocate_cache", {"wrong": {"path": path, "how": "weight"}})
     flags = "--prompt", "Once", "--max-new-tokens", 4, "--device", device, "--dtype", "float32"
     cli("run", "--model", save_llama(Path("llama")), *rules, *flags)
     found = cli("diff", "--blame", "--json", status=1).json["blame"]
     assert (found["rule"], found["departure"]["module"]) == ("wrong", path)
+    assert "model.compile()" not in caplog.text

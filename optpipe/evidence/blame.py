@@ -11,7 +11,7 @@ from optpipe.errors import first_line
 from optpipe.evidence import taps
 from optpipe.evidence.bench import Bench
 from optpipe.profile import Profile
-from optpipe.rules import Phase
+from optpipe.rules import Fidelity, Phase
 from optpipe.runs import Progress
 from optpipe.runs.baseline import setup_of
 from optpipe.runs.kinds import KINDS
@@ -84,15 +84,19 @@ def _call(bench: Bench) -> Any:
 
 def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Departure:
     limit = ROUNDING[bench.caller.inputs.model.dtype]
+    # A rule may send a lean pass back to the stock one, whose calls only stock's line up with.
+    profiles = [without, with_it]
+    if without.rules and all(rule.fidelity is not Fidelity.LOSSY for rule in without.rules):
+        profiles.append(replace(without, rules=()))
     outputs = []
-    for profile in (without, with_it):
+    for profile in profiles:
         with bench.applying(profile):
             outputs.append(_call(bench))
     network = _network_that_departs(bench, outputs[0], outputs[1], limit)
     if any(rule.phase >= Phase.COMPILE for rule in with_it.rules):
         return Departure(network, "A graph calls no module, so nothing deeper can be observed.")
     traces = []
-    for profile, unwatched in zip((without, with_it), outputs, strict=True):
+    for profile, unwatched in zip(profiles, outputs, strict=True):
         try:
             with bench.applying(profile), taps.tapped(bench.caller.pipe) as trace:
                 watched = _call(bench)
@@ -103,7 +107,18 @@ def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Depart
             return Departure(network, "Its outputs change when it is watched, or between calls.")
         traces.append(trace)
     modules = sum(len(list(net.modules())) for net in models_in(bench.caller.pipe).values())
-    return _compare_traces(traces[0], traces[1], limit, network, modules)
+    suspect = traces.pop(1)
+    references = list(zip(("without the rule", "in stock"), traces, strict=False))
+    if len(references) > 1 and _first_to_depart(traces[1], traces[0], limit):
+        references.pop()  # An earlier rule departs from stock, and would be taken for this one.
+    name, reference = max(references, key=lambda pair: len(_comparable(pair[1], suspect)))
+    seen = (
+        f"Of {modules} modules, {len(_comparable(reference, suspect))} are called alike with the "
+        f"rule and {name}; the rest cannot be observed."
+    )
+    if found := _first_to_depart(reference, suspect, limit):
+        return replace(found, note=f"{found.note} {seen}".lstrip())
+    return Departure(network, f"No module departs in its first {taps.MAX_CALLS} calls. {seen}")
 
 
 def _departs(expected: np.ndarray, found: np.ndarray, limit: float) -> bool:
@@ -120,28 +135,35 @@ def _network_that_departs(bench: Bench, without: Any, with_it: Any, limit: float
     return next((name for name in DENOISER_NAMES if name in networks), next(iter(networks)))
 
 
-def _compare_traces(
-    without: taps.Trace, with_it: taps.Trace, limit: float, network: str, modules: int
-) -> Departure:
-    # The calls of a module that is hoisted or skipped do not line up.
-    comparable = {path for path, count in with_it.counts.items() if without.counts[path] == count}
-    seen = (
-        f"Of {modules} modules, {len(comparable)} are called alike with and without the rule; "
-        "the rest cannot be observed."
-    )
-    agreeing = None
-    for (path, number), call in with_it.calls.items():
-        expected = without.calls.get((path, number)) if path in comparable else None
+def _comparable(reference: taps.Trace, suspect: taps.Trace) -> set[str]:
+    """The calls of a module that is hoisted or skipped do not line up."""
+    return {path for path, count in suspect.counts.items() if reference.counts[path] == count}
+
+
+def _first_to_depart(reference: taps.Trace, suspect: taps.Trace, limit: float) -> Departure | None:
+    comparable = _comparable(reference, suspect)
+    agreeing: set[tuple[str, int]] = set()
+    for (path, number), call in suspect.calls.items():
+        expected = reference.calls.get((path, number)) if path in comparable else None
         if expected is None or (error := taps.distance(expected.output, call.output)) is None:
             continue
         if error <= limit:
-            agreeing = f"call {number} of {path}"
+            agreeing.add((path, number))
             continue
-        inherited = taps.distance(expected.input, call.input)
+        inherited, note = taps.distance(expected.input, call.input), ""
         if inherited is not None and inherited > limit:
-            since = f", and after {agreeing}, the last to agree" if agreeing else ""
-            seen = f"Its input has departed already, so the cause lies before it{since}. {seen}"
+            since = _last_upstream(suspect, agreeing, call)
+            note = f"Its input has departed already, so the cause lies before it{since}."
         elif inherited is not None:
-            seen = f"Its first input still agrees. {seen}"
-        return Departure(path, seen, number, error)
-    return Departure(network, f"No module departs in its first {taps.MAX_CALLS} calls. {seen}")
+            note = "Its first input still agrees."
+        return Departure(path, note, number, error)
+    return None
+
+
+def _last_upstream(trace: taps.Trace, agreeing: set[tuple[str, int]], call: taps.Call) -> str:
+    """A side branch, such as the conditioning, agrees wherever the fault is. Its shape differs."""
+    for (path, number), earlier in reversed(list(trace.calls.items())[: call.returned_before]):
+        alike = earlier.output and call.input and earlier.output.shape == call.input.shape
+        if alike and (path, number) in agreeing:
+            return f", and probably after call {number} of {path}, the last to agree upstream"
+    return ""

@@ -29,6 +29,8 @@ class Sample(NamedTuple):
 class Call(NamedTuple):
     input: Sample | None
     output: Sample | None
+    returned_before: int
+    """How many of the trace's calls had returned when this one began."""
 
 
 @dataclass
@@ -47,9 +49,9 @@ def tapped(pipe: Any) -> Iterator[Trace]:
             number = trace.counts[path] = trace.counts[path] + 1
             if number > MAX_CALLS:
                 return module._call_impl(*args, **kwargs)
-            given = _sample((args, kwargs))
+            given, returned = _sample((args, kwargs)), len(trace.calls)
             result = module._call_impl(*args, **kwargs)
-            trace.calls[path, number] = Call(given, _sample(result))
+            trace.calls[path, number] = Call(given, _sample(result), returned)
             return result
 
         return tap
@@ -57,7 +59,9 @@ def tapped(pipe: Any) -> Iterator[Trace]:
     try:
         for name, network in models_in(pipe).items():
             for path, module in network.named_modules(prefix=name):
-                journal.set(module, "_compiled_call_impl", tap_on(path, module))
+                # Decoding would take a tap on a language model's root for `model.compile()`.
+                if module is not pipe:
+                    journal.set(module, "_compiled_call_impl", tap_on(path, module))
         yield trace
     finally:
         journal.undo()
