@@ -288,3 +288,34 @@ def test_the_gate(cli, monkeypatch):
     break_the_rewrite(monkeypatch)
     assert "gate is missed: PSNR" in cli.run("--check", status=1).out
     assert "gate is missed: PSNR" in cli.run("--min-speedup", 1, status=1).out
+
+
+@pytest.mark.parametrize("seconds", [[1] * 6 + [4] * 3, [4] * 3 + [1] * 6])
+def test_a_load_that_comes_or_goes_does_not_pass_the_gate(cli, monkeypatch, seconds):
+    clock = iter(seconds)
+    monkeypatch.setattr(Caller, "time", lambda self: next(clock))
+    shown = cli.run("--profile", "stock", "--min-speedup", 2, "--repeats", 1, status=1).out
+    assert "the speed-up of 1 is below" in shown
+    assert f"{seconds[0]} s before optimizing and {seconds[-1]} s after" in shown
+
+
+def test_the_gate_on_a_finished_folder(cli, monkeypatch):
+    monkeypatch.setattr(Caller, "time", lambda self: 1.0)
+    flags = *write("a.txt", 1, 2), "--batch", 1, "--out", "r", "--resume"
+    shown = cli.run(*flags, "--min-speedup", 1).out
+    assert "Only the first batch was compared" in shown
+    assert "he outputs agree" not in shown
+    assert "No row was left" not in shown
+    assert "no row left to make" in cli.run(*flags, "--check", status=2).err
+
+    arrays = outputs_in("r/batches/000001-000001")
+    arrays["images"][0, 0, 0, 0] = np.nan
+    save_file(arrays, "r/batches/000001-000001/outputs.safetensors")
+    versions = execute.identity.versions()
+    monkeypatch.setattr(execute.identity, "versions", lambda: versions | {"diffusers": "9"})
+    break_the_rewrite(monkeypatch)
+    printed = cli.run(*flags, "--min-speedup", 1, "--json", status=1).json
+    assert printed["gate"]["failures"][0].startswith("PSNR")
+    assert printed["gate"]["failures"][-1] == "NaN or infinity in batch 000001-000001"
+    assert f"diffusers {versions['diffusers']} (now 9)" in printed["notes"][-2]
+    assert "No row was left to make" in printed["notes"][-1]

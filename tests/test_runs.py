@@ -207,4 +207,5 @@ def test_a_slowdown_is_called_one():
     )
     assert speed_verdict(slow, fast, "stock") == "Optimized is 2.00x SLOWER than stock."
     assert speed_verdict(fast, slow, "stock") == "Optimized is 2.00x as fast as stock."
+    assert "about as fast" in speed_verdict(fast | {"median_seconds": 1.001}, fast, "stock")
     assert "overlap" in speed_verdict(fast, fast, "stock")

@@ -120,6 +120,7 @@ def run(
             against=against,
             repeats=repeats,
             min_speedup=min_speedup,
+            check=check,
         )
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
@@ -139,6 +140,6 @@ def run(
         if speaks and as_json:
             show_run(finished, as_json, gate=gate if is_gated else None)
         elif speaks and is_gated:
-            show_gate(gate)
+            show_gate(gate, finished)
     # If another rank failed first, torchrun would stop this one before it had printed.
     raise typer.Exit(1 if speaks and not gate.passed else 0)

@@ -11,7 +11,7 @@ from optpipe.cli.diff_view import show_diff
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
 from optpipe.engine import NO_SITE
-from optpipe.runs.gate import Gate
+from optpipe.runs.gate import Gate, is_partly_timed
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json
 
@@ -36,7 +36,7 @@ def show_run(run: Run, as_json: bool, suggest_diff: bool = True, gate: Gate | No
             )
         )
         if record.benchmark:
-            _show_benchmark(record.benchmark, VIEWS[record.kind])
+            _show_benchmark(record.benchmark, VIEWS[record.kind], _compared(run))
         folder = terminal.short_path(run.folder)
         rows = record.rows.count if record.rows else record.inputs.batch
         saved = count(rows, KINDS[record.kind].noun)
@@ -47,14 +47,21 @@ def show_run(run: Run, as_json: bool, suggest_diff: bool = True, gate: Gate | No
         terminal.warn(note, stderr=as_json)
 
 
-def show_gate(gate: Gate) -> None:
+def _compared(run: Run) -> str:
+    return "first batch's outputs" if is_partly_timed(run) else "outputs"
+
+
+def show_gate(gate: Gate, run: Run) -> None:
     if gate.diff:
         show_diff(gate.diff, as_json=False)
+    for note in gate.notes:
+        terminal.warn(note, stderr=False)
     if not gate.passed:
         terminal.say(f"\nThe gate is missed: {'; '.join(gate.failures)}.", "bold red")
     elif gate.min_speedup is not None:
         speed = f"{gate.speedup:.2f}x as fast as stock, where {gate.min_speedup:g}x is asked"
-        terminal.say(f"\nThe gate is passed: {speed}, and the outputs agree.", "bold green")
+        compared = "outputs" if gate.diff else _compared(run)
+        terminal.say(f"\nThe gate is passed: {speed}, and the {compared} agree.", "bold green")
 
 
 def _show_setup(record: Record) -> None:
@@ -115,12 +122,14 @@ def _column(side: dict[str, Any], view: ModuleType) -> dict[str, str]:
 def speed_verdict(optimized: dict[str, Any], rival: dict[str, Any], name: str) -> str:
     ratio = rival["median_seconds"] / optimized["median_seconds"]
     outcome = f"{ratio:.2f}x as fast as" if ratio >= 1 else f"{1 / ratio:.2f}x SLOWER than"
+    if outcome.startswith("1.00x"):
+        outcome = "about as fast as"
     both = (optimized, rival)
     overlap = max(side["min_seconds"] for side in both) <= min(side["max_seconds"] for side in both)
     return f"Optimized is {outcome} {name}{', though the spreads overlap' if overlap else ''}."
 
 
-def _show_benchmark(sides: dict[str, Any], view: ModuleType) -> None:
+def _show_benchmark(sides: dict[str, Any], view: ModuleType, compared: str) -> None:
     columns = [_column(side, view) for side in sides.values()]
     terminal.say()
     terminal.table(
@@ -134,6 +143,8 @@ def _show_benchmark(sides: dict[str, Any], view: ModuleType) -> None:
             style = "green" if optimized["speedup"] >= rival["speedup"] else "yellow"
             terminal.say(speed_verdict(optimized, rival, _TITLES.get(name, name)), style)
     if optimized["failures"]:
-        terminal.say(f"The outputs differ from stock: {'; '.join(optimized['failures'])}.", "red")
+        terminal.say(
+            f"The {compared} differ from stock: {'; '.join(optimized['failures'])}.", "red"
+        )
     else:
-        terminal.say("The outputs agree with stock.", "green")
+        terminal.say(f"The {compared} agree with stock.", "green")

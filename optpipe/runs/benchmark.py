@@ -35,6 +35,16 @@ class Measurement:
         return statistics.median(self.seconds)
 
 
+def time_calls(
+    caller: AnyCaller, repeats: int, warmups: int = WARMUP_CALLS
+) -> tuple[float, list[float]]:
+    """The seconds of the first call, and of each timed one."""
+    first_call = caller.time()
+    for _ in range(warmups):
+        caller.time()
+    return first_call, [caller.time() for _ in range(repeats)]
+
+
 def measure(
     caller: AnyCaller,
     memory: PeakMemory,
@@ -43,10 +53,7 @@ def measure(
     warmups: int = WARMUP_CALLS,
 ) -> Measurement:
     """A rival is given the outputs of the `optimized` side."""
-    first_call = caller.time()
-    for _ in range(warmups):
-        caller.time()
-    seconds = [caller.time() for _ in range(repeats)]
+    first_call, seconds = time_calls(caller, repeats, warmups)
     peak_memory = memory.read()
     figures = caller.figures(statistics.median(seconds), repeats)
     return Measurement(

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -79,6 +80,12 @@ class Trial:
         self._summary: dict[str, Any] | None = None
         if request.against:
             benchmark.check_compiler(self.caller.device)
+        self._stock_before: float | None = None
+        if request.min_speedup is not None and (team.is_first() or team.computes_together(profile)):
+            # With stock timed on both sides, a load that comes or goes cannot pass the gate.
+            progress("Timing stock before optimizing")
+            _, seconds = benchmark.time_calls(self.caller, self._repeats)
+            self._stock_before = statistics.median(seconds)
 
         memory = PeakMemory(self.caller.device) if request.benchmark else None
         progress(f"Applying {profile.name}")
@@ -89,7 +96,7 @@ class Trial:
         self._optimize_memory = memory and memory.read()
 
     def time_optimized(self) -> Any:
-        """Its outputs. This side goes first, so that nothing has warmed up its first call."""
+        """Its outputs. Unless there is a gate, this side goes first, so its first call is cold."""
         self._progress(f"Timing {self.profile.name}")
         memory = PeakMemory(self.caller.device)
         self._optimized = benchmark.measure(self.caller, memory, self._repeats)
@@ -116,6 +123,8 @@ class Trial:
         sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
         self._summary = benchmark.summarize(self.kind, sides, seconds, self._dtype, self._tolerance)
         self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
+        if self._stock_before is not None:
+            self._summary["stock"]["median_before_seconds"] = self._stock_before
 
     def record(self, outputs: Any = None) -> Record:
         caller, stats = self.caller, self._applied.stats

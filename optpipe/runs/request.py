@@ -84,6 +84,7 @@ class Request:
     against: str | None = None
     repeats: int | None = None
     min_speedup: float | None = None
+    check: bool = False
 
     def __post_init__(self) -> None:
         self._check_numbers()

@@ -10,7 +10,7 @@ from optpipe.runs import Progress, Stream, team
 from optpipe.runs.folder import check_destination
 from optpipe.runs.kinds import kind_for
 from optpipe.runs.many.file import open_rows
-from optpipe.runs.many.resume import resumed_folder
+from optpipe.runs.many.resume import check_rows_are_left, resumed_folder
 from optpipe.runs.record import Run
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
@@ -39,6 +39,8 @@ def start(
         resumed = None
         if file and resume and team.is_first():
             resumed = resumed_folder(out, file.identity(request.seed), profile.to_dict())
+            if resumed and request.check and not request.benchmark:  # That remakes a batch.
+                check_rows_are_left(resumed, file.count)
         if team.is_first() and not resumed:
             check_destination(out)
         kind = kind_for(request, request.source(profile))
@@ -47,7 +49,7 @@ def start(
         if not (request.model or profile.model):
             progress("Using the bundled demo model, since no --model was named")
         if file:
-            progress(f"Checking {file.count:,} rows")
+            progress(f"Checking {file.count:,} row{'' if file.count == 1 else 's'}")
             from optpipe.runs.many.execute import execute_rows
 
             return execute_rows(kind, request, profile, file, out, resumed, progress)

@@ -26,7 +26,7 @@ from optpipe.runs.many.folder import (
     remove_if_empty,
     remove_partial_batches,
 )
-from optpipe.runs.many.resume import check_same_run
+from optpipe.runs.many.resume import check_same_run, version_notes
 from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 from optpipe.runtime import ranks
@@ -76,6 +76,7 @@ def execute_rows(
     )
     with ExitStack() as held:
         place, done = _enter_folder(mine, out, resumed, held)
+        resume_notes = version_notes(place, mine)
         if saved := done.count(1):
             progress(f"Resuming {place}, which has {saved:,} of {file.count:,} rows")
         else:
@@ -95,12 +96,16 @@ def execute_rows(
         trial.caller.use(kind.row_inputs(trial.caller, request, first_rows))
         trial.time_rivals()
         if team.is_first():
-            _finish(place, trial.record(), seconds if saved < file.count else None)
+            last = replace(trial.record(), notes=resume_notes)
+            _finish(place, last, seconds if saved < file.count else None)
         if together:
             team.wait()
     run = folder.open_run(place)
+    notes = run.record.notes
+    if saved == file.count:
+        notes = [*notes, "No row was left to make: the outputs are those of an earlier command."]
     # As measured now: an earlier benchmark is not this command's, and JSON has lost infinities.
-    return replace(run, record=replace(run.record, benchmark=trial.record().benchmark))
+    return replace(run, record=replace(run.record, notes=notes, benchmark=trial.record().benchmark))
 
 
 def _batch_size(request: Request, profile: Profile, count: int) -> tuple[int, list[str]]:
@@ -164,7 +169,7 @@ def _finish(place: Path, last: Record, seconds: float | None) -> None:
     assert stored.rows
     if missing := done_rows(place, stored.rows.count).count(0):
         raise OptpipeError(f"{place} lacks {missing:,} rows. Add --resume to make them again.")
-    notes = dict.fromkeys(stored.notes)
+    notes = dict.fromkeys([*stored.notes, *last.notes])
     for batch in batch_folders(place, stored.rows.count):
         if len(notes) < MAX_NOTES:
             notes |= dict.fromkeys(folder.read_record(batch).notes)

@@ -1,11 +1,13 @@
 """Finding the run that `--resume` continues, and refusing to mix two runs in it."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.runs.folder import RECORD_FILE, latest_run, read_record
+from optpipe.runs.many.folder import done_rows
 from optpipe.runs.record import Record, Rows
 
 
@@ -19,6 +21,26 @@ def resumed_folder(out: Path | None, rows: Rows, profile: dict[str, Any]) -> Pat
     folder = out or latest_run()
     _refuse(folder, _changed_request(folder, read_record(folder), rows, profile))
     return folder
+
+
+def check_rows_are_left(folder: Path, count: int) -> None:
+    """Saved rows say nothing of what the profile does now."""
+    if all(done_rows(folder, count)):
+        raise InputError(
+            f"{folder} has no row left to make, so --check would not run the optimized model. "
+            "Use a new --out to check it, or compare the saved rows with "
+            f"`optpipe diff {shlex.quote(str(folder))}`."
+        )
+
+
+def version_notes(folder: Path, mine: Record) -> list[str]:
+    changes = [
+        f"{name} {was or 'absent'} (now {mine.versions.get(name) or 'absent'})"
+        for name, was in read_record(folder).versions.items()
+        if was != mine.versions.get(name)
+    ]
+    note = f"This run was started with {', '.join(changes)}. Saved rows were not made again."
+    return [note] if changes else []
 
 
 def check_same_run(folder: Path, mine: Record) -> None:
