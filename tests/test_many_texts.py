@@ -71,7 +71,8 @@ def test_the_worst_rows_have_the_figures_of_an_ordinary_diff(cli):
         assert divergences == sorted(divergences, reverse=True)
         np.testing.assert_allclose(divergences, [plain["rows"][n]["kl"] for n in numbers], 1e-3)
         assert found["baseline_texts"] == [plain["baseline_texts"][n] for n in numbers]
-    assert sorted(path.name for path in Path("bad").iterdir()) == [".lock", "batches", "run.json"]
+    names = sorted(path.name for path in Path("bad").iterdir())
+    assert names == [".lock", "batches", "diff.json", "run.json"]
 
 
 def test_ranks_that_split_the_model_compute_every_row_together(cli):

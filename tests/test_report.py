@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 from optpipe.report import rows
 from tests.cli_harness import cli_fixture, outputs_in  # noqa: F401
@@ -88,6 +89,22 @@ def test_images_against_a_run_and_against_what_diff_stored(cli, plug_in, monkeyp
     np.testing.assert_allclose(page.images("optimized")[0], bad[worst], atol=1 / 255)
     assert "The worst 1 of 3 rows" in page.text
     assert "Name two runs" in cli("report", STORED / "v1_text", "--baseline", "bad", status=2).err
+
+
+def test_a_diff_leaves_its_verdict(cli):
+    for name in ("v1", "v1_text", "v2_rows"):
+        shutil.copytree(STORED / name, name)
+    arrays = outputs_in("v1")
+    save_file(arrays | {"images": arrays["images"] / 2}, "v1/outputs.safetensors")
+    psnr = cli("diff", STORED / "v1", "v1", "--json", status=1).json["worst"]["psnr"]
+    assert all(text in Page(cli, "v1").text for text in ("Failed", f"{psnr:.1f} dBat least"))
+    cli("diff", STORED / "v1_text", "v1_text")
+    assert all(text in Page(cli, "v1_text").text for text in ("Passed", "top-1100.00%"))
+    Path("v1/diff.json").write_text("[")
+    assert "Cannot read" in Page(cli, "v1").text
+    Path("v2_rows/diff.json").mkdir()  # Unwritable, even for root.
+    assert "Cannot write" in cli("diff", STORED / "v2_rows", "v2_rows").out
+    assert "all batches" in Page(cli, "v2_rows").text
 
 
 def test_markup_stays_text(cli):

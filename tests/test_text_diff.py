@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -151,7 +152,8 @@ def test_what_cannot_be_compared_is_refused(cli):
 
 
 def test_a_stored_run_opens_and_needs_no_model(cli):
-    assert cli("diff", STORED / "v1_text", STORED / "v1_text", "--json").json["identical"]
+    shutil.copytree(STORED / "v1_text", "copy")
+    assert cli("diff", STORED / "v1_text", "copy", "--json").json["identical"]
 
 
 @pytest.mark.parametrize(

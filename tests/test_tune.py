@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import re
+import subprocess
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ from hypothesis import strategies as st
 from optpipe.cli.tune_command import parse_bytes
 from optpipe.errors import InputError, OptpipeError
 from optpipe.evidence import strategy
-from optpipe.evidence.records import Quality
+from optpipe.evidence.command import run_command
+from optpipe.evidence.records import Candidate, Finalist, Quality, Side
+from optpipe.evidence.tune import _fastest
 from optpipe.evidence.unseen import CheckingBench
 from optpipe.evidence.worker import Failed, OutOfTime, Worker
 from optpipe.profile import load_profile, shipped_profiles
@@ -164,6 +167,38 @@ def test_a_leader_in_doubt_gets_more_rounds(tune, monkeypatch):
         18,
         ["concat_qkv"],
     )
+
+
+def test_a_cache_that_skips_no_step_cannot_win(tune, monkeypatch):
+    monkeypatch.setattr("optpipe.evidence.tune.shipped_profiles", lambda: {"auto": {"rules": []}})
+    idle = profile_file({"cache_steps": {"threshold": 1e-9, "first_steps": 1, "last_steps": 0}})
+    found = tune(*idle, "--skip", "quantize")
+    assert [trial["quality"]["skipped_steps"] for trial in found["trials"]] == [0]
+    assert found["winner"]["rules"] == {}
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [([4, 4, 4, 4, 6, 6], 0), ([4] * 6, 1)])
+def test_a_lossy_finalist_must_beat_the_lossless_one(seconds, winner):
+    entries = [
+        (Candidate({rule: {}}), Finalist(rule, None), Side(times[0], 0, times, []))
+        for rule, times in (("concat_qkv", [5] * 6), ("quantize", seconds))
+    ]
+    assert _fastest(entries) == entries[winner][0]
+
+
+def test_the_run_command_survives_a_shell_and_stays_a_comment(tune):
+    prompt = "it's $HOME\nrules: [x]\u2028\\n\x1b7"
+    request = Request(layers=2, prompts=(prompt, "a b"), size=[8, 16], guidance=0.0, raw=True)
+    command = run_command(request, Path("my best.yaml"))
+    assert command.isprintable()
+    words = subprocess.check_output(["bash", "-c", f"printf '%s|' {command}"]).decode()
+    assert words == (
+        f"optpipe|run|--profile|my best.yaml|--layers|2|--prompt|{prompt}|--prompt|a b|"
+        "--guidance|0.0|--size|8x16|--raw|"
+    )
+    found = tune(*NARROW, "--skip", "simplify_blocks", "--skip", "concat_qkv", "--seed", 7)
+    assert "--steps 2 --seed 7" in found["command"]
+    assert f"\n#   {found['command']}\n" in Path("best.yaml").read_text()
 
 
 def test_max_memory(tune, monkeypatch):

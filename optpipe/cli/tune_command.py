@@ -47,6 +47,7 @@ def tune(
     """Find the fastest profile on this machine that stays within a limit on quality."""
     with guarded():
         from optpipe.evidence import records
+        from optpipe.evidence.command import run_command
         from optpipe.evidence.rounds import check_rounds
         from optpipe.evidence.tune import Goal, tune
         from optpipe.evidence.tuned_profile import tuned_profile
@@ -77,14 +78,16 @@ def tune(
         terminal.progress(f"Loading {source}")
         with redirect_stdout(sys.stderr):
             search, folder = tune(request, start, goal, terminal.progress)
+        command = run_command(request, out)
         if search.winner:
             with _named_out():
-                starter.write_new(out, tuned_profile(search, start))
+                starter.write_new(out, tuned_profile(search, start, command))
         written = out if search.winner else None
         if as_json:
-            sys.stdout.write(to_json({"folder": folder, "out": written, **json_safe(search)}))
+            about = {"folder": folder, "out": written, "command": command if written else None}
+            sys.stdout.write(to_json({**about, **json_safe(search)}))
         else:
-            _show(search, folder, written)
+            _show(search, folder, written, command)
         if search.cut_short:
             terminal.warn("The budget ended the search. Tune again to go on with it.", as_json)
         if search.setup.random_weights:
@@ -127,7 +130,7 @@ def _named_out() -> Iterator[None]:
         raise InputError(str(error).replace("another --write", "another --out")) from None
 
 
-def _show(search: Any, folder: Path, written: Path | None) -> None:
+def _show(search: Any, folder: Path, written: Path | None, command: str) -> None:
     from optpipe.evidence.tables import bound_text, finalists_table, search_verdict
 
     failed = sum(trial.failure is not None for trial in search.trials)
@@ -138,5 +141,5 @@ def _show(search: Any, folder: Path, written: Path | None) -> None:
     terminal.say(f"\n{search.method}\n", "dim")
     terminal.say(search_verdict(search), "bold" if written else "bold red")
     if written:
-        terminal.say(f"Wrote {written}. Use it with `optpipe run --profile`.")
+        terminal.say(f"Wrote {written}. Use it with:\n  {command}")
     terminal.say(f"As a page: optpipe report {folder}", "dim")

@@ -36,6 +36,8 @@ class Bench:
         self.kind = kind
         self.caller = caller
         self.baseline = caller.record()[0]
+        self.notes: dict[str, str] = {}
+        """By rule, after the call of the latest `compare`."""
 
     def setup(self) -> Setup:
         model = self.caller.inputs.model
@@ -85,6 +87,7 @@ class Bench:
         with self.applying(profile) as applied:
             outputs = self.caller.record()[0]
             fallbacks = "; ".join(applied.stats.reasons) if applied else ""
+            self.notes = {entry.rule: entry.note for entry in applied.report} if applied else {}
             if self.kind.name != "text":
                 return metrics.compare(self.baseline, outputs), fallbacks
             parted = not np.array_equal(self.baseline.tokens, outputs.tokens)

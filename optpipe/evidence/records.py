@@ -51,6 +51,8 @@ class Quality:
     """None for text, and where the error is 0."""
     latent_error: float | None = None
     top1: float | None = None
+    skipped_steps: int | None = None
+    """None without `cache_steps`."""
 
     @property
     def size(self) -> float:
@@ -168,6 +170,8 @@ class Search:
             return trial.failure or "not measured"
         if not trial.quality.meets(self.bound):
             return "too far from stock"
+        if trial.quality.skipped_steps == 0:
+            return "cache_steps skipped no step"
         return None if self.fits(trial.memory_bytes or 0) else "too much memory"
 
     def fits(self, memory_bytes: float) -> bool:

@@ -27,7 +27,7 @@ def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
     """What compiles comes last, since it can use up a budget alone."""
     slow = [p for p in profiles if any(rule.phase is Phase.COMPILE for rule in p.rules)]
     tried = [trials.of_profile(profile) for profile in profiles if profile not in slow]
-    lossless = [trial for trial in tried if trial and not _is_lossy(trial.candidate)]
+    lossless = [trial for trial in tried if trial and not is_lossy(trial.candidate)]
     starts = [trial for trial in lossless[:1] if not _is_accurate(trials, trial)]  # That is auto.
     starts += filter(None, [_best(trials, lossless) or next(iter(lossless), None)])
     pruned = [_drop_rules(trials, trial) for trial in starts]
@@ -42,7 +42,7 @@ def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
         trials.of_profile(profile)
 
 
-def _is_lossy(candidate: Candidate) -> bool:
+def is_lossy(candidate: Candidate) -> bool:
     return any(rule_class(name).fidelity is Fidelity.LOSSY for name in candidate.rules)
 
 

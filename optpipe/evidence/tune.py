@@ -12,9 +12,18 @@ from typing import Any
 from optpipe.errors import InputError
 from optpipe.evidence import records
 from optpipe.evidence.candidates import STOCK, digest, profile_of, title
-from optpipe.evidence.records import FORMAT_VERSION, Finalist, Quality, Search, Setup, Side, Trial
+from optpipe.evidence.records import (
+    FORMAT_VERSION,
+    Candidate,
+    Finalist,
+    Quality,
+    Search,
+    Setup,
+    Side,
+    Trial,
+)
 from optpipe.evidence.rounds import Visit, interleave, method, saving
-from optpipe.evidence.strategy import CLEAR_GAIN, explore
+from optpipe.evidence.strategy import CLEAR_GAIN, explore, is_lossy
 from optpipe.evidence.trials import Trials, visit_stock
 from optpipe.evidence.worker import Failed, OutOfTime, Worker
 from optpipe.profile import Profile, Tolerance, load_profile, shipped_profiles
@@ -107,7 +116,10 @@ def _check(
     accepted: list[tuple[Trial, Finalist]] = []
     for trial in sorted(passing, key=lambda trial: -(trial.speedup or 0)):
         peers = [other for other, _ in accepted if other.profiles or not trial.profiles]
-        if len(peers) >= FINALISTS or (peers and (trial.speedup or 0) < HOPELESS_SPEEDUP):
+        # The lossy ones need a lossless one to beat.
+        is_rival = not is_lossy(trial.candidate) and all(is_lossy(t.candidate) for t, _ in accepted)
+        is_full = len(peers) >= FINALISTS and not is_rival
+        if is_full or (peers and (trial.speedup or 0) < HOPELESS_SPEEDUP):
             continue
         progress(f"Checking {title(trial, search.trials)} on unseen inputs")
         finalist, profile = Finalist(trial.key, None), profile_of(trial.candidate)
@@ -165,7 +177,7 @@ def _decide(
             break
     search.stock, search.method = stock, method(total)
     search.winner = STOCK if search.fits(stock.memory_bytes) else None
-    fastest = stock.seconds
+    eligible: list[tuple[Candidate, Finalist, Side]] = []
     for (trial, finalist), side in zip(entrants, sides, strict=True):
         if finalist.rejection:
             continue
@@ -175,5 +187,19 @@ def _decide(
             finalist.rejection = "too much memory"
         elif saved.within_noise or saved.amount <= 0:
             finalist.rejection = "not clearly faster than stock"
-        elif side.seconds < fastest:
-            search.winner, fastest = trial.candidate, side.seconds
+        else:
+            eligible.append((trial.candidate, finalist, side))
+    search.winner = _fastest(eligible) or search.winner
+
+
+def _fastest(eligible: list[tuple[Candidate, Finalist, Side]]) -> Candidate | None:
+    """A loss of quality must buy time beyond noise."""
+    ranked = sorted(eligible, key=lambda entry: entry[2].seconds)
+    rival = next((side for candidate, _, side in ranked if not is_lossy(candidate)), None)
+    for candidate, finalist, side in ranked:
+        if rival is None or side is rival:
+            return candidate
+        if not saving(rival.round_seconds, side.round_seconds).within_noise:
+            return candidate
+        finalist.rejection = "lossy, and not clearly faster than a lossless one"
+    return None

@@ -14,8 +14,12 @@ from optpipe.profile.resolved import FORMAT_VERSION
 from optpipe.rules.registry import rule_class
 from optpipe.runs.kinds import KINDS
 
+MAX_COMMAND = 4000
+"""Long prompts must not take the profile past its limit of size."""
 
-def tuned_profile(search: Search, start: Profile) -> str:
+
+def tuned_profile(search: Search, start: Profile, command: str) -> str:
+    """`command` is one printable line, and is not wrapped, so that it can be copied."""
     setup, winner = search.setup, search.winner or STOCK
     summary, qualities = "Nothing within the limits was clearly faster than stock.", []
     for finalist in search.finalists:
@@ -39,6 +43,7 @@ def tuned_profile(search: Search, start: Profile) -> str:
     lines = [
         *_comment(f"Found by `optpipe tune` for {setup}, with {setup.call}."),
         *_comment(f"{summary} Tune again for another machine, size or number of steps."),
+        *(["# It was tuned for:", f"#   {command}"] if len(command) <= MAX_COMMAND else []),
         *_comment(RANDOM_WEIGHTS if setup.random_weights else ""),
         yaml.safe_dump(keys, sort_keys=False, width=10_000) + ("rules:" if rules else "rules: []"),
     ]

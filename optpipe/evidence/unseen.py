@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -46,7 +47,11 @@ class CheckingBench(Bench):
         super().__init__(kind, caller)
 
     def judge(self, profile: Profile) -> Quality:
-        return quality_of(self.compare(profile)[0])
+        quality = quality_of(self.compare(profile)[0])
+        if "cache_steps" not in self.notes:
+            return quality
+        skipped = re.search(r"skipped (\d+) of", self.notes["cache_steps"])
+        return replace(quality, skipped_steps=int(skipped[1]) if skipped else 0)
 
     def judge_unseen(self, profile: Profile) -> list[Quality]:
         self._benches = self._benches or [Bench(self.kind, caller) for caller in self._callers]

@@ -11,6 +11,7 @@ from optpipe.evidence.tables import Table, duration, mebibytes
 from optpipe.report.charts import Bar, bars
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.report.rows import Row, row_count, rows_to_show
+from optpipe.report.verdict import verdict
 from optpipe.runs.files import png_bytes, to_picture
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run
@@ -25,12 +26,14 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
     place = f"{record.device} ({record.hardware.get('name')})"
     yield aside(f"{run.folder}; {model.dtype}, {place}; {record.created}")
     yield from warnings([KINDS[record.kind].random_warning] * model.random_weights + record.notes)
+    call = "all batches" if record.rows else "first call"
     stages = (name.removesuffix("_seconds").replace("_", " ") for name in record.timings)
     timings = (
-        tag("div", tag("b", duration(seconds)), "first call" if stage == "call" else stage)
+        tag("div", tag("b", duration(seconds)), call if stage == "call" else stage)
         for stage, seconds in zip(stages, record.timings.values(), strict=True)
     )
     yield tag("div", *timings, class_="figures")
+    yield from verdict(run.folder)
     if record.benchmark:
         yield from _benchmark(record.benchmark)
     if record.report:
@@ -92,9 +95,9 @@ def _cut(text: str, limit: int) -> str:
 
 
 def _caption(row: Row) -> Markup:
-    verdict = tag("b", row.verdict) if row.verdict else None
+    outcome = tag("b", row.verdict) if row.verdict else None
     text = _cut(row.caption, MAX_CAPTION)
-    return tag("figcaption", tag("span", f"{row.number}: {text}" if text else row.number), verdict)
+    return tag("figcaption", tag("span", f"{row.number}: {text}" if text else row.number), outcome)
 
 
 def _picture(image: Image.Image, name: str) -> Markup:

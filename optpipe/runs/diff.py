@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from optpipe.atomic import write_atomically
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress, picture
+from optpipe.runs import Progress, picture, team
 from optpipe.runs.folder import latest_run, open_run
 from optpipe.runs.kind import Judgement, Reference
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.many.folder import BATCHES
 from optpipe.runs.many.judge import Tally, judge_rows, rows_of
-from optpipe.runs.record import Run
+from optpipe.runs.record import Run, json_safe, to_json
 from optpipe.runs.request import choice
+
+FILE_NAME, FORMAT_VERSION = "diff.json", 1
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def diff_runs(
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
     agreement = judgement.agreement
     failures = agreement.failures(record.tolerance)
-    return Diff(
+    diff = Diff(
         kind=kind.name,
         baseline=other.folder if other else None,
         optimized=run.folder,
@@ -113,6 +116,19 @@ def diff_runs(
         notes=notes + judgement.notes,
         many=many,
     )
+    return replace(diff, notes=diff.notes + _save(diff))
+
+
+def _save(diff: Diff) -> list[str]:
+    """A note if it cannot: the verdict on a read-only run is still worth having."""
+    path = diff.optimized / FILE_NAME
+    content = to_json({"format_version": FORMAT_VERSION, **json_safe(diff)})
+    try:
+        if team.is_first():
+            write_atomically(path, content.encode())
+    except OSError as error:
+        return [f"Cannot write {path}: {error.strerror}. A report will not show this verdict."]
+    return []
 
 
 def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) -> Path | None:

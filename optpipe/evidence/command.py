@@ -1,0 +1,34 @@
+"""The `run` command that repeats a request."""
+
+import os
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+from optpipe.runs.request import Request, flag_of
+
+
+def run_command(request: Request, profile: Path) -> str:
+    """One line of printable characters, for a shell."""
+    words = ["optpipe", "run", "--profile", str(profile)]
+    for field in fields(request):
+        value = getattr(request, field.name)
+        if field.name == "benchmark" or value == field.default:
+            continue
+        if isinstance(value, list):
+            value = "x".join(map(str, value))
+        for item in value if isinstance(value, tuple) else [value]:
+            words += [flag_of(field.name)] if item is True else [flag_of(field.name), str(item)]
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    spelt = (
+        letter
+        if letter.isprintable() and letter not in "\\'!"
+        else "".join(f"\\{byte:03o}" for byte in os.fsencode(letter))
+        for letter in word
+    )
+    return f"$'{''.join(spelt)}'"
