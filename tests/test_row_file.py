@@ -31,6 +31,9 @@ def read(folder, name, content, taken=TAKEN):
         ("a.txt", "Prompt\tSeed\r\na, é\t7\r\nb\t\r\n".encode("utf-16")),
         ("a.tsv", "\ufeffprompt\tseed\na, é\t7\nb".encode("utf-16-be")),
         ("a.jsonl", '\ufeff{"Prompt": "a, \\u00e9", "seed": "7"}\r\n\r\n"b"\r\n'),
+        ("a.txt", 'id,prompt,seed\n0,"a, é",7\n1,b,\n'),
+        ("a.json", json.dumps([{"prompt": "a, é", "seed": 7}, "b"], indent=2)),
+        ("a.json", json.dumps([{"prompt": "a, é", "seed": 7}, {"prompt": "b"}])),
         ("rows", '{"text": "a, é", "seed": 7.0, "x": [1]}\n{"text": "b", "seed": null}'),
     ],
 )
@@ -48,6 +51,25 @@ def test_a_line_of_text_is_taken_as_written(tmp_path):
     assert read(tmp_path, "a.txt", "207.0\n", ("label", "seed"))[0][0].label == "207"
     assert read(tmp_path, "a.jsonl", "0\n", ("label", "seed"))[0][0].label == "0"
     assert read(tmp_path, "a.txt", "5\n", ("seed",))[0][0].seed == 5
+
+
+def test_quotes_in_a_file_that_quotes_nothing(tmp_path):
+    said = '"Hello" she said'
+    for name, content in ("a.tsv", f"prompt\tseed\n{said}\t7\nb"), ("a.csv", f"text\n{said}\nb"):
+        rows, _ = read(tmp_path, name, content)
+        assert [(row.line, row.prompt) for row in rows] == [(2, said), (3, "b")]
+
+
+def test_a_doubtful_reading_is_noted(tmp_path):
+    assert "line 1: This is read as a row" in read(tmp_path, "a.txt", "id,prompt\n1,a")[1][0]
+    assert "closes on line 4" in read(tmp_path, "a.tsv", 'prompt\n"a\nb\nc"')[1][0]
+
+
+def test_a_large_array_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(row_file, "MAX_ARRAY", 5)
+    assert len(read(tmp_path, "a.json", '["a"]')[0]) == 1
+    with pytest.raises(InputError, match="Convert it to JSON Lines"):
+        read(tmp_path, "a.json", '["ab"]')
 
 
 def test_what_is_ignored_is_named(tmp_path):
@@ -76,7 +98,17 @@ def test_what_is_ignored_is_named(tmp_path):
         ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: This is not UTF-8"),
         ("a.xlsx", b"PK\3\4\0\0", "line 1: This is not UTF-8"),
         ("a.jsonl", '"a"\n{"prompt": "b",}', "line 2: This is not JSON"),
-        ("a.json", '[{"prompt": "b"}]', "line 1: This is not an object"),
+        ("a.jsonl", '[{"prompt": "b"}]', "line 1: This is not an object"),
+        ("a.json", json.dumps([{"prompt": "a"}, {"seed": 1}], indent=2), "line 5: This row has no"),
+        ("a.json", '[\n"a",\n"b" "c"]', "line 3: This is not JSON"),
+        ("a.json", "[]", "has no rows"),
+        (
+            "a.jsonl",
+            '{"prompt": "a"}\n{"text": "b"}',
+            "line 2: .*'text' where others have 'prompt'",
+        ),
+        ("a.csv", "a fox,red\na cat,blue\na poster,text\na dog,tan\n", "There is no header"),
+        ("a.tsv", 'prompt\tseed\n"a\t1\nb\t2\nc"\t3\n', "line 2: A quote opens.*line 4"),
         ("a.jsonl", "[" * 100_000, "line 1: This is not JSON"),
         ("a.jsonl", '{"prompt": ["a"]}', "line 1: The prompt must be one text"),
         ("a.jsonl", '{"prompt": "a", "seed": 1e17}', "line 1: The seed cannot be"),
@@ -128,5 +160,9 @@ def test_what_the_standard_library_writes_is_read_back(
             [("prompt", "seed"), *rows]
         )
     content = text.getvalue().replace("\n", ending).encode(encoding)
+    if delimiter == "\t" and any({"\t", "\n"} <= set(prompt) for prompt, _ in rows):
+        with pytest.raises(InputError, match="tabs and line breaks"):
+            read(tmp_path_factory.getbasetemp(), "rows", content)
+        return
     found, _ = read(tmp_path_factory.getbasetemp(), "rows", content)
     assert [(row.prompt, row.seed) for row in found] == rows

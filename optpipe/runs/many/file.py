@@ -1,4 +1,4 @@
-"""Reading the rows of an inputs file, one at a time: lines of text, CSV or JSON Lines."""
+"""Reading the rows of an inputs file, one at a time: lines of text, CSV or JSON."""
 
 import codecs
 import csv
@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,8 @@ MAX_BYTES = 2**30
 MAX_ROWS = 1_000_000
 MAX_LINE = 1_000_000
 MAX_COLUMNS = 1000
+MAX_ARRAY = 20_000_000
+"""Characters of a JSON array, which is read whole."""
 HEADER_LINES = 20
 """A header may follow a title, within so many lines."""
 COLUMNS = ("prompt", "label", "seed", "negative_prompt")
@@ -28,6 +30,8 @@ _ALIASES = {"text": "prompt", "caption": "prompt", "class": "label", "negative":
 _BARE = ""
 """The column of a line that names none."""
 _NO_DELIMITER = "\0"
+_SELDOM_QUOTED = ("\t", _NO_DELIMITER)
+"""Files of these delimiters are often written with no quoting at all."""
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 Cells = dict[str, Any]
@@ -53,6 +57,8 @@ class RowFile:
         self._copy = copy
         self._names: dict[str, None] = {}
         self._title_lines = 0
+        self._doubt = ""
+        """The first place that may have been meant otherwise than it is read."""
         self.count = 0
         for line, cells in self._records():
             self.count += 1
@@ -78,8 +84,7 @@ class RowFile:
                 values = {column: _text(cells, name) for column, name in sources.items()}
                 values[taken[0]] = values.get(taken[0]) or _text(cells, _BARE)
                 if not values[taken[0]]:
-                    fix = f"Add one, or remove the row. Columns found: {self._listed(self._names)}."
-                    raise InputError(f"This row has no {taken[0]}. {fix}")
+                    raise InputError(self._why_missing(taken[0], sources.get(taken[0]), cells))
                 own = values.pop("seed", "")
                 seed = _seed(own) if own else (first_seed + number) % 2**63
             if "label" in values:
@@ -95,6 +100,8 @@ class RowFile:
             )
         if self._title_lines:
             yield f"Ignored in {self.path}: what is above the header, to line {self._title_lines}."
+        if self._doubt:
+            yield f"{self.path}, {self._doubt}"
 
     @contextmanager
     def at(self, line: int) -> Iterator[None]:
@@ -106,6 +113,13 @@ class RowFile:
 
     def _error(self, line: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {message}")
+
+    def _why_missing(self, column: str, source: str | None, cells: Cells) -> str:
+        others = [name for name in cells if _ALIASES.get(name) == column]
+        if others and source not in cells:
+            return f"This row has {others[0]!r} where others have {source!r}. Use one name in all."
+        found = self._listed(self._names)
+        return f"This row has no {column}. Add one, or remove the row. Columns found: {found}."
 
     def _listed(self, names: Iterable[str]) -> str:
         return abridge((repr(name[:40]) for name in names), 8)
@@ -139,6 +153,8 @@ class RowFile:
         suffix = self.path.suffix.lower()
         head = list(islice(self._lines(), HEADER_LINES))
         first = next((line.strip() for line in head if line.strip()), "")
+        if first == "[" or (suffix == ".json" and first.startswith("[")):
+            return self._array_records()
         if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"[^"]*"\s*:', first):
             return self._json_records()
         is_table = suffix in (".csv", ".tsv")
@@ -146,10 +162,17 @@ class RowFile:
             following = next(filter(str.strip, head[place + 1 :]), "")
             if is_table and _count_columns(line) < 2 <= _count_columns(following):
                 continue  # A title, such as "Prompts".
-            if header := _header(line, strict=not is_table):
-                self._title_lines = place if any(map(str.strip, head[:place])) else 0
+            has_title = any(map(str.strip, head[:place]))
+            # Below the first line, "a poster,text" is more likely a row than a header.
+            if header := _header(line, strict=not is_table, aliases=not has_title):
+                self._title_lines = place if has_title else 0
                 return self._table_records(place + 1, *header)
             if line.strip() and not is_table:
+                if "prompt" in map(_name, re.split("[,;|]", line)):
+                    self._doubt = (
+                        f"line {place + 1}: This is read as a row. If it is a header, rename the "
+                        "file to .csv."
+                    )
                 break
         if is_table and first:
             raise self._error(
@@ -171,10 +194,36 @@ class RowFile:
                 except (ValueError, RecursionError) as error:
                     reason = getattr(error, "msg", "it is too deep or too long")
                     raise InputError(f"This is not JSON: {reason}. {advice}") from None
-                if isinstance(data, list) or data is None:
-                    raise InputError(f"This is not an object. {advice}")
-                pairs = data if isinstance(data, tuple) else [(_BARE, data)]
-                cells = dict(zip(_names(k for k, _ in pairs), (v for _, v in pairs), strict=True))
+                cells = _json_cells(data, advice)
+            yield number, cells
+
+    def _array_records(self) -> Iterator[tuple[int, Cells]]:
+        advice = 'Write one array of objects, such as [{"prompt": "a fox", "seed": 1}].'
+        whole = io.StringIO()
+        for number, line in enumerate(self._lines(), start=1):
+            whole.write(line)
+            if whole.tell() > MAX_ARRAY:
+                raise self._error(
+                    number,
+                    f"The limit is {MAX_ARRAY:,} characters for a JSON array. Convert it to JSON "
+                    "Lines, as `jq -c '.[]'` does.",
+                )
+        text, decoder = whole.getvalue(), json.JSONDecoder(object_pairs_hook=tuple)
+        try:
+            items = decoder.decode(text)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is too deep or too long")
+            place = getattr(error, "lineno", 1)
+            raise self._error(place, f"This is not JSON: {reason}. {advice}") from None
+        # The parser keeps no places, so step over each item again to find its line.
+        number, start, end = 1, 0, text.index("[") + 1
+        for item in items:
+            while text[end] in ", \t\n":
+                end += 1
+            number += text.count("\n", start, end)
+            start, end = end, decoder.raw_decode(text, end)[1]
+            with self.at(number):
+                cells = _json_cells(item, advice)
             yield number, cells
 
     def _table_records(
@@ -183,10 +232,13 @@ class RowFile:
         with self.at(header_line):
             names = _names(header)
         width = max(place for place, name in enumerate(names, start=1) if name)
-        reader = _reader(islice(self._lines(), header_line, None), delimiter)
+        lines = islice(self._lines(), header_line, None)
         line = header_line + 1
         try:
-            for cells in reader:
+            for first in lines:
+                cells, length = _table_row(first, lines, delimiter)
+                if length > 1 and delimiter in _SELDOM_QUOTED:
+                    self._check_span(line, line + length - 1, cells, delimiter)
                 if any(map(str.strip, cells[width:])):
                     raise self._error(
                         line,
@@ -197,13 +249,23 @@ class RowFile:
                 if any(map(str.strip, cells)) and cells not in (header, ["```"]):
                     padded = [*cells, *[""] * width]
                     yield line, {k: v for k, v in zip(names, padded, strict=False) if k}
-                line = header_line + reader.line_num + 1
+                line += length
         except csv.Error as error:
             raise self._error(
                 line,
                 f"This row cannot be read ({first_line(error).replace(chr(0), ',')}). Close each "
                 'quoted text at the end of its cell, and write a quote inside it as "".',
             ) from None
+
+    def _check_span(self, first: int, last: int, cells: list[str], delimiter: str) -> None:
+        """Two stray quotes would join the rows between them."""
+        span = f"A quote opens here and closes on line {last}"
+        fix = 'If the quotes are part of the texts, double them and quote each cell: """a fox".'
+        if any(delimiter in cell and "\n" in cell for cell in cells):
+            raise self._error(
+                first, f"{span}, round tabs and line breaks. {fix} Or use JSON Lines."
+            )
+        self._doubt = self._doubt or f"line {first}: {span}, so those lines are one row. {fix}"
 
 
 codecs.register_error("optpipe-nul", lambda error: ("\0", getattr(error, "end", 0)))
@@ -233,6 +295,24 @@ def _reader(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
+def _table_row(first: str, rest: Iterator[str], delimiter: str) -> tuple[list[str], int]:
+    """The cells of the row that starts with the line `first`, and how many lines it takes."""
+    reader = _reader(chain([first], rest), delimiter)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error as error:
+        if delimiter in _SELDOM_QUOTED and reader.line_num == 1 and "expected after" in str(error):
+            return first.rstrip("\n").split(delimiter), 1  # As in: "Hello" she said
+        raise
+
+
+def _json_cells(data: Any, advice: str) -> Cells:
+    if isinstance(data, list) or data is None:
+        raise InputError(f"This is not an object. {advice}")
+    pairs = data if isinstance(data, tuple) else [(_BARE, data)]
+    return dict(zip(_names(k for k, _ in pairs), (v for _, v in pairs), strict=True))
+
+
 def _name(written: str) -> str:
     name = re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=Prompt)", "_", written.strip())).lower()
     return name[:-1] if name[:-1] in COLUMNS and name.endswith("s") else name
@@ -245,7 +325,7 @@ def _names(written: Iterable[str]) -> list[str]:
     return names
 
 
-def _header(line: str, strict: bool) -> tuple[str, list[str]] | None:
+def _header(line: str, strict: bool, aliases: bool = False) -> tuple[str, list[str]] | None:
     """The delimiter and the cells, if the line is a header.
 
     `strict` is for a file of lines, whose first prompt may well be "a poster, text, label".
@@ -257,9 +337,13 @@ def _header(line: str, strict: bool) -> tuple[str, list[str]] | None:
             continue
         names = {_name(cell) for cell in cells} - {""}
         if strict and delimiter != "\t":
-            is_header = bool(names) and names <= set(COLUMNS)
+            known = names & set(COLUMNS)
+            is_terse = len(line.split()) == 1  # As in: id,prompt,seed
+            is_header = bool(known) and (known == names or (len(known) > 1 and is_terse))
         else:
-            is_header = not names.isdisjoint(COLUMNS if strict else (*COLUMNS, *_ALIASES))
+            is_header = not names.isdisjoint(
+                (*COLUMNS, *_ALIASES) if aliases and not strict else COLUMNS
+            )
         if is_header:  # With one column, a comma is part of the text.
             return delimiter if len(cells) > 1 else _NO_DELIMITER, cells
     return None
