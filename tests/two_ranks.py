@@ -30,7 +30,7 @@ def work(rank, port, folder, checks):
         WORLD_SIZE="2",
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
-        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+        GLOO_SOCKET_IFNAME="lo",
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     ranks.TIMEOUT = timedelta(seconds=120)
