@@ -145,10 +145,10 @@ def test_the_last_step_runs_when_a_callback_ends_guidance(device, monkeypatch):
 def test_two_passes_of_one_step_share_nothing_even_with_one_prompt(device):
     class Tiles(diffusers.FluxPipeline):
         @torch.no_grad()
-        def __call__(self, tiles, **prompt):
+        def __call__(self, tiles, unit=1000, **prompt):
             self.scheduler.set_timesteps(6, device, mu=1.0)
             for t in self.scheduler.timesteps:
-                steps = [self.transformer(x, timestep=t[None] / 1000, **prompt)[0] for x in tiles]
+                steps = [self.transformer(x, timestep=t[None] / unit, **prompt)[0] for x in tiles]
                 tiles = [x - 0.1 * step for x, step in zip(tiles, steps, strict=True)]
             return tiles
 
@@ -160,6 +160,8 @@ def test_two_passes_of_one_step_share_nothing_even_with_one_prompt(device):
     tiles = torch.randn(2, 1, 4, 16, device=device)
     assert torch.equal(call(tiles)[1], call(tiles[1:])[0])
     assert "skipped 1 of 6 steps" in applied.report["cache_steps"].note
+    call(tiles, unit=999)
+    assert "nothing skipped" in applied.report["cache_steps"].note
 
 
 def test_a_pipeline_that_shares_the_denoiser_skips_only_if_its_own_profile_says_so(device):

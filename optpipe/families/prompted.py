@@ -20,6 +20,7 @@ from optpipe.families.timeline import Timeline
 from optpipe.runtime.call import PipelineCall
 
 HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
+UNKNOWN_STEPS = "latest call: nothing skipped, as its timesteps are not its scheduler's"
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -83,6 +84,8 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         timeline = self._timeline(call, step) if call and (skips or notes is not None) else None
         if timeline is None:
             sample = run(self._whole_pass, step)
+            if skips:
+                self.monitor.notes["cache_steps"] = UNKNOWN_STEPS
         else:
             conditions = self._hoisted(step, timeline, notes, lora_scale)
             if call and skips:
