@@ -204,6 +204,10 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def layers_of(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    return [getattr(module, name) for name in names]
+
+
 def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     """Self-attention's q, k and v, for a family that bypasses the processor."""
     return project_joined(attention, QKV, x)
@@ -216,7 +220,7 @@ def project_joined(
 
     `wide` computes that product, unless the layers are quantized.
     """
-    layers = [getattr(module, name) for name in names]
+    layers = layers_of(module, names)
     joined = (
         None if torch.compiler.is_dynamo_compiling() else find_override(module, JoinedAttention)
     )
@@ -231,7 +235,7 @@ def project_joined(
 def project_into(module: nn.Module, names: Sequence[str], x: Any, out: Tensor) -> None:
     """`project_joined`, with the outputs side by side in `out`. A joined product writes there."""
     joined = None if torch.compiler.is_compiling() else find_override(module, JoinedAttention)
-    group = joined and joined.group_of([getattr(module, name) for name in names])
+    group = joined and joined.group_of(layers_of(module, names))
     views = group and group.views()
     if views and isinstance(x, Fp8Rows):
         scaled_linear_into(out, x, *views)

@@ -1,11 +1,11 @@
-"""What every diffusion transformer is made of: modulated norms, GELU layers and patches."""
+"""What every diffusion transformer is made of: modulated norms and GELU layers."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
-from diffusers.models.attention_processor import Attention
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
 from optpipe.families.lean import LeanForward, unexpected_types
@@ -103,9 +103,11 @@ def feed_forward_departures(block: Any, feed_forward: Any) -> Iterator[str]:
         yield "feed-forward chunking is on"
 
 
-def plain_attention_departures(attention: Any, processor: type) -> Iterator[str]:
+def plain_attention_departures(attention: Any) -> Iterator[str]:
     yield from unexpected_types((attention, Attention))
-    yield from unexpected_types((attention.processor, processor), (attention.to_out[1], nn.Dropout))
+    yield from unexpected_types(
+        (attention.processor, AttnProcessor2_0), (attention.to_out[1], nn.Dropout)
+    )
     extras = "norm_q", "norm_k", "norm_cross", "group_norm", "spatial_norm"
     yield from unexpected_types(*((getattr(attention, name), type(None)) for name in extras))
     if attention.residual_connection or attention.rescale_output_factor != 1:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from diffusers import DiTTransformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from diffusers.models.attention_processor import Attention
 from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, Timesteps
 from diffusers.models.normalization import AdaLayerNormZero
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ class LeanDiT(ModulatedTransformer):
                 (block.pos_embed, type(None)),
             )
             yield from unexpected_types((block.norm1.emb.time_proj, Timesteps))
-            yield from plain_attention_departures(block.attn1, AttnProcessor2_0)
+            yield from plain_attention_departures(block.attn1)
             yield from feed_forward_departures(block, block.ff)
             if block.norm_type != "ada_norm_zero":
                 yield "a block has other layers than DiT's"

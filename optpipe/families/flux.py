@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from optpipe.families import joint
-from optpipe.families.attention import QKV, project_qkv
+from optpipe.families.attention import QKV, layers_of, project_qkv
 from optpipe.families.blocks import Stream
 from optpipe.families.context_parallel import SplitStepCache, SplitTokens
 from optpipe.families.lean import Unsupported, unexpected_types
@@ -152,7 +152,7 @@ class LeanFlux(joint.JointTransformer):
         """The first `unread` tokens are attended to, but left out of the result."""
         attention, up, down = block.attn, block.proj_mlp, block.proj_out
         shift, scale, gate = modulation[block.norm].chunk(3, 1)
-        h, x = self._norm(stream, block.norm.norm, shift, scale, up, *joint.layers(attention, QKV))
+        h, x = self._norm(stream, block.norm.norm, shift, scale, up, *layers_of(attention, QKV))
         attended = self._attend(attention, project_qkv(attention, x), rotary, unread=unread)
         if unread:
             h, x = h[:, unread:], tree_map_only(Tensor, lambda t: t[:, unread:].contiguous(), x)

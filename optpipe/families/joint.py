@@ -15,7 +15,7 @@ from diffusers.models.normalization import (
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.attention import ADDED_QKV, QKV, project_into, project_qkv
+from optpipe.families.attention import ADDED_QKV, QKV, layers_of, project_into, project_qkv
 from optpipe.families.blocks import Stream, feed_forward_departures
 from optpipe.families.lean import unexpected_types
 from optpipe.families.prompted import Conditions, PromptedTransformer
@@ -55,8 +55,10 @@ class JointTransformer(PromptedTransformer):
         own, added = modulation[block.norm1].split(width, 1), modulation[block.norm1_context]
         is_last = type(block.norm1_context) is AdaLayerNormContinuous
         added = added.split(width, 1)[::-1] if is_last else added.split(width, 1)
-        h, x = self._norm(image, block.norm1.norm, *own[:2], *layers(attention, QKV))
-        t, y = self._norm(text, block.norm1_context.norm, *added[:2], *layers(attention, ADDED_QKV))
+        h, x = self._norm(image, block.norm1.norm, *own[:2], *layers_of(attention, QKV))
+        t, y = self._norm(
+            text, block.norm1_context.norm, *added[:2], *layers_of(attention, ADDED_QKV)
+        )
 
         words = t.shape[1]
         qkv = h.new_empty(h.shape[0], words + h.shape[1], 3 * attention.inner_dim)
@@ -84,7 +86,7 @@ class JointTransformer(PromptedTransformer):
     def _attend_again(self, block: Any, h: Tensor, *modulation: Tensor) -> Any:
         """SD3.5's second attention, over the image alone."""
         attention, (shift, scale, gate) = block.attn2, modulation
-        _, x = self._norm(Stream(h), block.norm1.norm, shift, scale, *layers(attention, QKV))
+        _, x = self._norm(Stream(h), block.norm1.norm, shift, scale, *layers_of(attention, QKV))
         attended = self._attend(attention, project_qkv(attention, x), (None, None))
         return self.in_parts(attention.to_out[0], attended), gate
 
@@ -101,10 +103,6 @@ class JointTransformer(PromptedTransformer):
 
     def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.ops.attention(q, k, v)
-
-
-def layers(module: nn.Module, names: tuple[str, ...]) -> list[Any]:
-    return [getattr(module, name) for name in names]
 
 
 def joint_block_departures(block: Any) -> Iterator[str]:

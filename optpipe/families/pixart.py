@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from diffusers import PixArtTransformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import Tensor, nn
 
-from optpipe.families.attention import QKV, project_joined, project_qkv
+from optpipe.families.attention import QKV, layers_of, project_joined, project_qkv
 from optpipe.families.blocks import Stream, feed_forward_departures, plain_attention_departures
-from optpipe.families.joint import layers
 from optpipe.families.lean import Unsupported, unexpected_types
 from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
 from optpipe.families.prompted import Conditions, PromptedTransformer, Step
@@ -33,8 +31,8 @@ class LeanPixArt(PromptedTransformer):
         for block in model.transformer_blocks:
             yield from unexpected_types((block, BasicTransformerBlock))
             yield from unexpected_types((block.norm1, nn.LayerNorm), (block.norm2, nn.LayerNorm))
-            yield from plain_attention_departures(block.attn1, AttnProcessor2_0)
-            yield from plain_attention_departures(block.attn2, AttnProcessor2_0)
+            yield from plain_attention_departures(block.attn1)
+            yield from plain_attention_departures(block.attn2)
             yield from feed_forward_departures(block, block.ff)
             if block.only_cross_attention or block.pos_embed is not None:
                 yield "a block has other layers than PixArt's"
@@ -101,7 +99,7 @@ class LeanPixArt(PromptedTransformer):
         keys_and_values, bias, _ = conditions.encoded
         for index, block in list(enumerate(self.module.transformer_blocks))[which]:
             shift, scale, gate, *rest = modulation[block].chunk(6, 1)
-            h, x = self._norm(stream, block.norm1, shift, scale, *layers(block.attn1, QKV))
+            h, x = self._norm(stream, block.norm1, shift, scale, *layers_of(block.attn1, QKV))
             branch = self._attend(block.attn1, self.ops.attention, project_qkv(block.attn1, x))
             h = self._settle(Stream(h, (branch, gate)))
             qkv = block.attn2.to_q(h), keys_and_values[2 * index], keys_and_values[2 * index + 1]
