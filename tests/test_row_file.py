@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from optpipe.errors import InputError
 from optpipe.runs.many import file as row_file
+from optpipe.runs.many import formats
 
 TAKEN = ("prompt", "negative_prompt", "seed")
 
@@ -66,7 +67,7 @@ def test_a_doubtful_reading_is_noted(tmp_path):
 
 
 def test_a_large_array_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_file, "MAX_ARRAY", 5)
+    monkeypatch.setattr(formats, "MAX_ARRAY", 5)
     assert len(read(tmp_path, "a.json", '["a"]')[0]) == 1
     with pytest.raises(InputError, match="Convert it to JSON Lines"):
         read(tmp_path, "a.json", '["ab"]')
@@ -125,10 +126,11 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, message):
     ("limit", "fits"), [("MAX_ROWS", 2), ("MAX_LINE", 11), ("MAX_BYTES", 20), ("MAX_COLUMNS", 2)]
 )
 def test_limits(tmp_path, monkeypatch, limit, fits):
+    owner = formats if limit == "MAX_LINE" else row_file
     content = "prompt,seed\na,1\nb,2\n"
-    monkeypatch.setattr(row_file, limit, fits)
+    monkeypatch.setattr(owner, limit, fits)
     assert len(read(tmp_path, "a.csv", content)[0]) == 2
-    monkeypatch.setattr(row_file, limit, fits - 1)
+    monkeypatch.setattr(owner, limit, fits - 1)
     with pytest.raises(InputError, match="limit"):
         read(tmp_path, "a.csv", content)
 
