@@ -13,7 +13,7 @@ from optpipe.evidence.records import Explanation, Search
 from optpipe.report.findings import explanation_section, search_section
 from optpipe.report.markup import Markup, tag
 from optpipe.report.runs import run_section
-from optpipe.runs.diff import _check_same_inputs
+from optpipe.runs.diff import check_same_inputs
 from optpipe.runs.files import check_creatable
 from optpipe.runs.folder import open_run
 from optpipe.runs.record import Run
@@ -79,5 +79,5 @@ def _contents(folder: Path, baseline: Run | None) -> Iterator[Markup]:
     run = open_run(folder)
     if baseline is None or baseline.folder.samefile(run.folder):
         return run_section(run, None)
-    _check_same_inputs(baseline, run)
+    check_same_inputs(baseline, run)
     return run_section(run, baseline)

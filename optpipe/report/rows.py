@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -71,14 +70,14 @@ def _compared(row: Row) -> Row:
         return replace(row, verdict="differs" if _severity(row) else "identical")
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.abs(row.output - row.baseline), nan=1, posinf=1)
-    gain, decibels = picture._gain(float(errors.max())), -_severity(row)
+    gain, decibels = picture.gain_for(float(errors.max())), -_severity(row)
     quality = Quality(None if decibels == -math.inf else 10 ** (-decibels / 20), decibels)
     return replace(row, difference=to_picture(errors * gain), gain=str(gain), verdict=str(quality))
 
 
 def _from_diff(run: Run) -> list[Row]:
     """`diff` stores a baseline only in its picture. A strip counts if it shows our image."""
-    strips = _strips(run.folder / picture.FILE_NAME, *run.outputs.images.shape[2:])
+    strips = picture.read_strips(run.folder / picture.FILE_NAME, *run.outputs.images.shape[2:])
     rows = []
     for row in _rows(run):
         if not strips:
@@ -88,23 +87,3 @@ def _from_diff(run: Run) -> list[Row]:
             pixels = np.asarray(baseline).transpose(2, 0, 1) / 255
             rows.append(replace(row, baseline=pixels, difference=difference, gain=gain))
     return rows
-
-
-def _strips(path: Path, height: int, width: int) -> dict[bytes, tuple[Any, Image.Image, str]]:
-    """By the pixels of the optimized image: the baseline, the difference and its gain."""
-    zoom = math.ceil(picture._MIN_SIDE / max(height, width))
-    column, band = width * zoom + picture._GAP, height * zoom + picture._LINE
-    try:
-        with Image.open(path, formats=["PNG"]) as stored:
-            if stored.width != 3 * column + picture._GAP:
-                return {}
-            gain, sheet = stored.info.get("Title", "").rpartition(" ")[2], stored.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError):  # Pillow's words for damage.
-        return {}
-    strips = {}
-    for top in range(2 * picture._LINE, sheet.height - height * zoom + 1, band):
-        lefts = range(picture._GAP, sheet.width, column)
-        tiles = (sheet.crop((x, top, x + width * zoom, top + height * zoom)) for x in lefts)
-        baseline, optimized, difference = (tile.reduce(zoom) for tile in tiles)
-        strips[optimized.tobytes()] = baseline, difference, gain
-    return strips

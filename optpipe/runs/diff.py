@@ -71,7 +71,7 @@ def diff_runs(
     other = earlier[0] if earlier else None
     record, inputs, kind = run.record, run.record.inputs, KINDS[run.record.kind]
     if other:
-        _check_same_inputs(other, run)
+        check_same_inputs(other, run)
     captions, texts, many = [inputs.caption(row) for row in range(inputs.batch)], record.texts, None
     if record.rows:
         path = _check_flags_suit_rows(run, reference, out)
@@ -164,7 +164,7 @@ def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
     return judgement
 
 
-def _check_same_inputs(first: Run, second: Run) -> None:
+def check_same_inputs(first: Run, second: Run) -> None:
     if first.record.kind != second.record.kind:
         raise InputError(
             f"{first.folder} holds {first.record.kind} and {second.folder} holds "

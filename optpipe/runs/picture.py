@@ -52,7 +52,7 @@ def _is_diff_picture(path: Path) -> bool:
         return False
 
 
-def _gain(largest_error: float) -> int:
+def gain_for(largest_error: float) -> int:
     """The largest of 1, 2, 5, 10, 20... that keeps the difference from clipping."""
     gains = (digit * 10**power for power in range(5) for digit in (1, 2, 5))
     fitting = [gain for gain in gains if gain <= MAX_GAIN and 0 < gain * largest_error <= 1]
@@ -81,7 +81,7 @@ def draw_rows(
     shown: list[tuple[str, Distance, Outputs, Outputs]], count: int, random_weights: bool
 ) -> bytes:
     """Each is a caption, a distance, and that one row of the baseline and of the candidate."""
-    gain = _gain(float(np.max([distance.max_error for _, distance, _, _ in shown])))
+    gain = gain_for(float(np.max([distance.max_error for _, distance, _, _ in shown])))
     height, width = shown[0][2].images.shape[2:]
     zoom = math.ceil(_MIN_SIDE / max(height, width))
     width, height = width * zoom, height * zoom
@@ -113,3 +113,25 @@ def draw_rows(
             sheet.paste(tile, (_GAP + index * column, top + _LINE))
     write(0, _LINE + len(shown) * band, footer)
     return files.png_bytes(sheet, Software=_SOFTWARE, Title=" | ".join(titles), Warning=warning)
+
+
+def read_strips(
+    path: Path, height: int, width: int
+) -> dict[bytes, tuple[Image.Image, Image.Image, str]]:
+    """What `draw_rows` drew, by the optimized image's pixels: baseline, difference and gain."""
+    zoom = math.ceil(_MIN_SIDE / max(height, width))
+    column, band = width * zoom + _GAP, height * zoom + _LINE
+    try:
+        with Image.open(path, formats=["PNG"]) as stored:
+            if stored.width != 3 * column + _GAP:
+                return {}
+            gain, sheet = stored.info.get("Title", "").rpartition(" ")[2], stored.convert("RGB")
+    except (OSError, SyntaxError, Image.DecompressionBombError):  # Pillow's words for damage.
+        return {}
+    strips = {}
+    for top in range(2 * _LINE, sheet.height - height * zoom + 1, band):
+        lefts = range(_GAP, sheet.width, column)
+        tiles = (sheet.crop((x, top, x + width * zoom, top + height * zoom)) for x in lefts)
+        baseline, optimized, difference = (tile.reduce(zoom) for tile in tiles)
+        strips[optimized.tobytes()] = baseline, difference, gain
+    return strips
