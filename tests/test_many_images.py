@@ -131,7 +131,7 @@ def test_an_adaptive_threshold_never_sees_two_rows(cli, batch_sizes):
         ([1, 1001], [], "line 2: The label 1001 is outside"),
         ([1], ["--label", 1], "--inputs takes the place of --label"),
         ([1], ["--inputs", "absent.csv"], "Cannot read --inputs absent.csv"),
-        ([1], ["--resume"], "no run here yet"),
+        ([1], ["--resume"], "no run of --inputs here yet"),
         ([1], ["--min-speedup", "nan"], "--min-speedup must be"),
     ],
 )
@@ -183,6 +183,15 @@ def test_resuming_after_a_kill(cli, batch_sizes):
     cli(*flags, "--out", "whole", "--resume", "--batch", 7)
     assert_close(images_of("r"), images_of("whole"))
     assert cli("diff", "whole", "r", "--json").json["many"]["count"] == 7
+
+
+def test_resuming_passes_over_a_later_ordinary_run(cli):
+    flags = *write("a.txt", 1, 2), "--batch", 1
+    folder = cli.run(*flags, "--json").json["folder"]
+    shutil.rmtree(f"{folder}/batches/000001-000001")
+    cli.run()
+    cli.run(*flags, "--resume")
+    assert len(images_of(folder)) == 2
 
 
 def test_resuming_something_else_is_refused(cli, monkeypatch):

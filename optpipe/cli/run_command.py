@@ -47,7 +47,7 @@ def run(
         Path | None, _input("FILE", "Many rows: lines of text, CSV or JSON Lines.")
     ] = None,
     resume: Annotated[
-        bool, switch("--resume", "Inputs", "Continue --inputs in --out, or in the latest run.")
+        bool, switch("--resume", "Inputs", "Continue --inputs in --out, or its latest run.")
     ] = False,
     batch: Annotated[
         int | None, _input("N", "Rows a call; labels or prompts cycle to fill. 8 with --inputs.")

@@ -126,11 +126,13 @@ def _pointer() -> Path:
     return settings.cache_dir() / "latest" / hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()
 
 
-def latest_run() -> Path:
+def latest_run(of_rows: bool = False) -> Path:
     records = [path for path in RUNS.glob(f"*/{RECORD_FILE}") if path.parent.name[0] != "."]
     with contextlib.suppress(OSError, ValueError):
         if (pointed := Path(os.fsdecode(_pointer().read_bytes()), RECORD_FILE)).is_file():
             records.insert(0, pointed)
+    if of_rows and not (records := [path for path in records if (path.parent / BATCHES).is_dir()]):
+        raise InputError("There is no run of --inputs here yet. Name its folder with --out.")
     if not records:
         raise InputError("There is no run here yet. Make one with `optpipe run`, or name one.")
     return max(records, key=lambda path: path.stat().st_mtime_ns).parent

@@ -18,7 +18,7 @@ def resumed_folder(out: Path | None, rows: Rows, profile: dict[str, Any]) -> Pat
     """
     if out and not os.path.isfile(out / RECORD_FILE):  # noqa: PTH113
         return None
-    folder = out or latest_run()
+    folder = out or latest_run(of_rows=True)
     _refuse(folder, _changed_request(folder, read_record(folder), rows, profile))
     return folder
 
