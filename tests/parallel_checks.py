@@ -96,7 +96,7 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
             llamas.assert_same_text(generate(model), expected)
         assert bool(lean) == (name in ("simplify_blocks", "fuse_kernels"))
         assert bool(steps) == (name == "preallocate_cache")
-        assert "stay split across 2 ranks" in lines[-1]
+        assert any("stay split across 2 ranks" in line for line in lines) == (ranks.rank() == 0)
     llamas.assert_same_text(generate(model), expected)
 
     profile = {"extends": "parallel", "rules": GRAPHS}

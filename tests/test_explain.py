@@ -135,10 +135,13 @@ def test_blame_names_the_rule_and_the_module(cli, device, plug_in):
     assert f"depart: {FEED_FORWARD}" in cli("diff", "--blame", status=1).out
 
 
-def test_blame_follows_a_rule_that_ends_the_lean_pass(cli, device, plug_in):
+def test_blame_follows_a_rule_that_ends_the_lean_pass(cli, device, plug_in, caplog):
     departure = blamed(cli, device, "fuse_kernels", "hoist_conditioning", "wrong")["departure"]
     assert departure["module"] == FEED_FORWARD
     assert "in stock" in departure["note"]
+    caplog.clear()
+    cli("diff", "--blame", status=1)
+    assert caplog.text.count("slower path") == 1
 
 
 def test_a_side_branch_is_not_the_last_to_agree():

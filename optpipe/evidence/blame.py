@@ -18,6 +18,7 @@ from optpipe.runs.kinds import KINDS
 from optpipe.runs.metrics import relative_error
 from optpipe.runs.record import Run
 from optpipe.runtime import ranks
+from optpipe.runtime.monitor import each_warning_once
 from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, models_in
 
 ROUNDING = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
@@ -44,6 +45,7 @@ class Blame:
     departure: Departure | None = None
 
 
+@each_warning_once()
 def blame(run: Run, progress: Progress) -> Blame:
     record = run.record
     profile = setup_of(run)[1]

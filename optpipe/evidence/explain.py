@@ -1,8 +1,5 @@
 """What each rule of a profile is worth."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 
@@ -14,27 +11,10 @@ from optpipe.runs import Progress
 from optpipe.runs.execute import prepare
 from optpipe.runs.kind import Kind
 from optpipe.runs.request import Request
-from optpipe.runtime.monitor import logger
+from optpipe.runtime.monitor import each_warning_once
 
 
-@contextmanager
-def _warning_once() -> Iterator[None]:
-    """Every visit applies its profile anew, and would repeat the profile's warnings."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in said
-        said.add(record.getMessage())
-        return not known
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
-
-
-@_warning_once()
+@each_warning_once()
 def explain(
     kind: Kind, request: Request, profile: Profile, rounds: int, progress: Progress
 ) -> Explanation:

@@ -54,7 +54,7 @@ def explanation_verdict(found: Explanation) -> str:
     if not any(step.side for step in found.steps):
         return f"No rule of {found.profile_name} changes this model."
     outcome = f"{ratio(stock, optimized)} as fast as"
-    if optimized > stock:
+    if optimized > stock and ratio(optimized, stock) != "1.00x":
         outcome = f"{ratio(optimized, stock)} SLOWER than"
     noise = ", which is within noise" if found.seconds_saved.within_noise else ""
     return f"{found.profile_name} is {outcome} stock{noise}."

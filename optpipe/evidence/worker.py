@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optpipe.errors import InputError, OptpipeError, first_line
+from optpipe.runtime.monitor import each_warning_once
 
 PATIENCE_SECONDS = 3600.0
 """For one measurement, which may have to compile."""
@@ -87,6 +88,7 @@ def _cause_of_death(status: int | None) -> str:
     return f"its process ended with status {status}"
 
 
+@each_warning_once()
 def _serve(pipe: Any, make_bench: Callable[[], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     os.dup2(2, 1)  # Libraries print too.

@@ -1,4 +1,3 @@
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -7,9 +6,9 @@ from typing import Any
 from optpipe.errors import ProfileError, abridge
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
 from optpipe.runtime import ranks
+from optpipe.runtime.monitor import logger
 from optpipe.runtime.target import Target, count_shards
 
-logger = logging.getLogger("optpipe")
 _ALONE = Skip("there is one process: start several with torchrun --nproc-per-node N")
 
 
@@ -85,7 +84,8 @@ def _split_weights(name: str, model: Any, target: Target) -> None:
     from optpipe.families.tensor_parallel import InStep, make_plain, why_not_plain
 
     stays = "optpipe's rules are undone, but the weights stay split across %d ranks."
-    target.journal.on_undo(partial(logger.warning, stays, count_shards(model)))
+    if ranks.rank() == 0:
+        target.journal.on_undo(partial(logger.warning, stays, count_shards(model)))
     if not why_not_plain(model):
         make_plain(model, target.journal)
         target.split.add(name)

@@ -14,6 +14,23 @@ from optpipe.errors import StrictError
 logger = logging.getLogger("optpipe")
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """For a command that applies profiles many times, and would repeat their warnings."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in said
+        said.add(record.getMessage())
+        return not known
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
 class _ThreadState(threading.local):
     warming_up = False  # Not kept by pipeline: a warm-up may reach a model shared with another.
 
