@@ -11,6 +11,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from peft import LoraConfig
 from torch import distributed
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.errors import InputError
@@ -52,7 +53,7 @@ def save_models(folder):
 
 
 def load(source, profile="parallel", **options):
-    return optpipe.load(source, profile=profile, device="cpu", **options)
+    return optpipe.load(source, profile=profile, dtype="float32", **options)
 
 
 def generate(model, **options):
@@ -108,7 +109,7 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
     assert all("parallel splits" in applied.report[name].note for name in ("compile", "cuda_graph"))
     assert applied.stats.captures == 0
     model.save_pretrained(folder / "saved")
-    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "saved").to(model.device)
     torch.testing.assert_close(saved.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
@@ -120,7 +121,7 @@ def other_language_models(folder, monkeypatch):
         with optpipe.optimize(model, "parallel") as applied:
             llamas.assert_same_text(generate(model), generate(whole))
             assert not applied.stats.fallbacks
-            tokens = torch.arange(97)[None]
+            tokens = torch.arange(97, device=model.device)[None]
             assert_agrees(model(tokens).logits, whole(tokens).logits)
         note = applied.report["preallocate_cache"].note
         assert ("transformers' tensor-parallel layers" in note) == (name == "phi3")
@@ -142,7 +143,7 @@ def random_weights_do_not_depend_on_the_ranks(folder, monkeypatch):
 def split_weights_are_quantized(folder, monkeypatch):
     def logits(model):
         with torch.no_grad():
-            return model(torch.arange(40)[None]).logits
+            return model(torch.arange(40, device=model.device)[None]).logits
 
     whole, model = load(folder / "llama", None), load(folder / "llama")
     stock = logits(whole)
@@ -176,33 +177,33 @@ def ranks_generate_one_text(folder, monkeypatch):
     assert {entry.status for entry in without} == {"skipped"}
     assert "(add parallel)" in without["simplify_blocks"].note
     optpipe.optimize(model, "parallel")
-    options = llamas.prompts((5, 3)) | {"do_sample": True, "max_new_tokens": 4}
+    options = llamas.prompts((5, 3), model.device) | {"do_sample": True, "max_new_tokens": 4}
     torch.manual_seed(0)
     expected = whole.generate(**options)
     torch.manual_seed(ranks.rank())
     assert torch.equal(model.generate(**options), expected)
     llamas.assert_same_text(generate(model, num_beams=2), generate(whole, num_beams=2))
     for mistake, message in (
-        (llamas.prompts((5, 3), seed=ranks.rank()), "different input_ids"),
+        (llamas.prompts((5, 3), model.device, seed=ranks.rank()), "different input_ids"),
         ({"max_new_tokens": 2 + ranks.rank()}, "different settings"),
         ({"max_time": 1.0}, "Use max_new_tokens"),
     ):
         with pytest.raises(InputError, match=message):
             model.generate(**options | mistake)
     with pytest.raises(InputError, match="different input_ids"):
-        model(torch.tensor([[1 + ranks.rank()]]))
+        model(torch.tensor([[1 + ranks.rank()]], device=model.device))
     with pytest.raises(InputError, match="no gradient"):
-        model(torch.tensor([[1]])).logits.sum().backward()
+        model(torch.tensor([[1]], device=model.device)).logits.sum().backward()
 
 
 def flux():
     ranks.join()
-    return tiny_flux(num_single_layers=1)
+    return tiny_flux(num_single_layers=1).to(ranks.local_device())
 
 
 def draw(pipe, **arguments):
     generator = torch.Generator().manual_seed(7)
-    text, negative = torch.randn(2, 2, 6, TEXT_WIDTH, generator=generator)
+    text, negative = torch.randn(2, 2, 6, TEXT_WIDTH, generator=generator).to(pipe.device)
     prompts = {"prompt_embeds": text, "negative_prompt_embeds": negative}
     return paint(
         pipe, batch=2, **prompts | {"width": 24, "steps": 2, "output_type": "latent"} | arguments
@@ -276,6 +277,7 @@ def real_uses_of_flux(folder, monkeypatch):
         "controlnet_block_samples": [torch.randn(1, 8, 32)],
         "controlnet_single_block_samples": [torch.randn(1, 8, 32)],
     }
+    controlled = tree_map(lambda x: x.to(pipe.device), controlled)
     unseeded = {
         "prompt_embeds": controlled["encoder_hidden_states"],
         "pooled_prompt_embeds": controlled["pooled_projections"],
@@ -296,7 +298,10 @@ def real_uses_of_flux(folder, monkeypatch):
                 ({"seed": ranks.rank()}, "different hidden_states"),
                 ({"steps": 2 + ranks.rank()}, "different settings"),
                 ({"height": 12, "width": 12}, "image's 9 tokens among 2"),
-                ({"prompt_embeds": torch.ones(2, 7, TEXT_WIDTH)}, "prompt's 7 tokens among 2"),
+                (
+                    {"prompt_embeds": torch.ones(2, 7, TEXT_WIDTH, device=pipe.device)},
+                    "prompt's 7 tokens among 2",
+                ),
             ):
                 with pytest.raises(InputError, match=message):
                     draw(pipe, **mistake)

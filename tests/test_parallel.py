@@ -19,12 +19,12 @@ from tests.models import tiny_pipeline
 from tests.text_to_image import paint, tiny_flux
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="the ranks are forked")
-def test_two_ranks_give_the_results_of_one_and_notice_a_killed_rank(tmp_path):
+def on_two_ranks(folder, **environment):
+    """Every check passes on both. Rank 1 is then killed."""
     launch = subprocess.run(
-        [sys.executable, "-m", "tests.two_ranks", tmp_path],
+        [sys.executable, "-m", "tests.two_ranks", folder],
         cwd=Path(__file__).parent.parent,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        env=os.environ | environment | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
@@ -34,7 +34,13 @@ def test_two_ranks_give_the_results_of_one_and_notice_a_killed_rank(tmp_path):
         assert rank in results, launch.stderr
         assert set(results[rank].values()) == {"passed"}, "\n".join(results[rank].values())
         assert list(results[rank]) == results["checks"]
-    assert results["exits"] == [0, -signal.SIGKILL], launch.stderr
+    return results, launch.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the ranks are forked")
+def test_two_ranks_give_the_results_of_one_and_notice_a_killed_rank(tmp_path):
+    results, log = on_two_ranks(tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert results["exits"] == [0, -signal.SIGKILL], log
     assert len(results["errors"]) == 2
     for message, cause in results["errors"]:
         assert "Rank 0 lost contact with another rank" in message

@@ -1,7 +1,7 @@
 """Runs the checks of parallel_checks.py on two real processes, and then kills one of them.
 
-`python -m tests.two_ranks FOLDER [WORD]` prints the outcomes. The ranks are forked, so that the
-libraries are imported once. They talk on loopback only.
+`python -m tests.two_ranks FOLDER [WORD]` prints the outcomes. The ranks talk on loopback only.
+If there is a GPU, both use it, over nccl.
 """
 
 import gc
@@ -26,19 +26,26 @@ from tests import fake_graphs, parallel_checks
 
 def work(rank, port, folder, checks):
     os.environ.update(
-        dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        RANK=str(rank),
+        LOCAL_RANK="0",
         WORLD_SIZE="2",
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo",
         TORCHELASTIC_USE_AGENT_STORE="True",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        NCCL_HOSTID=f"rank{rank}",  # nccl refuses two ranks on one card of one host.
     )
+    torch.set_num_threads(1)  # A pool made before the fork would be rebuilt in a race.
+    torch.backends.cudnn.allow_tf32 = False
     ranks.TIMEOUT = timedelta(seconds=120)
     outcomes = {}
     try:
         for name, check in checks.items():
             with pytest.MonkeyPatch.context() as monkeypatch:
-                fake_graphs.install(monkeypatch)
+                if not torch.cuda.is_available():
+                    fake_graphs.install(monkeypatch)
                 check(folder, monkeypatch)
             outcomes[name] = "passed"
     except BaseException:  # The ranks may be out of step now, so no further check is run.
@@ -70,14 +77,16 @@ def lose_a_rank(rank, folder):
 
 
 def main(folder, word=""):
-    torch.set_num_threads(1)
     parallel_checks.save_models(folder)
     checks = {name: check for name, check in parallel_checks.CHECKS.items() if word in name}
     gc.freeze()  # Or each rank would copy and walk all that the libraries have imported.
     listener = socket.create_server(("127.0.0.1", 0))
-    port, fork = listener.getsockname()[1], multiprocessing.get_context("fork")
+    port = listener.getsockname()[1]
+    # Forking saves the imports, but CUDA does not survive it.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
     workers = [
-        fork.Process(target=work, args=(rank, port, folder, checks), daemon=True) for rank in (0, 1)
+        context.Process(target=work, args=(rank, port, folder, checks), daemon=True)
+        for rank in (0, 1)
     ]
     for worker in workers:
         worker.start()
