@@ -12,7 +12,7 @@ import torch
 
 import optpipe
 from optpipe.errors import InputError, ProfileError
-from optpipe.runtime import ranks
+from optpipe.runtime import collectives, ranks
 from tests import llamas
 from tests.calls import assert_agrees
 from tests.models import tiny_pipeline
@@ -45,6 +45,21 @@ def test_two_ranks_give_the_results_of_one_and_notice_a_killed_rank(tmp_path):
     for message, cause in results["errors"]:
         assert "Rank 0 lost contact with another rank" in message
         assert "Timed out" not in cause
+
+
+@pytest.mark.gpu
+def test_two_ranks_over_nccl(tmp_path):
+    results, log = on_two_ranks(tmp_path)
+    # PyTorch's watchdog may end the survivor before its next exchange does.
+    assert results["exits"] in ([0, -signal.SIGKILL], [-signal.SIGABRT, -signal.SIGKILL]), log
+    assert "remote process exited" in log + str(results.get("errors"))
+    assert "collective operation timeout" not in log
+
+
+def test_a_loss_under_nccl_is_explained(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    with pytest.raises(optpipe.OptpipeError, match="Rank 1 lost contact"), collectives.together():
+        raise RuntimeError("NCCL Error 6: remote process exited or there was a network error")
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
 from optpipe.profile import load_profile
 from optpipe.runs.request import Request, parse_size
+from optpipe.runtime import ranks
 
 _input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images", "Text"))
 
@@ -130,6 +131,7 @@ def run(
         with redirect_stdout(sys.stderr):  # Libraries print too.
             finished = start(request, resolved, inputs, resume, out, progress, stream)
         if finished is None:
+            ranks.leave()
             return
         if speaks and not as_json:
             show_run(finished, as_json, suggest_diff=not check)
@@ -141,5 +143,6 @@ def run(
             show_run(finished, as_json, gate=gate if is_gated else None)
         elif speaks and is_gated:
             show_gate(gate, finished)
+        ranks.leave()
     # If another rank failed first, torchrun would stop this one before it had printed.
     raise typer.Exit(1 if speaks and not gate.passed else 0)

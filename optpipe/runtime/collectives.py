@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from optpipe.errors import InputError, OptpipeError
 
-_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
+_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|remote process exited")
 _MOST_ROUNDING = 0.05
 """The relative distance beyond which two ranks' inputs differ by more than rounding."""
 

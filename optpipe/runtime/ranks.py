@@ -89,10 +89,12 @@ def join(device: torch.device | None = None) -> None:
             "Start the processes with torchrun, or unset WORLD_SIZE."
         ) from error
     if device.type != "cuda":  # Closing nccl can wait for the others, and hide this rank's failure.
-        atexit.register(_leave)
+        atexit.register(leave)
 
 
-def _leave() -> None:
+def leave() -> None:
+    if world_size() == 1:
+        return
     from torch import distributed
 
     if distributed.is_initialized():
