@@ -1,6 +1,7 @@
 """Listings, refusals and exit statuses."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,7 +35,8 @@ for line, status in [
 
 def test_listings_refusals_and_saved_runs_need_no_torch(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(Path(optpipe.__file__).parents[1])}
-    command = [sys.executable, "-c", WITHOUT_TORCH, STORED]
+    copy = shutil.copytree(STORED, tmp_path / "copy")  # A diff writes into the run that it judges.
+    command = [sys.executable, "-c", WITHOUT_TORCH, copy]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
