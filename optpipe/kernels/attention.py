@@ -57,6 +57,17 @@ def _load_part(
 
 
 @jit
+def softmax_step(
+    score: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG2_SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Online softmax: what was summed so far shrinks when a larger score turns up."""
+    new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
+    weight = tl.exp2(score * LOG2_SCALE - new_peak[:, None])
+    shrink = tl.exp2(peak - new_peak)
+    return weight, shrink, new_peak, total * shrink + tl.sum(weight, 1)
+
+
+@jit
 def _attention_program(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -98,13 +109,7 @@ def _attention_program(
             key_tail = _load_part(key_ptr + start, token, tail, token_stride, HEAD_SIZE)
             score = tl.dot(query_tail, tl.trans(key_tail), score)
 
-        # Online softmax: what was summed so far shrinks when a larger score turns up.
-        new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
-        weight = tl.exp2(score * LOG2_SCALE - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weight, 1)
-        peak = new_peak
-
+        weight, shrink, peak, total = softmax_step(score, peak, total, LOG2_SCALE)
         weight = weight.to(query.dtype)
         value = _load_part(value_ptr + start, token, main, token_stride, HEAD_SIZE)
         mixed = tl.dot(weight, value, mixed * shrink[:, None])

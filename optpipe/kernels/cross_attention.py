@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.attention import split_head
+from optpipe.kernels.attention import softmax_step, split_head
 from optpipe.kernels.dispatch import Kernel, blocks_needed, is_compiled, jit, launch, tl
 
 QUERIES, KEYS = 128, 64
@@ -118,13 +118,7 @@ def _cross_attention_program(
         else:
             score += tl.where(token < keys, 0.0, float("-inf"))[None, :]
 
-        # Online softmax: what was summed so far shrinks when a larger score turns up.
-        new_peak = tl.maximum(peak, tl.max(score, 1) * LOG2_SCALE)
-        weight = tl.exp2(score * LOG2_SCALE - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weight, 1)
-        peak = new_peak
-
+        weight, shrink, peak, total = softmax_step(score, peak, total, LOG2_SCALE)
         weight = weight.to(query.dtype)
         value = _load(value_ptr, key_rows, main, HEAD_SIZE)
         mixed = tl.dot(weight, value, mixed * shrink[:, None])
