@@ -98,6 +98,18 @@ def test_a_row_keeps_only_the_logits_that_fit(cli, monkeypatch):
     assert open_run(Path("r")).outputs.logits.shape == (5, 3, SIZES["vocab_size"])
 
 
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_fault_after_the_kept_logits_is_caught(cli, monkeypatch, temperature):
+    monkeypatch.setattr(outputs, "MAX_ROW_LOGIT_BYTES", 3 * 4 * SIZES["vocab_size"])
+    flags = *write("a.txt", "Once", "Why?"), "--temperature", temperature
+    cli.run(*flags, "--out", "stock", prompts=())
+    cli.run(*flags, *damaged("late"), "--out", "bad", prompts=())
+    for folders in (["bad"], ["stock", "bad"], ["bad", "stock"], ["bad/batches/000000-000001"]):
+        found = cli("diff", *folders, "--json", status=1).json
+        assert [(row["top1"], row["kl"] < 1e-9) for row in found["rows"]] == [(0.5, True)] * 2
+    assert cli("diff", "bad", "--blame", "--json", status=1).json["blame"]["rule"] == "damage"
+
+
 def test_a_long_prompt_is_refused_by_its_line_before_the_model_loads(cli, monkeypatch):
     monkeypatch.setattr(execute, "load", None)
     error = cli.run(*write("a.txt", "a", "b" * 60), prompts=(), status=2).err

@@ -90,6 +90,16 @@ class Damage(Rule):
 
         journal.on_undo(model.model.rotary_emb.register_forward_hook(restart).remove)
 
+    def late(self, model, journal):
+        """The first four steps of each call are right."""
+        steps = []
+
+        def negate(module, args, kwargs, output):
+            steps[:] = [*steps, 1] if kwargs["input_ids"].shape[1] == 1 else []
+            output.logits *= -1 if len(steps) > 3 else 1
+
+        journal.on_undo(model.register_forward_hook(negate, with_kwargs=True).remove)
+
     def tie(self, model, journal):
         """The last token's logit is raised by one step of its dtype."""
 

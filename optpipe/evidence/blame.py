@@ -55,7 +55,10 @@ def blame(run: Run, progress: Progress) -> Blame:
         return Blame(None, "--blame works in one process, so give it without torchrun", [])
     gc.collect()  # The diff's own copy of the model may linger.
     kind = KINDS[record.kind]
-    bench, before = Bench(kind, kind.stock_caller(run)), replace(profile, rules=())
+    caller = kind.stock_caller(run)
+    if kind.name == "text":  # A batch of --inputs would keep only its first few logits.
+        caller.use(replace(caller.inputs, seeds=None))
+    bench, before = Bench(kind, caller), replace(profile, rules=())
     if failures := bench.compare(before)[0].failures(record.tolerance):
         return Blame(None, f"stock disagrees with itself: {'; '.join(failures)}", [])
     passed: list[str] = []
@@ -71,8 +74,8 @@ def blame(run: Run, progress: Progress) -> Blame:
             passed.append(entry.rule)
             before = prefix
     reason = (
-        "here and now, all of them agree with stock. "
-        "Look to the other run, or to the machine and the versions that made this one"
+        "here and now, all of them agree with stock in a first call. Look to later calls, to the "
+        "machine and the versions that made this run, or to the baseline if that is a saved run"
     )
     return Blame(None, reason, passed)
 

@@ -36,7 +36,7 @@ class Observer(Protocol):
 current_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
-def jit(function: Callable[..., None] | None = None, **options: Any) -> Any:
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """`triton.jit`, in a form that lets kernel files be imported without Triton."""
     if function is None:
         return lambda function: jit(function, **options)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -88,13 +89,17 @@ def _agreements(run: Run, other: Run | None, progress: Progress) -> Iterator[tup
         gc.collect()
         from optpipe.runs.text.replay import feeder
 
-        compare_fed = feeder(run, progress)
-        for row in rows_of(run):
-            if (path := waiting / str(row.record.first_row)).exists():
-                outputs = kind.read_outputs(safetensors.numpy.load_file(path), row.record.inputs)
-                text = path.with_suffix(".txt").read_bytes().decode()
-                baseline = Run(template.folder, replace(template.record, texts=[text]), outputs)
-                yield row, baseline, compare_fed(baseline.outputs, row)
+        def waiting_in(*sides: Run | None) -> Iterator[Run]:
+            rows = chain.from_iterable(map(rows_of, filter(None, sides)))
+            return (row for row in rows if (waiting / str(row.record.first_row)).exists())
+
+        compare_fed = feeder(run, waiting_in(run, other), progress)
+        for row in waiting_in(run):
+            path = waiting / str(row.record.first_row)
+            outputs = kind.read_outputs(safetensors.numpy.load_file(path), row.record.inputs)
+            text = path.with_suffix(".txt").read_bytes().decode()
+            baseline = Run(template.folder, replace(template.record, texts=[text]), outputs)
+            yield row, baseline, compare_fed(baseline.outputs, row)
 
 
 def _with_stock(run: Run, progress: Progress) -> Iterator[tuple[Run, Run]]:

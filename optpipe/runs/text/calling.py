@@ -23,7 +23,7 @@ from optpipe.runs.text.inputs import TextInputs
 from optpipe.runs.text.outputs import ENDED, TextOutputs, steps_that_fit
 
 _PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
-_TOP_K = 50  # As `generate` samples by default.
+TOP_K = 50  # As `generate` samples by default.
 
 
 def stop_tokens(model: Any) -> list[int]:
@@ -82,6 +82,13 @@ class TextCaller:
         processors = LogitsProcessorList([recorder])
         self._generate(forced.shape[1], greedy=True, logits_processor=processors)
         return recorder.outputs(tokens, greedy=False)
+
+    def read(self, prompt: list[int], tokens: np.ndarray) -> np.ndarray:
+        """The logits that precede each of one row's `tokens`, from a single forward pass."""
+        text = torch.tensor([prompt + tokens[:-1].tolist()], device=self.device)
+        with torch.no_grad():
+            logits = self.pipe(text, attention_mask=torch.ones_like(text), use_cache=False).logits
+        return logits[0, len(prompt) - 1 :].cpu().float().numpy()
 
     def outputs_to_judge(self, optimized: TextOutputs | None) -> TextOutputs:
         """Every side is fed the tokens of the optimized side's last timed call."""
@@ -177,7 +184,7 @@ class _RowSampler(LogitsProcessor):
     def __init__(self, temperature: float, seeds: list[int], device: torch.device) -> None:
         self._temperature = temperature
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        self._likeliest = TopKLogitsWarper(_TOP_K)
+        self._likeliest = TopKLogitsWarper(TOP_K)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         chances = self._likeliest(input_ids, scores / self._temperature).softmax(dim=-1)

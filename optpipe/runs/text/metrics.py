@@ -1,6 +1,6 @@
 """How far one language model's outputs are from another's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,11 @@ class TextAgreement:
         both = self.identical and other.identical, self.finite and other.finite
         stray = other.stray and (first_row + other.stray[0], other.stray[1])
         return TextAgreement([], _worst([self.worst, other.worst]), *both, stray or self.stray)
+
+    def with_top1_at_most(self, shares: list[float]) -> "TextAgreement":
+        pairs = zip(self.rows, shares, strict=True)
+        rows = [replace(row, top1=min(row.top1, share)) for row, share in pairs]
+        return replace(self, rows=rows, worst=_worst(rows))
 
     def failures(self, tolerance: Tolerance) -> list[str]:
         if not self.finite:
@@ -92,12 +97,13 @@ def compare(
 
 def _worst(rows: list[TextDistance]) -> TextDistance:
     partings = [row.first_difference for row in rows if row.first_difference is not None]
+    changes = np.array([row.perplexity_change for row in rows])
     return TextDistance(  # Unlike Python's max, NumPy's keeps a NaN.
         first_difference=min(partings, default=None),
         top1=min(row.top1 for row in rows),
         near_ties=max(row.near_ties for row in rows),
         kl=float(np.max([row.kl for row in rows])),
-        perplexity_change=float(np.max([row.perplexity_change for row in rows])),
+        perplexity_change=float(changes[np.abs(changes).argmax()]),
     )
 
 
@@ -110,7 +116,7 @@ def _distance(
         divergence += np.sum(np.exp(expected) * (expected - actual))
         loss += expected[token] - actual[token]
     likeliest = logits.argmax(axis=-1)
-    agrees = _is_near_top(baseline, likeliest, dtype)
+    agrees = is_near_top(baseline, likeliest, dtype)
     return TextDistance(
         first_difference=parted,
         top1=float(agrees.mean()),
@@ -125,8 +131,11 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def _is_near_top(logits: np.ndarray, tokens: np.ndarray, dtype: str) -> np.ndarray:
-    top, chosen = logits.max(axis=-1), logits[np.arange(len(tokens)), tokens]
+def is_near_top(logits: np.ndarray, tokens: np.ndarray, dtype: str, choices: int = 1) -> np.ndarray:
+    """Whether each token is among the `choices` likeliest, or a near-tie with the last of them."""
+    place = max(logits.shape[-1] - choices, 0)
+    top = logits.max(axis=-1) if choices == 1 else np.partition(logits, place)[:, place]
+    chosen = logits[np.arange(len(tokens)), tokens]
     return top - chosen <= TIE_WIDTHS[dtype] * np.abs(logits).max(axis=-1)
 
 
@@ -134,6 +143,6 @@ def _stray(outputs: TextOutputs, dtype: str) -> tuple[int, int] | None:
     """Right logits do not show that the right token was taken from them."""
     for row, logits in enumerate(outputs.logits):
         tokens = outputs.row(row)[: outputs.kept_steps]
-        if not (likely := _is_near_top(logits[: len(tokens)], tokens, dtype)).all():
+        if not (likely := is_near_top(logits[: len(tokens)], tokens, dtype)).all():
             return row, int(likely.argmin())
     return None

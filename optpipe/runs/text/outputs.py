@@ -39,7 +39,10 @@ class TextOutputs:
         return self.logits.shape[1]
 
     def notes(self) -> list[str]:
-        cut = f"Only the first {self.kept_steps} steps' logits fit the size limit, and are judged."
+        cut = (
+            f"Only the first {self.kept_steps} steps' logits fit the size limit. "
+            "Later steps are judged by their tokens."
+        )
         return [cut] if self.kept_steps < self.tokens.shape[1] else []
 
 

@@ -1,7 +1,7 @@
 """Judging a saved run by loading its model again, and feeding it the baseline's tokens."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -18,8 +18,8 @@ from optpipe.runs.baseline import check_unchanged, setup_of, without_tf32
 from optpipe.runs.execute import load_identified
 from optpipe.runs.kind import Judgement, Reference
 from optpipe.runs.record import Record, Run
-from optpipe.runs.text.calling import TextCaller
-from optpipe.runs.text.metrics import TextAgreement, compare, first_difference
+from optpipe.runs.text.calling import TOP_K, TextCaller
+from optpipe.runs.text.metrics import TextAgreement, compare, first_difference, is_near_top
 from optpipe.runs.text.outputs import TextOutputs
 
 
@@ -28,12 +28,14 @@ def judge(run: Run, other: Run | None, with_float32: bool, progress: Progress) -
     if other is None:
         progress("Generating the stock baseline")
     baseline = other.outputs if other else caller.record()[0]
-    fed = run.outputs
+    fed, shares = run.outputs, [1.0] * run.record.inputs.batch
     if not np.array_equal(baseline.tokens, run.outputs.tokens):
+        sides = filter(None, (run, other))
+        shares = np.min([_shares_stock_allows(side, caller) for side in sides], axis=0).tolist()
         _optimize_as(run, caller, progress)
         fed = _feed(run, caller, baseline)
     judgement = Judgement(
-        compare(baseline, run.outputs, dtype, fed),
+        compare(baseline, run.outputs, dtype, fed).with_top1_at_most(shares),
         baseline_texts=caller.texts(baseline),
         device=str(caller.device),
         notes=baseline.notes(),
@@ -59,17 +61,37 @@ def stock_caller(run: Run, dtype: str | None = None) -> TextCaller:
     return TextCaller(model, inputs, tokenizer)
 
 
-def feeder(run: Run, progress: Progress) -> Callable[[TextOutputs, Run], TextAgreement]:
-    """Loads and optimizes once, and then compares any row of the run with its baseline."""
-    caller = stock_caller(run)
+def feeder(
+    run: Run, rows: Iterable[Run], progress: Progress
+) -> Callable[[TextOutputs, Run], TextAgreement]:
+    """Loads and optimizes once, and then compares any of `rows` with its baseline.
+
+    `rows` holds the baseline's too, if that is a saved run.
+    """
+    caller, shares = stock_caller(run), dict[int | None, float]()
+    for row in rows:
+        number = row.record.first_row
+        shares[number] = min(shares.get(number, 1.0), *_shares_stock_allows(row, caller))
     _optimize_as(run, caller, progress)
 
     def compare_fed(baseline: TextOutputs, row: Run) -> TextAgreement:
         caller.use(row.record.inputs)
         fed = _feed(row, caller, baseline)
-        return compare(baseline, row.outputs, run.record.inputs.model.dtype, fed)
+        agreement = compare(baseline, row.outputs, run.record.inputs.model.dtype, fed)
+        return agreement.with_top1_at_most([shares[row.record.first_row]])
 
     return compare_fed
+
+
+def _shares_stock_allows(run: Run, stock: TextCaller) -> list[float]:
+    """Of each row's tokens, the share that stock could choose; 1 if all its logits are kept."""
+    inputs, outputs = run.record.inputs, run.outputs
+    choices, shares = 1 if outputs.greedy else TOP_K, [1.0] * inputs.batch
+    for row, prompt in enumerate(inputs.prompt_tokens):
+        if len(tokens := outputs.row(row)) > outputs.kept_steps:
+            logits = stock.read(prompt, tokens)
+            shares[row] = float(is_near_top(logits, tokens, inputs.model.dtype, choices).mean())
+    return shares
 
 
 def _switched_as(record: Record) -> AbstractContextManager[None]:
