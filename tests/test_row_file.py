@@ -62,7 +62,8 @@ def test_quotes_in_a_file_that_quotes_nothing(tmp_path):
 
 
 def test_a_doubtful_reading_is_noted(tmp_path):
-    assert "line 1: This is read as a row" in read(tmp_path, "a.txt", "id,prompt\n1,a")[1][0]
+    for first in ("id,prompt", "file_name,caption", "id\ttext", "id,label", '["a", "b"]'):
+        assert "line 1: This is read as a row" in read(tmp_path, "a.txt", f"{first}\n1,a")[1][0]
     assert "closes on line 4" in read(tmp_path, "a.tsv", 'prompt\n"a\nb\nc"')[1][0]
 
 

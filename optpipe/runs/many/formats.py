@@ -100,11 +100,8 @@ class Parser:
                 self._title_lines = place if has_title else 0
                 return self._table_records(place + 1, *header)
             if line.strip() and not is_table:
-                if "prompt" in map(column_name, re.split("[,;|]", line)):
-                    self._doubt = (
-                        f"line {place + 1}: This is read as a row. If it is a header, rename the "
-                        "file to .csv."
-                    )
+                if doubt := _other_reading(line):
+                    self._doubt = f"line {place + 1}: This is read as a row. {doubt}"
                 break
         if is_table and first:
             raise self._error(
@@ -243,6 +240,18 @@ def _header(line: str, strict: bool, aliases: bool = False) -> tuple[str, list[s
             )
         if is_header:  # With one column, a comma is part of the text.
             return delimiter if len(cells) > 1 else _NO_DELIMITER, cells
+    return None
+
+
+def _other_reading(line: str) -> str | None:
+    """What else the first line of a file of lines may be meant as."""
+    cells = re.split("[,;|\t]", line.strip())
+    names = set(map(column_name, cells))
+    is_terse = len(cells) > 1 and " " not in line.strip()
+    if "prompt" in names or (is_terse and not names.isdisjoint((*COLUMNS, *ALIASES))):
+        return "If it is a header, rename the file to .csv."
+    if re.match(r'\s*\[\s*["{]', line):
+        return "If it is a JSON array, rename the file to .json."
     return None
 
 
