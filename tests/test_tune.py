@@ -269,6 +269,8 @@ def test_the_budget_ends_the_search(tune, monkeypatch):
     assert (len(found["trials"]), found["cut_short"]) == (1, True)
     assert found["winner"]["rules"]
     assert len(tune(*NARROW, "--budget", 3)["trials"]) == 2
+    unmeasured = tune(*NARROW, "--budget", 0, "--fresh")
+    assert "before any candidate was measured" in Path(unmeasured["out"]).read_text()
 
 
 def test_a_worker_is_replaced_after_it_fails(tmp_path, capfd):

@@ -89,7 +89,8 @@ def tune(
         else:
             _show(search, folder, written, command)
         if search.cut_short:
-            terminal.warn("The budget ended the search. Tune again to go on with it.", as_json)
+            again = "the same command with another --out" if written else "the same command"
+            terminal.warn(f"The budget ended the search. To go on with it, give {again}.", as_json)
         if search.setup.random_weights:
             terminal.warn(records.RANDOM_WEIGHTS, as_json)
     raise typer.Exit(0 if written else 1)

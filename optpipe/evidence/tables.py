@@ -105,6 +105,8 @@ def trials_table(search: Search) -> Table:
 def search_verdict(search: Search) -> str:
     if search.stock is None:
         return "This search has not finished. The same command resumes it."
+    if search.cut_short and not search.trials:
+        return "The budget ended before any candidate was measured."
     if search.winner is None:
         return "Stock needs too much memory, and nothing within the limits is clearly faster."
     if not search.winner.rules:

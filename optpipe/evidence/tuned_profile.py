@@ -8,6 +8,7 @@ import yaml
 
 from optpipe.evidence.candidates import STOCK, stated_options
 from optpipe.evidence.records import RANDOM_WEIGHTS, Quality, Search
+from optpipe.evidence.tables import search_verdict
 from optpipe.profile import Profile, Tolerance
 from optpipe.profile.options import rule_summary
 from optpipe.profile.resolved import FORMAT_VERSION
@@ -21,7 +22,7 @@ MAX_COMMAND = 4000
 def tuned_profile(search: Search, start: Profile, command: str) -> str:
     """`command` is one printable line, and is not wrapped, so that it can be copied."""
     setup, winner = search.setup, search.winner or STOCK
-    summary, qualities = "Nothing within the limits was clearly faster than stock.", []
+    summary, qualities = search_verdict(search), []
     for finalist in search.finalists:
         trial = search.trial(finalist.key)
         if trial and trial.candidate == winner and finalist.side and search.stock:
@@ -31,6 +32,8 @@ def tuned_profile(search: Search, start: Profile, command: str) -> str:
                 f"worst row was {trial.quality} in the search, and {finalist.unseen} "
                 "on unseen inputs."
             )
+    if search.cut_short:
+        summary += f" The budget cut the search short; candidates tried: {len(search.trials)}."
     weights = " on random weights" if setup.random_weights else ""
     keys = {
         "version": FORMAT_VERSION,
