@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -167,3 +168,27 @@ def test_many_rows_are_bounded_and_blamed(cli, plug_in, monkeypatch):
     page = Page(cli, "bad")
     assert len(page.all("input")) == 8
     assert all(f"{number}: label {number}" in page.text for number in found["many"]["numbers"])
+
+
+def test_rows_that_look_alike_keep_their_own_baselines(cli):
+    for name in ("stock", "black"):
+        cli.run("--profile", "stock", "--batch", 3, "--out", name)
+    arrays = outputs_in("black")
+    save_file(arrays | {"images": 0 * arrays["images"]}, "black/outputs.safetensors")
+    cli("diff", "stock", "black", status=1)
+    assert "with itself" in cli("diff", "black", "black").out
+    page = Page(cli, "black")
+    assert "Failed" in page.text
+    np.testing.assert_allclose(page.images("baseline"), arrays["images"], atol=1 / 255)
+
+
+def test_the_worst_texts_are_shown_beside_their_baselines(cli, plug_in, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    Path("rows.txt").write_text("".join(f"row {number}\n" for number in range(14)))
+    flags = "--model", save_llama(Path("llama")), "--max-new-tokens", 2, "--device", "cpu"
+    wrong = profile_file({"wrong": {"path": "model.model.layers.1.mlp.down_proj"}})
+    cli("run", *flags, *wrong, "--inputs", "rows.txt", "--out", "bad")
+    found, page = cli("diff", "bad", "--json", status=1).json, Page(cli, "bad")
+    assert "The worst 8 of 14 rows" in page.text
+    for number, text in zip(found["many"]["numbers"], found["baseline_texts"], strict=True):
+        assert re.search(f"{number}: row {number}[a-z]+baseline{re.escape(text)}", page.text)

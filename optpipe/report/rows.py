@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from optpipe.evidence.records import Quality
+from optpipe.report.verdict import baseline_texts
 from optpipe.runs import picture
 from optpipe.runs.files import to_picture
 from optpipe.runs.folder import open_batches
@@ -49,12 +50,15 @@ def rows_to_show(run: Run, baseline: Run | None) -> tuple[list[Row], str]:
     """At most MAX_ROWS, and which they are."""
     if baseline:
         pairs = zip(_rows(run), _rows(baseline), strict=True)
-        rows = (replace(mine, baseline=theirs.output) for mine, theirs in pairs)
-        worst = sorted(heapq.nlargest(MAX_ROWS, rows, key=_severity), key=lambda row: row.number)
-        return list(map(_compared, worst)), "worst"
-    if run.record.kind == "images" and (stored := _from_diff(run)):
+        return _worst(replace(mine, baseline=theirs.output) for mine, theirs in pairs), "worst"
+    if stored := (_texts_of_diff if run.record.kind == "text" else _images_of_diff)(run):
         return stored, "worst"
     return list(islice(_rows(run), MAX_ROWS)), "first"
+
+
+def _worst(rows: Iterable[Row]) -> list[Row]:
+    worst = heapq.nlargest(MAX_ROWS, rows, key=_severity)
+    return [_compared(row) for row in sorted(worst, key=lambda row: row.number)]
 
 
 def _severity(row: Row) -> float:
@@ -75,15 +79,19 @@ def _compared(row: Row) -> Row:
     return replace(row, difference=to_picture(errors * gain), gain=str(gain), verdict=str(quality))
 
 
-def _from_diff(run: Run) -> list[Row]:
+def _images_of_diff(run: Run) -> list[Row]:
     """`diff` stores a baseline only in its picture. A strip counts if it shows our image."""
     strips = picture.read_strips(run.folder / picture.FILE_NAME, *run.outputs.images.shape[2:])
     rows = []
-    for row in _rows(run):
-        if not strips:
-            break
-        if found := strips.pop(to_picture(row.output).convert("RGB").tobytes(), None):
-            baseline, difference, gain = found
-            pixels = np.asarray(baseline).transpose(2, 0, 1) / 255
-            rows.append(replace(row, baseline=pixels, difference=difference, gain=gain))
+    for row in islice(_rows(run), max(strips, default=-1) + 1):
+        strip = strips.get(row.number)
+        if strip and strip.optimized.tobytes() == to_picture(row.output).convert("RGB").tobytes():
+            pixels = np.asarray(strip.baseline).transpose(2, 0, 1) / 255
+            rows.append(replace(row, baseline=pixels, difference=strip.difference, gain=strip.gain))
     return rows
+
+
+def _texts_of_diff(run: Run) -> list[Row]:
+    texts = baseline_texts(run.folder)
+    rows = islice(_rows(run), max(texts, default=-1) + 1)
+    return _worst(replace(row, baseline=texts[row.number]) for row in rows if row.number in texts)

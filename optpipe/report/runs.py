@@ -49,8 +49,7 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
     elif rows[0].baseline is not None:
         yield aside("The baseline is from the last `optpipe diff`: stock, unless it named a run.")
     else:
-        also = "" if record.kind == "text" else ", or run `optpipe diff` first"
-        yield aside(f"To compare these, add --baseline RUN{also}.")
+        yield aside("To compare these, add --baseline RUN, or run `optpipe diff` first.")
     if record.kind == "text":
         yield from map(_text, rows)
     else:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from optpipe.errors import first_line
@@ -11,6 +12,13 @@ from optpipe.profile import Tolerance
 from optpipe.report.markup import Markup, table, tag, warnings
 from optpipe.runs.diff import FILE_NAME, FORMAT_VERSION
 from optpipe.runs.record import from_data
+
+_DAMAGE = OSError, ValueError, TypeError, OverflowError, RecursionError
+
+
+@dataclass(frozen=True)
+class _Many:
+    numbers: list[int]
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class _Saved:
     failures: list[str]
     tolerance: Tolerance
     worst: dict[str, float | None]
+    baseline_texts: list[str] | None
+    many: _Many | None
 
 
 def verdict(folder: Path) -> list[Markup]:
@@ -30,7 +40,7 @@ def verdict(folder: Path) -> list[Markup]:
         return []
     try:
         saved = _read(path)
-    except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
+    except _DAMAGE as error:
         return warnings([f"Cannot read {path}: {first_line(error)}. Run `optpipe diff` again."])
     words = f"Failed: {'; '.join(saved.failures)}."
     if saved.passed:
@@ -41,6 +51,16 @@ def verdict(folder: Path) -> list[Markup]:
         tag("p", words, class_=None if saved.passed else "warning"),
         table(Table(["measure", "worst row", "tolerance"], _measures(saved))),
     ]
+
+
+def baseline_texts(folder: Path) -> dict[int, str]:
+    """By row number. Of many rows, only the worst are there."""
+    try:
+        saved = _read(folder / FILE_NAME)
+    except _DAMAGE:  # The verdict says so.
+        return {}
+    numbers = saved.many.numbers if saved.many else count()
+    return dict(zip(numbers, saved.baseline_texts or (), strict=False))
 
 
 def _read(path: Path) -> _Saved:

@@ -73,8 +73,11 @@ def diff_runs(
     if other:
         check_same_inputs(other, run)
     captions, texts, many = [inputs.caption(row) for row in range(inputs.batch)], record.texts, None
+    # That says nothing of the run, so it must not replace an earlier verdict or picture.
+    with_itself = other is not None and other.folder.samefile(run.folder)
     if record.rows:
         path = _check_flags_suit_rows(run, reference, out)
+        path = None if with_itself and not out else path
         tally = judge_rows(run, other, progress)
         judgement = _judgement(tally, record.rows.count, path)
         worst = [judged.row for judged in tally.worst_rows]
@@ -87,6 +90,8 @@ def diff_runs(
             lines=[line for row in worst for line in row.record.lines or ()],
             batches=[row.folder for row in worst],
         )
+    elif with_itself and not (out or reference):
+        judgement = Judgement(kind.compare_saved(run, run), baseline_texts=texts)
     else:
         judgement = kind.judge(run, other, reference is not None, out, progress)
 
@@ -116,7 +121,8 @@ def diff_runs(
         notes=notes + judgement.notes,
         many=many,
     )
-    return replace(diff, notes=diff.notes + _save(diff))
+    more = ["This compares a run with itself."] if with_itself else _save(diff)
+    return replace(diff, notes=diff.notes + more)
 
 
 def _save(diff: Diff) -> list[str]:
@@ -147,12 +153,14 @@ def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
     agreement = replace(tally.agreement, rows=[judged.agreement.worst for judged in worst])
     texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
     judgement = Judgement(agreement, tally.device, baseline_texts=texts or None)
-    if path is None:
+    if texts:
         judgement.notes = [note for judged in worst for note in judged.row.outputs.notes()][:1]
+    if path is None:
         return judgement
     strips = [
         (
-            f"{judged.row.record.first_row}: {judged.row.record.inputs.caption(0)}",
+            judged.row.record.first_row or 0,
+            judged.row.record.inputs.caption(0),
             judged.agreement.worst,
             judged.baseline.outputs,
             judged.row.outputs,

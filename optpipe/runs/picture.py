@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -67,7 +68,8 @@ def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: In
     shown = sorted(worst_first[:MAX_ROWS].tolist())
     strips = [
         (
-            f"{row}: {inputs.caption(row)}",
+            row,
+            inputs.caption(row),
             agreement.rows[row],
             baseline.only(row),
             candidate.only(row),
@@ -78,11 +80,11 @@ def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: In
 
 
 def draw_rows(
-    shown: list[tuple[str, Distance, Outputs, Outputs]], count: int, random_weights: bool
+    shown: list[tuple[int, str, Distance, Outputs, Outputs]], count: int, random_weights: bool
 ) -> bytes:
-    """Each is a caption, a distance, and that one row of the baseline and of the candidate."""
-    gain = gain_for(float(np.max([distance.max_error for _, distance, _, _ in shown])))
-    height, width = shown[0][2].images.shape[2:]
+    """Each is a row's number, caption and distance, and its baseline and candidate."""
+    gain = gain_for(float(np.max([distance.max_error for _, _, distance, _, _ in shown])))
+    height, width = shown[0][3].images.shape[2:]
     zoom = math.ceil(_MIN_SIDE / max(height, width))
     width, height = width * zoom, height * zoom
 
@@ -101,10 +103,10 @@ def draw_rows(
     titles = ("baseline", "optimized", f"difference x {gain}")
     for index, title in enumerate(titles):
         write(index * column, 0, title)
-    for place, (caption, distance, baseline, candidate) in enumerate(shown):
+    for place, (number, caption, distance, baseline, candidate) in enumerate(shown):
         top, decibels = _LINE + place * band, distance.psnr
         verdict = "identical" if decibels == math.inf else f"{decibels:.1f} dB"
-        write(0, top, f"{caption[:64]} ({verdict})")
+        write(0, top, f"{number}: {caption[:60]} ({verdict})")
         first, second = baseline.images[0], candidate.images[0]
         with np.errstate(all="ignore"):
             difference = np.nan_to_num(np.abs(first - second) * gain, nan=1)
@@ -112,26 +114,33 @@ def draw_rows(
             tile = files.to_picture(image).resize((width, height), Image.Resampling.NEAREST)
             sheet.paste(tile, (_GAP + index * column, top + _LINE))
     write(0, _LINE + len(shown) * band, footer)
-    return files.png_bytes(sheet, Software=_SOFTWARE, Title=" | ".join(titles), Warning=warning)
+    title, numbers = " | ".join(titles), " ".join(str(strip[0]) for strip in shown)
+    return files.png_bytes(sheet, Software=_SOFTWARE, Title=title, Rows=numbers, Warning=warning)
 
 
-def read_strips(
-    path: Path, height: int, width: int
-) -> dict[bytes, tuple[Image.Image, Image.Image, str]]:
-    """What `draw_rows` drew, by the optimized image's pixels: baseline, difference and gain."""
+class Strip(NamedTuple):
+    baseline: Image.Image
+    optimized: Image.Image
+    difference: Image.Image
+    gain: str
+
+
+def read_strips(path: Path, height: int, width: int) -> dict[int, Strip]:
+    """What `draw_rows` drew, by row number."""
     zoom = math.ceil(_MIN_SIDE / max(height, width))
     column, band = width * zoom + _GAP, height * zoom + _LINE
     try:
         with Image.open(path, formats=["PNG"]) as stored:
             if stored.width != 3 * column + _GAP:
                 return {}
+            numbers = [int(word) for word in stored.info.get("Rows", "").split()]
             gain, sheet = stored.info.get("Title", "").rpartition(" ")[2], stored.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError):  # Pillow's words for damage.
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):  # All mean damage.
         return {}
-    strips = {}
-    for top in range(2 * _LINE, sheet.height - height * zoom + 1, band):
+    strips, tops = {}, range(2 * _LINE, sheet.height - height * zoom + 1, band)
+    for number, top in zip(numbers, tops, strict=False):
         lefts = range(_GAP, sheet.width, column)
         tiles = (sheet.crop((x, top, x + width * zoom, top + height * zoom)) for x in lefts)
         baseline, optimized, difference = (tile.reduce(zoom) for tile in tiles)
-        strips[optimized.tobytes()] = baseline, difference, gain
+        strips[number] = Strip(baseline, optimized, difference, gain)
     return strips
