@@ -207,19 +207,22 @@ def test_resuming_something_else_is_refused(cli, monkeypatch):
         (("--model", "other"), "weights:"),
     ]:
         assert message in cli.run(*flags, *change, status=2).err
-    with FileLock("r/.lock"):
-        assert "Another process" in cli.run(*flags, status=2).err
+    for held in ("r/.lock", "r/.lock-3"):
+        with FileLock(held):
+            assert "Another process" in cli.run(*flags, status=2).err
     monkeypatch.setenv("INFERENCE_OPTIMIZE", "off")
     assert "INFERENCE_OPTIMIZE" in cli.run(*flags, status=2).err
     assert list(batches_in("r")) == ["000000-000000"]
 
 
 def test_two_ranks_share_the_rows_and_survive_a_kill(cli, monkeypatch):
-    rows = write("a.txt", *range(11))
+    Path("skipped.yaml").write_text("{extends: auto, rules: [{parallel: {optional: true}}]}")
+    rows = *write("a.txt", *range(11)), "--profile", "skipped.yaml"
     flags = "run", "--model", cli.model, "--steps", 2, "--device", "cpu", *rows, "--batch", 2
     first, second = in_processes(2, *flags, "--out", "r", killed_at="000006-000007")
     assert (first[0], second[0]) == (3, -signal.SIGKILL), first
     assert "--resume" in first[2]
+    assert Path("r/.lock-1").exists()
     before = batches_in("r")
     assert [name[:6] for name in before] == ["000000", "000002", "000004", "000008"]
 
@@ -297,6 +300,21 @@ def test_the_gate(cli, monkeypatch):
     break_the_rewrite(monkeypatch)
     assert "gate is missed: PSNR" in cli.run("--check", status=1).out
     assert "gate is missed: PSNR" in cli.run("--min-speedup", 1, status=1).out
+
+
+def test_the_gate_judges_a_second_call(cli, monkeypatch):
+    record, calls = Caller.record, []
+
+    def break_after_one(self):
+        calls.append(record(self))
+        if len(calls) == 1:
+            break_the_rewrite(monkeypatch)
+        return calls[-1]
+
+    monkeypatch.setattr(Caller, "record", break_after_one)
+    gate = cli.run("--check", "--json", status=1).json["gate"]
+    assert gate["diff"]["passed"]
+    assert gate["failures"][0].startswith("a second call departs from the first: PSNR")
 
 
 @pytest.mark.parametrize("seconds", [[1] * 6 + [4] * 3, [4] * 3 + [1] * 6])

@@ -163,15 +163,18 @@ def execute(
 ) -> Run:
     """Under torchrun every rank makes the same calls, and the first one saves."""
     trial = Trial(kind, request, profile, lambda: prepare(request, profile, kind, stream), progress)
+    second = None
     if request.benchmark:
         outputs = trial.time_optimized()
         trial.time_rivals()
     else:
         progress("Generating")
         outputs, trial.timings["call_seconds"] = trial.caller.record()
+        if request.check:
+            second = trial.caller.outputs_to_judge(outputs)
     record = trial.record(outputs)
     folder = save_run(record, outputs, out).folder if team.is_first() else Path()
-    return Run(Path(os.fsdecode(team.from_first(os.fsencode(folder)))), record, outputs)
+    return Run(Path(os.fsdecode(team.from_first(os.fsencode(folder)))), record, outputs, second)
 
 
 def _notes(kind: Kind, caller: AnyCaller, outputs: Any) -> Iterator[str]:

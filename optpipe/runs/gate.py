@@ -7,6 +7,7 @@ from typing import Any
 from optpipe.runs import Progress
 from optpipe.runs.diff import Diff, diff_runs
 from optpipe.runs.folder import open_batches
+from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Run
 
 NOTED_DRIFT = 1.1
@@ -31,6 +32,7 @@ def judge_gate(run: Run, check: bool, min_speedup: float | None, progress: Progr
         gc.collect()  # The stock model takes the place of the optimized one.
         diff = diff_runs([run.folder], None, None, progress)
     failures = list((diff and diff.failures) or timed.get("failures", ()))
+    failures = failures or _second_call_failures(run)
     if run.record.rows and (check or min_speedup is not None):
         failures += _not_finite(run)
     speedup = timed.get("speedup")
@@ -61,6 +63,15 @@ def _least_speedup(sides: dict[str, Any]) -> tuple[float, list[str]]:
             "machine's load may have changed. The gate takes the faster."
         )
     return faster / sides["optimized"]["median_seconds"], notes
+
+
+def _second_call_failures(run: Run) -> list[str]:
+    """A rule may keep something stale, which a first call cannot show."""
+    if run.second_outputs is None:
+        return []
+    kind, dtype = KINDS[run.record.kind], run.record.inputs.model.dtype
+    found = kind.agreement(run.outputs, run.second_outputs, dtype)[0].failures(run.record.tolerance)
+    return [f"a second call departs from the first: {failure}" for failure in found]
 
 
 def _not_finite(run: Run) -> list[str]:

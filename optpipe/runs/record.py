@@ -98,6 +98,8 @@ class Run:
     outputs: Any
     """`Outputs` or `TextOutputs`. Of a run of many rows, these and the record's inputs and texts
     are only the first batch's: `open_batches` gives them all."""
+    second_outputs: Any = None
+    """Of the same call made again, for `--check`. They are not saved."""
 
 
 def json_safe(value: Any) -> Any:

@@ -31,7 +31,8 @@ def together() -> Iterator[None]:
             raise
         raise OptpipeError(
             f"Rank {distributed.get_rank()} lost contact with another rank, which has ended, or "
-            "has not answered in time. See that rank's output for the cause, and start all again."
+            "has not answered in time. See that rank's output for the cause, and start all again: "
+            "with --resume, if this is a run of --inputs."
         ) from error
 
 

@@ -9,8 +9,6 @@ from datetime import timedelta
 from itertools import groupby, islice
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile
 from optpipe.runs import Progress, folder, team
@@ -23,6 +21,7 @@ from optpipe.runs.many.folder import (
     batch_folder,
     batch_folders,
     done_rows,
+    lock,
     remove_if_empty,
     remove_partial_batches,
 )
@@ -67,8 +66,11 @@ def execute_rows(
         return caller
 
     trial = Trial(kind, request, profile, load, progress)
+    mine = trial.record()
+    is_split = any(entry["rule"] == "parallel" and entry["sites"] for entry in mine.report)
+    together = trial.caller.in_step = together and is_split
     mine = replace(
-        trial.record(),
+        mine,
         format_version=MANY_ROWS_VERSION,
         inputs=trial.caller.inputs.only(0),
         notes=notes,
@@ -125,10 +127,10 @@ def _enter_folder(
     place, done = Path(), b""
     if team.is_first():
         place = resumed.resolve() if resumed else folder.start_run(mine, out)
-        try:
-            held.enter_context(FileLock(place / LOCK, timeout=0))
-        except Timeout:
-            raise InputError(f"Another process is writing {place}. Let it end first.") from None
+        held.enter_context(lock(place / LOCK))
+        for others in place.glob(f"{LOCK}-*"):  # A rank can outlive the first, and go on writing.
+            with lock(others):
+                pass
         check_same_run(place, mine)
         if not resumed and ranks.world_size() == 1:
             held.callback(remove_if_empty, place)
@@ -139,6 +141,7 @@ def _enter_folder(
     if not team.is_first():
         if not place.is_dir():
             raise InputError(f"Rank {ranks.rank()} cannot see {place}. Put --out on a shared disk.")
+        held.enter_context(lock(place / f"{LOCK}-{ranks.rank()}"))
         check_same_run(place, mine)
     return place, team.from_first(done)
 

@@ -9,11 +9,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from optpipe.errors import InputError
 from optpipe.runs.record import Run
 
 BATCHES = "batches"
 LOCK = ".lock"
+
+
+@contextlib.contextmanager
+def lock(path: Path) -> Iterator[None]:
+    try:
+        held = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is writing {path.parent}. Let it end first.") from None
+    with held:
+        yield
 
 
 def batch_folder(folder: Path, first_row: int, size: int) -> Path:
