@@ -142,7 +142,7 @@ def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) ->
     if reference:
         raise InputError(f"--reference takes one batch. Name a folder in {run.folder / BATCHES}.")
     if run.record.kind == "images":
-        return picture.checked_path(out) if out else run.folder / picture.FILE_NAME
+        return picture.checked_path(out, run.folder)
     if out:
         raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
     return None
@@ -158,7 +158,7 @@ def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
     if path is None:
         return judgement
     strips = [
-        (
+        picture.Pair(
             judged.row.record.first_row or 0,
             judged.row.record.inputs.caption(0),
             judged.agreement.worst,

@@ -133,7 +133,7 @@ class Images(Kind):
     def judge(
         self, run: Run, other: Run | None, with_float32: bool, out: Path | None, progress: Progress
     ) -> Judgement:
-        path = picture.checked_path(out) if out else run.folder / picture.FILE_NAME
+        path = picture.checked_path(out, run.folder)
         inputs, fresh = run.record.inputs, None
         if other is None or with_float32:
             progress(f"Loading {inputs.model.source}")

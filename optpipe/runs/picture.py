@@ -22,8 +22,20 @@ _MIN_SIDE, _LINE, _GAP = 256, 22, 6
 _SOFTWARE = "optpipe diff"
 
 
-def checked_path(out: Path) -> Path:
+class Pair(NamedTuple):
+    """One row, as each side made it."""
+
+    number: int
+    caption: str
+    distance: Distance
+    baseline: Outputs
+    candidate: Outputs
+
+
+def checked_path(out: Path | None, run_folder: Path) -> Path:
     """`--out` names a PNG file or a folder. It may replace only an earlier picture of a diff."""
+    if out is None:
+        return run_folder / FILE_NAME
     path = out / FILE_NAME if not out.suffix or os.path.isdir(out) else out  # noqa: PTH112
     files.check_creatable(path)
     if path.suffix.lower() != ".png":
@@ -67,31 +79,27 @@ def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: In
     )
     shown = sorted(worst_first[:MAX_ROWS].tolist())
     strips = [
-        (
-            row,
-            inputs.caption(row),
-            agreement.rows[row],
-            baseline.only(row),
-            candidate.only(row),
-        )
+        Pair(row, inputs.caption(row), agreement.rows[row], baseline.only(row), candidate.only(row))
         for row in shown
     ]
     return draw_rows(strips, inputs.batch, inputs.model.random_weights)
 
 
-def draw_rows(
-    shown: list[tuple[int, str, Distance, Outputs, Outputs]], count: int, random_weights: bool
-) -> bytes:
-    """Each is a row's number, caption and distance, and its baseline and candidate."""
-    gain = gain_for(float(np.max([distance.max_error for _, _, distance, _, _ in shown])))
-    height, width = shown[0][3].images.shape[2:]
+def _layout(height: int, width: int) -> tuple[int, int, int]:
+    """For images of this size: their zoom, and the pitch of the columns and of the rows."""
     zoom = math.ceil(_MIN_SIDE / max(height, width))
+    return zoom, width * zoom + _GAP, height * zoom + _LINE
+
+
+def draw_rows(shown: list[Pair], count: int, random_weights: bool) -> bytes:
+    gain = gain_for(float(np.max([pair.distance.max_error for pair in shown])))
+    height, width = shown[0].baseline.images.shape[2:]
+    zoom, column, band = _layout(height, width)
     width, height = width * zoom, height * zoom
 
     warning = RANDOM_WEIGHTS if random_weights else ""
     omitted = f"The worst {len(shown)} of {count} rows." if count > len(shown) else ""
     footer = f"{warning} {omitted}".strip()
-    column, band = width + _GAP, height + _LINE
     size = (3 * column + _GAP, _LINE + len(shown) * band + (_LINE if footer else _GAP))
     sheet = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
@@ -114,7 +122,7 @@ def draw_rows(
             tile = files.to_picture(image).resize((width, height), Image.Resampling.NEAREST)
             sheet.paste(tile, (_GAP + index * column, top + _LINE))
     write(0, _LINE + len(shown) * band, footer)
-    title, numbers = " | ".join(titles), " ".join(str(strip[0]) for strip in shown)
+    title, numbers = " | ".join(titles), " ".join(str(pair.number) for pair in shown)
     return files.png_bytes(sheet, Software=_SOFTWARE, Title=title, Rows=numbers, Warning=warning)
 
 
@@ -127,8 +135,7 @@ class Strip(NamedTuple):
 
 def read_strips(path: Path, height: int, width: int) -> dict[int, Strip]:
     """What `draw_rows` drew, by row number."""
-    zoom = math.ceil(_MIN_SIDE / max(height, width))
-    column, band = width * zoom + _GAP, height * zoom + _LINE
+    zoom, column, band = _layout(height, width)
     try:
         with Image.open(path, formats=["PNG"]) as stored:
             if stored.width != 3 * column + _GAP:
