@@ -4,7 +4,8 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from optpipe.cli import figures, terminal
+from optpipe import figures
+from optpipe.cli import terminal
 from optpipe.cli.diff_view import show_diff
 from optpipe.runs.diff import Diff
 from optpipe.runs.folder import open_run

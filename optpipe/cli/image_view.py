@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from optpipe.cli import figures, terminal
+from optpipe import figures
+from optpipe.cli import terminal
 from optpipe.profile import Tolerance
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.diff import Diff

@@ -4,7 +4,8 @@ import os
 import sys
 from typing import Any
 
-from optpipe.cli import figures, terminal
+from optpipe import figures
+from optpipe.cli import terminal
 from optpipe.cli.terminal import count
 from optpipe.profile import Tolerance
 from optpipe.runs.diff import Diff

@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 from optpipe.evidence.candidates import describe, title
 from optpipe.evidence.records import Explanation, Saving, Search
+from optpipe.figures import duration
 
 
 class Table(NamedTuple):
     headers: list[str]
     rows: list[list[str]]
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if abs(seconds) < 1 else f"{seconds:.2f} s"
 
 
 def mebibytes(size: float) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from optpipe.evidence import tables
 from optpipe.evidence.records import RANDOM_WEIGHTS, Explanation, Search, Setup
+from optpipe.figures import duration
 from optpipe.report.charts import Bar, bars, speed_against_quality
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 
@@ -19,7 +20,7 @@ def explanation_section(found: Explanation) -> Iterator[Markup]:
     )
     yield tag("p", tables.explanation_verdict(found), class_="verdict")
     stock, optimized = found.stock.seconds, found.optimized.seconds
-    rows, reached = [Bar("stock", 0, stock, "plain", tables.duration(stock))], stock
+    rows, reached = [Bar("stock", 0, stock, "plain", duration(stock))], stock
     for step in found.steps:
         if step.side and (saved := step.seconds_saved):
             style = "noise" if saved.within_noise else "gain" if saved.amount > 0 else "loss"
@@ -27,7 +28,7 @@ def explanation_section(found: Explanation) -> Iterator[Markup]:
             caption = share + (" (noise)" if saved.within_noise else "")
             rows.append(Bar(f"+ {step.rule}", reached, step.side.seconds, style, caption))
             reached = step.side.seconds
-    yield bars([*rows, Bar(found.profile_name, 0, optimized, "ours", tables.duration(optimized))])
+    yield bars([*rows, Bar(found.profile_name, 0, optimized, "ours", duration(optimized))])
     yield table(tables.steps_table(found))
     notes = (tag("li", f"{step.rule}: {step.note}") for step in found.steps if step.note)
     yield tag("ul", *notes, class_="aside")

@@ -7,7 +7,8 @@ from typing import Any
 
 from PIL import Image
 
-from optpipe.evidence.tables import Table, duration, mebibytes
+from optpipe.evidence.tables import Table, mebibytes
+from optpipe.figures import duration
 from optpipe.report.charts import Bar, bars
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.report.rows import Row, row_count, rows_to_show
