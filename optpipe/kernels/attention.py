@@ -45,15 +45,11 @@ def _supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 @jit
-def _load_part(
-    head_ptr: tl.tensor,
-    token: tl.tensor,
-    column: tl.tensor,
-    token_stride: int,
-    HEAD_SIZE: tl.constexpr,
+def load_part(
+    head_ptr: tl.tensor, rows: tl.tensor, column: tl.tensor, HEAD_SIZE: tl.constexpr
 ) -> tl.tensor:
-    inside = column[None, :] < HEAD_SIZE
-    return tl.load(head_ptr + token[:, None] * token_stride + column[None, :], inside, 0.0)
+    """Some columns of a head, for the tokens at the offsets `rows`."""
+    return tl.load(head_ptr + rows[:, None] + column[None, :], column[None, :] < HEAD_SIZE, 0.0)
 
 
 @jit
@@ -91,30 +87,31 @@ def _attention_program(
     start = batch * batch_stride + head * HEAD_SIZE
     row = program % tiles * QUERIES + tl.arange(0, QUERIES)
 
+    query_rows = row * token_stride
     main = tl.arange(0, MAIN)
-    query = _load_part(query_ptr + start, row, main, token_stride, HEAD_SIZE)
+    query = load_part(query_ptr + start, query_rows, main, HEAD_SIZE)
     mixed = tl.zeros((QUERIES, MAIN), tl.float32)
     if TAIL > 0:
         tail = MAIN + tl.arange(0, TAIL)
-        query_tail = _load_part(query_ptr + start, row, tail, token_stride, HEAD_SIZE)
+        query_tail = load_part(query_ptr + start, query_rows, tail, HEAD_SIZE)
         mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
 
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     for first_key in range(0, TOKENS, KEYS):
-        token = first_key + tl.arange(0, KEYS)
-        key = _load_part(key_ptr + start, token, main, token_stride, HEAD_SIZE)
+        key_rows = (first_key + tl.arange(0, KEYS)) * token_stride
+        key = load_part(key_ptr + start, key_rows, main, HEAD_SIZE)
         score = tl.dot(query, tl.trans(key))
         if TAIL > 0:
-            key_tail = _load_part(key_ptr + start, token, tail, token_stride, HEAD_SIZE)
+            key_tail = load_part(key_ptr + start, key_rows, tail, HEAD_SIZE)
             score = tl.dot(query_tail, tl.trans(key_tail), score)
 
         weight, shrink, peak, total = softmax_step(score, peak, total, LOG2_SCALE)
         weight = weight.to(query.dtype)
-        value = _load_part(value_ptr + start, token, main, token_stride, HEAD_SIZE)
+        value = load_part(value_ptr + start, key_rows, main, HEAD_SIZE)
         mixed = tl.dot(weight, value, mixed * shrink[:, None])
         if TAIL > 0:
-            value_tail = _load_part(value_ptr + start, token, tail, token_stride, HEAD_SIZE)
+            value_tail = load_part(value_ptr + start, key_rows, tail, HEAD_SIZE)
             mixed_tail = tl.dot(weight, value_tail, mixed_tail * shrink[:, None])
 
     out_row = out_ptr + ((batch * TOKENS + row[:, None]) * HEADS + head) * HEAD_SIZE

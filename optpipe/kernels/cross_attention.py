@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.attention import softmax_step, split_head
+from optpipe.kernels.attention import load_part, softmax_step, split_head
 from optpipe.kernels.dispatch import Kernel, blocks_needed, is_compiled, jit, launch, tl
 
 QUERIES, KEYS = 128, 64
@@ -50,13 +50,6 @@ def _supports(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) ->
     )
 
 
-@jit
-def _load(
-    head_ptr: tl.tensor, rows: tl.tensor, column: tl.tensor, HEAD_SIZE: tl.constexpr
-) -> tl.tensor:
-    return tl.load(head_ptr + rows[:, None] + column[None, :], column[None, :] < HEAD_SIZE, 0.0)
-
-
 @jit(do_not_specialize=["queries", "keys"])
 def _cross_attention_program(
     query_ptr: tl.tensor,
@@ -91,11 +84,11 @@ def _cross_attention_program(
     # Tokens past the end read the last one, and count for nothing.
     query_rows = tl.minimum(row, queries - 1) * query_stride
     main = tl.arange(0, MAIN)
-    query = _load(query_ptr, query_rows, main, HEAD_SIZE)
+    query = load_part(query_ptr, query_rows, main, HEAD_SIZE)
     mixed = tl.zeros((QUERIES, MAIN), tl.float32)
     if TAIL > 0:
         tail = MAIN + tl.arange(0, TAIL)
-        query_tail = _load(query_ptr, query_rows, tail, HEAD_SIZE)
+        query_tail = load_part(query_ptr, query_rows, tail, HEAD_SIZE)
         mixed_tail = tl.zeros((QUERIES, TAIL), tl.float32)
 
     if bias_ptr is not None:
@@ -109,9 +102,10 @@ def _cross_attention_program(
     for first_key in range(0, keys if is_compiled() else MAX_KEYS, KEYS):
         token = first_key + tl.arange(0, KEYS)
         key_rows = tl.minimum(token, keys - 1) * key_stride
-        score = tl.dot(query, tl.trans(_load(key_ptr, key_rows, main, HEAD_SIZE)))
+        score = tl.dot(query, tl.trans(load_part(key_ptr, key_rows, main, HEAD_SIZE)))
         if TAIL > 0:
-            score = tl.dot(query_tail, tl.trans(_load(key_ptr, key_rows, tail, HEAD_SIZE)), score)
+            key_tail = load_part(key_ptr, key_rows, tail, HEAD_SIZE)
+            score = tl.dot(query_tail, tl.trans(key_tail), score)
         if bias_ptr is not None:
             bias = tl.load(bias_ptr + token, token < keys, float("-inf"))
             score += (bias.to(tl.float32) * (1.4426950408889634 / LOG2_SCALE))[None, :]
@@ -120,10 +114,10 @@ def _cross_attention_program(
 
         weight, shrink, peak, total = softmax_step(score, peak, total, LOG2_SCALE)
         weight = weight.to(query.dtype)
-        value = _load(value_ptr, key_rows, main, HEAD_SIZE)
+        value = load_part(value_ptr, key_rows, main, HEAD_SIZE)
         mixed = tl.dot(weight, value, mixed * shrink[:, None])
         if TAIL > 0:
-            value_tail = _load(value_ptr, key_rows, tail, HEAD_SIZE)
+            value_tail = load_part(value_ptr, key_rows, tail, HEAD_SIZE)
             mixed_tail = tl.dot(weight, value_tail, mixed_tail * shrink[:, None])
 
     out_row = out_ptr + ((batch * queries + row[:, None]) * HEADS + head) * HEAD_SIZE
