@@ -26,6 +26,19 @@ def print_stores(program, grid, *args, **options):
     print(program.__name__, ",".join(set(re.findall(r"st\.global\S*", ptx))))
 
 
+def print_threads(program, grid, *args, **options):
+    """How a warp's threads are spread over the rows and columns that it stores."""
+    ir = program.warmup(*args, grid=grid, **options).asm["ttgir"]
+    layout = re.search(r"tt\.store .*, (#\w+)>", ir)[1]
+    print(re.search(layout + r" = .*threadsPerWarp = (\[.*?\])", ir)[1])
+
+
+def compile_unaligned():
+    a, b = torch.zeros(512, 64).half(), torch.zeros(1025, 64).half().t()
+    matmul.launch = print_threads
+    matmul.contest(a, b, [], "", 0, [0, 1]).ways[str(matmul.TILINGS[0])](b, a, [])
+
+
 def compile_both(order):
     a, b = torch.zeros(8, 24, 64).half(), torch.zeros(64, 24 * 8).half()
     ways = matmul.contest(a, b, [b[0]], "add relu", 8, list(order)).ways
@@ -40,3 +53,4 @@ if __name__ == "__main__":
         compile_both(order)
     compile_for(80)
     compile_both((0, 2, 1, 3))
+    compile_unaligned()

@@ -113,9 +113,10 @@ def test_offsets_past_32_bits_are_left_to_pytorch():
     assert not matmul_epilogue.supports(a, b, [], "relu", 0, [0, 1])
 
 
-def test_stores_are_vectors_in_every_layout():
+def test_stores_are_vectors_in_every_layout_and_run_along_unaligned_rows():
     command = [sys.executable, "-m", "tests.compile_matmul"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert lines.pop() == "[1, 32]"  # Down the columns, GPT-2's head is several times slower.
     assert len(lines) == 24 + 12 + 2
     assert all(line.endswith(" st.global.v4.b32") for line in lines), lines
 

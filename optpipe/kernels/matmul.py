@@ -132,8 +132,10 @@ def _matmul_program(
     x = _multiply_tile(a_rows, b_columns, real_row, real_column, DEPTH, B_STRIDES[1], TILE[2])
     x = apply_steps(x, batch, row, column, real_row, real_column, operands, operand_strides, STEPS)
 
-    group_offset, _ = locate(column // GROUP_SIZE, GROUPS, group_stride, False, ALIGN)
-    place_offset, _ = locate(column % GROUP_SIZE, GROUP_SIZE, place_stride, INNER == 3, ALIGN)
+    # After a remainder by an odd number, Triton would not know that the places are consecutive.
+    group, place = (column // GROUP_SIZE, column % GROUP_SIZE) if GROUPS > 1 else (0, column)
+    group_offset, _ = locate(group, GROUPS, group_stride, False, ALIGN)
+    place_offset, _ = locate(place, GROUP_SIZE, place_stride, INNER == 3, ALIGN)
     out_ptr += tl.multiple_of(batch * batch_stride, ALIGN)
     tl.store(
         out_ptr + row_offset[:, None] + (group_offset + place_offset)[None, :],
