@@ -22,10 +22,10 @@ def halves(triton_device):
     return lambda *shapes: [torch.randn(shape).to(triton_device, torch.float16) for shape in shapes]
 
 
-def fused(function, *inputs, rows=None):
+def fused(function, *inputs, rows=None, deleted=()):
     """The operators left after our passes, by name. The program agrees with float64."""
     program = export(function, *inputs, rows=rows)
-    changed = run_passes(program, replayed=True)
+    changed = run_passes(program, deleted, replayed=True)
     program.validate()
     for given in [inputs] + [(inputs[0].repeat_interleave(2, 0), *inputs[1:])] * bool(rows):
         actual, eager = program.module()(list(given)), function(*given)
@@ -95,7 +95,9 @@ def test_swiglu_is_fused_into_one_of_its_products(halves):
     def swiglu(x, gate, up):
         return functional.silu(x @ gate) * (x @ up)
 
-    assert fused(swiglu, *halves((6, 16), (16, 32), (16, 32))) == ["matmul", "matmul_epilogue"]
+    inputs = halves((6, 16), (16, 32), (16, 32))  # So small that a GPU would join the products.
+    left = fused(swiglu, *inputs, deleted=["join_sibling_products"])
+    assert left == ["matmul", "matmul_epilogue"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@
 product of the codes easily passes float16's range, so it is scaled before it is narrowed.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -36,10 +38,10 @@ def scaled_linear(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    arguments = x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype
+    tensors = x_fp8, x_scale, weight_fp8, weight_scale, bias
     if torch.compiler.is_compiling():
-        return _operator(*arguments)
-    return _dispatch(*arguments)
+        return _operator(*tensors, str(out_dtype).removeprefix("torch."))
+    return _dispatch(*tensors, out_dtype)
 
 
 def scaled_linear_into(
@@ -110,5 +112,16 @@ def _zero_bias(like: Tensor) -> Tensor:
     return _zero_biases.setdefault(key, zeros)
 
 
-_operator = torch.library.custom_op("optpipe::scaled_linear", _dispatch, mutates_args=())
-_operator.register_fake(reference)
+def _by_dtype_name(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A static graph of torch 2.11 would hand an operator the wrong dtype: float64 for float32."""
+    return lambda *args: product(*args[:-1], getattr(torch, args[-1]))
+
+
+_operator = torch.library.custom_op(
+    "optpipe::scaled_linear",
+    _by_dtype_name(_dispatch),
+    mutates_args=(),
+    schema="(Tensor x_fp8, Tensor x_scale, Tensor weight_fp8, Tensor weight_scale, Tensor? bias, "
+    "str out_dtype) -> Tensor",
+)
+_operator.register_fake(_by_dtype_name(reference))
