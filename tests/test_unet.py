@@ -8,6 +8,9 @@ import diffusers
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.pipelines.ledits_pp.pipeline_leditspp_stable_diffusion import (
+    LEDITSCrossAttnProcessor,
+)
 
 import optpipe
 from optpipe.families import unet_parts
@@ -197,6 +200,22 @@ def test_a_custom_processor_is_really_called(device):
     check(pipe, stock)
     assert any("custom processor Halving" in reason for reason in applied.stats.reasons)
     assert denoise(pipe).is_contiguous()
+
+
+def test_a_pipelines_own_processor_collects_every_attention_map(device):
+    def maps_of(pipe):
+        maps = []
+        store = LEDITSCrossAttnProcessor(lambda found, **_: maps.append(found.clone()), "", 0, 0)
+        pipe.unet.set_attn_processor(store)
+        for timestep in (900, 500, 100):
+            denoise(pipe, timestep)
+        return maps
+
+    stock, pipe, _ = pair(tiny_sd, device, strict=False, **SMALLEST)
+    expected = maps_of(stock)
+    assert len(expected) == 6
+    for ours, theirs in zip(maps_of(pipe), expected, strict=True):
+        assert_agrees(ours, theirs)
 
 
 def offload_models(pipe, device):
