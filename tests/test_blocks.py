@@ -67,6 +67,7 @@ def test_twelve_blocks_cost_one_build_inside_one_cuda_graph(device, monkeypatch,
             assert_same_output(output, stock(**call))
         stats = applied.stats
         assert (stats.cache_misses, stats.cache_hits, stats.captures) == (1 - seed, seed, 2)
+        assert device == "cuda" or stats.compiles == 1 - seed  # A GPU counts Triton's too.
     note = applied.report["compile"].note
     assert "model repeats 12 of GPT2Block" in note
     assert "remove_redundant_casts" in note and "fold_constants" not in note
@@ -193,6 +194,7 @@ def test_a_lean_pass_runs_its_blocks_through_their_graph(device, traced_only, mo
     assert [runs[:4].count(library) for library in dict.fromkeys(runs)] == [1, 3]
     assert_agrees(denoise(pipe.transformer), expected[1])
     assert applied.stats.cache_misses == 2  # The first block has no earlier branch to add.
+    assert device == "cuda" or applied.stats.compiles == 2
 
 
 def test_a_component_without_blocks_is_compiled_whole_and_says_so(monkeypatch):
