@@ -40,6 +40,7 @@ def load(
     heads: int | None = None,
     vae: str | os.PathLike[str] | None = None,
     layers: int | None = None,
+    variant: str | None = None,
 ) -> Any:
     """Load a stock diffusers pipeline, or a causal language model of transformers, in eval mode.
 
@@ -49,9 +50,17 @@ def load(
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
     `layers` shortens a random language or text-to-image model.
+    `variant` picks weight files such as `*.fp16.safetensors`.
     """
     found, options = resolve(
-        source, profile=profile, dtype=dtype, device=device, heads=heads, vae=vae, layers=layers
+        source,
+        profile=profile,
+        dtype=dtype,
+        device=device,
+        heads=heads,
+        vae=vae,
+        layers=layers,
+        variant=variant,
     )
     return load_source(found, options)
 
@@ -65,6 +74,7 @@ def resolve(
     heads: int | None = None,
     vae: str | os.PathLike[str] | None = None,
     layers: int | None = None,
+    variant: str | None = None,
 ) -> tuple[Source, Options]:
     """Check the arguments of `load`, and fill in their defaults."""
     resolved = None if profile is None else load_profile(profile)
@@ -83,7 +93,9 @@ def resolve(
     place = device_of_rank(choose_device(device)) if split else choose_device(device)
     split = split if split and settings.optimization_enabled() else None
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
-    options = Options(place, choose_dtype(precision, place), maps, heads, found_vae, layers, split)
+    options = Options(
+        place, choose_dtype(precision, place), maps, heads, found_vae, layers, split, variant
+    )
     return found, options
 
 

@@ -28,6 +28,7 @@ class Options:
     layers: int | None = None
     parallel: Parallel | None = None
     """The rule that asks for a language model to be split across the ranks, if there are any."""
+    variant: str | None = None
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
