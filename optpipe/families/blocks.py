@@ -8,7 +8,7 @@ from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
-from optpipe.families.lean import LeanForward, unexpected_types
+from optpipe.families.lean import LeanForward, is_plain_linear, unexpected_types
 from optpipe.families.quantized import Fp8Linear
 from optpipe.families.step_cache import Schedule
 from optpipe.kernels import Operations
@@ -78,7 +78,7 @@ class DiffusionTransformer(LeanForward):
         up, _, down = feed_forward.net
         if type(up) is not GELU or up.approximate != "tanh":
             x = up(x)
-        elif type(up.proj) is nn.Linear:
+        elif is_plain_linear(up.proj):
             x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
         elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
             x = up.proj.with_gelu(x)

@@ -14,7 +14,7 @@ from optpipe.families import joint
 from optpipe.families.attention import QKV, layers_of, project_qkv
 from optpipe.families.blocks import Stream
 from optpipe.families.context_parallel import SplitStepCache, SplitTokens
-from optpipe.families.lean import Unsupported, unexpected_types
+from optpipe.families.lean import Unsupported, is_plain_linear, unexpected_types
 from optpipe.families.prompted import Conditions, Step
 from optpipe.kernels.linear_parts import Parts
 from optpipe.runtime.journal import Journal
@@ -156,7 +156,7 @@ class LeanFlux(joint.JointTransformer):
         attended = self._attend(attention, project_qkv(attention, x), rotary, unread=unread)
         if unread:
             h, x = h[:, unread:], tree_map_only(Tensor, lambda t: t[:, unread:].contiguous(), x)
-        if type(up) is type(down) is nn.Linear:
+        if is_plain_linear(up) and is_plain_linear(down):
             hidden = self.ops.linear_gelu(x, up.weight, up.bias)
             branch = Parts(self.ops.linear_beside(attended, hidden, down.weight, down.bias))
         else:

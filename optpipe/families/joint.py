@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from optpipe.families.attention import ADDED_QKV, QKV, layers_of, project_into, project_qkv
 from optpipe.families.blocks import Stream, feed_forward_departures
-from optpipe.families.lean import unexpected_types
+from optpipe.families.lean import is_plain_linear, unexpected_types
 from optpipe.families.prompted import Conditions, PromptedTransformer
 from optpipe.kernels.linear_parts import Parts
 
@@ -79,7 +79,7 @@ class JointTransformer(PromptedTransformer):
 
     def _from_slice(self, layer: Any, x: Tensor) -> Parts:
         """A linear layer would first copy tokens that have gaps between their batches."""
-        if type(layer) is not nn.Linear or x.is_contiguous():
+        if x.is_contiguous() or not is_plain_linear(layer):
             return self.in_parts(layer, x)
         return Parts(torch.bmm(x, layer.weight.t().expand(x.shape[0], -1, -1)), layer.bias)
 

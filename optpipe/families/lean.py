@@ -5,7 +5,8 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from optpipe import kernels
 from optpipe.families.quantized import Fp8Linear
@@ -52,7 +53,7 @@ class LeanForward(Override):
 
     def in_parts(self, layer: Any, x: Any) -> Parts:
         """`layer(x)`, for a norm kernel to finish."""
-        if type(layer) is nn.Linear:
+        if is_plain_linear(layer):
             return self.ops.linear_parts(x, layer.weight, layer.bias)
         return layer.in_parts(x) if self.ops_into(layer) is kernels.FP8 else Parts(layer(x))
 
@@ -91,6 +92,11 @@ class LeanForward(Override):
         if isinstance(self.inner, MethodType):
             return MethodType(type(self.module).forward, self.module)
         return self.inner
+
+
+def is_plain_linear(layer: object) -> bool:
+    """Whether a kernel may read its weight. torchao keeps the layer's type and changes that."""
+    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor, FakeTensor)
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:

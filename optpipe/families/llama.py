@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
 from optpipe.families.causal import call_obstacle
-from optpipe.families.lean import LeanForward
+from optpipe.families.lean import LeanForward, is_plain_linear
 from optpipe.families.tensor_parallel import Shard
 from optpipe.kernels.decode_attention import decode_attention
 from optpipe.kernels.prompt_attention import as_bias, prompt_attention
@@ -123,8 +123,9 @@ class LeanLlama(LeanForward):
     def project(self, layer: Any, x: Tensor) -> Tensor:
         if isinstance(layer, Shard):
             return layer.combine(self.project(layer.base_layer, x))
-        is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
-        return self.ops.row_linear(x, layer.weight, layer.bias) if is_plain else layer(x)
+        if is_plain_linear(layer):
+            return self.ops.row_linear(x, layer.weight, layer.bias)
+        return layer(x)
 
     def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
         return self.ops.add_norm(h, branch, norm.weight, None, norm.variance_epsilon, True)
