@@ -129,11 +129,19 @@ def _is_patched(place: tuple[type, str]) -> bool:
     """Whether a library's class runs someone else's code. `wraps` copies names, not globals."""
     kind, name = place
     owner = next(base for base in kind.__mro__ if name in vars(base))
-    home = getattr(vars(owner)[name], "__globals__", {}).get("__name__", "")
+    home = _home_of(vars(owner)[name])
     libraries = *_KNOWN_PACKAGES, "transformers"
     if owner.__module__.partition(".")[0] not in libraries:
         return False
     return home.partition(".")[0] not in (*libraries, "typing_extensions", "contextlib")
+
+
+def _home_of(function: Any) -> str:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    # transformers has `kernels` wrap each attention. Users have packages of that name too.
+    if home.startswith("kernels.") and "use_kernelized_func." in function.__code__.co_qualname:
+        return _home_of(function.__wrapped__)
+    return home
 
 
 def _containers_of(module: nn.Module) -> Iterator[Any]:
