@@ -46,6 +46,7 @@ def write(name, content):
         SAMPLE,
         SAMPLE.replace("\n", "\r\n"),
         SAMPLE.encode("utf-8-sig"),
+        SAMPLE.encode("cp1252"),
         codecs.BOM_UTF16_LE + SAMPLE.replace("\n", "\r\n").encode("utf-16-le"),
         codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
         SAMPLE.upper().replace("CAFÉ", "Café"),
@@ -55,7 +56,7 @@ def write(name, content):
         SAMPLE.replace("10", "010"),
         SAMPLE.replace(" ", "\N{NO-BREAK SPACE}"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_spellings_of_one_profile(content):
     profile = load_profile(write("mine.yaml", content))

@@ -63,7 +63,7 @@ REFUSED = [
     ("rules: " + "[" * 5000, 1, "more than 16 deep"),
     ("rules: &self [*self]", 1, "contain themselves"),
     ("\ndescription: a\0", 2, "U+0000"),
-    ("\ndescription: Café".encode("cp1252"), 2, "Save it as UTF-8"),
+    ("\ndescription: 眠っている狐".encode("shift_jis"), 2, "Save it as UTF-8"),
     ('rules: ["\\e[2J"]', 1, "'\\x1b[2J'"),
 ]
 

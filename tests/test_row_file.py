@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from optpipe.encoding import encoding_of
 from optpipe.errors import InputError
 from optpipe.runs.many import file as row_file
 from optpipe.runs.many import formats
@@ -26,11 +27,12 @@ def read(folder, name, content, taken=TAKEN):
     [
         ("a.csv", 'prompt,seed\n"a, é",7\nb,\n'),
         ("A.CSV", "\ufeff Seed ; PROMPT\r\n7,0;a, é\r\n\r\n;\r\n;b"),
-        ("a.csv", "sep=;\nMy prompts\n\nprompts;seed;;\ra, é;7.0;;\rb\r"),
+        ("a.csv", "sep=;\nMy prompts\n\nprompts;seed;;\ra, é;7.0;;\rb;\r"),
         ("a.csv", ',caption,seed\n0, "a, é", 7\n,caption,seed\n1,b,\n'),
-        ("a.csv", 'Prompts,\n\nprompt,seed\n"a, é",7\nb\n```'),
+        ("a.csv", 'Prompts,\n\nprompt,seed\n"a, é",7\nb,\n```'),
         ("a.txt", "Prompt\tSeed\r\na, é\t7\r\nb\t\r\n".encode("utf-16")),
-        ("a.tsv", "\ufeffprompt\tseed\na, é\t7\nb".encode("utf-16-be")),
+        ("a.tsv", "\ufeffprompt\tseed\na, é\t7\nb\t".encode("utf-16-be")),
+        ("a.csv", "prompt;seed\r\na, é;7\r\nb;\r\n".encode("cp1252")),
         ("a.jsonl", '\ufeff{"Prompt": "a, \\u00e9", "seed": "7"}\r\n\r\n"b"\r\n'),
         ("a.txt", 'id,prompt,seed\n0,"a, é",7\n1,b,\n'),
         ("a.json", json.dumps([{"prompt": "a, é", "seed": 7}, "b"], indent=2)),
@@ -54,9 +56,48 @@ def test_a_line_of_text_is_taken_as_written(tmp_path):
     assert read(tmp_path, "a.txt", "5\n", ("seed",))[0][0].seed == 5
 
 
+def test_json_keeps_the_spaces_of_a_prompt(tmp_path):
+    item = {"prompt": " def f():\n    ", "negative_prompt": "dark ", "seed": " 7", "label": " 3 "}
+    for name, content in ("a.jsonl", item), ("a.json", [item]):
+        (row,), _ = read(tmp_path, name, json.dumps(content), (*TAKEN, "label"))
+        assert (row.prompt, row.negative_prompt) == (item["prompt"], "dark ")
+        assert (row.seed, row.label) == (7, "3")
+    assert read(tmp_path, "a.jsonl", '"a "')[0][0].prompt == "a "
+    assert read(tmp_path, "a.txt", " a \n")[0][0].prompt == "a"
+    with pytest.raises(InputError, match="has no prompt"):
+        read(tmp_path, "a.jsonl", '" "')
+
+
+def test_windows_1252_is_read_and_noted(tmp_path):
+    prompts = ["une crêpe à Noël", "“Füße” für 5 €", "½ señor"]
+    rows, notes = read(tmp_path, "a.csv", "\r\n".join(["prompt", *prompts]).encode("cp1252"))
+    assert [row.prompt for row in rows] == prompts
+    assert "Windows-1252. If 'crêpe' is not" in notes[0]
+    late = "a fox\n" * 20_000 + "café"
+    assert read(tmp_path, "a.txt", late.encode("cp1252"))[0][-1].prompt == "café"
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.text(st.sampled_from(list("a ,{|é°ñ★\u00d7狐🦊")), min_size=1, max_size=12))
+def test_valid_utf8_is_never_taken_for_windows_1252(text):
+    assert encoding_of(text.encode()) == "utf_8"
+
+
+@pytest.mark.parametrize("label", ["1,000", "1.000", "1,5"])
+def test_a_label_that_may_be_another_number_is_refused(tmp_path, label):
+    for name, content in ("a.txt", f"7\n{label}"), ("a.csv", f'label,seed\n"{label}",1'):
+        with pytest.raises(InputError, match=f"line 2: The label cannot be '{label}'"):
+            read(tmp_path, name, content, ("label", "seed"))
+
+
+def test_a_row_that_only_starts_like_a_total_is_read(tmp_path):
+    rows, _ = read(tmp_path, "a.csv", "task,prompt\nsum,Sum this up\n,total eclipse\n")
+    assert [row.prompt for row in rows] == ["Sum this up", "total eclipse"]
+
+
 def test_quotes_in_a_file_that_quotes_nothing(tmp_path):
     said = '"Hello" she said'
-    for name, content in ("a.tsv", f"prompt\tseed\n{said}\t7\nb"), ("a.csv", f"text\n{said}\nb"):
+    for name, content in ("a.tsv", f"prompt\tseed\n{said}\t7\nb\t"), ("a.csv", f"text\n{said}\nb"):
         rows, _ = read(tmp_path, name, content)
         assert [(row.line, row.prompt) for row in rows] == [(2, said), (3, "b")]
 
@@ -96,8 +137,14 @@ def test_what_is_ignored_is_named(tmp_path):
         ("a.csv", "prompt,seed\na,1.23E+15\n", "line 2: The seed cannot be"),
         ("a.csv", "prompt,seed\na,1.000\n", "line 2: The seed cannot be"),
         ("a.csv", f"prompt,seed\na,{2**63}\n", "line 2: The seed cannot be"),
-        ("a.txt", "a\ncafé\n".encode("cp1252"), "line 2: This is not UTF-8"),
-        ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: This is not UTF-8"),
+        ("a.csv", "prompt,negative,seed\na,dark,1\nb,2\n", "line 3: .* only 2 of the header's 3"),
+        ("a.csv", "prompt,seed\na,1\n\nExported on Monday\n", "line 4: .* only 1 of"),
+        ("a.csv", "prompt,seed\na,1\nb,2\nTotal,3\n", "line 4: 'Total' looks like a totals row"),
+        ("a.csv", "id;prompt;seed\n1;a;1\n;Summe:;1.234,5\n2;b;2", "line 3: .* a totals row"),
+        ("a.csv", "prompt\na\nGrand total: 1\n", "line 3: .* a totals row"),
+        ("a.txt", "a\nрыжая лиса спит\n".encode("cp1251"), "line 2: This is not UTF-8"),  # noqa: RUF001
+        ("a.txt", "a\n睡觉的狐狸\n".encode("gbk"), "line 2: This is not UTF-8"),
+        ("a.txt", "a\nb".encode("utf-16")[:-1], "line 1: This is not UTF-8"),
         ("a.xlsx", b"PK\3\4\0\0", "line 1: This is not UTF-8"),
         ("a.jsonl", '"a"\n{"prompt": "b",}', "line 2: This is not JSON"),
         ("a.jsonl", '[{"prompt": "b"}]', "line 1: This is not an object"),

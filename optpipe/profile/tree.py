@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import numbers
 import os
@@ -14,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from optpipe.encoding import encoding_of
 from optpipe.errors import ProfileError
 
 MAX_SIZE = 256 * 1024
@@ -190,8 +190,7 @@ def _read_text(path: Path) -> str:
         raise error_at(str(path), f"It cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_SIZE:
         raise error_at(str(path), f"It is over {MAX_SIZE // 1024} KiB, the limit for a profile.")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_utf16 else "utf-8"
+    encoding = encoding_of(raw)
     try:
         return raw.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:

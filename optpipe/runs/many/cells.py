@@ -11,6 +11,12 @@ ALIASES = {"text": "prompt", "caption": "prompt", "class": "label", "negative": 
 BARE = ""
 """The column of a line that names none."""
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_TOTAL = re.compile(
+    r"((grand |sub-?)?totals?|sum|totale|total général|summe|gesamt|(gesamt)?ergebnis)[\W\d]*",
+    re.IGNORECASE,
+)
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,19})(?:[.,]0{0,2})?")
+"""Spreadsheets and pandas write 7 as 7.0. But 7,000 may be thousands, and 7E+15 has lost digits."""
 
 Cells = dict[str, Any]
 
@@ -27,19 +33,36 @@ def column_names(written: Iterable[str]) -> list[str]:
     return names
 
 
+def is_totals_row(cells: list[str]) -> bool:
+    """A spreadsheet's word for a total, and then only figures."""
+    return bool(_TOTAL.fullmatch(" ".join(cells).strip()))
+
+
 def text_in(cells: Cells, name: str) -> str:
+    """As written, since a language model continues a prompt's last space. Blank text is empty."""
     value = cells.get(name)
     if isinstance(value, bool | list | tuple):
         raise InputError(f"The {name or 'row'} must be one text or number.")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else str(value)
     if NOT_TEXT.search(text):
         raise InputError(f"The {name or 'row'} holds an escape that is no character. Remove it.")
+    return "" if text.isspace() else text
+
+
+def parse_label(text: str) -> str:
+    """A class's name, or its number in plain digits."""
+    text = text.strip()
+    if found := _WHOLE_NUMBER.fullmatch(text):
+        return found[1]
+    if re.fullmatch(r"[0-9]+[.,][0-9]+", text):
+        raise InputError(
+            f"The label cannot be {text[:40]!r}. Write a whole number in plain digits."
+        )
     return text
 
 
 def parse_seed(text: str) -> int:
-    """Spreadsheets and pandas write 7 as 7.0. What they write as 1.2E+15 has lost digits."""
-    found = re.fullmatch(r"\+?([0-9]{1,19})(?:[.,]0{1,2})?", text)
+    found = _WHOLE_NUMBER.fullmatch(text.strip())
     if not found or int(found[1]) >= 2**63:
         raise InputError(
             f"The seed cannot be {text[:40]!r}. Write a whole number from 0 to 2^63 - 1 in plain "

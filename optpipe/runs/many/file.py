@@ -1,7 +1,6 @@
 """The rows of an inputs file, one at a time, with the columns that a model takes."""
 
 import hashlib
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from optpipe.errors import InputError, abridge
-from optpipe.runs.many.cells import ALIASES, BARE, COLUMNS, Cells, parse_seed, text_in
+from optpipe.runs.many.cells import ALIASES, BARE, COLUMNS, Cells, parse_label, parse_seed, text_in
 from optpipe.runs.many.formats import Parser
 from optpipe.runs.record import Rows
 
@@ -67,8 +66,8 @@ class RowFile:
                     raise InputError(self._why_missing(taken[0], sources.get(taken[0]), cells))
                 own = values.pop("seed", "")
                 seed = parse_seed(own) if own else (first_seed + number) % 2**63
-            if "label" in values:
-                values["label"] = re.sub(r"^([0-9]+)[.,]0*$", r"\1", values["label"])
+                if "label" in values:
+                    values["label"] = parse_label(values["label"])
             yield Row(number, line, seed, **values)
 
     def notes(self, taken: tuple[str, ...]) -> Iterator[str]:

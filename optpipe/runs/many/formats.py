@@ -11,6 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from optpipe.encoding import WINDOWS, encoding_of
 from optpipe.errors import InputError, first_line
 from optpipe.runs.many.cells import (
     ALIASES,
@@ -20,6 +21,7 @@ from optpipe.runs.many.cells import (
     Cells,
     column_name,
     column_names,
+    is_totals_row,
 )
 
 MAX_LINE = 1_000_000
@@ -27,6 +29,7 @@ MAX_ARRAY = 20_000_000
 """Characters of a JSON array, which is read whole."""
 HEADER_LINES = 20
 """A header may follow a title, within so many lines."""
+_NOT_ASCII = re.compile(r"[A-Za-z]{0,20}[^\0-\x7f]\w*")
 _NO_DELIMITER = "\0"
 _SELDOM_QUOTED = ("\t", _NO_DELIMITER)
 """Files of these delimiters are often written with no quoting at all."""
@@ -38,12 +41,20 @@ class Parser:
     def __init__(self, path: Path, copy: IO[bytes]) -> None:
         self.path = path
         self._copy = copy
+        copy.seek(0)
+        self._encoding = encoding_of(copy.read())
         self._title_lines = 0
         self._doubt = ""
         """The first place that may have been meant otherwise than it is read."""
 
     def notes(self) -> Iterator[str]:
         """About what `records` has read."""
+        if self._encoding == WINDOWS:  # Its neighbours, such as Windows-1250, look much alike.
+            sample = next(word for line in self._lines() for word in _NOT_ASCII.findall(line))
+            yield (
+                f"{self.path} is read as Windows-1252. If {sample[:40]!r} is not what you wrote, "
+                "save the file as UTF-8."
+            )
         if self._title_lines:
             yield f"Ignored in {self.path}: what is above the header, to line {self._title_lines}."
         if self._doubt:
@@ -62,11 +73,8 @@ class Parser:
 
     def _lines(self) -> Iterator[str]:
         self._copy.seek(0)
-        is_utf16 = self._copy.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        self._copy.seek(0)
-        encoding = "utf-16" if is_utf16 else "utf-8"
         # Bytes that do not decode become a character that is refused, with its line.
-        text = io.TextIOWrapper(self._copy, encoding, errors="optpipe-nul")
+        text = io.TextIOWrapper(self._copy, self._encoding, errors="optpipe-nul")
         try:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 2), ""), start=1):
                 if len(line.rstrip("\n")) > MAX_LINE:
@@ -110,7 +118,7 @@ class Parser:
                 "or rename the file to .txt if each line is one prompt or label.",
             )
         numbered = enumerate(self._lines(), start=1)
-        return ((number, {BARE: line}) for number, line in numbered if line.strip())
+        return ((number, {BARE: line.strip()}) for number, line in numbered if line.strip())
 
     def _json_records(self) -> Iterator[tuple[int, Cells]]:
         advice = 'Write one object on each line, such as {"prompt": "a fox", "seed": 1}.'
@@ -168,16 +176,12 @@ class Parser:
                 cells, length = _table_row(first, lines, delimiter)
                 if length > 1 and delimiter in _SELDOM_QUOTED:
                     self._check_span(line, line + length - 1, cells, delimiter)
-                if any(map(str.strip, cells[width:])):
-                    raise self._error(
-                        line,
-                        f"This row has more cells than the header's {width}. "
-                        f"Put double quotes round a text that holds {delimiter!r}.",
-                    )
                 # Joined files repeat their header, and a pasted table may end in a fence.
                 if any(map(str.strip, cells)) and cells not in (header, ["```"]):
-                    padded = [*cells, *[""] * width]
-                    yield line, {k: v for k, v in zip(names, padded, strict=False) if k}
+                    cells = [cell.strip() for cell in cells]
+                    with self.at(line):
+                        _check_row(cells, width, delimiter)
+                    yield line, {k: v for k, v in zip(names, cells, strict=False) if k}
                 line += length
         except csv.Error as error:
             raise self._error(
@@ -210,6 +214,24 @@ def _table_row(first: str, rest: Iterator[str], delimiter: str) -> tuple[list[st
         if delimiter in _SELDOM_QUOTED and reader.line_num == 1 and "expected after" in str(error):
             return first.rstrip("\n").split(delimiter), 1  # As in: "Hello" she said
         raise
+
+
+def _check_row(cells: list[str], width: int, delimiter: str) -> None:
+    if is_totals_row(cells):
+        raise InputError(
+            f"{next(filter(None, cells))[:40]!r} looks like a totals row. Remove it, or use "
+            "JSON Lines if it is an input."
+        )
+    if any(cells[width:]):
+        raise InputError(
+            f"This row has more cells than the header's {width}. "
+            f"Put double quotes round a text that holds {delimiter!r}."
+        )
+    if len(cells) < width:
+        raise InputError(
+            f"This row has only {len(cells)} of the header's {width} cells. Add a {delimiter!r} "
+            "for each empty cell, or remove the line if it is no input."
+        )
 
 
 def _json_cells(data: Any, advice: str) -> Cells:
