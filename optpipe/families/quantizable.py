@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from optpipe.kernels.fp8_rows import has_fp8
 from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
-from optpipe.runtime.target import Target, override_methods
+from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_offloaded
 
 _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
@@ -49,16 +50,15 @@ class Layer:
 
 def guard_fusing(model: Any, journal: Journal) -> None:
     """A quantized layer refuses to be fused by itself, but by then the wide ones before it are."""
-    if not hasattr(model, "fuse_lora") or "fuse_lora" in vars(type(model)):
-        return
-    stock = type(model).fuse_lora
+    # On the instance, since `from_pipe` takes only models of the exact class.
+    if hasattr(model, "fuse_lora") and "fuse_lora" not in vars(model):
+        journal.set(model, "fuse_lora", partial(_fuse_lora, model))
 
-    def fuse_lora(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(getattr(m, "base_layer", None), QuantizedLayer) for m in model.modules()):
-            raise InputError(NO_WRITES)
-        return stock(model, *args, **kwargs)
 
-    override_methods(model, journal, fuse_lora=fuse_lora)
+def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(getattr(m, "base_layer", None), QuantizedLayer) for m in model.modules()):
+        raise InputError(NO_WRITES)
+    return type(model).fuse_lora(model, *args, **kwargs)
 
 
 def why_no_fp8(device: torch.device) -> str | None:
