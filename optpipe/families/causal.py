@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optpipe.families.cache_keyword import cache_keyword
 from optpipe.kernels.decode_attention import decode_attention
 from optpipe.runtime.watch import Watch, ambient_obstacle
 
@@ -82,7 +83,7 @@ def context_of(config: Any) -> int | None:
 
 
 class _PassingCache:
-    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         self.latest = layer, key, value
         return key, value
 
@@ -143,7 +144,7 @@ class OwnBlocks:
 
         token = _attend.set(attend)
         try:
-            arguments = {"position_ids": positions, "past_key_values": passing, "use_cache": True}
+            arguments = {"position_ids": positions, cache_keyword(): passing, "use_cache": True}
             # No mask reaches our attention, but without one GPT-2 reads the tokens on the host.
             mask = torch.ones_like(tokens)
             logits = self._twin(input_ids=tokens, attention_mask=mask, **arguments)[0]

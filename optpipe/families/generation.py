@@ -18,6 +18,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optpipe.errors import InputError
 from optpipe.families.attention import llama_part
+from optpipe.families.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.families.causal import OwnBlocks, UnusualModel, call_obstacle, context_of, ropes_of
 from optpipe.families.decoding import Blocks, Decoding, Steps
 from optpipe.families.llama import LeanLlama, LlamaBlocks
@@ -38,7 +39,7 @@ _LOOP_METHODS = (
     "_update_model_kwargs_for_generation",
 )
 _KNOWN_ARGUMENTS = {
-    *("attention_mask", "position_ids", "past_key_values", "inputs_embeds"),
+    *("attention_mask", "position_ids", "inputs_embeds", *CACHE_KEYWORDS),
     *("use_cache", "logits_to_keep", "streamer"),
 }
 
@@ -107,10 +108,10 @@ class FastGeneration(Override):
         if torch.compiler.is_compiling():
             return self.inner(*args, **kwargs)
         with self._monitor.turn():
-            cache = kwargs.get("past_key_values")
+            cache = cache_among(kwargs)
             if (call := self._calls.get(id(cache))) and call.decoding:
                 logits = call.decoding.finish(kwargs["input_ids"])
-                return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
+                return CausalLMOutputWithPast(logits=logits, **{cache_keyword(): cache})
             return self.inner(*args, **kwargs)
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
@@ -141,7 +142,7 @@ class FastGeneration(Override):
         max_length = stopping_criteria.max_length or generation_config.max_length
         new_tokens = max_length - input_ids.shape[1]
         self._check_context(input_ids, generation_config, positions)
-        mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
+        mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         slots = (positions if mask is None else mask).shape[-1] + new_tokens
         blocks = self._best_blocks()
         if obstacle := blocks.obstacle() or self._obstacle(slots, arguments):
@@ -153,6 +154,9 @@ class FastGeneration(Override):
         padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
 
         def begin() -> Decoding:
+            # RecurrentGemma's other layers keep their state in their own attributes.
+            if isinstance(blocks, OwnBlocks) and not all(x.is_initialized for x in cache.layers):
+                raise UnusualModel("keeps more than keys and values between steps")
             return Decoding(self._steps(blocks), cache, padding, positions[:, -1:], slots)
 
         is_kept = generation_config.return_dict_in_generate or hasattr(cache, "_is_user_defined")
@@ -192,14 +196,13 @@ class FastGeneration(Override):
     def _obstacle(self, slots: int, arguments: dict[str, Any]) -> str | None:
         """Why this call must decode the stock way, if it must."""
         config = self.module.config
-        mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
+        mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
         if obstacle := call_obstacle(config, cache, slots, options):
             return obstacle
         if cache is None or not arguments.get("use_cache"):
             return "use_cache is off"
-        is_plain = set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}
-        if self.module._is_stateful or not is_plain:
+        if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
             return "the model keeps more than keys and values between steps"
         if self.module._compiled_call_impl is not None:
             return "model.compile() is in force"

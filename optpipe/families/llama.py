@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
+from optpipe.families.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.families.causal import call_obstacle
 from optpipe.families.lean import LeanForward, is_plain_linear
 from optpipe.families.tensor_parallel import Shard
@@ -59,7 +60,7 @@ class LeanLlama(LeanForward):
         input_ids: Tensor | None = None,
         attention_mask: Any = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        cache: Any = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         **options: Any,
@@ -69,7 +70,9 @@ class LeanLlama(LeanForward):
         from transformers.modeling_outputs import BaseModelOutputWithPast
 
         model: Any = self.module
-        cache, given = past_key_values, [x for x in (input_ids, inputs_embeds) if x is not None]
+        cache = cache_among(options) if cache is None else cache
+        options = {name: value for name, value in options.items() if name not in CACHE_KEYWORDS}
+        given = [x for x in (input_ids, inputs_embeds) if x is not None]
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
         stock = partial(self.inner, *arguments, use_cache=use_cache, **options)
         if len(given) != 1 or given[0].ndim < 2 or isinstance(attention_mask, dict):
@@ -89,8 +92,8 @@ class LeanLlama(LeanForward):
             config=_for_sdpa(model.config),
             inputs_embeds=h,
             attention_mask=attention_mask,
-            past_key_values=cache,
             position_ids=position_ids,
+            **{cache_keyword(): cache},
         )
         bias, angles = as_bias(mask, h.dtype), model.rotary_emb(h, position_ids)
 

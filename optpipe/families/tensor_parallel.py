@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from optpipe.errors import InputError, ProfileError
+from optpipe.families.cache_keyword import cache_among
 from optpipe.runtime import collectives
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override
@@ -200,7 +201,7 @@ class InStep(Override):
         override_methods(self.module, journal, generate=generate)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("past_key_values") is None and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and cache_among(kwargs) is None:
             given = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
             collectives.require_agreement(given, self.module.device)
         with collectives.together():
