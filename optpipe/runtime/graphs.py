@@ -16,7 +16,7 @@ from optpipe.errors import StrictError, first_line
 from optpipe.runtime import cuda
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
-from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.probe import find_hazard_in_call
 from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
 
 _MAX_REFUSALS = 256
@@ -148,10 +148,13 @@ class GraphCache:
             if constant is not Tensor and not isinstance(constant, int | float | str | None):
                 raise NotCapturable(f"{watch.name} was given a {type(constant).__name__}")
 
-        def call(*inputs: Tensor) -> Any:
+        def arguments(inputs: Sequence[Tensor]) -> Any:
             remaining = iter(inputs)
             filled = [next(remaining) if leaf is Tensor else leaf for leaf in constants]
-            call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
+            return pytree.tree_unflatten(filled, structure)
+
+        def call(*inputs: Tensor) -> Any:
+            call_args, call_kwargs = arguments(inputs)
             return function(*call_args, **call_kwargs)
 
         def hazard() -> str | None:
@@ -159,7 +162,7 @@ class GraphCache:
                 return None
             device = next(iter(watch.devices))
             inputs = [tensor.to(device, copy=True) for tensor in tensors]
-            found = find_hazard(lambda: call(*inputs))
+            found = find_hazard_in_call(function, *arguments(inputs))
             return found and f"{watch.name} {found}"
 
         return self.run((function, structure, constants), watch, call, tensors, hazard)

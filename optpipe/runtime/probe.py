@@ -60,6 +60,20 @@ def find_hazard(function: Callable[[], object]) -> str | None:
     return None
 
 
+def find_hazard_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:
+    """The same, or a write to an argument, such as a cache: a graph writes only to its own copy."""
+
+    def snapshot() -> list[Any]:
+        leaves = tree_leaves((args, kwargs))
+        return [(id(x), x._version) if isinstance(x, Tensor) else x for x in leaves]
+
+    before = snapshot()
+    found = find_hazard(lambda: function(*args, **kwargs))
+    # Using up a list leaves nothing for the caller to read: a UNet pops an adapter's residuals.
+    has_written = any(leaf not in before for leaf in snapshot())
+    return found or ("changes its arguments" if has_written else None)
+
+
 def unprobed() -> AbstractContextManager[Any]:
     """For compiled code, of which a probe would see only some inner workings."""
     is_probing = isinstance(_get_current_dispatch_mode(), _Probe)
