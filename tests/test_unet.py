@@ -159,7 +159,7 @@ def test_controlnet_and_freeu(device):
     image = noise(pipe, 3, 1, 3, 16, 16).sigmoid()
     first = check(pipe, stock, image=image)
     assert distance(check(pipe, stock, image=1 - image), first) > 0.01
-    assert applied.stats.captures == 2
+    assert applied.stats.captures == 3  # The UNet, the ControlNet and the decoder.
     for each in (stock, pipe):
         each.enable_freeu(s1=0.9, s2=0.2, b1=1.5, b2=1.6)
     assert distance(check(pipe, stock, image=image), first) > 0.01

@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -5,7 +6,7 @@ from pathlib import Path
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import HEAVY_PATHS, Target
+from optpipe.runtime.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Compile(Rule):
     fidelity = Fidelity.ROUNDING
 
     components: list[str] = option(
-        [], "Paths such as text_encoder; by default the denoiser and vae.decoder, or a bare model."
+        [], "Paths such as text_encoder; by default denoisers and vae.decoder, or a bare model."
     )
     blocks: bool = option(False, "Compile each kind of repeated block once, and nothing else.")
     max_builds: int = option(8, "Kinds of call built for each component; others run uncompiled.")
@@ -45,7 +46,7 @@ class Compile(Rule):
         if self.dump_graph is not None and Path(self.dump_graph).expanduser().is_file():
             raise ProfileError(f"{self.dump_graph} is a file. Name a folder for the graphs.")
         modules = dict(target.modules())
-        for path in dict.fromkeys(self.components or HEAVY_PATHS):
+        for path in dict.fromkeys(self.components or target.heavy_paths()):
             if path not in modules:
                 if self.components:
                     raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")
@@ -55,6 +56,8 @@ class Compile(Rule):
                 yield Skip(f"{model} is offloaded")
             elif has_foreign_forward(modules[path]):
                 yield Skip(f"{path} is wrapped by a hook")
+            elif "feat_cache" in inspect.signature(modules[path].forward).parameters:
+                yield Skip(f"{path} carries frames from one call to the next, in its arguments")
             elif path == "vae":
                 raise ProfileError("Pipelines never call vae as a whole. Compile vae.decoder.")
             else:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DECODER_PATH, HEAVY_PATHS, Target
+from optpipe.runtime.target import DECODER_PATH, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,11 +11,11 @@ class CudaGraph(Rule):
     """Record the GPU's work once and replay it, so that Python launches nothing.
 
     DiT's whole sampling loop becomes one graph where the scheduler allows. Other pipelines, and a
-    scheduler that draws noise or waits for the GPU, get one graph of the denoiser, replayed at each
-    step. The VAE's decoder has a graph of its own. Prompts, labels, seeds and guidance scales are
-    inputs; a new size, batch or LoRA scale, or moved weights, mean a new capture, as does a new
-    step count or scheduler for a whole loop. Under `preallocate_cache`, a language model's decoding
-    step is one graph for each batch bucket. It needs a CUDA device.
+    scheduler that draws noise or waits for the GPU, get one graph of each denoiser, replayed at
+    each step. An image VAE's decoder has a graph of its own. Prompts, labels, seeds and guidance
+    scales are inputs; a new size, batch, LoRA scale or ControlNet scale, or moved weights, mean a
+    new capture, as does a new step count or scheduler for a whole loop. Under `preallocate_cache`,
+    a language model's decoding step is one graph for each batch bucket. It needs a CUDA device.
     """
 
     name = "cuda_graph"
@@ -39,8 +39,9 @@ class CudaGraph(Rule):
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
 
+        heavy_paths = target.heavy_paths()
         for path, module in target.modules():
-            if path not in HEAVY_PATHS or (device := _device_of(module)) is None:
+            if path not in heavy_paths or (device := _device_of(module)) is None:
                 continue
             model = path.partition(".")[0]
             if is_offloaded(target.models[model]):
@@ -51,6 +52,8 @@ class CudaGraph(Rule):
                 yield Skip(f"{path} is wrapped by a hook")
             elif path == DECODER_PATH and _upcasts_vae(target.pipeline):
                 yield Skip("the pipeline casts its VAE to float32 and back in each call")
+            elif path == DECODER_PATH and _decodes_video(module):
+                yield Skip("a video decoder may carry frames from one call to the next")
             elif generates_text(module) and not (target.generation or _is_compiled(target)):
                 yield Skip("a language model needs preallocate_cache or compile")
             else:
@@ -103,6 +106,12 @@ def _upcasts_vae(pipeline: Any) -> bool:
     vae = pipeline.vae
     forced = hasattr(pipeline, "upcast_vae") and vae.config.get("force_upcast", False)
     return forced and vae.dtype == torch.float16
+
+
+def _decodes_video(decoder: Any) -> bool:
+    from torch import nn
+
+    return any(isinstance(module, nn.Conv3d) for module in decoder.modules())
 
 
 def _device_of(module: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from optpipe.errors import ProfileError, abridge, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DENOISER_NAMES, Target, models_in
+from optpipe.runtime.target import Target, denoisers_in, models_in
 
 SENSITIVE = {
     "in embedders": r"emb(ed|edder|edding)?s?([._]|$)",
@@ -43,7 +43,7 @@ class Quantize(Rule):
         "wide", "int8 narrows the modulation's weights, where exclude_sensitive would leave them."
     )
     components: list[str] = option(
-        [], "Networks such as text_encoder; by default the denoiser, or a bare model."
+        [], "Networks such as text_encoder; by default every denoiser, or a bare model."
     )
 
     def __post_init__(self) -> None:
@@ -89,7 +89,7 @@ class Quantize(Rule):
         for name in self.components:
             if name not in known:
                 raise ProfileError(f"quantize found no network '{name}'. {suggest(name, known)}")
-        wanted = self.components or (*DENOISER_NAMES, "model")
+        wanted = self.components or denoisers_in(target.pipeline)
         return [name for name in target.models if name in wanted]
 
     def _check_patterns(self, paths: list[str]) -> None:

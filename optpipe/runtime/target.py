@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from optpipe.runtime.watch import Watch
 
 DENOISER_NAMES = ("transformer", "unet")
+"""What diffusers calls a pipeline's main denoiser. `denoisers_in` finds the others too."""
 DECODER_PATH = "vae.decoder"
-HEAVY_PATHS = (*DENOISER_NAMES, "model", DECODER_PATH)
-"""Where a call spends its time, and so what is compiled and captured."""
+_TIMESTEP_NAMES = {"timestep", "timesteps", "timestep_ratio", "t"}
 
 
 def models_in(pipeline: Any) -> dict[str, nn.Module]:
@@ -39,6 +40,22 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
         f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
         "Load one with optpipe.load() or from_pretrained()."
     )
+
+
+def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
+    """The networks that run at each step, such as a second expert, a prior or a ControlNet.
+
+    They are those that take a timestep. A bare model is its own only one.
+    """
+    return {
+        name: model
+        for name, model in models_in(pipeline).items()
+        if model is pipeline or name in DENOISER_NAMES or _takes_timestep(model)
+    }
+
+
+def _takes_timestep(model: nn.Module) -> bool:
+    return not _TIMESTEP_NAMES.isdisjoint(inspect.signature(type(model).forward).parameters)
 
 
 def count_shards(model: nn.Module) -> int:
@@ -76,6 +93,10 @@ class Target:
         """Every module with its path, such as `vae.decoder.conv_in`."""
         for name, model in self.models.items():
             yield from model.named_modules(prefix=name)
+
+    def heavy_paths(self) -> list[str]:
+        """Where a call spends its time, and so what is compiled and captured."""
+        return [*denoisers_in(self.pipeline), DECODER_PATH]
 
     def watch(self, path: str) -> Watch:
         """The watch on the network that holds the module at `path`."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from optpipe.runtime.shapes import MAX_SIZE, Range
-from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, Target
+from optpipe.runtime.target import DECODER_PATH, Target, denoisers_in
 from optpipe.static import NotStatic
 
 
@@ -67,10 +67,16 @@ def _candidates(tensor: Tensor, has_sequence: bool) -> dict[int, str]:
     return {0: "batch"} if tensor.ndim else {}
 
 
+def _is_in_denoiser(path: str, target: Target) -> bool:
+    """Not in a bare model, which meets the profile's shapes as they are."""
+    denoiser = denoisers_in(target.pipeline).get(path.partition(".")[0])
+    return denoiser is not None and denoiser is not target.pipeline
+
+
 def ranges_for(path: str, target: Target) -> dict[str, Range]:
     """The profile's shapes, which describe the pipeline's call, as one component meets them."""
     ranges = target.shapes.ranges()
-    is_denoiser = path.partition(".")[0] in DENOISER_NAMES
+    is_denoiser = _is_in_denoiser(path, target)
     if is_denoiser and "batch" in ranges:  # Guidance doubles it.
         ranges["batch"] = ranges["batch"][0], 2 * ranges["batch"][1]
     config = getattr(getattr(target.pipeline, "vae", None), "config", None)
@@ -85,7 +91,7 @@ def ranges_inside(path: str, target: Target) -> dict[str, Range]:
     """The same for a component's blocks, which meet an image at any scale, or as tokens."""
     ranges, declared = ranges_for(path, target), target.shapes.ranges()
     sides = {axis: (1, declared[axis][1]) for axis in declared.keys() & {"height", "width"}}
-    if path.startswith((*DENOISER_NAMES, DECODER_PATH)):
+    if _is_in_denoiser(path, target) or path.startswith(DECODER_PATH):
         ranges.pop("sequence", None)  # It describes the prompt.
     if len(sides) == 2:
         ranges.setdefault("sequence", (1, min(sides["height"][1] * sides["width"][1], MAX_SIZE)))
