@@ -1,6 +1,7 @@
 """Finding out whether code can be recorded in a CUDA graph, by watching it run."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -63,15 +64,14 @@ def find_hazard(function: Callable[[], object]) -> str | None:
 def find_hazard_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:
     """The same, or a write to an argument, such as a cache: a graph writes only to its own copy."""
 
-    def snapshot() -> list[Any]:
+    def snapshot() -> Counter[Hashable]:
         leaves = tree_leaves((args, kwargs))
-        return [(id(x), x._version) if isinstance(x, Tensor) else x for x in leaves]
+        return Counter((id(x), x._version if isinstance(x, Tensor) else 0) for x in leaves)
 
     before = snapshot()
     found = find_hazard(lambda: function(*args, **kwargs))
     # Using up a list leaves nothing for the caller to read: a UNet pops an adapter's residuals.
-    has_written = any(leaf not in before for leaf in snapshot())
-    return found or ("changes its arguments" if has_written else None)
+    return found or ("changes its arguments" if snapshot() - before else None)
 
 
 def unprobed() -> AbstractContextManager[Any]:
