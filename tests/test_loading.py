@@ -128,11 +128,7 @@ def test_the_published_layout_works_and_keeps_its_labels(published, hub_cache, t
     }
 
 
-@pytest.mark.parametrize("has_accelerate", [True, False])
-def test_loading_is_quiet(published, monkeypatch, caplog, capfd, has_accelerate):
-    if not has_accelerate:
-        for module in ("optpipe.loading.folder", "diffusers.pipelines.pipeline_utils"):
-            monkeypatch.setattr(f"{module}.is_accelerate_available", lambda: False)
+def test_loading_is_quiet(published, monkeypatch, caplog, capfd):
     monkeypatch.setattr(logging.getLogger("diffusers"), "propagate", True)
     load(published)
     assert (caplog.messages, capfd.readouterr().err) == ([], "")
@@ -179,11 +175,12 @@ def test_shards_are_remapped_whatever_the_toggle_says(tmp_path, monkeypatch, swi
     rename = {r"^module\.": ""}
     pipe = load(tmp_path, profile=remapping(rename=rename))
     assert_same_network(pipe.transformer, tiny_pipeline().transformer)
-    with refused("Left over: 'module."):
+    with refused("Missing: 'pos_embed.proj.bias'"):
         load(tmp_path, profile=remapping(rename=rename, enabled=False))
     shards[0].unlink()
-    with refused(f"{shards[0].name} cannot be read"):
-        load(tmp_path)
+    for profile in (None, remapping(rename=rename)):
+        with refused(shards[0].name):
+            load(tmp_path, profile=profile)
 
 
 def test_the_report_lists_the_remapped_keys_and_undo_leaves_them(folder):
@@ -212,12 +209,12 @@ def test_the_report_lists_the_remapped_keys_and_undo_leaves_them(folder):
         ({"proj_out_1.bias": torch.zeros(96).char()}, "floating-point values for proj_out_1.bias"),
     ],
 )
-def test_weights_that_do_not_fit_are_errors(folder, change, message):
+def test_remapped_weights_that_do_not_fit_are_errors(folder, change, message):
     edit_weights(
         folder / WEIGHTS, lambda w: {k: v for k, v in (w | change).items() if v is not None}
     )
     with refused(message):
-        load(folder)
+        load(folder, profile=remapping(drop=["^step$"]))
 
 
 @pytest.mark.parametrize(
@@ -245,11 +242,11 @@ def test_custom_code_is_refused(folder, hub_cache, change):
         ("model_index.json", "{", "cannot be read as JSON"),
         ("model_index.json", "[]", "must hold a JSON object"),
         ("transformer/config.json", None, "config.json is missing"),
-        ("transformer/config.json", '{"patch_size": "two"}', "does not describe a DiT"),
+        ("transformer/config.json", '{"patch_size": "two"}', "diffusers cannot load"),
         ("transformer/config.json", '{"num_layers": 1000000}', "the limit is 1000"),
         ("scheduler/scheduler_config.json", '{"beta_schedule": 1}', "does not describe a DDIM"),
-        (WEIGHTS, None, "has no diffusion_pytorch_model.safetensors or .bin"),
-        (WEIGHTS, "", "is damaged"),
+        (WEIGHTS, None, "no file named diffusion_pytorch_model"),
+        (WEIGHTS, "", "Copy or download the model again."),
         (WEIGHTS, "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
 )

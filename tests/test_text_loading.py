@@ -1,21 +1,30 @@
 """Loading causal language models. transformers' own loader is the oracle."""
 
 import json
-import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import httpx
 import huggingface_hub
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    GPTNeoConfig,
+    LlamaForCausalLM,
+)
 
-from optpipe.loading import language, seeded_llama
+from optpipe.loading import is_language_model, language, seeded_llama
 from optpipe.loading.sources import find
 from tests.models import randomize
 from tests.test_loading import (  # noqa: F401
     assert_same_network,
     edit_json,
+    edit_weights,
     hub_cache,
     load,
     refused,
@@ -49,29 +58,69 @@ def test_another_family_loads_from_the_hubs_cache(tmp_path, hub_cache):  # noqa:
         language.load_tokenizer(find("someone/gpt"))
 
 
-def test_only_what_is_needed_is_fetched_from_a_mirror(folder, tmp_path, monkeypatch):
-    (folder / "onnx").mkdir()
-    for name in ("modeling.py", "pytorch_model.bin", "onnx/tokenizer.json"):
-        (folder / name).touch()
-    names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
-    (fetched := tmp_path / "fetched").mkdir()
-
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(monkeypatch):
     def metadata(url, timeout):
-        if Path(url).name not in names:
+        if Path(url).name != "config.json":
             response = httpx.Response(404, request=httpx.Request("HEAD", url))
             raise huggingface_hub.errors.HfHubHTTPError("Not found", response=response)
 
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: names)
-    monkeypatch.setattr(
-        huggingface_hub,
-        "hf_hub_download",
-        lambda _, name, **__: shutil.copy(folder / name, fetched),
+    assert is_language_model(find("someone/llama"))
+
+
+def test_a_spare_key_is_ignored_and_named(folder, caplog):
+    """Released GPT-Neo checkpoints have this one."""
+    config = GPTNeoConfig(
+        vocab_size=50, hidden_size=16, num_layers=1, num_heads=2, attention_types=[[["global"], 1]]
     )
-    assert language.load_tokenizer(find("someone/llama")).encode("a") == [97]
-    assert not list(fetched.glob("*.safetensors"))
-    assert_same_network(load("someone/llama"), tiny_llama())
-    assert {path.suffix for path in fetched.iterdir()} == {".json", ".safetensors"}
+    randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    spare = "transformer.h.0.attn.attention.masked_bias"
+    edit_weights(folder / "model.safetensors", lambda held: held | {spare: torch.tensor(-1e9)})
+    assert_same_network(load(folder), AutoModelForCausalLM.from_pretrained(folder))
+    assert f"ignores: '{spare}'" in caplog.text
+
+
+def test_transformers_chooses_the_class(folder):
+    """A Mistral config with `layer_types` is Ministral's."""
+    layers = ["full_attention", "sliding_attention"]
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    edit_json(folder / "config.json", **mistral, layer_types=layers, sliding_window=4)
+    model = load(folder)
+    assert type(model).__name__ == "MinistralForCausalLM"
+    assert_same_network(model, AutoModelForCausalLM.from_pretrained(folder))
+
+
+def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces(folder, hub_cache):  # noqa: F811
+    """DeepSeek's Llama distillations call their byte-level tokenizer a LlamaTokenizerFast."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    saved = Tokenizer(models.BPE({name: n for n, name in enumerate(alphabet)}, []))
+    saved.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    saved.decoder = decoders.ByteLevel()
+    saved.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
+    hub_cache(repo := "deepseek-ai/DeepSeek-R1-Distill-Llama-8B", folder)
+    text = "two words\n"
+    assert AutoTokenizer.from_pretrained(repo).encode(text) == saved.encode(text).ids
+    for source in (repo, folder):
+        tokenizer = language.load_tokenizer(find(source))
+        assert tokenizer.encode(text) == saved.encode(text).ids
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_variants(tmp_path):
+    tiny_llama().half().save_pretrained(tmp_path, variant="fp16", max_shard_size="20KB")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, variant="fp16", dtype=torch.float32)
+    assert_same_network(load(tmp_path), stock)
+    (save_llama(tmp_path / "plain") / "model.safetensors").rename(tmp_path / "model.safetensors")
+    assert_same_network(load(tmp_path), tiny_llama())
+    assert_same_network(load(tmp_path, variant="fp16"), stock)
+
+
+def test_configs_may_have_a_bom(folder):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same_network(load(folder), tiny_llama())
+    assert language.load_tokenizer(find(folder)).encode("a") == [97]
 
 
 @pytest.mark.parametrize(
@@ -80,12 +129,12 @@ def test_only_what_is_needed_is_fetched_from_a_mirror(folder, tmp_path, monkeypa
         ({"model_type": "home_made"}, "runs no custom code"),
         ({"model_type": "t5"}, "not a causal language model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal language"),
         ({"quantization_config": {"bits": 4}}, "is quantized"),
         ({"hidden_size": "wide"}, "transformers cannot load"),
         ({"num_hidden_layers": 10**6}, "the limit is 1000"),
         ({"num_hidden_layers": 3}, "Missing: 'model.layers.2."),
-        ({"num_hidden_layers": 1}, "Left over: 'model.layers.1."),
-        ({"intermediate_size": 40}, "Of the wrong shape: 'model.layers.0.mlp"),
+        ({"intermediate_size": 40}, "Of the wrong shape: model.layers.0.mlp"),
         ({"vocab_size": 10**12}, "GiB in float32"),
     ],
 )
@@ -104,14 +153,16 @@ def test_code_that_a_model_names_is_not_run(folder):
     assert language.load_tokenizer(find(folder)).encode("a") == [97]
 
 
-def test_damaged_and_pickled_weights_are_refused(folder):
+def test_damaged_weights_and_pickled_objects_are_refused(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-20])
     with refused("transformers cannot load"):
         load(folder)
     path.unlink()
     torch.save(tiny_llama().state_dict(), folder / "pytorch_model.bin")
-    with refused("has no model.safetensors"):
+    assert_same_network(load(folder), tiny_llama())
+    torch.save({"rate": Fraction(1, 2)}, folder / "pytorch_model.bin")
+    with refused("could run code"):
         load(folder)
 
 

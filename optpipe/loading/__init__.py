@@ -50,7 +50,7 @@ def load(
     By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
     `layers` shortens a random language or text-to-image model.
-    `variant` picks weight files such as `*.fp16.safetensors`.
+    `variant` picks weight files such as `*.fp16.safetensors`; a model's only variant needs none.
     """
     found, options = resolve(
         source,
@@ -88,6 +88,7 @@ def resolve(
     found, found_vae = find(source), None if vae is None else find_vae(vae)
     _check_heads(heads, found)
     _check_layers(layers, found)
+    _check_variant(variant, found)
     precision = dtype_name(dtype)
     split = next((rule for rule in rules if isinstance(rule, Parallel) and rule.enabled), None)
     place = device_of_rank(choose_device(device)) if split else choose_device(device)
@@ -122,6 +123,14 @@ def _check_layers(layers: object, source: Source) -> None:
     if type(layers) is not int or not 1 <= layers <= most:
         raise InputError(
             f"layers= (--layers) must be from 1 to {most} for {source.name}, not {layers!r}."
+        )
+
+
+def _check_variant(variant: str | None, source: Source) -> None:
+    if variant is not None and source.kind not in (Kind.FOLDER, Kind.HUB):
+        raise InputError(
+            f"variant= (--variant) is for folders and hub ids, and {source.name} is neither. "
+            "Leave it out."
         )
 
 

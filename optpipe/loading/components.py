@@ -1,83 +1,130 @@
-"""A denoiser, a VAE or a scheduler, from the folder that its `save_pretrained` wrote."""
+"""A network or a scheduler, from the folder that its `save_pretrained` wrote."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import diffusers
 
-from optpipe import models
 from optpipe.errors import InputError, first_line
 from optpipe.keymap import remap
 from optpipe.loading import dit, hub
 from optpipe.loading.files import read_json, read_model_folder
-from optpipe.loading.networks import build_empty, fill
+from optpipe.loading.index import diffusers_class
+from optpipe.loading.libraries import (
+    LOADING_INFO,
+    OWN_WAY,
+    calling,
+    check_depth,
+    check_keys,
+    transformers_config,
+    without_boms,
+)
+from optpipe.loading.networks import REMAP_ADVICE, build_empty, fill
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
+from optpipe.loading.variants import choose_variant, variant_in, weight_files
 from optpipe.rules.remap_keys import RECORD
 
 
-def diffusers_class(name: object, base: type, where: Path) -> Any:
-    """A class of diffusers, or one of the few that optpipe adds to it."""
-    library = models if name in models.__all__ else diffusers
-    found = getattr(library, name, None) if isinstance(name, str) else None
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(
-            f"{where} names {name!r}, which diffusers {diffusers.__version__} does not have as a "
-            f"{base.__name__}. optpipe runs no custom code."
-        )
-    return found
-
-
-def load_denoiser(folder: Path, class_name: str, options: Options) -> Any:
-    config, name = read_json(folder / "config.json"), str(folder)
-    model_class = diffusers_class(class_name, diffusers.ModelMixin, folder)
+def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:
+    config = read_json(folder / "config.json")
     if config.get("quantization_config"):
-        raise InputError(f"{name} is quantized. Load it with from_pretrained, then call optimize.")
-    weights = read_model_folder(folder)
+        raise InputError(f"{folder} is quantized. {OWN_WAY}")
+    if options.key_maps:
+        return _remapped(model_class, config, folder, options)
+    model, info = _pretrained(model_class, folder, options)
+    if isinstance(model, diffusers.DiTTransformer2DModel):
+        # What `save_pretrained` kept of an original DiT, and `from_pretrained` ignores.
+        dit.restore_frequency_shift(model, str(folder))
+        if dit.POSITIONS in info["unexpected_keys"]:
+            info["unexpected_keys"].remove(dit.POSITIONS)
+            table = read_model_folder(folder, options.variant)[dit.POSITIONS]
+            dit.set_positions(model, table.to(options.dtype), str(folder))
+    check_keys(info, folder, REMAP_ADVICE)
+    return model
 
-    is_legacy_dit = (
-        class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_zero"
-    )
-    if is_legacy_dit or model_class is diffusers.DiTTransformer2DModel:
-        remapped = remap(weights, options.key_maps, dit.is_dit_key)
-        weights.clear()
-        return dit.build_dit(config, remapped, options, name)
 
+def load_diffusers_model(model_class: Any, folder: Path, options: Options) -> Any:
+    model, info = _pretrained(model_class, folder, options)
+    check_keys(info, folder)
+    return model
+
+
+def load_transformers_model(model_class: Any, folder: Path, options: Options) -> Any:
+    with calling("transformers", folder), without_boms(folder) as readable:
+        model, info = model_class.from_pretrained(
+            readable,
+            config=transformers_config(model_class.config_class, readable),
+            dtype=options.dtype,
+            variant=options.variant,
+            trust_remote_code=False,
+            **LOADING_INFO,
+        )
+    check_keys(info, folder)
+    return model
+
+
+def _pretrained(model_class: Any, folder: Path, options: Options) -> tuple[Any, dict[str, Any]]:
+    check_depth(read_json(folder / "config.json").get("num_layers"), folder)
+    with calling("diffusers", folder), without_boms(folder) as readable:
+        model, info = model_class.from_pretrained(
+            str(readable), dtype=options.dtype, variant=options.variant, **LOADING_INFO
+        )
+    # diffusers trusts an index of shards, which may list a key that no shard holds.
+    unfilled = {key for key, parameter in model.named_parameters() if parameter.is_meta}
+    unfilled -= {key for key, *_ in info["mismatched_keys"]}
+    return model, info | {"missing_keys": unfilled.union(info["missing_keys"])}
+
+
+def _remapped(model_class: Any, config: dict[str, Any], folder: Path, options: Options) -> Any:
+    """diffusers' `from_pretrained` takes no state dict, so this fills the model itself."""
+    weights, name = read_model_folder(folder, options.variant), str(folder)
     model = build_empty(model_class, config, options.dtype, name)
-    remapped = remap(weights, options.key_maps, model.state_dict().__contains__)
+    is_dit = isinstance(model, diffusers.DiTTransformer2DModel)
+    accepts = dit.is_dit_key if is_dit else model.state_dict().__contains__
+    remapped = remap(weights, options.key_maps, accepts)
     weights.clear()
+    if is_dit:
+        return dit.build_dit(config, remapped, options, name)
     model._fix_state_dict_keys_on_load(remapped.weights)
     setattr(model, RECORD, remapped.changes)
     return fill(model, remapped.weights, options, name)
 
 
 def load_vae(source: Source, options: Options, latent_channels: int | None = None) -> Any:
-    folder = hub.fetch_vae(source.name) if source.kind is Kind.HUB else Path(source.name)
-    if (folder / "vae").is_dir():
-        folder /= "vae"
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} is not a VAE's folder: it has no config.json, and no vae/.")
-    config = read_json(folder / "config.json")
-    model_class = diffusers_class(config.get("_class_name"), diffusers.ModelMixin, folder)
+    """The VAE of `vae=`, from its own folder or a pipeline's, in `options.variant` if it has it."""
+    files = hub.list_files(source)
+    home = "vae" if "vae/config.json" in files else ""
+    if not home and "config.json" not in files:
+        raise InputError(
+            f"{source.name} is not a VAE's folder: it has no config.json, and no vae/."
+        )
+    path = hub.fetch(source, Path(home, "config.json").as_posix())
+    config = read_json(path)
+    model_class = diffusers_class(config.get("_class_name"), diffusers.ModelMixin, path)
     if not hasattr(model_class, "decode"):
         raise InputError(f"{source.name} holds a {model_class.__name__}, which is not a VAE.")
-    model = build_empty(model_class, config, options.dtype, str(folder))
+    variant = choose_variant(files, [home], variant_in(files, home, options.variant), source.name)
+    if source.kind is Kind.HUB:
+        indexes = [file for file in files if file.startswith(home) and ".index." in file]
+        for file in (*indexes, *weight_files(files, home, variant)):
+            hub.fetch(source, file)
+    model = load_diffusers_model(model_class, path.parent, replace(options, variant=variant))
     channels = model.config.get("latent_channels", latent_channels)
     if latent_channels not in (None, channels):
         raise InputError(
             f"The VAE {source.name} has {channels} latent channels; "
             f"this model needs {latent_channels}."
         )
-    weights = read_model_folder(folder)
-    model._fix_state_dict_keys_on_load(weights)  # Older VAEs call to_q "query", and so on.
-    return fill(model, weights, options, str(folder))
+    return model.to(options.device)
 
 
-def load_scheduler(folder: Path, class_name: str) -> Any:
-    path = folder / "scheduler_config.json"
-    scheduler_class = diffusers_class(class_name, diffusers.ConfigMixin, folder)
+def load_scheduler(scheduler_class: Any, path: Path) -> Any:
     config = read_json(path)
     try:
         return scheduler_class.from_config(config)
     except Exception as error:
-        raise InputError(f"{path} does not describe a {class_name}: {first_line(error)}") from error
+        raise InputError(
+            f"{path} does not describe a {scheduler_class.__name__}: {first_line(error)}"
+        ) from error

@@ -44,10 +44,11 @@ def build_dit(config: Mapping[str, Any], remapped: Remapped, options: Options, n
     model = build_empty(DiTTransformer2DModel, config, options.dtype, name)
     if is_original:
         _repeat_embedder(weights, len(model.transformer_blocks))
-    if _SHIFT in config:
-        _set_frequency_shift(model, config[_SHIFT], name)
+    restore_frequency_shift(model, name)
     if POSITIONS in weights:
-        _set_positions(model.pos_embed, weights, name)
+        table = weights.pop(POSITIONS)
+        if set_positions(model, table, name):
+            weights[POSITIONS] = table
     setattr(model, RECORD, remapped.changes)
     return fill(model, weights, options, name)
 
@@ -64,20 +65,22 @@ def _repeat_embedder(weights: Weights, depth: int) -> None:
             weights.setdefault(BLOCK.sub(f"transformer_blocks.{block}.", key), weights[key])
 
 
-def _set_frequency_shift(model: Any, shift: object, name: str) -> None:
+def restore_frequency_shift(model: Any, name: str) -> None:
+    shift = model.config.get(_SHIFT, 1)
     if shift not in (0, 1):
         raise InputError(f"{_SHIFT} in the config of {name} must be 0 or 1, not {shift!r}.")
     for block in model.transformer_blocks:
         block.norm1.emb.time_proj.downscale_freq_shift = shift
 
 
-def _set_positions(embedder: Any, weights: Weights, name: str) -> None:
-    computed, table = embedder.pos_embed, weights.pop(POSITIONS)
+def set_positions(model: Any, table: torch.Tensor, name: str) -> bool:
+    """Returns whether the table differs from diffusers' own, and so joins the state dict."""
+    embedder = model.pos_embed
+    computed = embedder.pos_embed
     if table.shape != computed.shape or table.is_meta:
         raise InputError(f"pos_embed in {name} is {list(table.shape)}, not {list(computed.shape)}.")
     table = table.detach().to(computed.dtype, copy=True)
     # diffusers recomputes the table on loading, so one that differs has to be saved.
     differs = not torch.allclose(table, computed, rtol=0, atol=1e-6)
     embedder.register_buffer("pos_embed", table, persistent=differs)
-    if differs:
-        weights[POSITIONS] = table
+    return differs

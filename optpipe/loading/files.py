@@ -65,9 +65,9 @@ def read_arguments(path: Path) -> dict[str, Any]:
     return vars(content) if isinstance(content, argparse.Namespace) else dict(content)
 
 
-def read_model_folder(folder: Path) -> Weights:
+def read_model_folder(folder: Path, variant: str | None) -> Weights:
     """The weights that `save_pretrained` wrote, from one file or from shards."""
-    path = _weights_file(folder)
+    path = _weights_file(folder, variant)
     if path.suffix != ".json":
         return read_checkpoint(path)[0]
     shard_of = read_json(path).get("weight_map")
@@ -84,9 +84,15 @@ def read_model_folder(folder: Path) -> Weights:
     return weights
 
 
-def _weights_file(folder: Path) -> Path:
+def _weights_file(folder: Path, variant: str | None) -> Path:
+    tag = f".{variant}" if variant else ""
     for suffix in ("safetensors", "bin"):
-        for name in (f"{_WEIGHTS_STEM}.{suffix}.index.json", f"{_WEIGHTS_STEM}.{suffix}"):
+        for ending in (
+            f".{suffix}.index{tag}.json",
+            f"{tag}.{suffix}.index.json",
+            f"{tag}.{suffix}",
+        ):
+            name = _WEIGHTS_STEM + ending
             if (folder / name).is_file():
                 return folder / name
     raise InputError(

@@ -1,43 +1,43 @@
-"""Fetching from the Hugging Face hub, or from its cache when the hub cannot be reached."""
+"""A model's files: in a folder, on the Hugging Face hub, or in its cache when it is unreachable."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub import errors
 
 from optpipe.errors import InputError, first_line
+from optpipe.loading.sources import Kind, Source
 
 _TIMEOUT_SECONDS = 10
-_VAE_WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
-
-
-def fetch_pipeline(repo: str, check_index: Callable[[Path], object]) -> Path:
-    """`check_index` sees model_index.json before anything large is downloaded."""
-    from diffusers import DiffusionPipeline
-
-    name, offline = _first_present(repo, "model_index.json")
-    with _explained(repo):
-        check_index(Path(hf.hf_hub_download(repo, name, local_files_only=offline)))
-        return Path(
-            DiffusionPipeline.download(repo, local_files_only=offline, trust_remote_code=False)
-        )
+_CONFIGS = ("vae/config.json", "model_index.json", "config.json")
+"""Every repository that optpipe reads has one of these."""
 
 
 def is_pipeline(repo: str) -> bool:
     return _first_present(repo, "model_index.json", "config.json")[0] == "model_index.json"
 
 
-def fetch_beside_config(repo: str, *patterns: str) -> Path:
-    """The folder of config.json, with the files beside it that match a pattern."""
-    config, offline = _first_present(repo, "config.json")
-    with _explained(repo):
-        for name in hf.list_repo_files(repo) if patterns and not offline else ():
-            if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns):
-                hf.hf_hub_download(repo, name)
-        return Path(hf.hf_hub_download(repo, config, local_files_only=offline)).parent
+def is_offline(repo: str) -> bool:
+    """Whether only the cache can serve this repository."""
+    return _first_present(repo, *_CONFIGS)[1]
+
+
+def list_files(source: Source) -> list[str]:
+    """The relative paths of the files at the top, and one folder down."""
+    root = Path(source.name)
+    if source.kind is Kind.HUB:
+        config, offline = _first_present(source.name, *_CONFIGS)
+        if not offline:
+            with _explained(source.name):
+                return [name for name in hf.list_repo_files(source.name) if name.count("/") < 2]
+        root = fetch_first(source.name, config).parents[config.count("/")]
+    return [path.relative_to(root).as_posix() for path in (*root.glob("*"), *root.glob("*/*"))]
+
+
+def fetch(source: Source, name: str) -> Path:
+    return fetch_first(source.name, name) if source.kind is Kind.HUB else Path(source.name, name)
 
 
 def fetch_first(repo: str, *names: str) -> Path:
@@ -47,13 +47,13 @@ def fetch_first(repo: str, *names: str) -> Path:
         return Path(hf.hf_hub_download(repo, name, local_files_only=offline))
 
 
-def fetch_vae(repo: str) -> Path:
-    names = [prefix + name for prefix in ("vae/", "") for name in _VAE_WEIGHTS]
-    weights, offline = _first_present(repo, *names)
-    config = Path(weights).with_name("config.json").as_posix()
+def fetch_pipeline(repo: str, variant: str | None) -> Path:
+    from diffusers import DiffusionPipeline
+
+    if is_offline(repo):
+        return fetch_first(repo, "model_index.json").parent
     with _explained(repo):
-        hf.hf_hub_download(repo, config, local_files_only=offline)
-        return Path(hf.hf_hub_download(repo, weights, local_files_only=offline)).parent
+        return Path(DiffusionPipeline.download(repo, variant=variant, trust_remote_code=False))
 
 
 def _first_present(repo: str, *names: str) -> tuple[str, bool]:

@@ -8,15 +8,16 @@ import torch
 from diffusers.models.modeling_utils import no_init_weights
 
 from optpipe.errors import InputError, abridge, first_line
-from optpipe.loading.files import MAX_LAYERS, Weights
+from optpipe.loading.files import Weights
+from optpipe.loading.libraries import check_depth
 from optpipe.loading.options import Options
+
+REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
 
 
 def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, name: str) -> Any:
     """A network whose parameters are never written, and so take no memory."""
-    layers = config.get("num_layers")
-    if isinstance(layers, int) and layers > MAX_LAYERS:
-        raise InputError(f"{name} has {layers} layers; the limit is {MAX_LAYERS}.")
+    check_depth(config.get("num_layers"), name)
     # As in from_pretrained, this decides the dtype of the buffers that no file holds.
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
@@ -60,8 +61,7 @@ def keys_error(name: str, missing: Collection[str], left_over: Collection[str]) 
     lists = {"Missing": missing, "Left over": left_over}
     problems = [f"{label}: {abridge(map(repr, keys))}." for label, keys in lists.items() if keys]
     return InputError(
-        f"The keys of {name} do not fit the model. {' '.join(problems)} "
-        "A profile's remap_keys rule can rename or drop a denoiser's keys."
+        f"The keys of {name} do not fit the model. {' '.join(problems)} {REMAP_ADVICE}"
     )
 
 

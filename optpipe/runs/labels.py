@@ -1,7 +1,6 @@
 """Turning `--label` values into class ids."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError, suggest
@@ -18,14 +17,12 @@ def class_names(pipe: Any) -> dict[str, int]:
 
 def without_weights(source: Source, options: Options) -> Any:
     """A pipeline that serves only to check labels."""
-    from optpipe.loading import folder, hub, skeleton
+    from optpipe.loading import index, skeleton
 
     pipe = skeleton.load_skeleton(source, options)
-    if source.kind in (Kind.FOLDER, Kind.HUB):
-        on_hub, name = source.kind is Kind.HUB, source.name
-        path = hub.fetch_first(name, folder.INDEX) if on_hub else folder.index_in(Path(name))
-        if isinstance(names := folder.read_index(path).get("id2label"), dict):
-            return type(pipe)(**pipe.components, id2label=names)
+    has_index = source.kind in (Kind.FOLDER, Kind.HUB)
+    if has_index and isinstance(names := index.read_index(source).get("id2label"), dict):
+        return type(pipe)(**pipe.components, id2label=names)
     return pipe
 
 

@@ -1,0 +1,81 @@
+"""A pipeline's model_index.json, and the classes that it names."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import diffusers
+
+from optpipe import models
+from optpipe.errors import InputError
+from optpipe.loading import hub
+from optpipe.loading.files import read_json
+from optpipe.loading.sources import Kind, Source
+
+INDEX = "model_index.json"
+_OWN_DENOISER = (models.LargeDiTModel.__module__, models.LargeDiTModel.__name__)
+
+
+def read_index(source: Source) -> dict[str, Any]:
+    """Refuse an index that would make diffusers import anything but itself and transformers."""
+    on_hub = source.kind is Kind.HUB
+    path = hub.fetch_first(source.name, INDEX) if on_hub else Path(source.name, INDEX)
+    if not path.is_file():
+        raise InputError(
+            f"{source.name} has no {INDEX}. Name the folder of a diffusers pipeline or of a "
+            "language model, or a checkpoint file."
+        )
+    index = read_json(path)
+    diffusers_class(index.get("_class_name"), diffusers.DiffusionPipeline, path)
+    for name, (library, class_name) in components_in(index).items():
+        is_own = name == "transformer" and (library, class_name) == _OWN_DENOISER
+        is_plain = name.isidentifier() and library.isidentifier()
+        # Stable Diffusion's safety checker, for one, is named by its module in diffusers.pipelines.
+        is_known = library in ("diffusers", "transformers") or (
+            is_plain and (Path(diffusers.__file__).parent / "pipelines" / library).is_dir()
+        )
+        code = path.parent / name / f"{library}.py"
+        if not (is_own or (is_plain and is_known)) or code.exists():
+            raise InputError(
+                f"{path} takes {name!r} from {library!r}, which is custom code. "
+                "optpipe loads only the classes of diffusers and transformers."
+            )
+    return index
+
+
+def components_in(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The library and the class of each component that is present."""
+    return {
+        name: (entry[0], entry[1])
+        for name, entry in index.items()
+        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2
+        if isinstance(entry[0], str)
+    }
+
+
+def component_folders(index: dict[str, Any], files: list[str]) -> dict[str, str]:
+    """Early pipelines, such as google/ddpm-cifar10-32, keep every file beside the index."""
+    folders = {file.rpartition("/")[0] for file in files}
+    is_flat = "config.json" in files or "scheduler_config.json" in files
+    return {name: "" if is_flat and name not in folders else name for name in components_in(index)}
+
+
+def component_class(library: str, name: str, where: object) -> Any:
+    """None for an old name, which diffusers maps itself. `read_index` has checked the library."""
+    if library == "diffusers" or (library, name) == _OWN_DENOISER:
+        return diffusers_class(name, object, where)
+    module = library if library == "transformers" else f"diffusers.pipelines.{library}"
+    return getattr(importlib.import_module(module), name, None)
+
+
+def diffusers_class(name: object, base: type, where: object) -> Any:
+    """A class of diffusers, or one of the few that optpipe adds to it."""
+    library = models if name in models.__all__ else diffusers
+    found = getattr(library, name, None) if isinstance(name, str) else None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        kind = "" if base is object else f" as a {base.__name__}"
+        raise InputError(
+            f"{where} names {name!r}, which diffusers {diffusers.__version__} does not have{kind}. "
+            "optpipe runs no custom code."
+        )
+    return found
