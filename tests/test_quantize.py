@@ -201,7 +201,9 @@ def test_the_wide_weights_leave_the_device(device, keep):
     optpipe.optimize(model, turbo(exclude=[]), keep_originals=keep)
     weights, channels = 2 * 12 * 48 * 48, 2 * 9 * 48
     assert bytes_held(model) == before - 3 * weights + 4 * channels
-    assert (weight.is_cpu and weight.shape == (48, 192)) if keep else weight.numel() == 0
+    assert weight.numel() == 0
+    if keep:
+        assert model.state_dict()["transformer_blocks.0.ff.net.2.weight"].is_cpu
 
 
 @pytest.mark.gpu

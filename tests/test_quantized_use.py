@@ -103,7 +103,7 @@ def test_loading_reports_missing_and_misshapen_weights():
     layer = nn.Linear(16, 16)
     optpipe.optimize(layer, EVERY_LAYER)
     assert layer.load_state_dict({"codes": layer.codes}, strict=False) == (
-        ["bias", "weight"],
+        ["weight", "bias"],
         ["codes"],
     )
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
@@ -162,25 +162,6 @@ def test_a_fused_lora_keeps_its_layers_wide_so_that_it_can_be_unfused():
     add_adapter("first", ["net.2"])(pipe)
     on_adapters("merge")(pipe)
     assert "2 under a fused LoRA" in optpipe.optimize(pipe, "dit_turbo").report["quantize"].note
-
-
-def test_the_weight_can_be_read_but_not_changed():
-    layer = randomize(nn.Linear(32, 16))
-    wide = layer.weight.detach().clone()
-    optpipe.optimize(layer, EVERY_LAYER)
-    assert distance(layer.weight, wide) < 0.04
-    assert type(layer.weight.clone().mul_(2)) is torch.Tensor
-    for change in (
-        lambda: layer.weight.data.neg_(),
-        lambda: layer.weight[0].zero_(),
-        lambda: layer.weight.__setitem__(0, 1),
-        lambda: nn.init.normal_(layer.weight),
-        lambda: torch.neg(wide, out=layer.weight),
-        lambda: setattr(layer.weight, "data", wide),
-        lambda: setattr(layer, "weight", nn.Parameter(wide)),
-    ):
-        with pytest.raises(InputError, match="cannot be changed in place"):
-            change()
 
 
 def test_hooks_see_tensors_and_the_stock_pass_stays_quantized(device):

@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 
 from optpipe.errors import InputError
 from optpipe.families.quantized import (
-    NO_WRITES,
     Fp8Linear,
     Int8Conv1D,
     Int8Linear,
@@ -23,6 +22,7 @@ from optpipe.kernels.fp8_rows import has_fp8
 from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
+from optpipe.runtime.stand_ins import NO_WRITES
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_offloaded
 

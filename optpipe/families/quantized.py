@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,18 +24,10 @@ from optpipe.kernels.scaled_matmul import scaled_gelu, scaled_parts
 from optpipe.runtime import cuda
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import overrides_of
-from optpipe.runtime.stand_ins import Absent, ReadOnly
+from optpipe.runtime.stand_ins import NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
 from optpipe.runtime.weights import storing_for
 
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
-NO_WRITES = (
-    "A quantized weight cannot be changed in place, so a LoRA cannot be fused into it. Leave the "
-    "LoRA unfused, use load_state_dict, or make the change before optimize()."
-)
-_FREED = (
-    "keep_originals=False freed the quantized layers' original weights, so they cannot be read or "
-    "saved. Save the model before optimize(), or keep the originals."
-)
 
 
 def quantized_linear(
@@ -68,10 +60,10 @@ class _WithoutGradient(torch.autograd.Function):
 
 @dataclass
 class _Wide:
-    """Not a module, so that the parameter is neither listed nor moved with the layer's own."""
+    """Not a module, so that the original is neither listed nor moved with the layer's tensors."""
 
     dtype: torch.dtype
-    original: nn.Parameter | None
+    original: Tensor | None
     """In host memory; None if it was freed."""
 
 
@@ -80,11 +72,11 @@ class QuantizedLayer(nn.Module):
 
     stock: ClassVar[type[nn.Module]]
     code_dtype: ClassVar[torch.dtype]
-    codes: Tensor
-    """[outputs, inputs]"""
     scales: Tensor
     bias: nn.Parameter
     _wide: _Wide
+    _buffers: dict[str, Any]
+    _parameters: dict[str, Any]
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
         return quantized_linear(input, self.codes, self.scales, self.bias)
@@ -95,38 +87,62 @@ class QuantizedLayer(nn.Module):
         return matrix
 
     @property
+    def codes(self) -> Tensor:
+        """[outputs, inputs]. `functional_call` swaps a weight unseen, which shows only here."""
+        if torch.compiler.is_compiling() or type(self._parameters["weight"]) is EmptyWeight:
+            return self._buffers["codes"]
+        raise InputError(NO_WRITES)
+
+    @property
     def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
         weight = self.orient((self.codes.float() * self.scales[:, None]).to(self._wide.dtype))
-        return weight if torch.compiler.is_compiling() else ReadOnly.of(weight, NO_WRITES)
+        return weight if torch.compiler.is_compiling() else weight.as_subclass(Dequantized)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise InputError(NO_WRITES)
+        _refuse_weight(name)
         super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        _refuse_weight(name)
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _refuse_weight(name)
+        super().register_parameter(name, param)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under accelerate's hook, a listed weight would come from the host for every call."""
+        hooked = "_old_forward" in vars(self)
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            if not (hooked and isinstance(parameter, EmptyWeight)):
+                yield name, parameter
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` moves the codes and scales, but casts only the bias and the original."""
+        """`.to()` moves the codes and scales, but casts only the parameters and the original."""
         result = fn(self.scales.new_empty(0, dtype=self._wide.dtype))
         moved = {name: _move(getattr(self, name), result.device) for name in ("codes", "scales")}
         self._buffers.update(dict.fromkeys(moved))
+        self._parameters["weight"].__class__ = nn.Parameter
         try:
             super()._apply(fn, recurse)
         finally:
             self._buffers.update(moved)
+            self._parameters["weight"].__class__ = EmptyWeight
         self._wide.dtype = result.dtype
         if (original := self._wide.original) is not None:
             with storing_for(original):
-                original.data = original.data.to(result.dtype)
+                self._wide.original = original.to(result.dtype)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if (original := self._wide.original) is not None:
-            destination[f"{prefix}weight"] = original if keep_vars else original.detach()
+            requantize = partial(_requantize, self, original)
+            destination[f"{prefix}weight"] = Guarded.of(original.detach(), requantize)
         else:  # Saving must fail, but peft lists the keys to load a LoRA.
             empty = self.scales.new_empty((), dtype=self._wide.dtype).expand(self.codes.shape)
-            destination[f"{prefix}weight"] = Absent.of(self.orient(empty), _FREED)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[f"{prefix}weight"] = self.orient(empty).as_subclass(Absent)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         metadata, _, missing, _, errors = rest
@@ -134,8 +150,9 @@ class QuantizedLayer(nn.Module):
         others = {name: value for name, value in state_dict.items() if name != key}
         super()._load_from_state_dict(others, prefix, *rest)
         if key not in state_dict:
-            missing.append(key)
-        elif (weight := state_dict[key]).shape != shape:
+            return
+        missing.remove(key)
+        if (weight := state_dict[key]).shape != shape:
             errors.append(f"size mismatch for {key}: {weight.shape}, not {shape}.")
         else:
             if metadata.get("assign_to_params_buffers"):
@@ -176,6 +193,11 @@ class Int8Conv1D(QuantizedLayer, Conv1D):
         return matrix.t()
 
 
+def _refuse_weight(name: str) -> None:
+    if name == "weight":
+        raise InputError(NO_WRITES)
+
+
 def build_for_any_rows(model: nn.Module) -> None:
     """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
     layers = (layer for layer in model.modules() if isinstance(layer, Int8Linear | Int8Conv1D))
@@ -207,6 +229,12 @@ def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
             codes[chunk], scales[chunk] = quantize(weight[chunk].to(codes.device))
 
 
+def _requantize(layer: nn.Module, written: Tensor) -> None:
+    """After a cast, an old state_dict's tensor is no longer the layer's, as in stock."""
+    if isinstance(layer, QuantizedLayer) and layer._wide.original is written:
+        _encode(layer.orient(written), layer.codes, layer.scales)
+
+
 def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
     """With a journal, the wide weight waits in host memory for undo. With none, it is freed."""
     weight = layer.weight
@@ -214,12 +242,12 @@ def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | No
         codes = weight.new_empty(kind.orient(weight).shape, dtype=kind.code_dtype)
         scales = weight.new_empty(len(codes), dtype=torch.float32)
         _encode(kind.orient(weight), codes, scales)
-        # Whoever else holds the parameter then holds none of the device's memory.
-        weight.data = weight.data.cpu() if journal else weight.data.new_empty(0)
-    del layer.weight
+        layer._wide = _Wide(weight.dtype, weight.data.cpu() if journal else None)
+        # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
+        weight.data = weight.data.new_empty(0, 0)
+    weight.__class__ = EmptyWeight
     layer.register_buffer("codes", codes, persistent=False)
     layer.register_buffer("scales", scales, persistent=False)
-    layer._wide = _Wide(weight.dtype, weight if journal else None)
     _change_class(layer, kind)
     if journal:
         journal.on_undo(lambda: _restore(layer))
@@ -235,15 +263,14 @@ def _release_host_memory() -> None:
 
 
 def _restore(layer: Any) -> None:
-    weight, device = layer._wide.original, layer.codes.device
+    codes, weight = layer.codes, layer._parameters["weight"]
+    weight.__class__ = nn.Parameter
     with storing_for(weight):
-        weight.data = weight.data.to(device)
-    with storing_for(layer.codes):  # A watch may still hold the buffer.
-        layer.codes.data = layer.codes.new_empty(0)
+        weight.data = layer._wide.original.to(codes.device)
+    with storing_for(codes):  # A watch may still hold the buffer.
+        codes.data = codes.new_empty(0)
     _change_class(layer, layer.stock)
     del layer.codes, layer.scales, layer._wide
-    layer.weight = weight
-    layer._parameters["bias"] = layer._parameters.pop("bias")  # Stock lists it second.
 
 
 def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:

@@ -12,6 +12,7 @@ from torch.nn.modules import module as module_registry
 
 from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.stand_ins import EmptyWeight
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
 _OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized", "optpipe.families.tensor_parallel")
@@ -89,7 +90,8 @@ class Watch:
         self._holders = Contents(filter(_holds_tensors, self._filled))
         leading = _leading_to_tables(self.model) or [self.model]
         self._lookups = Contents(c for module in leading for c in _containers_of(module))
-        self._tensors = [*self.model.parameters(), *self.model.buffers()]
+        tensors = *self.model.parameters(), *self.model.buffers()
+        self._tensors = [tensor for tensor in tensors if not isinstance(tensor, EmptyWeight)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._formats = self._read_formats()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from optpipe.runtime.override import overrides_of
+from optpipe.runtime.stand_ins import EmptyWeight
 from optpipe.static.snapshot import put_back
 
 _MAX_NESTING = 4
@@ -26,7 +27,7 @@ class Weights:
             (container, name, value)
             for container in self._containers
             for name, value in _items(container)
-            if isinstance(value, Tensor)
+            if isinstance(value, Tensor) and not isinstance(value, EmptyWeight)
         ]
         distinct = {id(tensor): tensor for *_, tensor in self._places}
         self.unjoined = [tensor for identity, tensor in distinct.items() if identity not in joined]
