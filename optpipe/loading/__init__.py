@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,8 @@ def load(
     `source` is a hub id, a folder, a checkpoint file, `demo` or `random:NAME`. `profile` gives
     the defaults for `source` and `dtype`, its `remap_keys` rule, and the `parallel` rule's split of
     a language model; `optimize` applies the rest.
-    By default the device is CUDA if there is one, with float16, and else the CPU, with float32.
+    By default the device is CUDA if there is one, and else the CPU, with float32. On CUDA the dtype
+    is float16, or from Ampere on bfloat16, if the checkpoint declares or stores that.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.
     `layers` shortens a random language or text-to-image model.
     `variant` picks weight files such as `*.fp16.safetensors`; a model's only variant needs none.
@@ -61,6 +63,7 @@ def load(
         vae=vae,
         layers=layers,
         variant=variant,
+        download=True,
     )
     return load_source(found, options)
 
@@ -75,8 +78,12 @@ def resolve(
     vae: str | os.PathLike[str] | None = None,
     layers: int | None = None,
     variant: str | None = None,
+    download: bool = False,
 ) -> tuple[Source, Options]:
-    """Check the arguments of `load`, and fill in their defaults."""
+    """Check the arguments of `load`, and fill in their defaults.
+
+    `download` lets the dtype `auto` fetch weights from the hub, for a caller that will load them.
+    """
     resolved = None if profile is None else load_profile(profile)
     if source is None:
         source = (resolved and resolved.model) or "demo"
@@ -94,10 +101,15 @@ def resolve(
     place = device_of_rank(choose_device(device)) if split else choose_device(device)
     split = split if split and settings.optimization_enabled() else None
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
-    options = Options(
-        place, choose_dtype(precision, place), maps, heads, found_vae, layers, split, variant
-    )
+    chosen = choose_dtype(precision, place, partial(_is_bfloat16, found, variant, download))
+    options = Options(place, chosen, maps, heads, found_vae, layers, split, variant)
     return found, options
+
+
+def _is_bfloat16(source: Source, variant: str | None, download: bool) -> bool:
+    from optpipe.loading.precision import is_bfloat16
+
+    return is_bfloat16(source, variant, not is_language_model(source), download)
 
 
 def is_language_model(source: Source) -> bool:

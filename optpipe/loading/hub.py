@@ -56,6 +56,12 @@ def fetch_pipeline(repo: str, variant: str | None) -> Path:
         return Path(DiffusionPipeline.download(repo, variant=variant, trust_remote_code=False))
 
 
+def dtypes_in(repo: str, name: str) -> set[str]:
+    """The dtypes of a safetensors file, such as BF16. Only its header is fetched."""
+    with _explained(repo):
+        return set(hf.parse_safetensors_file_metadata(repo, name).parameter_count)
+
+
 def _first_present(repo: str, *names: str) -> tuple[str, bool]:
     """The first of these files that the repository has, and whether only the cache can serve it.
 

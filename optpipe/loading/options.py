@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -39,12 +40,17 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     return name
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, is_bfloat16: Callable[[], bool]) -> torch.dtype:
+    """A model that was trained in bfloat16 can overflow float16, so `auto` asks the checkpoint."""
     import torch
 
-    if name == "auto":
-        return torch.float16 if device.type == "cuda" else torch.float32
-    return getattr(torch, name)
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    if is_bfloat16() and torch.cuda.get_device_capability(device) >= (8, 0):
+        return torch.bfloat16
+    return torch.float16
 
 
 def device_of_rank(chosen: torch.device) -> torch.device:

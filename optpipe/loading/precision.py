@@ -1,0 +1,59 @@
+"""Telling whether a checkpoint is meant for bfloat16, from its configs and its files' headers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optpipe.loading import hub
+from optpipe.loading.files import read_checkpoint, read_json
+from optpipe.loading.sources import Kind, Source
+from optpipe.loading.variants import choose_variant, weight_files
+
+
+def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download: bool) -> bool:
+    """Whether any of its networks declares or stores bfloat16.
+
+    A .bin file on the hub has no header to ask for, so it is read only if `download` is set.
+    """
+    if source.kind is Kind.RANDOM:
+        return False
+    if source.kind is Kind.FILE:
+        return _checkpoint_is_bfloat16(Path(source.name))
+    files, folders = hub.list_files(source), [""]
+    if is_pipeline:
+        from optpipe.loading.index import component_folders, read_index
+
+        folders = list(component_folders(read_index(source), files).values())
+    configs = (Path(folder, "config.json").as_posix() for folder in folders)
+    if any(_declares(read_json(hub.fetch(source, name))) for name in configs if name in files):
+        return True
+    variant = choose_variant(files, folders, variant, source.name)
+    firsts = (name for folder in folders for name in weight_files(files, folder, variant)[:1])
+    return any(_stores(source, name, download) for name in firsts)
+
+
+def _checkpoint_is_bfloat16(path: Path) -> bool:
+    from optpipe.loading.large_dit import arguments_beside
+
+    weights, args = read_checkpoint(path)
+    return _holds(weights) or (args or arguments_beside(path)).get("precision") == "bf16"
+
+
+def _declares(config: dict[str, Any]) -> bool:
+    text = config.get("text_config")
+    parts = (config, text) if isinstance(text, dict) else (config,)
+    return any(part.get(key) == "bfloat16" for part in parts for key in ("dtype", "torch_dtype"))
+
+
+def _stores(source: Source, name: str, download: bool) -> bool:
+    if source.kind is Kind.HUB and not hub.is_offline(source.name):
+        if name.endswith(".safetensors"):
+            return "BF16" in hub.dtypes_in(source.name, name)
+        if not download:
+            return False
+    return _holds(read_checkpoint(hub.fetch(source, name))[0])
+
+
+def _holds(weights: dict[str, torch.Tensor]) -> bool:
+    return any(tensor.dtype == torch.bfloat16 for tensor in weights.values())
