@@ -67,8 +67,9 @@ def count_calls(monkeypatch, owner, name):
 
 
 def held(model):
+    """A storage that cannot be resized is the mapped file, of which a rank reads only its part."""
     parts = (p.to_local() if isinstance(p, DTensor) else p for p in model.parameters())
-    return sum(part.untyped_storage().nbytes() for part in parts)
+    return sum(s.nbytes() if (s := p.untyped_storage()).resizable() else p.nbytes for p in parts)
 
 
 @contextmanager

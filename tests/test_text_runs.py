@@ -12,6 +12,7 @@ from torch import nn
 from transformers import LlamaForCausalLM
 
 from optpipe.cli import terminal
+from optpipe.families.cache_keyword import cache_among
 from optpipe.loading.seeded_llama import stand_in_tokenizer
 from optpipe.runs import execute
 from optpipe.runs.text import outputs, speed
@@ -221,7 +222,7 @@ def test_against_compile_is_transformers_compiled_static_cache(cli, monkeypatch)
     caches = set()
 
     def fake_compile(function, **options):
-        return lambda **inputs: caches.add(type(inputs["past_key_values"])) or function(**inputs)
+        return lambda **inputs: caches.add(type(cache_among(inputs))) or function(**inputs)
 
     monkeypatch.setattr(torch, "compile", fake_compile)
     monkeypatch.setenv("CXX", "sh")

@@ -73,12 +73,15 @@ class SomeTokens(Shard):
         return collectives.summed(found * own[..., None])
 
 
+WHOLE = "replicated_with_grad_allreduce"
+"""The style of a layer that each rank holds in full."""
+
 _STYLES: dict[str, tuple[type[nn.Module], type[Shard] | None]] = {
     "colwise": (nn.Linear, None),
     "rowwise": (nn.Linear, SomeInputs),
     "colwise_gather_output": (nn.Linear, SomeOutputs),
     "embedding_rowwise": (nn.Embedding, SomeTokens),
-    "replicated_with_grad_allreduce": (nn.Module, None),
+    WHOLE: (nn.Module, None),
 }
 
 
@@ -116,13 +119,20 @@ def why_not_plain(model: Any) -> str | None:
         layer, kind = model.get_submodule(path), _STYLES[style][0]
         if not isinstance(layer, kind) or (kind is nn.Linear and type(layer) is not kind):
             return f"it has a split {type(layer).__name__}"
-        if isinstance(layer, nn.Embedding) and layer.num_embeddings % distributed.get_world_size():
+        if kind is nn.Embedding and layer.num_embeddings % distributed.get_world_size():
             return "its vocabulary is split unevenly"
         if kind is not nn.Module and getattr(layer.forward, "__name__", None) != "tp_forward":
             return f"{path} is wrapped by a hook"
-        if style != "colwise" and (layer._forward_hooks or layer._forward_pre_hooks):
+        pre_hooks = layer._forward_pre_hooks.keys() - _gradient_hooks(layer)
+        if style != "colwise" and (layer._forward_hooks or pre_hooks):
             return f"{path} has a hook"  # It would see one rank's part of the result.
     return None
+
+
+def _gradient_hooks(layer: nn.Module) -> list[int]:
+    """The ids of the hooks by which transformers sums a whole layer's gradients in training."""
+    homes = {n: getattr(hook, "__module__", "") for n, hook in layer._forward_pre_hooks.items()}
+    return [n for n, home in homes.items() if home == "transformers.distributed.tensor_parallel"]
 
 
 def make_plain(model: Any, journal: Journal) -> None:
@@ -132,9 +142,12 @@ def make_plain(model: Any, journal: Journal) -> None:
         layer, wrappers[path] = model.get_submodule(path), _STYLES[style][1]
         if "forward" in vars(layer):
             journal.on_undo(partial(setattr, layer, "forward", vars(layer).pop("forward")))
+        hooks = layer._forward_pre_hooks
+        for n in _gradient_hooks(layer):
+            journal.on_undo(partial(hooks.__setitem__, n, hooks.pop(n)))
     head = model.get_output_embeddings()
     for path, layer in list(model.named_modules()):
-        if wrapper := wrappers.get(path, WholeHead if layer is head else None):
+        if wrapper := wrappers.get(path) or (WholeHead if layer is head else None):
             parent, _, name = path.rpartition(".")
             journal.set(model.get_submodule(parent), name, wrapper(layer))
             if wrapper is SomeInputs:

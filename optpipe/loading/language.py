@@ -23,7 +23,7 @@ from optpipe.loading.libraries import (
 )
 from optpipe.loading.memory import check_memory
 from optpipe.loading.options import Options
-from optpipe.loading.sharded import sharding_for
+from optpipe.loading.sharded import sharding_for, split_empty
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant
 from optpipe.runtime import ranks
@@ -52,7 +52,7 @@ def load_language_model(source: Source, options: Options) -> Any:
     sharding = sharding_for(empty, options)
     check_memory(empty, source, options, ranks.world_size() if sharding else 1)
     if source.kind is Kind.RANDOM:
-        model = empty.maybe_distribute_model(empty, **sharding) if sharding else empty
+        model = split_empty(empty, sharding) if sharding else empty
         return seeded_llama.fill(model, options.device)
     variant = choose_variant(hub.list_files(source), [""], options.variant, source.name)
     with _opened(source) as (location, access):

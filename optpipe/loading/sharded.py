@@ -1,5 +1,6 @@
 """Asking transformers to load only this rank's part of a language model."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import distributed
 from transformers.distributed import DistributedConfig
 
 from optpipe.errors import ProfileError
-from optpipe.families.tensor_parallel import check_can_split
+from optpipe.families.tensor_parallel import WHOLE, check_can_split
 from optpipe.loading.options import Options
 from optpipe.runtime import ranks
 
@@ -27,12 +28,20 @@ def sharding_for(empty: Any, options: Options) -> dict[str, Any]:
         raise
     plan = dict(empty.tp_plan)
     if empty.config.get_text_config().vocab_size % count:
-        plan = {path: style for path, style in plan.items() if not path.endswith(_BY_VOCABULARY)}
+        plan |= {path: WHOLE for path in plan if path.endswith(_BY_VOCABULARY)}
     ranks.join(options.device)
     return {
         "distributed_config": DistributedConfig(tp_size=count, tp_plan=plan),
         "device_mesh": distributed.init_device_mesh(options.device.type, (count,)),
     }
+
+
+def split_empty(empty: Any, sharding: dict[str, Any]) -> Any:
+    """As `from_pretrained` does before it reads weights. Later releases make their own mesh."""
+    taken = inspect.signature(empty.prepare_distribute_model).parameters
+    arguments = {name: value for name, value in sharding.items() if name in taken}
+    config, _, mesh = empty.prepare_distribute_model(**arguments)
+    return empty.maybe_distribute_model(empty, config, mesh)
 
 
 def own_part(whole: torch.Tensor, parameter: Any) -> torch.Tensor:
