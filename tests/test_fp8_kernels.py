@@ -108,11 +108,13 @@ def test_rows_of_zeros_extremes_and_nan(triton_device):
         assert values[2:4].isnan().any(dim=1).all()
 
 
-@pytest.fixture(params=["dispatch", "library"])
+@pytest.fixture(params=["dispatch", "rowwise", "tensorwise"])
 def product(request, device, monkeypatch):
     """Without a GPU, `_scaled_mm` is a stand-in with the limits of torch 2.11's CUTLASS path."""
     if request.param == "dispatch":
         return scaled_linear.scaled_linear
+    if request.param == "tensorwise":
+        return scaled_linear.tensorwise_matmul
 
     def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
         assert a.is_contiguous() and b.t().is_contiguous()
@@ -124,7 +126,7 @@ def product(request, device, monkeypatch):
 
     if device == "cpu":
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    return scaled_linear.library_product
+    return scaled_linear.rowwise_matmul
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)

@@ -2,6 +2,7 @@
 
 import copy
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import optpipe
 from tests.calls import FP8_BOUND, assert_agrees, distance
 from tests.conftest import needs_fp8
-from tests.text_to_image import paint, tiny_flux, tiny_pixart, tiny_sd3
+from tests.text_to_image import paint, prompt_for, tiny_flux, tiny_pixart, tiny_sd3
 from tests.unets import tiny_sd
 
 joint_families = pytest.mark.parametrize("build", [tiny_flux, tiny_sd3], ids=["flux", "sd3"])
@@ -93,6 +94,60 @@ def test_on_quantized_layers_it_runs_unfused_and_fusing_is_refused(device, build
     assert_agrees(paint(pipe), adapted, 1e-3)
     pipe.unload_lora_weights()
     assert_agrees(paint(pipe), before, 1e-3)
+
+
+@needs_fp8
+def test_from_pipe_takes_a_quantized_denoiser_which_still_refuses_fusing(device):
+    stock, pipe = tiny_flux().to(device), tiny_flux().to(device)
+    applied = optpipe.optimize(pipe, FP8)
+    other = diffusers.FluxPipeline.from_pipe(pipe)
+    assert other.transformer is pipe.transformer
+    assert 1e-3 < distance(paint(other), paint(stock)) < FP8_BOUND
+    for each in (stock, other):
+        each.load_lora_weights(lora_for(tiny_flux().transformer, 1))
+    with pytest.raises(optpipe.OptpipeError, match="cannot be fused"):
+        other.fuse_lora()
+    applied.undo()
+    stock.fuse_lora(), other.fuse_lora()
+    assert torch.equal(paint(other), paint(stock))
+
+
+def paint_from_control(pipe):
+    torch.manual_seed(0)  # The VAE samples the control image's latents.
+    arguments = prompt_for(pipe, negative=False) | {"control_image": torch.rand(1, 3, 16, 16)}
+    return pipe(**arguments, height=16, width=16, num_inference_steps=2, output_type="pt").images
+
+
+@needs_fp8
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_control_lora_widens_a_quantized_layer(device, keep):
+    stock, pipe = (tiny_flux(0, diffusers.FluxControlPipeline).to(device) for _ in range(2))
+    lora = lora_for(tiny_flux(in_channels=32).transformer, 1, ("x_embedder", "to_q"))
+    every_layer = {"extends": "auto", "rules": [{"quantize": {"exclude_sensitive": False}}]}
+    applied = optpipe.optimize(pipe, every_layer, strict=True, keep_originals=keep)
+    assert "transformer.x_embedder" in applied.report["quantize"].sites
+    for _ in range(2):
+        for each in (stock, pipe):
+            each.load_lora_weights(dict(lora))
+        assert_agrees(paint_from_control(pipe), paint_from_control(stock), FP8_BOUND)
+        for each in (stock, pipe):
+            each.unload_lora_weights(reset_to_overwritten_params=True)
+        plain = (paint(diffusers.FluxPipeline.from_pipe(each)) for each in (pipe, stock))
+        assert_agrees(*plain, FP8_BOUND)
+
+
+@needs_fp8
+def test_undo_gives_a_widened_layer_its_original_weight(device):
+    stock, pipe = (tiny_flux(0, diffusers.FluxControlPipeline).to(device) for _ in range(2))
+    lora = lora_for(tiny_flux(in_channels=32).transformer, 1, ("x_embedder",))
+    with optpipe.optimize(pipe, {"rules": [{"quantize": {"exclude_sensitive": False}}]}):
+        for each in (stock, pipe):
+            each.load_lora_weights(dict(lora))
+    assert torch.equal(paint_from_control(pipe), paint_from_control(stock))
+    for each in (stock, pipe):
+        each.unload_lora_weights(reset_to_overwritten_params=True)
+    states = pipe.transformer.state_dict(), stock.transformer.state_dict()
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("build", [tiny_flux, tiny_sd3, tiny_pixart])

@@ -173,6 +173,7 @@ def test_layers_that_cannot_be_quantized_are_left(device):
 def test_a_card_without_fp8_is_skipped(monkeypatch):
     pipe = tiny_pipeline()
     ask = quantizable.why_no_fp8
+    monkeypatch.setattr(quantizable, "matmul_for", quantizable.matmul_for.__wrapped__)
     monkeypatch.setattr(quantizable, "why_no_fp8", lambda _: ask(torch.device("cuda")))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))

@@ -137,7 +137,7 @@ def test_copies_of_the_weight_are_plain_and_independent():
     state, file = model.state_dict(), io.BytesIO()
     torch.save(state, file)
     third.load_state_dict(state, assign=True)
-    assert type(third[0].weight) is nn.Parameter
+    assert type(third[0].weight) is type(nn.Parameter(model[0].weight)) is nn.Parameter
     for copied in (
         {name: weight.clone() for name, weight in state.items()},
         copy.deepcopy(state),

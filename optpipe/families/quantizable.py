@@ -18,8 +18,9 @@ from optpipe.families.quantized import (
     QuantizedLayer,
     quantize_layer,
 )
+from optpipe.families.widened import restore_widened
 from optpipe.kernels.fp8_rows import has_fp8
-from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE
+from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE, matmul_for, reference, tensorwise_matmul
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.stand_ins import NO_WRITES
@@ -36,14 +37,24 @@ _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
 class Layer:
     path: str
     module: nn.Module
+    model: nn.Module
     format: str
     device: torch.device
     group: Any
     """The `JoinedLayers` that it is one of, if any."""
     obstacle: str | None
 
+    @property
+    def note(self) -> str:
+        if self.format == "fp8" and matmul_for(self.device) is tensorwise_matmul:
+            return "fp8, scaled in extra passes: this build of PyTorch has no row-wise fp8 matmul"
+        on_cpu = self.device.type == "cpu"
+        return self.format + (", emulated: a CPU saves memory but not time" if on_cpu else "")
+
     def quantize(self, journal: Journal | None) -> None:
         quantize_layer(self.module, _KINDS[self.format][type(self.module)], journal)
+        if journal:
+            journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
             self.group.views()  # Joins the codes, once the whole group has them.
 
@@ -62,9 +73,11 @@ def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def why_no_fp8(device: torch.device) -> str | None:
-    if device.type == "cpu" or has_fp8(device):
+    if device.type == "cpu" or matmul_for(device) is not reference:
         return None
     found = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    if has_fp8(device):
+        return f"this build of PyTorch has no fp8 matmul for {found} (use format: int8)"
     return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
 
 
@@ -103,4 +116,6 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             device = torch.device("cpu") if offloaded else module.weight.device
             format = format_of(path)
             why_not = obstacle(path, module, format)
-            yield Layer(path.removesuffix(".base_layer"), module, format, device, group, why_not)
+            yield Layer(
+                path.removesuffix(".base_layer"), module, model, format, device, group, why_not
+            )

@@ -5,11 +5,12 @@ product of the codes easily passes float16's range, so it is scaled before it is
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from optpipe.kernels.fp8_rows import Fp8Rows, has_fp8
+from optpipe.kernels.fp8_rows import Fp8Rows, empty_rows, has_fp8
 
 WIDTH_MULTIPLE = 16
 """Cards multiply fp8 only if both of the weight's sizes are multiples of this."""
@@ -48,7 +49,7 @@ def scaled_linear_into(
     out: Tensor, x: Fp8Rows, weight_fp8: Tensor, weight_scale: Tensor, bias: Tensor | None = None
 ) -> None:
     """`out` is [batch, tokens, width], with gaps between its batches."""
-    if bias is None or out.itemsize != 2 or not has_fp8(out.device):
+    if bias is None or out.itemsize != 2 or matmul_for(out.device) is not rowwise_matmul:
         out.copy_(scaled_linear(x.codes, x.scales, weight_fp8, weight_scale, bias, out.dtype))
         return
     for codes, scales, place in zip(x.codes, x.scales, out, strict=True):
@@ -70,11 +71,26 @@ def _dispatch(
     out_dtype: torch.dtype,
 ) -> Tensor:
     aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_fp8.shape)
-    product = library_product if aligned and has_fp8(x_fp8.device) else reference
-    return product(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
+    matmul = matmul_for(x_fp8.device) if aligned else reference
+    return matmul(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
 
 
-def library_product(
+@cache
+def matmul_for(device: torch.device) -> Callable[..., Tensor]:
+    """The fastest that runs. That depends on the build too: Windows' has no row-wise kernel."""
+    for matmul in (rowwise_matmul, tensorwise_matmul) if has_fp8(device) else ():
+        rows = empty_rows((WIDTH_MULTIPLE, WIDTH_MULTIPLE), device)
+        try:
+            matmul(*rows, *rows, None, torch.bfloat16)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            continue
+        return matmul
+    return reference
+
+
+def rowwise_matmul(
     x_fp8: Tensor,
     x_scale: Tensor,
     weight_fp8: Tensor,
@@ -82,9 +98,9 @@ def library_product(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """PyTorch's row-wise product, within what its CUTLASS path (before CUDA 12.9) gets right."""
+    """PyTorch's row-wise matmul, within what its CUTLASS path (before CUDA 12.9) gets right."""
     if out_dtype not in (torch.float16, torch.bfloat16):  # It has no wider output.
-        out = library_product(x_fp8, x_scale, weight_fp8, weight_scale, None, torch.bfloat16)
+        out = rowwise_matmul(x_fp8, x_scale, weight_fp8, weight_scale, None, torch.bfloat16)
         return out.to(out_dtype) if bias is None else out.to(out_dtype).add_(bias)
     if bias is None and out_dtype == torch.float16:
         # It takes the output's type from the bias. With none, it writes bfloat16's bits.
@@ -99,6 +115,26 @@ def library_product(
         use_fast_accum=True,
     )
     return out.view(*x_fp8.shape[:-1], len(weight_fp8))
+
+
+def tensorwise_matmul(
+    x_fp8: Tensor,
+    x_scale: Tensor,
+    weight_fp8: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """cuBLAS multiplies the codes as they are, into bfloat16 for its range. The scales follow."""
+    one = weight_scale.new_ones(())
+    operands = x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(), weight_fp8.t(), one, one
+    with torch.autocast(x_fp8.device.type, enabled=False):
+        product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True)
+    product = product.view(*x_fp8.shape[:-1], len(weight_fp8)).mul_(x_scale[..., None])
+    out = torch.empty_like(product, dtype=out_dtype)
+    if bias is None:
+        return torch.mul(product, weight_scale, out=out)
+    return torch.addcmul(bias, product, weight_scale, out=out)
 
 
 def _zero_bias(like: Tensor) -> Tensor:

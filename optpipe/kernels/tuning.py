@@ -56,7 +56,8 @@ class Contest:
         return self._winner
 
     def recall_or_measure(self, weights: Tensor, *rest: Any) -> str:
-        versions = f"torch {torch.__version__}, Triton {triton.__version__}, {_kernels_digest()}"
+        compiler = f"Triton {triton.__version__}" if triton else "no Triton"
+        versions = f"torch {torch.__version__}, {compiler}, {_kernels_digest()}"
         question = f"{torch.cuda.get_device_name()}, {versions}\n{self.rows} rows, {self.site}"
         digest = hashlib.sha256(question.encode()).hexdigest()[:32]
         file = settings.cache_dir() / "kernels" / f"{digest}.txt"

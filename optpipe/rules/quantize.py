@@ -74,9 +74,7 @@ class Quantize(Rule):
             elif reason:
                 counts[reason] += 1
             else:
-                on_cpu = layer.device.type == "cpu"
-                caveat = ", emulated: a CPU saves memory but not time" if on_cpu else ""
-                yield Site(layer.path, layer, layer.format + caveat)
+                yield Site(layer.path, layer, layer.note)
         weights = (item for name in networks for item in target.models[name].named_parameters())
         if stacks := sum("expert" in path and weight.ndim == 3 for path, weight in weights):
             counts["stacks of experts"] = stacks

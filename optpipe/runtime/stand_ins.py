@@ -53,9 +53,9 @@ class Guarded(Tensor):
 
     after_write: Callable[[], None] | None = None
 
-    @staticmethod
-    def of(tensor: Tensor, after_write: Callable[[], None] | None = None) -> "Guarded":
-        guarded: Any = tensor.as_subclass(Guarded)
+    @classmethod
+    def of(cls, tensor: Tensor, after_write: Callable[[], None] | None) -> "Guarded":
+        guarded: Any = tensor.as_subclass(Guarded if cls is EmptyWeight else cls)
         guarded.after_write = after_write
         return guarded
 
@@ -72,7 +72,7 @@ class Guarded(Tensor):
         def guard_if_view(tensor: Tensor) -> Tensor:
             for source in sources:
                 if type(tensor) is Tensor and torch._C._is_alias_of(tensor, source):
-                    return Guarded.of(tensor, source.after_write)
+                    return source.of(tensor, source.after_write)
             return tensor
 
         with torch._C.DisableTorchFunctionSubclass():
@@ -105,7 +105,8 @@ class Dequantized(Guarded):
 
     def to(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         result = super().to(*args, **kwargs)
-        return result if result.device == self.device else result.as_subclass(_Moved)
+        is_move = result.device != self.device and len(args) == 1 and "copy" not in kwargs
+        return result.as_subclass(_Moved) if is_move else result
 
 
 class _Moved(Guarded):
