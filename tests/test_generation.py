@@ -1,7 +1,6 @@
 """`generate` on a preallocated cache and in graphs, against transformers' own."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -224,26 +223,30 @@ def test_the_model_itself_keeps_its_attention_during_a_step(monkeypatch):
     assert seen == ["sdpa", "sdpa"]
 
 
-def test_a_context_follows_each_layers_rope_and_does_not_bind_an_assistant():
-    ropes = {"full_attention": {"rope_type": "linear", "factor": 4}, "sliding_attention": {}}
-    assert (
-        causal.context_of(SimpleNamespace(max_position_embeddings=16, rope_parameters=ropes)) == 64
-    )
+def test_an_optimized_model_may_be_an_assistant():
     model, assistant = tiny(), tiny(max_position_embeddings=8)
     optpipe.optimize(assistant, "llm_fast")
     assert_same_text(generate(model, new=9, assistant_model=assistant), generate(model, new=9))
 
 
-def test_a_request_past_the_context_is_refused():
+def test_rotary_positions_go_on_past_the_context():
     model = tiny(max_position_embeddings=8)
-    optpipe.optimize(model, "llm_fast")
-    assert generate(model, (5, 2), 3).sequences.shape == (2, 8)
-    with pytest.raises(optpipe.OptpipeError, match=r"context of 8 tokens.*max_new_tokens to 3 or"):
-        generate(model, (5, 2), 4)
-    with pytest.raises(optpipe.OptpipeError, match="context of 8"):
-        generate(model, (5,), 4, num_beams=2)
-    with pytest.raises(optpipe.OptpipeError, match="Shorten the prompt"):
-        generate(model, (8,), 1)
+    requests = [((5, 2), 9), ((11,), 3)]
+    expected = [generate(model, *request) for request in requests]
+    optpipe.optimize(model, "llm_fast", strict=True)
+    for request, text in zip(requests, expected, strict=True):
+        assert_same_text(generate(model, *request), text)
+
+
+@pytest.mark.parametrize("lengths", [(5, 2), (8,)])
+def test_a_text_may_use_a_table_of_positions_to_its_end(lengths):
+    stock, fast = (tiny("GPT2", max_position_embeddings=8) for _ in range(2))
+    optpipe.optimize(fast, "llm_fast", strict=True)
+    until_full = {"stopping_criteria": [lambda tokens, _: tokens.shape[1] > 8]}
+    assert_same_text(*(generate(model, lengths, 100, **until_full) for model in (fast, stock)))
+    for model in (stock, fast):
+        with pytest.raises(IndexError):
+            generate(model, lengths, 100)
 
 
 def test_one_graph_serves_a_bucket_at_every_length(graph_device, monkeypatch):

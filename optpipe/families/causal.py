@@ -27,7 +27,7 @@ _attend: ContextVar[Callable[..., Any]] = ContextVar("attend")
 
 
 class UnusualModel(Exception):
-    """The model does more with its cache or its attention than the decoding kernel does."""
+    """The model needs the stock loop from here on. The message completes "the model ..."."""
 
 
 def generates_text(module: nn.Module) -> bool:
@@ -68,18 +68,9 @@ def ropes_of(config: Any) -> list[dict[str, Any]]:
     return [value for value in rope.values() if isinstance(value, dict)] or [rope]
 
 
-def context_of(config: Any) -> int | None:
-    """The most tokens that a text may have, if there is a limit."""
-    if not (stated := getattr(config, "max_position_embeddings", None)):
-        return None
-    limits = [stated]
-    for rope in ropes_of(config):
-        if rope.get("rope_type") == "dynamic":
-            return None
-        if rope.get("rope_type") in ("linear", "yarn"):  # Users turn these on and leave the limit.
-            trained = rope.get("original_max_position_embeddings", stated)
-            limits.append(int(trained * (rope.get("factor") or 1)))
-    return max(limits)
+def position_table_size(config: Any) -> int | None:
+    """The positions that a model such as GPT-2 can look up. Rotary ones have no end."""
+    return None if any(ropes_of(config)) else getattr(config, "max_position_embeddings", None)
 
 
 class _PassingCache:

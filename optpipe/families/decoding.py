@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optpipe.families.causal import UnusualModel
+from optpipe.families.midway import Guard
 from optpipe.kernels.decode_attention import locate, why_no_kernel
 from optpipe.kernels.dispatch import blocks_needed, power_of_two_above
 from optpipe.runtime.graphs import GraphCache, NotCapturable
@@ -92,24 +93,37 @@ class Steps:
     key: Hashable
     """All that the graphs depend on, and `watch` does not cover."""
     stream: torch.cuda.Stream | None
+    guard: Guard | None
+    """For a call in which the user's code runs between the steps."""
 
     def run(self, inputs: Sequence[Tensor], cache: PreallocatedCache, slots: int) -> Tensor:
         def eager(*inputs: Any) -> Tensor:
             tokens, positions, places = inputs
             return self.blocks.decode(tokens, positions, places, cache.views(slots))
 
+        def checked_eager() -> Tensor:
+            self.check()  # Or a new hook would be called for a step that is then discarded.
+            return eager(*inputs)
+
         def hazard() -> str | None:
+            self.check()
             found = find_hazard(partial(eager, *inputs))
             return found and f"the model {found}"
 
         def replay(graphs: GraphCache) -> Tensor:
             if reason := why_no_kernel(cache.stores[0], self.heads):
                 raise NotCapturable(f"the decoding kernel cannot run ({reason})")
+            if self.guard:
+                self.guard.check_addresses()
             return graphs.run(self.key, self.watch, eager, inputs, hazard, checked=True)
 
         if self.graphs is None:
-            return eager(*inputs)
-        return self.graphs.step(partial(replay, self.graphs), partial(eager, *inputs))
+            return checked_eager()
+        return self.graphs.step(partial(replay, self.graphs), checked_eager)
+
+    def check(self) -> None:
+        if self.guard:
+            self.guard.check()
 
 
 class Decoding:
@@ -147,6 +161,7 @@ class Decoding:
     def finish(self, tokens: Tensor) -> Tensor:
         """The logits that follow `tokens`, which `start` may have been given already."""
         logits = self.start(tokens)
+        self._steps.check()
         self._wait()
         self._started = None
         self._filled += 1

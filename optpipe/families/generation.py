@@ -16,12 +16,18 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from optpipe.errors import InputError
 from optpipe.families.attention import llama_part
 from optpipe.families.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
-from optpipe.families.causal import OwnBlocks, UnusualModel, call_obstacle, context_of, ropes_of
+from optpipe.families.causal import (
+    OwnBlocks,
+    UnusualModel,
+    call_obstacle,
+    position_table_size,
+    ropes_of,
+)
 from optpipe.families.decoding import Blocks, Decoding, Steps
 from optpipe.families.llama import LeanLlama, LlamaBlocks
+from optpipe.families.midway import Guard, runs_users_code
 from optpipe.families.quantized import build_for_any_rows
 from optpipe.runtime.graphs import GraphCache
 from optpipe.runtime.journal import Journal
@@ -44,30 +50,57 @@ _KNOWN_ARGUMENTS = {
 }
 
 
-class _StartsSteps(StoppingCriteria):
+class _Call(StoppingCriteria):
+    """One call of `generate`. As a stopping criterion, it starts each step ahead of the loop."""
+
     def __init__(
-        self, begin: Callable[[], Decoding], max_length: int, cache_is_kept: bool, monitor: Monitor
+        self,
+        begin: Callable[[Guard | None], Decoding],
+        watch: Watch | None,
+        ahead_until: int,
+        cache_is_kept: bool,
+        monitor: Monitor,
     ) -> None:
-        self.decoding: Decoding | None = None
+        """With a `watch`, each step is guarded. A text `ahead_until` long starts no step early."""
         self._begin = begin
-        self._max_length = max_length
+        self._watch = watch
+        self._ahead_until = ahead_until
         self._cache_is_kept = cache_is_kept
         self._monitor = monitor
+        self._guard: Guard | None = None
+        self._decoding: Decoding | None = None
+        self._has_token = self._is_closed = False
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
-        if input_ids.shape[1] < self._max_length:
-            try:
-                self.decoding = self.decoding or self._begin()
-                self.decoding.start(input_ids[:, -1:])
-            except UnusualModel as error:  # The stock loop goes on from the same cache.
-                self.close()
-                self._monitor.fall_back(f"the model {error}")
+        self._has_token = True
+        if input_ids.shape[1] < self._ahead_until:
+            self._attempt(Decoding.start, input_ids[:, -1:])
         return False
 
+    def collect(self, tokens: Any) -> Tensor | None:
+        """The step's logits, or None if the stock pass must compute them."""
+        return self._attempt(Decoding.finish, tokens) if self._has_token else None
+
+    def after_stock_pass(self) -> None:
+        """The guard dates from the prefill's end, as that may join weights again after a cast."""
+        if self._watch and not self._has_token:
+            self._guard = Guard(self._watch)
+
     def close(self) -> None:
-        if self.decoding:
-            self.decoding.close(self._cache_is_kept)
-        self.decoding, self._max_length = None, 0
+        if self._decoding:
+            self._decoding.close(self._cache_is_kept)
+        self._decoding, self._is_closed = None, True
+
+    def _attempt(self, act: Callable[[Decoding, Tensor], Tensor], tokens: Tensor) -> Tensor | None:
+        if self._is_closed:
+            return None
+        try:
+            self._decoding = self._decoding or self._begin(self._guard)
+            return act(self._decoding, tokens)
+        except UnusualModel as error:  # The stock loop goes on from the same cache.
+            self.close()
+            self._monitor.fall_back(f"the model {error}")
+            return None
 
 
 class FastGeneration(Override):
@@ -85,7 +118,7 @@ class FastGeneration(Override):
         self._built_for = 0
         self._monitor = monitor
         self._stock = type(model)
-        self._calls: dict[int, _StartsSteps] = {}
+        self._calls: dict[int, _Call] = {}
         """By the id of their caches. A logits processor may call the model, or even `generate`."""
 
     def install(self, journal: Journal) -> None:
@@ -109,15 +142,17 @@ class FastGeneration(Override):
             return self.inner(*args, **kwargs)
         with self._monitor.turn():
             cache = cache_among(kwargs)
-            if (call := self._calls.get(id(cache))) and call.decoding:
-                logits = call.decoding.finish(kwargs["input_ids"])
+            if (call := self._calls.get(id(cache))) is None:
+                return self.inner(*args, **kwargs)
+            if (logits := call.collect(kwargs.get("input_ids"))) is not None:
                 return CausalLMOutputWithPast(logits=logits, **{cache_keyword(): cache})
-            return self.inner(*args, **kwargs)
+            outputs = self.inner(*args, **kwargs)
+            call.after_stock_pass()
+            return outputs
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
         @wraps(loop := getattr(self._stock, name))
         def report_and_run(model: Any, input_ids: Tensor, **kwargs: Any) -> Any:
-            self._check_context(input_ids, kwargs["generation_config"], kwargs.get("position_ids"))
             with self._monitor.turn():
                 self._monitor.fall_back(f"{what} decodes the stock way")
                 return loop(model, input_ids, **kwargs)
@@ -141,7 +176,6 @@ class FastGeneration(Override):
             return run(stopping_criteria)
         max_length = stopping_criteria.max_length or generation_config.max_length
         new_tokens = max_length - input_ids.shape[1]
-        self._check_context(input_ids, generation_config, positions)
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         slots = (positions if mask is None else mask).shape[-1] + new_tokens
         blocks = self._best_blocks()
@@ -153,14 +187,17 @@ class FastGeneration(Override):
             build_for_any_rows(self.module)
         padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
 
-        def begin() -> Decoding:
+        def begin(guard: Guard | None) -> Decoding:
             # RecurrentGemma's other layers keep their state in their own attributes.
             if isinstance(blocks, OwnBlocks) and not all(x.is_initialized for x in cache.layers):
                 raise UnusualModel("keeps more than keys and values between steps")
-            return Decoding(self._steps(blocks), cache, padding, positions[:, -1:], slots)
+            return Decoding(self._steps(blocks, guard), cache, padding, positions[:, -1:], slots)
 
         is_kept = generation_config.return_dict_in_generate or hasattr(cache, "_is_user_defined")
-        with closing(_StartsSteps(begin, max_length, is_kept, self._monitor)) as call:
+        callbacks = *logits_processor, *stopping_criteria
+        watch = self._watch if runs_users_code(arguments.get("streamer"), callbacks) else None
+        ahead_until = input_ids.shape[1] + self._steps_ahead(new_tokens, positions)
+        with closing(_Call(begin, watch, ahead_until, is_kept, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
                 return run(StoppingCriteriaList([call, *stopping_criteria]))
@@ -171,27 +208,19 @@ class FastGeneration(Override):
         lean = llama_part(self.module) and find_override(self.module.model, LeanLlama)
         return LlamaBlocks(self.module, lean) if lean else OwnBlocks(self.module, self._watch)
 
-    def _steps(self, blocks: Blocks) -> Steps:
+    def _steps(self, blocks: Blocks, guard: Guard | None) -> Steps:
         config, device = self.module.config, self.module.device
         if device.type == "cuda" and self.graphs is not None and device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
         key, stream = (self, fingerprint(vars(config))), self._streams.get(device)
-        return Steps(blocks, config.num_attention_heads, self.graphs, self._watch, key, stream)
+        heads = config.num_attention_heads
+        return Steps(blocks, heads, self.graphs, self._watch, key, stream, guard)
 
-    def _check_context(self, input_ids: Tensor, settings: Any, positions: Tensor | None) -> None:
-        context = context_of(self.module.config)
-        if context is None or settings.is_assistant:  # The user does not set a draft's length.
-            return
-        prompt = input_ids.shape[1] if positions is None else int(positions.max()) + 1
-        new_tokens = settings.max_length - input_ids.shape[1]
-        if prompt + new_tokens <= context:
-            return
-        room = context - prompt
-        fix = f"Set max_new_tokens to {room} or less" if room > 0 else "Shorten the prompt"
-        raise InputError(
-            f"A prompt of {prompt} tokens and {new_tokens} new ones do not fit the model's context "
-            f"of {context} tokens. {fix}."
-        )
+    def _steps_ahead(self, new_tokens: int, positions: Tensor) -> int:
+        """A step that the loop may never ask for must not read past a table of positions."""
+        if (table := position_table_size(self.module.config)) is None:
+            return new_tokens
+        return min(new_tokens, table - int(positions.max()))
 
     def _obstacle(self, slots: int, arguments: dict[str, Any]) -> str | None:
         """Why this call must decode the stock way, if it must."""

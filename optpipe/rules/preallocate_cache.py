@@ -11,9 +11,9 @@ class PreallocateCache(Rule):
 
     One kernel stores each new key and value, and attends at a cost that follows the tokens
     present. With `cuda_graph`, each step is a graph, the same one at every length. Greedy search
-    and sampling take this path; beam search runs the stock way, and counts a fallback. A request
-    past the model's context is refused. It applies to any causal model of transformers whose
-    attention can be chosen by name, and uses the blocks of `simplify_blocks` where there are any.
+    and sampling take this path; beam search runs the stock way, and counts a fallback. It applies
+    to any causal model of transformers whose attention can be chosen by name, and uses the blocks
+    of `simplify_blocks` where there are any.
     """
 
     name = "preallocate_cache"
