@@ -20,6 +20,7 @@ from optpipe.profile import load_profile
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.target import Target
 from optpipe.static.axes import find_axes, ranges_for
+from optpipe.static.store import Store
 from tests.calls import assert_agrees
 from tests.cli_harness import cli_fixture  # noqa: F401
 from tests.models import randomize, tiny_pipeline
@@ -83,6 +84,8 @@ def test_a_transformers_model_and_its_fine_tune_share_one_build(
             assert (type(actual), list(actual)) == (type(expected), list(expected))
             assert_agrees(actual.logits, expected.logits)
         assert (applied.stats.compiles, applied.stats.cache_hits) == (1 - seed, seed)
+    (entry,) = Store().entries()  # Otherwise each call would wait for the check of the model.
+    assert json.loads((entry.folder / "details.json").read_text())["takes_any_values"]
     if name == "GPT2LMHeadModel":
         following = torch.tensor([[7]])
         logits = [

@@ -38,6 +38,13 @@ class Axes:
     def sizes(self, tensors: Sequence[Any]) -> dict[str, Any]:
         return {axis: tensors[n].shape[dim] for axis, [(n, dim), *_] in self.places().items()}
 
+    def traced_sizes(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """The tracer assumes sizes above 1."""
+        return tuple(max(size, 2) for size in self.sizes(tensors).values())
+
+    def ones(self, tensors: Sequence[Tensor]) -> tuple[str, ...]:
+        return tuple(axis for axis, size in self.sizes(tensors).items() if size == 1)
+
 
 def find_axes(tensors: Sequence[Tensor], declared: dict[str, Range]) -> Axes:
     """The first tensor with an axis sets its size. A wrong guess costs a build, never a result."""

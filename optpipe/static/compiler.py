@@ -19,8 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from optpipe.errors import OptpipeError, abridge, first_line
 from optpipe.runtime import cuda
 from optpipe.static import NotStatic, Untraceable, trees, workarounds
+from optpipe.static.agreement import rounding_of
 from optpipe.static.axes import Axes
-from optpipe.static.bounds import check_indices
+from optpipe.static.bounds import clamp_indices
 from optpipe.static.library import GRAPH, PACKAGE, Details
 from optpipe.static.model import ModelState
 
@@ -43,6 +44,10 @@ class Call(NamedTuple):
     def make_with(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = self.arguments_with(tensors)
         return self.function(*args, **kwargs)
+
+    def as_traced(self, axes: Axes) -> "Call":
+        """The same call with no varying size of 1, which the tracer would take for a constant."""
+        return self._replace(tensors=list(map(_example, self.tensors, axes.shapes)))
 
 
 def require_compiler() -> None:
@@ -91,8 +96,9 @@ def build(
             program, result, classes = _trace(call, model, axes)
             stage = "compiled"
             sizes = _traced_sizes(program, axes)
+            rounding = rounding_of(program.graph)
             changed = passes.run_passes(program, deleted, replayed)
-            check_indices(program.graph_module)
+            bounds = clamp_indices(program)
             graph = program.graph_module.print_readable(print_output=False)
             (folder / GRAPH).write_text(graph, encoding="utf-8")
             torch._inductor.aoti_compile_and_package(
@@ -104,7 +110,7 @@ def build(
             raise
         except Exception as error:
             raise Untraceable(f"cannot be {stage} ({first_line(error)[:200]})") from error
-        Details(result, list(classes), _guards(sizes), changed).write(folder)
+        Details(result, list(classes), _guards(sizes), changed, rounding, *bounds).write(folder)
     return classes
 
 
@@ -125,7 +131,7 @@ def _trace(call: Call, model: ModelState, axes: Axes) -> tuple[Any, trees.Layout
                 raise NotStatic(f"changes its own attributes ({abridge(dict.fromkeys(assigned))})")
             return tuple(results.tensors)
 
-    inputs = [*map(_example, call.tensors, axes.shapes), *(t.detach() for t in weights.read())]
+    inputs = [*call.as_traced(axes).tensors, *(t.detach() for t in weights.read())]
     varying: list[dict[int, Any]] = [{} for _ in inputs]
     for axis, (low, high) in axes.ranges:
         for n, dim in axes.places()[axis]:
@@ -166,7 +172,6 @@ def _without_host_randomness() -> Iterator[None]:
 
 
 def _example(tensor: Tensor, shape: Sequence[int | str]) -> Tensor:
-    """A copy with no varying size of 1, which the tracer would take for a constant."""
     sizes = [
         max(n, 2) if isinstance(s, str) else n for n, s in zip(tensor.shape, shape, strict=True)
     ]

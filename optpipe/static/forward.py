@@ -59,6 +59,8 @@ class Built:
 
     libraries: dict[Hashable, Library | NotStatic] = field(default_factory=dict)
     """One is never unloaded, since a CUDA graph may still launch its kernels."""
+    unchecked: set[Library] = field(default_factory=set)
+    """Those from the cache that have yet to be compared with the eager model."""
     right_at: dict[Hashable, bool] = field(default_factory=dict)
     builds: Counter[Hashable] = field(default_factory=Counter)
     """By variety: blocks that differ each have their own allowance."""
@@ -122,9 +124,9 @@ class StaticForward(Override):
         kind = call.entry, call.layout, *map(_format_of, call.tensors)
         choice = self._choices.get(kind)
         graphs = self._usable_graphs()
-        if choice and graphs is not None:
+        if choice and graphs is not None and choice.library.details.takes_any_values:
             outputs = graphs.run_ahead(
-                choice.graph_key(), self._watch, call.tensors, choice.is_current
+                choice.graph_key(), self._watch, call.tensors, choice.is_current, indices_fit=True
             )
             if outputs is not None:
                 if self.path != DECODER_PATH:
@@ -147,9 +149,9 @@ class StaticForward(Override):
             self._choices[kind] = choice
         try:
             outputs = self._execute(choice, _dense(call.tensors, choice.device), graphs)
+            return choice.library.result(outputs)
         except RuntimeError as error:  # It says little; the uncompiled pass will say more.
             raise NotStatic("failed in its compiled graph") from error
-        return choice.library.result(outputs)
 
     def _current_state(self) -> ModelState:
         if self._state is None or not self._state.is_current():
@@ -189,14 +191,12 @@ class StaticForward(Override):
         axes = find_axes(call.tensors, self._ranges)
         if not axes.ranges:
             return self._library(call, state, device, axes)
-        sizes = axes.sizes(call.tensors)
-        ones = tuple(axis for axis, size in sizes.items() if size == 1)
-        traced = tuple(max(size, 2) for size in sizes.values())
         with suppress(Untraceable):  # Its code may need to know the sizes.
             # Code that branches on a size splits the range, and each part is a variant.
             for variant in range(_MAX_VARIANTS):
                 library = self._library(call, state, device, replace(axes, variant=variant))
-                if library.accepts(traced):
+                if library.accepts(axes.traced_sizes(call.tensors)):
+                    ones = axes.ones(call.tensors)
                     if not ones or self._is_right_at(ones, library, call, state):
                         return library
                     break
@@ -212,10 +212,19 @@ class StaticForward(Override):
         if "height" in ones or "width" in ones:
             return False
         if (library, ones) not in self._built.right_at:
-            expected = call.make_with(call.tensors)
-            inputs = call.tensors + state.weights.read()
-            self._built.right_at[library, ones] = library.agrees(inputs, expected)
+            self._built.right_at[library, ones] = _agrees(library, call, state)
         return self._built.right_at[library, ones]
+
+    def _is_stale(self, library: Library, call: Call, state: ModelState, axes: Axes) -> bool:
+        """No key covers what a model reads from outside, such as a file, while it is traced."""
+        if not library.accepts(axes.traced_sizes(call.tensors)):
+            return False
+        ones = axes.ones(call.tensors)
+        # A difference at a size of 1 may be the tracer's, and is no reason to build again.
+        is_right = bool(ones) and self._is_right_at(ones, library, call, state)
+        is_right = is_right or _agrees(library, call.as_traced(axes), state)
+        self._built.unchecked.remove(library)
+        return not is_right
 
     def _warn_of_more_graphs(self) -> None:
         if not self._built.warned:
@@ -226,27 +235,37 @@ class StaticForward(Override):
         dtypes = tuple(tensor.dtype for tensor in call.tensors)
         settings = key.torch_settings()
         kind = state.identity, call.entry, call.layout, dtypes, axes, device, settings
-        if kind not in self._built.libraries:
+        libraries = self._built.libraries
+        if kind not in libraries or libraries[kind] in self._built.unchecked:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise NotStatic("met a new kind of call during a CUDA graph's capture")
-            entry = "" if call.entry == "forward" else f".{call.entry}"
-            parts = state.key_parts(dtypes) | {
-                "model": state.name + entry,
-                "arguments": digest(call.layout),
-                "shapes": str(axes),
-                "rules": self._rules + " in CUDA graphs" * (self.graphs is not None),
-                "deleted passes": ", ".join(sorted(self.deleted_passes)),
-                "device": key.device_part(device),
-                "torch settings": repr(settings),
-                "versions": key.versions_part(),
-            }
-            self._built.libraries[kind] = self._load(parts, device) or self._build(
-                parts, call, state, device, axes
-            )
-        library = self._built.libraries[kind]
+            parts = self._key(call, state, device, axes)
+            found = libraries.get(kind) or self._load(parts, device)
+            if isinstance(found, Library):
+                libraries[kind] = found
+                if self._is_stale(found, call, state, axes):
+                    del libraries[kind]
+                    self.monitor.stats.cache_hits -= 1
+                    self._discard(parts, "no longer gives the model's result")
+            if kind not in libraries:
+                libraries[kind] = self._build(parts, call, state, device, axes)
+        library = libraries[kind]
         if isinstance(library, NotStatic):
             raise type(library)(str(library))
         return library
+
+    def _key(self, call: Call, state: ModelState, device: torch.device, axes: Axes) -> Key:
+        entry = "" if call.entry == "forward" else f".{call.entry}"
+        return state.key_parts([tensor.dtype for tensor in call.tensors]) | {
+            "model": state.name + entry,
+            "arguments": digest(call.layout),
+            "shapes": str(axes),
+            "rules": self._rules + " in CUDA graphs" * (self.graphs is not None),
+            "deleted passes": ", ".join(sorted(self.deleted_passes)),
+            "device": key.device_part(device),
+            "torch settings": repr(key.torch_settings()),
+            "versions": key.versions_part(),
+        }
 
     def _load(self, parts: Key, device: torch.device) -> Library | None:
         if self.store is None:
@@ -256,18 +275,19 @@ class StaticForward(Override):
                 return None
             library = Library(folder, device, {})
         except Exception as error:
-            logger.warning(
-                "optpipe's cached graph of %s is damaged (%s), and will be rebuilt.",
-                self.path,
-                first_line(error),
-            )
-            self.store.discard(parts)
+            self._discard(parts, f"is damaged ({first_line(error)})")
             return None
+        self._built.unchecked.add(library)
         self.monitor.stats.cache_hits += 1
         if f"{self.path}: miss" not in self.monitor.notes.get("cache_static_model", ""):
             self._note("cache_static_model", "hit")  # One graph's miss makes it a miss.
         self._announce(library, folder, parts)
         return library
+
+    def _discard(self, parts: Key, problem: str) -> None:
+        assert self.store is not None
+        logger.warning("optpipe's cached graph of %s %s, and will be rebuilt.", self.path, problem)
+        self.store.discard(parts)
 
     def _build(
         self, parts: Key, call: Call, state: ModelState, device: torch.device, axes: Axes
@@ -322,6 +342,11 @@ class StaticForward(Override):
         notes = self.monitor.notes.get(rule, "").split("; ")
         others = [note for note in notes if note and not note.startswith(f"{self.path}: ")]
         self.monitor.notes[rule] = "; ".join([*others, f"{self.path}: {text}"])
+
+
+def _agrees(library: Library, call: Call, state: ModelState) -> bool:
+    expected = call.make_with(call.tensors)
+    return library.agrees(call.tensors + state.weights.read(), expected)
 
 
 def _dense(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from optpipe.errors import InputError
 from optpipe.static import trees
+from optpipe.static.agreement import results_agree
 
 PACKAGE, GRAPH, _DETAILS = "model.pt2", "graph.txt", "details.json"
-_ROUNDING = {torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Details:
     """What the tracer and the compiler assumed of the varying sizes, as PyTorch writes it."""
     passes: dict[str, int]
     """The places that each graph pass changed."""
+    rounding: float
+    """How far its result may be from the eager model's, as a relative error."""
+    flags: int
+    """The last outputs, which say whether the graph's indices were in range."""
+    takes_any_values: bool
+    """Whether it may be launched before the model is known to be unchanged."""
 
     def write(self, folder: Path) -> None:
         (folder / _DETAILS).write_text(json.dumps(asdict(self)))
@@ -62,26 +68,23 @@ class Library:
 
     def result(self, outputs: list[Tensor]) -> Any:
         """What the model would have returned, given what `run` did."""
+        for flag in self._flags(outputs):
+            # As in stock, it raises here on a CPU, and is a device-side assert on a GPU.
+            torch._assert_async(flag, "an index is out of range")
         return self._join(iter(outputs))
 
     def agrees(self, inputs: list[Tensor], expected: Any) -> bool:
         """Whether its result is `expected`, but for rounding."""
-        theirs, ours = trees.Splitter(results=True), trees.Splitter(results=True)
         try:
-            same_layout = ours.split(self.result(self.run(inputs))) == theirs.split(expected)
+            outputs = self.run(inputs)
         except RuntimeError:
             return False
-        return same_layout and all(map(_is_close, ours.tensors, theirs.tensors))
+        return all(self._flags(outputs)) and results_agree(
+            self.result(outputs), expected, self.details.rounding
+        )
 
-
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    if not actual.is_floating_point():
-        return torch.equal(actual, expected)
-    bound = _ROUNDING.get(actual.dtype, 0.003)
-    actual, expected = (t.double().nan_to_num(0, 0, 0) for t in (actual, expected))
-    return bool((actual - expected).norm() <= bound * expected.norm())
+    def _flags(self, outputs: list[Tensor]) -> list[Tensor]:
+        return outputs[len(outputs) - self.details.flags :]
 
 
 def dump(files: Path, folder: Path, stem: str) -> None:
