@@ -55,8 +55,7 @@ CHANGES = {
     "a shortened weight": (shorten_a_weight, ["launch", "check"]),
     "a weight": (move_a_weight, []),
     "a storage": (move_its_storage, []),
-    "a table": (lambda model: model.set_submodule("0", nn.Embedding(9, 4)), []),
-    "a hook on a table": (lambda model: model[0].register_forward_pre_hook(print), []),
+    "a table": (lambda model: model.set_submodule("0", nn.Embedding(9, 4)), ["launch", "check"]),
 }
 
 
@@ -75,17 +74,6 @@ def test_a_change_discards_the_result_or_prevents_the_launch(device, events, nam
         assert torch.equal(result, model(tokens))
     else:
         assert result is None
-
-
-def test_labels_for_a_new_head_never_reach_the_old_one(device, events):
-    model, x = nn.Sequential(nn.Linear(4, 2)).to(device), torch.randn(1, 4, device=device)
-    watch, graphs = Watch(model, "model"), GraphCache(Monitor(True), 2)
-    old_label, new_label = torch.tensor([[1], [4]], device=device)
-    graphs.run("key", watch, lambda label: model(x).index_select(1, label), [old_label])
-    model[0] = nn.Linear(4, 5).to(device)
-    events.clear()
-    assert graphs.run_ahead("key", watch, [new_label], watch.is_current) is None
-    assert not events
 
 
 def test_the_whole_loop_is_launched_first(device, events):

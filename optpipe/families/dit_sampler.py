@@ -155,9 +155,7 @@ class DiTSampler:
         # The key takes long to make, so the last one is tried first, and checked during the replay.
         if self._latest_call != (call := (outline, id(scheduler), steps)):
             self._latest_call, self._latest_key = call, key()
-        latents = graphs.run_ahead(
-            self._latest_key, self.watch, inputs, is_current, indices_fit=True
-        )
+        latents = graphs.run_ahead(self._latest_key, self.watch, inputs, is_current)
         if latents is None:
             self._latest_key = key()
             self.watch.refresh()

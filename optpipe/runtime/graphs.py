@@ -173,21 +173,19 @@ class GraphCache:
         watch: Watch,
         inputs: Sequence[Tensor],
         is_current: Callable[[], bool],
-        indices_fit: bool = False,
     ) -> Any:
         """Replay the graph that `run` made for `key`, and check the model while the GPU works.
 
         Returns None if there is no such graph, or if `is_current` then finds that the model has
-        changed. So the graph's function must have no effect but its result. `indices_fit` says
-        that the inputs lie inside the tables that the graph was made with.
+        changed. So the graph's function must have no effect but its result, and these inputs
+        must not make it read outside a table.
         """
         with self.monitor.turn():
             key = self._full_key(key, watch, inputs)
             graph = self._graphs.get(key)
             if graph is None or graph.version != watch.version:
                 return None
-            is_safe = watch.addresses_are_current if indices_fit else watch.is_safe_to_replay
-            if ambient_obstacle() or not is_safe():
+            if ambient_obstacle() or not watch.addresses_are_current():
                 return None
             outputs = self._replay(key, graph, inputs)
             valid = numeric_settings() == self._latest_settings and is_current()

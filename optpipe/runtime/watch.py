@@ -46,14 +46,6 @@ class Watch:
         """Refresh, and say whether that found the model as it was."""
         return self.version == self.refresh().version
 
-    def is_safe_to_replay(self) -> bool:
-        """The quick part of `refresh`: whether an old graph would stay inside live memory.
-
-        The weights must be where they were, and no table or head may have been replaced, since the
-        caller's indices or labels may then lie outside the old one.
-        """
-        return self._lookups.is_current() and self.addresses_are_current()
-
     def addresses_are_current(self) -> bool:
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
@@ -88,8 +80,6 @@ class Watch:
         self._filled = [c for c in self.containers if c]
         self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._filled]
         self._holders = Contents(filter(_holds_tensors, self._filled))
-        leading = _leading_to_tables(self.model) or [self.model]
-        self._lookups = Contents(c for module in leading for c in _containers_of(module))
         tensors = *self.model.parameters(), *self.model.buffers()
         self._tensors = [tensor for tensor in tensors if not isinstance(tensor, EmptyWeight)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -157,15 +147,6 @@ def _holds_tensors(container: Any) -> bool:
     return any(
         map(torch.is_tensor, container.values() if isinstance(container, dict) else container)
     )
-
-
-def _leading_to_tables(module: nn.Module) -> list[nn.Module]:
-    """Embeddings, custom modules with tensors that they might index, and all that hold those."""
-    inner = [found for child in module.children() for found in _leading_to_tables(child)]
-    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) or (
-        not is_from_library(module) and any(map(_holds_tensors, _containers_of(module)))
-    )
-    return [module, *inner] if is_table or inner else []
 
 
 def is_from_known_package(instance: object) -> bool:

@@ -126,7 +126,7 @@ class StaticForward(Override):
         graphs = self._usable_graphs()
         if choice and graphs is not None and choice.library.details.takes_any_values:
             outputs = graphs.run_ahead(
-                choice.graph_key(), self._watch, call.tensors, choice.is_current, indices_fit=True
+                choice.graph_key(), self._watch, call.tensors, choice.is_current
             )
             if outputs is not None:
                 if self.path != DECODER_PATH:
