@@ -6,14 +6,16 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.runs.identity import denoiser_of
 from tests.cli_harness import outputs_in
 from tests.saved_pipelines import BUILDERS, models_fixture, stock_images  # noqa: F401
+from tests.test_loading import edit_weights
 
 
 def make_lora(pipe, path, scale=1.0, prefix=None, seed=0, metadata=None):
@@ -57,6 +59,69 @@ def test_an_adapter_that_peft_saved_keeps_its_alpha(models):
     Path("peft/adapter_config.json").write_text(json.dumps(config))
     models.run("pixart", "--lora", "peft", "--out", "run")
     assert_merged("pixart", pipe)
+
+
+def save_with_peft(pipe, folder, **settings):
+    """Give the denoiser an adapter that seems trained, and save that."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=["to_q", "to_v"], **settings)
+    adapted = peft.get_peft_model(denoiser_of(pipe), config).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"use_dora": True, "alpha_pattern": {"to_v": 1}},
+        {"modules_to_save": ["proj_out_2"], "exclude_modules": r".*\.0\.attn1\.to_q"},
+    ],
+    ids=lambda settings: str(next(iter(settings.items()))),
+)
+def test_an_adapter_computes_what_it_did_under_peft(models, settings):
+    pipe = BUILDERS["dit"]()
+    save_with_peft(pipe, "adapter", **settings)
+    make_lora(BUILDERS["dit"](), "plain")
+    for order in (("adapter", "plain:0"), ("plain:0", "adapter")):
+        shutil.rmtree("run", ignore_errors=True)
+        models.run("dit", "--lora", order[0], "--lora", order[1], "--out", "run")
+        assert_merged("dit", pipe)
+
+
+@pytest.mark.parametrize(
+    ("initialization", "loras", "message"),
+    [
+        ("pissa", ["adapter:0.5"], "pissa, which changes the model's own weights and works only"),
+        ("olora", ["adapter", "adapter"], "with no other such"),
+        ("pissa_niter_2", ["adapter"], "cannot be repeated"),
+    ],
+)
+def test_a_change_to_the_base_weights_is_exact_or_refused(models, initialization, loras, message):
+    save_with_peft(BUILDERS["dit"](), "adapter", init_lora_weights=initialization)
+    flags = [word for lora in loras for word in ("--lora", lora)]
+    assert message in " ".join(models.run("dit", *flags, status=2).err.split())
+
+
+def test_pissa_in_diffusers_format_is_not_scaled_either(models):
+    pipe, config = BUILDERS["dit"](), {"r": 2, "lora_alpha": 4, "target_modules": ["to_q", "to_v"]}
+    save_with_peft(pipe, "adapter", init_lora_weights="pissa")
+    packed = json.dumps(config | {"init_lora_weights": "pissa"})
+    weights = load_file("adapter/adapter_model.safetensors")
+    weights = {key.removeprefix("base_model.model."): value for key, value in weights.items()}
+    save_file(weights, "a.safetensors", {"lora_adapter_metadata": packed})
+    models.run("dit", "--lora", "a.safetensors", "--out", "run")
+    assert_merged("dit", pipe)
+    assert "pissa" in models.run("dit", "--lora", "a.safetensors:2", status=2).err
+
+
+def test_an_adapter_that_lacks_a_weight_is_refused(models):
+    save_with_peft(BUILDERS["dit"](), "adapter")
+    edit_weights("adapter/adapter_model.safetensors", lambda held: dict(sorted(held.items())[1:]))
+    assert "it lacks" in models.run("dit", "--lora", "adapter", status=2).err
 
 
 def test_an_alpha_in_the_files_metadata_is_kept(models):

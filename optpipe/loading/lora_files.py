@@ -1,6 +1,7 @@
 """What `--lora PATH[:SCALE]` names, found and checked without torch."""
 
 import importlib.util
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,8 +53,18 @@ def keys_in(path: Path) -> list[str]:
         ) from None
 
 
+def settings_in(path: Path) -> dict[str, object]:
+    """The peft settings that diffusers keeps in a file's header."""
+    with safe_open(path, "numpy") as file:
+        packed = (file.metadata() or {}).get("lora_adapter_metadata", "{}")
+    try:
+        return dict(json.loads(packed))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"The settings in {path} are damaged. Download it again.") from None
+
+
 def peft_config(path: Path) -> Path | None:
-    """peft's own `save_pretrained` keeps an adapter's alpha in a file beside its weights."""
+    """peft's own `save_pretrained` keeps an adapter's settings in a file beside its weights."""
     config = path.with_name("adapter_config.json")
     is_pefts = config.is_file() and all(key.startswith(PEFT_PREFIX) for key in keys_in(path))
     return config if is_pefts else None
