@@ -40,7 +40,7 @@ def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:
         if dit.POSITIONS in info["unexpected_keys"]:
             info["unexpected_keys"].remove(dit.POSITIONS)
             table = read_model_folder(folder, options.variant)[dit.POSITIONS]
-            dit.set_positions(model, table.to(options.dtype), str(folder))
+            dit.set_positions(model, table, str(folder))
     check_keys(info, folder, REMAP_ADVICE)
     return model
 

@@ -82,5 +82,6 @@ def set_positions(model: Any, table: torch.Tensor, name: str) -> bool:
     table = table.detach().to(computed.dtype, copy=True)
     # diffusers recomputes the table on loading, so one that differs has to be saved.
     differs = not torch.allclose(table, computed, rtol=0, atol=1e-6)
+    table = table.to(model.dtype) if differs else table  # As from_pretrained casts what is saved.
     embedder.register_buffer("pos_embed", table, persistent=differs)
     return differs
