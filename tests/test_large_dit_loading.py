@@ -117,7 +117,7 @@ def test_a_published_name_gives_the_heads(load, folder):
         ("model_args.pth", Namespace(image_size=24), 2, "not whole patches"),
         ("model_args.pth", Namespace(num_classes=1001), 2, "no row for the null label"),
         ("consolidated_ema.00-of-02.pth", 0, 2, "one of 2 model-parallel shards"),
-        (EMA, {"layers.0.feed_forward.w1.weight": torch.ones(1)}, 2, "Missing: 'patch_embedder"),
+        (EMA, {"layers.0.feed_forward.w1.weight": torch.ones(1)}, 2, "another architecture"),
     ],
 )
 def test_bad_checkpoints_are_refused(load, folder, name, content, heads, message):

@@ -84,6 +84,8 @@ def test_a_learned_position_table_is_used_and_saved(load, original, tmp_path):
     load(original | {"pos_embed": table}).save_pretrained(tmp_path / "saved")
     pipe = optpipe.load(tmp_path / "saved", device="cpu")
     assert torch.equal(pipe.transformer.pos_embed.pos_embed, table)
+    halved = optpipe.load(tmp_path / "saved", device="cpu", dtype="float16").transformer
+    torch.testing.assert_close(halved.pos_embed.pos_embed, table.half(), rtol=0, atol=0)
 
 
 def test_each_parameter_has_storage_of_its_own(load, original, tmp_path):
@@ -189,6 +191,20 @@ def test_the_default_vae(load, original, hub_cache, tmp_path, args, flavour):  #
 def test_checkpoints_that_do_not_fit_are_explained(load, original, change, message):
     with refused(message):
         load({key: value for key, value in (original | change).items() if value is not None})
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "model.diffusion_model.input_blocks.0.0.weight",  # Stable Diffusion
+        "double_blocks.0.img_attn.qkv.weight",  # FLUX
+        "blocks.0.attn.qkv.weight",  # PixArt, whose blocks are named as DiT's are
+        "layers.0.feed_forward.w1.weight",  # Llama and Lumina, named as Large-DiT's are
+    ],
+)
+def test_a_file_of_another_architecture_is_called_that(load, key):
+    with refused("holds another architecture than a DiT or a Large-DiT"):
+        load({key: torch.zeros(4, 4)}, "other.safetensors")
 
 
 def test_a_diffusers_file_gets_no_borrowed_embedders(load):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -125,6 +125,15 @@ def remap(weights: dict[str, Tensor], maps: Sequence[KeyMap], accepts: Accepts) 
     changed = [Change(key, entry.action) for key, entry in entries.items() if entry.action]
     tensors = {key: entry.tensor for key, entry in entries.items()}
     return Remapped(tensors, (*changed, *dropped), used)
+
+
+def remapped_keys(keys: Iterable[str], maps: Sequence[KeyMap]) -> list[str]:
+    """The names that the maps would give, before any model is known."""
+    names = list(keys)
+    for keymap in maps:
+        kept = [key for key in names if not keymap.drops(key)]
+        names = [name for key in kept for name in keymap.regrouped(keymap.renamed(key))]
+    return names
 
 
 def _fits(key: str, maps: Sequence[KeyMap], accepts: Accepts) -> bool:

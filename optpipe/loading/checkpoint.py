@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from optpipe.errors import InputError
-from optpipe.keymap import load_preset, remap
+from optpipe.errors import InputError, abridge
+from optpipe.keymap import load_preset, remap, remapped_keys
 from optpipe.loading import dit, large_dit
 from optpipe.loading.components import load_vae
 from optpipe.loading.files import Weights, read_checkpoint, read_json
@@ -23,13 +23,17 @@ _SIZES = {"S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28,
 """The published depths, widths and heads."""
 _PATCHES, _OUTPUT = "pos_embed.proj.weight", "proj_out_2.weight"
 _LABEL_TABLE = "class_embedder.embedding_table.weight"
+_ANY_LABEL_TABLE = re.compile(r"embedder\.embedding_table\.|label_embedder\.weight")
 
 
 def load_checkpoint(source: Source, options: Options) -> Any:
     path = Path(source.name)
     weights, args = read_checkpoint(path)
     stated = _config_beside(path)
-    if large_dit.is_large_dit(weights, options.key_maps):
+    keys = remapped_keys(weights, options.key_maps)
+    if not any(map(_ANY_LABEL_TABLE.search, (*keys, *weights))):
+        raise _another_architecture(source.name, list(weights))
+    if large_dit.is_large_dit(keys):
         args = args or large_dit.arguments_beside(path)
         transformer = large_dit.build_large_dit(weights, args, stated, options, source.name)
     else:
@@ -46,6 +50,15 @@ def load_checkpoint(source: Source, options: Options) -> Any:
             f"{path.name} holds no VAE, and the default cannot be used. {error} "
             "Name another with vae= (--vae)."
         ) from error
+
+
+def _another_architecture(name: str, keys: list[str]) -> InputError:
+    return InputError(
+        f"{name} holds another architecture than a DiT or a Large-DiT, the two that optpipe reads "
+        f"from a single file: no table of class labels is among {abridge(map(repr, keys), 2)}. "
+        "Name the model's folder or hub id, or load the file with diffusers' from_single_file and "
+        "call optimize. For a DiT whose keys have other names, use a remap_keys rule."
+    )
 
 
 def _build_dit(

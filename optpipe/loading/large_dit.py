@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from optpipe.errors import InputError
-from optpipe.keymap import KeyMap, load_preset, remap
+from optpipe.keymap import load_preset, remap
 from optpipe.loading.files import Weights, read_arguments
 from optpipe.loading.networks import (
     build_empty,
@@ -37,11 +37,8 @@ _LABELS = "condition_embedder.label_embedder.weight"
 _KEYS, _GATE = "blocks.0.attention.to_k.weight", "blocks.0.feed_forward.gate_proj.weight"
 
 
-def is_large_dit(keys: Iterable[str], maps: list[KeyMap]) -> bool:
-    """Whether a checkpoint's keys name Llama's feed-forward, once the user's maps have run."""
-    for keymap in maps:
-        kept = [key for key in keys if not keymap.drops(key)]
-        keys = [name for key in kept for name in keymap.regrouped(keymap.renamed(key))]
+def is_large_dit(keys: Iterable[str]) -> bool:
+    """Whether a checkpoint's keys name Llama's feed-forward."""
     return any(map(_TELLTALE.search, keys))
 
 
