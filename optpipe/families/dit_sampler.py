@@ -86,7 +86,7 @@ class DiTSampler:
                 return_dict,
             )
         # The pipeline's own device and dtype properties walk every module, for milliseconds.
-        weight = next(self.transformer.parameters())
+        weight = next(filter(Tensor.is_floating_point, self.transformer.parameters()))
         shape = (len(class_labels), config.in_channels, config.sample_size, config.sample_size)
         with cuda.capture_lock:
             noise = randn_tensor(shape, generator, weight.device, weight.dtype)

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_registry
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.stand_ins import EmptyWeight
+from optpipe.runtime.weights import inner_tensors
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
 _OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized", "optpipe.families.tensor_parallel")
@@ -47,7 +49,11 @@ class Watch:
         return self.version == self.refresh().version
 
     def addresses_are_current(self) -> bool:
-        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        return self._read_addresses() == self._addresses
+
+    def _read_addresses(self) -> list[int]:
+        tensors = self._tensors + inner_tensors(self._wrappers) if self._wrappers else self._tensors
+        return list(map(Tensor.data_ptr, tensors))
 
     def formats_are_current(self) -> bool:
         """`containers` show neither these nor the addresses."""
@@ -82,7 +88,8 @@ class Watch:
         self._holders = Contents(filter(_holds_tensors, self._filled))
         tensors = *self.model.parameters(), *self.model.buffers()
         self._tensors = [tensor for tensor in tensors if not isinstance(tensor, EmptyWeight)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._wrappers = list(filter(is_traceable_wrapper_subclass, self._tensors))
+        self._addresses = self._read_addresses()
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._formats = self._read_formats()
         self._code = {place: getattr(*place) for place in _entry_points(self.model)}

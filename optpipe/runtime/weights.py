@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from optpipe.runtime.journal import Journal
 
@@ -49,6 +51,13 @@ def separate(parameters: Sequence[Tensor]) -> None:
         if parameter.untyped_storage().nbytes() > parameter.nbytes:
             with storing_for(parameter):
                 parameter.data = parameter.data.clone()
+
+
+def inner_tensors(wrappers: Sequence[Any]) -> list[Tensor]:
+    """Where tensors such as torchao's keep their values. Their own address is always 0."""
+    inner = [getattr(each, name) for each in wrappers for name in each.__tensor_flatten__()[0]]
+    nested = list(filter(is_traceable_wrapper_subclass, inner))
+    return inner + inner_tensors(nested) if nested else inner
 
 
 def leave_mapped_files(model: nn.Module) -> None:
