@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import copy
+import gc
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
+from weakref import WeakSet, WeakValueDictionary
 
 from optpipe import settings
 from optpipe.errors import InputError, OptpipeError, ProfileError, RewriteError, abridge, first_line
 from optpipe.profile import Profile, ProfileSource, load_profile
 from optpipe.rules import Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule, plan
+from optpipe.runtime.changes import Changes, changes_of
+from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor, Stats
-from optpipe.runtime.target import Target, count_shards, models_in
+from optpipe.runtime.not_copied import NotCopied
+from optpipe.runtime.target import Target, count_shards, models_in, unwrap
 
 NO_SITE = "no site in this model"
 _CLAIM = "_optpipe_claim"
@@ -55,20 +62,35 @@ class Report(tuple[RuleReport, ...]):
         return "\n".join(lines)
 
 
-class _Claim:
-    """Marks an object as optimized. A copy of the object is stock, so it carries no claim."""
+class _Claim(NotCopied):
+    """Marks a pipeline, or a bare model, as optimized."""
 
     def __init__(self, applied: Applied) -> None:
         self.applied = applied
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
-
-def _owner(instance: object) -> Applied | None:
-    claim = getattr(instance, "__dict__", {}).get(_CLAIM)
+def _applied_to(pipeline: object) -> Applied | None:
+    claim = getattr(pipeline, "__dict__", {}).get(_CLAIM)
     # A shallow copy of a pipeline shares its attributes, but is not what was claimed.
-    return claim.applied if claim and claim.applied._holds(instance) else None
+    return claim.applied if claim and claim.applied._pipeline is pipeline else None
+
+
+def _is_in_use(changes: Changes) -> bool:
+    """Whether the network is still part of the pipeline through which it was optimized."""
+    pipeline = changes.pipeline()
+    return pipeline is not None and changes.model in models_in(pipeline).values()
+
+
+def _take_over_dropped_models(pipeline: Any) -> None:
+    """Make stock again the networks that another pipeline optimized, and then let go."""
+    found = filter(None, map(changes_of, models_in(pipeline).values()))
+    foreign = [changes for changes in found if changes.pipeline() is not pipeline]
+    if foreign:
+        gc.collect()  # The result must not depend on when a deleted pipeline is collected.
+    for changes in foreign:
+        if not changes.is_final and not _is_in_use(changes):
+            with changes.monitor.lock:
+                changes.journal.undo()
 
 
 class Applied:
@@ -81,7 +103,11 @@ class Applied:
         self._profile = profile
         self._monitor = Monitor(strict)
         self._keep_originals = keep_originals
-        self._can_undo = True
+        self._wrapper: Any = None
+        """The transformers pipeline around the model, if `optimize` was given one."""
+        self._journal = Journal()
+        """Of changes to the pipeline itself. Each network keeps its own."""
+        self._changes: WeakSet[Changes] = WeakSet()
         self._target: Target | None = None
         self._entries: list[RuleReport] = []
 
@@ -102,7 +128,7 @@ class Applied:
     @property
     def can_undo(self) -> bool:
         """False once `keep_originals=False` has let a rule free the weights that it replaced."""
-        return self._can_undo
+        return not any(changes.is_final and _is_in_use(changes) for changes in self._changes)
 
     def warmup(self, *args: Any, **call_args: Any) -> None:
         """Make one call and discard it, so that live calls like it compile and capture nothing."""
@@ -117,30 +143,26 @@ class Applied:
             torch.random.fork_rng(gpus),
         ):
             generation = self._target and self._target.generation
-            (generation.warm_up if generation else self._pipeline)(*args, **call_args)
+            call = self._wrapper or (generation.warm_up if generation else self._pipeline)
+            call(*args, **call_args)
 
     def undo(self) -> None:
         """Make the pipeline stock again, keeping any weights loaded since. Repeats do nothing."""
         with _engine_lock, self._monitor.lock:
-            if not self._can_undo:
+            if not self.can_undo:
                 raise InputError(
                     f"{self._profile.name} cannot be undone or replaced: keep_originals=False "
                     "freed the original weights. Load the model again."
                 )
-            if self._target is not None:
-                self._target.journal.undo()
-                self._target = None
+            self._journal.undo(*(each.journal for each in self._changes if not each.is_final))
+            self._target = None
 
     def __enter__(self) -> Applied:
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
-        if self._can_undo or kind is None:  # A refusal must not hide the block's own error.
+        if self.can_undo or kind is None:  # A refusal must not hide the block's own error.
             self.undo()
-
-    def _holds(self, instance: object) -> bool:
-        held = (self._pipeline, *self._target.models.values()) if self._target else ()
-        return any(instance is candidate for candidate in held)
 
     def _request(self) -> tuple[object, ...]:
         return self._profile.rules, self._profile.shapes, self._monitor.strict, self._keep_originals
@@ -148,8 +170,16 @@ class Applied:
     def _is_current(self) -> bool:
         """Whether applying the rules again would change nothing, or cannot be done."""
         complete = all(entry.status == "applied" or entry.has_no_site for entry in self._entries)
-        unchanged = all(map(self._holds, models_in(self._pipeline).values()))
-        return unchanged and (complete or not self._can_undo)
+        return bool(self._target) and not self._new_models() and (complete or not self.can_undo)
+
+    def _new_models(self) -> dict[str, Any]:
+        """The networks that these rules have not met, and no others have changed."""
+        met, new = set(self._target.models.values() if self._target else ()), {}
+        for name, model in models_in(self._pipeline).items():
+            if model not in met and not changes_of(model):
+                new[name] = model
+                met.add(model)  # One network may serve under two names.
+        return new
 
     def _skip_everything(self, reason: str) -> None:
         self._entries = [
@@ -158,46 +188,92 @@ class Applied:
         ]
 
     def _apply(self) -> None:
-        everything = models_in(self._pipeline)
-        models = {name: model for name, model in everything.items() if not _owner(model)}
-        shared = [
-            Skip(f"{name} is already optimized through another pipeline, by {owner._profile.name}")
-            for name, model in everything.items()
-            if (owner := _owner(model))
-        ]
-        for owner in filter(None, map(_owner, everything.values())):
-            # Two locks taken in two orders would deadlock.
-            self._monitor.lock = owner._monitor.lock
+        models = self._new_models()
+        shared = []
+        for name, model in models_in(self._pipeline).items():
+            if changes := changes_of(model):
+                how = "through another pipeline" if _is_in_use(changes) else "for good"
+                shared.append(Skip(f"{name} is already optimized {how}, by {changes.profile}"))
+                self._monitor.lock = changes.monitor.lock  # Two locks could deadlock.
         target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)
         target.keep_originals = self._keep_originals
         try:
             steps = plan(self._profile.rules)
             target.rules = [step.rule for step in steps]
-            self._entries = [_apply_rule(step, target, shared) for step in steps]
-            if self._pipeline not in everything.values():
-                target.intercept_calls()
-            for instance in dict.fromkeys((self._pipeline, *models.values())):
-                target.journal.set(instance, _CLAIM, _Claim(self))
+            self._entries = [self._apply_rule(step, target, shared) for step in steps]
+            for step, entry in zip(steps, self._entries, strict=True):
+                _require_a_site(step.rule, entry, target)
+            if self._pipeline not in models_in(self._pipeline).values():
+                target.intercept_calls(self._journal)
+            self._journal.set(self._pipeline, _CLAIM, _Claim(self))
         except BaseException:
             self.undo()
             raise
 
+    def _extend(self, target: Target) -> None:
+        """Apply the rules to replaced networks alone, where the others cannot be undone."""
+        kept, new = dict(target.models), self._new_models()
+        with self._monitor.lock:
+            target.models = WeakValueDictionary(new)
+            try:
+                added = [self._apply_rule(step, target, []) for step in plan(self._profile.rules)]
+            except BaseException:
+                Journal().undo(*(c.journal for c in map(changes_of, new.values()) if c))
+                target.models = WeakValueDictionary(kept)
+                target.irreversible_steps.clear()
+                raise
+            target.models = WeakValueDictionary(kept | new)
+        self._entries = [_merge(*pair, new) for pair in zip(self._entries, added, strict=True)]
+
+    def _apply_rule(self, step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
+        rule, place = step.rule, "while matching"
+        try:
+            matches = [*(_unless_split(m, rule, target) for m in rule.match(target)), *shared]
+            for site in (match for match in matches if isinstance(match, Site)):
+                place = f"at {site.path}"
+                self._rewrite(rule, site, target)
+        except OptpipeError:
+            raise
+        except Exception as error:
+            raise RewriteError(
+                f"{rule.name} failed {place}: {first_line(error)}. Every change was rolled back. "
+                "Remove the rule from the profile to go on without it."
+            ) from error
+        return report_on(step, matches)
+
+    def _rewrite(self, rule: Rule, site: Site, target: Target) -> None:
+        """Record the changes with the network that holds the site, or else with the pipeline."""
+        changes, steps = None, target.irreversible_steps
+        if (model := target.models.get(_network_of(site.path))) is not None:
+            maker = self._pipeline, self._profile.name, self._monitor
+            changes = changes_of(model) or Changes(model, *maker)
+            self._changes.add(changes)
+        earlier = len(steps)
+        with target.recording(changes.journal if changes else self._journal):
+            rule.rewrite(site, target)
+        if changes and len(steps) > earlier:
+            steps.insert(earlier, partial(setattr, changes, "is_final", True))
+
     def _commit(self) -> None:
-        steps = self._target.irreversible_steps if self._target else []
-        self._can_undo = not steps
+        if self._target is None or not self._target.irreversible_steps:
+            return
+        from optpipe.runtime.weights import leave_mapped_files
+
+        steps, self._target.irreversible_steps = self._target.irreversible_steps, []
         try:
             for step in steps:
                 step()
-            if steps:
-                from optpipe.runtime.weights import leave_mapped_files
-
-                for model in models_in(self._pipeline).values():
-                    leave_mapped_files(model)
+            for model in models_in(self._pipeline).values():
+                leave_mapped_files(model)
         except Exception as error:
             raise RewriteError(
                 f"{self._profile.name} failed while replacing weights: {first_line(error)}. With "
                 "keep_originals=False that cannot be rolled back. Load the model again."
             ) from error
+
+
+def _network_of(path: str) -> str:
+    return path.partition(".")[0]
 
 
 def _join(notes: list[str]) -> str:
@@ -208,7 +284,7 @@ def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip
     """No graph, static or CUDA, may hold an exchange between ranks."""
     if isinstance(match, Skip) or rule.phase is Phase.WEIGHTS:
         return match
-    name = match.path.partition(".")[0]
+    name = _network_of(match.path)
     if name in target.split:
         is_recorded = rule.phase >= Phase.COMPILE
         return Skip(f"parallel splits {name}, and no graph spans ranks") if is_recorded else match
@@ -218,29 +294,21 @@ def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip
     return match
 
 
-def _apply_rule(step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
-    rule, place = step.rule, "while matching"
-    try:
-        matches = [*(_unless_split(match, rule, target) for match in rule.match(target)), *shared]
-        sites = [match for match in matches if isinstance(match, Site)]
-        for site in sites:
-            place = f"at {site.path}"
-            rule.rewrite(site, target)
-    except OptpipeError:
-        raise
-    except Exception as error:
-        raise RewriteError(
-            f"{rule.name} failed {place}: {first_line(error)}. Every change was rolled back. "
-            "Remove the rule from the profile to go on without it."
-        ) from error
-
-    if not matches and not rule.optional:
+def _require_a_site(rule: Rule, entry: RuleReport, target: Target) -> None:
+    if entry.has_no_site and not rule.optional:
         classes = abridge(type(model).__name__ for model in target.models.values())
         raise ProfileError(
             f"{rule.name} found no site in this model ({classes}). Remove the rule, "
             f"or write `- {rule.name}: {{optional: true}}`."
         )
-    return report_on(step, matches)
+
+
+def _merge(old: RuleReport, new: RuleReport, replaced: Collection[str]) -> RuleReport:
+    kept = tuple(site for site in old.sites if _network_of(site) not in replaced)
+    if not kept:
+        return old if new.has_no_site and not old.sites else new
+    notes = old.note.split("; ") + (new.note.split("; ") if not new.has_no_site else [])
+    return replace(old, sites=kept + new.sites, note=_join(notes))
 
 
 def report_on(step: PlannedRule, matches: list[Site | Skip]) -> RuleReport:
@@ -261,7 +329,7 @@ def optimize(
     strict: bool = False,
     keep_originals: bool = True,
 ) -> Applied:
-    """Apply a profile to a loaded pipeline or model, in place.
+    """Apply a profile to a diffusers or transformers pipeline, or to a model, in place.
 
     `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or auto.
     It replaces any profile applied before. The device and dtype stay as they are. With `strict`,
@@ -270,26 +338,39 @@ def optimize(
     """
     settings.check_switches()
     resolved = load_profile(profile)
-    models_in(pipe)  # Refuses anything that is not a pipeline or a model.
-    applied = Applied(pipe, resolved, strict, keep_originals)
+    subject = unwrap(pipe)
+    models_in(subject)  # Refuses anything that is not a pipeline or a model.
     with _engine_lock:
-        previous = _owner(pipe)
-        if previous and previous._pipeline is not pipe:
-            raise InputError("This model is optimized as part of a pipeline. Undo that first.")
-        if previous and previous._request() == applied._request():
-            applied = previous  # One handle, so that either caller's undo works.
-            if settings.optimization_enabled() and applied._is_current():
-                return applied
-        if previous:
-            previous.undo()
-        if not settings.optimization_enabled():
-            applied._skip_everything("INFERENCE_OPTIMIZE is off")
+        applied = _replace_profile(Applied(subject, resolved, strict, keep_originals))
+    applied._wrapper = None if pipe is subject else pipe
+    return applied
+
+
+def _replace_profile(applied: Applied) -> Applied:
+    pipe = applied._pipeline
+    previous, is_enabled = _applied_to(pipe), settings.optimization_enabled()
+    _take_over_dropped_models(pipe)
+    if not previous and (changes := changes_of(pipe)) and _is_in_use(changes):
+        raise InputError("This model is optimized as part of a pipeline. Undo that first.")
+    if previous and previous._request() == applied._request():
+        applied = previous  # One handle, so that either caller's undo works.
+        if is_enabled and applied._is_current():
             return applied
-        try:
-            applied._apply()
-        except OptpipeError:
-            if previous:
-                previous._apply()
-            raise
-        applied._commit()
+        if is_enabled and applied._target and not applied.can_undo:
+            applied._extend(applied._target)
+            applied._commit()
+            return applied
+    if previous:
+        previous.undo()
+    if not is_enabled:
+        applied._skip_everything("INFERENCE_OPTIMIZE is off")
+        return applied
+    try:
+        applied._apply()
+    except OptpipeError:
+        if previous:
+            previous._apply()
+            previous._commit()
+        raise
+    applied._commit()
     return applied

@@ -257,7 +257,8 @@ def test_components_are_chosen_by_path(monkeypatch):
 def test_shapes_are_in_the_pipelines_terms():
     profile = load_profile({"extends": "dit_static", "shapes": {"size": [16, 64]}})
     assert load_profile(profile.to_dict()).shapes == profile.shapes
-    target = Target(tiny_pipeline(), {}, Monitor(False), profile.shapes)
+    pipe = tiny_pipeline()
+    target = Target(pipe, {}, Monitor(False), profile.shapes)
     ranges = ranges_for("transformer", target)
     assert ranges == {"batch": (1, 32), "height": (8, 32), "width": (8, 32)}
     assert ranges_for("vae.decoder", target)["batch"] == (1, 16)

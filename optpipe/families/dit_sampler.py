@@ -42,7 +42,6 @@ class DiTSampler:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.pipe = target.pipeline
         self.transformer: Any = target.models["transformer"]
         self.watch = target.watch("transformer")
         self.lean = find_override(self.transformer, self.family)
@@ -50,6 +49,11 @@ class DiTSampler:
         self._captured_version = 0
         self._latest_call: Hashable = None
         self._latest_key: Hashable = None
+
+    @property
+    def pipe(self) -> Any:
+        """Not kept: the transformer holds this sampler, and may outlive its pipeline."""
+        return self.target.pipeline
 
     @classmethod
     def fits(cls, target: Target) -> bool:

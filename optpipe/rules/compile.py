@@ -6,7 +6,7 @@ from pathlib import Path
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import Target
+from optpipe.runtime.target import Target, models_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +45,11 @@ class Compile(Rule):
 
         if self.dump_graph is not None and Path(self.dump_graph).expanduser().is_file():
             raise ProfileError(f"{self.dump_graph} is a file. Name a folder for the graphs.")
-        modules = dict(target.modules())
+        modules, mine = dict(target.modules()), set(target.models)
         for path in dict.fromkeys(self.components or target.heavy_paths()):
             if path not in modules:
-                if self.components:
+                is_optimized = path.partition(".")[0] in models_in(target.pipeline).keys() - mine
+                if self.components and not is_optimized:
                     raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")
                 continue
             model = path.partition(".")[0]

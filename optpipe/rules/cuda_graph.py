@@ -69,9 +69,9 @@ class CudaGraph(Rule):
         from optpipe.static.forward import StaticForward
 
         if target.graphs is None:
-            target.journal.set(target, "graphs", GraphCache(target.monitor, self.max_graphs))
-        assert target.graphs is not None
-        target.journal.on_undo(target.graphs.clear)
+            target.graphs = GraphCache(target.monitor, self.max_graphs)
+        watch = target.watch(site.path)
+        target.journal.on_undo(watch.graphs.clear)
         if hasattr(site.subject, "_reset_stateful_cache"):
             # diffusers would add this after the first call, which would look like a change.
             from diffusers.hooks import HookRegistry
@@ -89,7 +89,6 @@ class CudaGraph(Rule):
             for block in blocks:
                 target.journal.set(block, "graphs", target.graphs)
             graphed = GraphedAroundBlocks if blocks else GraphedForward
-            watch = target.watch(site.path)
             graphed(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)

@@ -1,11 +1,12 @@
 """A bounded cache of CUDA graphs, and a `forward` that goes through it."""
 
+import itertools
 import operator
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -74,13 +75,13 @@ def _copy_in(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
 
 @dataclass
 class _Graph:
-    watch: Watch
     version: int
     device: torch.device
     inputs: list[Tensor]
     outputs: _Outputs
     replay: Callable[[], None]
     pool: Any
+    last_used: int = 0
 
 
 class GraphCache:
@@ -89,19 +90,15 @@ class GraphCache:
     def __init__(self, monitor: Monitor, max_graphs: int) -> None:
         self.monitor = monitor
         self.max_graphs = max_graphs
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
-        self._refusals: dict[Hashable, str] = {}
+        self._watches: WeakSet[Watch] = WeakSet()
+        self._clock = itertools.count()
         self._pool: Any = None
         self._captures_in_pool = 0
         self._order = cuda.StreamOrder()
         self._latest_settings: Hashable = None
 
     def __len__(self) -> int:
-        return len(self._graphs)
-
-    def clear(self) -> None:
-        self._graphs.clear()
-        self._refusals.clear()
+        return sum(len(watch.graphs) for watch in self._watches)
 
     def run(
         self,
@@ -123,16 +120,17 @@ class GraphCache:
         with self.monitor.turn():
             device = self._device_for(watch, inputs, checked)
             self._latest_settings = numeric_settings()
-            key = self._full_key(key, watch, inputs)
-            graph = self._graphs.get(key)
+            key = self._full_key(key, inputs)
+            graph = watch.graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
                 self._order.wait_for_earlier_use(device)
                 graph = self._capture(
                     key, watch, device, function, warm_up or function, inputs, hazard
                 )
-                self._graphs[key] = graph
-            return self._replay(key, graph, inputs)
+                watch.graphs[key] = graph
+                self._watches.add(watch)
+            return self._replay(graph, inputs)
 
     def call(
         self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any, probe: bool = True
@@ -181,24 +179,23 @@ class GraphCache:
         must not make it read outside a table.
         """
         with self.monitor.turn():
-            key = self._full_key(key, watch, inputs)
-            graph = self._graphs.get(key)
+            graph = watch.graphs.get(self._full_key(key, inputs))
             if graph is None or graph.version != watch.version:
                 return None
             if ambient_obstacle() or not watch.addresses_are_current():
                 return None
-            outputs = self._replay(key, graph, inputs)
+            outputs = self._replay(graph, inputs)
             valid = numeric_settings() == self._latest_settings and is_current()
             return outputs if valid else None
 
-    def _full_key(self, key: Hashable, watch: Watch, inputs: Sequence[Tensor]) -> Hashable:
-        return key, watch, self._latest_settings, *map(_shape_and_dtype, inputs)
+    def _full_key(self, key: Hashable, inputs: Sequence[Tensor]) -> Hashable:
+        return key, self._latest_settings, *map(_shape_and_dtype, inputs)
 
-    def _replay(self, key: Hashable, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
+    def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
         self._order.wait_for_earlier_use(graph.device)
         _copy_in(graph.inputs, inputs)
         graph.replay()
-        self._graphs.move_to_end(key)
+        graph.last_used = next(self._clock)
         return graph.outputs.copy()
 
     def step(
@@ -235,9 +232,9 @@ class GraphCache:
         return device
 
     def _drop_stale(self, watch: Watch) -> None:
-        for key, graph in list(self._graphs.items()):
-            if graph.watch is watch and graph.version != watch.version:
-                del self._graphs[key]
+        for key, graph in list(watch.graphs.items()):
+            if graph.version != watch.version:
+                del watch.graphs[key]
 
     def _capture(
         self,
@@ -249,7 +246,7 @@ class GraphCache:
         inputs: Sequence[Tensor],
         hazard: Callable[[], str | None],
     ) -> _Graph:
-        refusal = self._refusals.get((key, watch.version))
+        refusal = watch.refusals.get((key, watch.version))
         if refusal and not self.monitor.is_warming_up():
             raise NotCapturable(refusal)
         _this_thread.capturing = True
@@ -261,33 +258,35 @@ class GraphCache:
                 self.monitor.before_capture()
                 buffers = [tensor.to(device, copy=True) for tensor in inputs]
                 warm_up(*buffers)  # Compiles kernels and lets libraries set themselves up.
-                pool = self._make_room()
+                # A pool ends with its last graph, so no dropped model may be collected meanwhile.
+                watches = list(self._watches)
+                pool = self._make_room(watches)
                 replay, outputs = _record(lambda: function(*buffers), device, pool)
         except NotCapturable as error:
-            if len(self._refusals) >= _MAX_REFUSALS:
-                self._refusals.clear()
+            if len(watch.refusals) >= _MAX_REFUSALS:
+                watch.refusals.clear()
             if not isinstance(error.__cause__, torch.OutOfMemoryError):  # That may pass.
-                self._refusals[key, watch.refresh().version] = str(error)
+                watch.refusals[key, watch.refresh().version] = str(error)
             raise
         finally:
             _this_thread.capturing = False
         self.monitor.stats.captures += 1
         # The first run may have joined weights that a cast had detached.
-        return _Graph(
-            watch, watch.refresh().version, device, buffers, _Outputs(outputs), replay, pool
-        )
+        return _Graph(watch.refresh().version, device, buffers, _Outputs(outputs), replay, pool)
 
-    def _make_room(self) -> Any:
+    def _make_room(self, watches: list[Watch]) -> Any:
         """The memory pool for the next graph."""
-        if len(self._graphs) >= self.max_graphs:
+        if len(self) >= self.max_graphs:
             if self.monitor.strict and self.monitor.is_warming_up():
                 raise StrictError(
                     f"Warming up this call would evict another, as all {self.max_graphs} graphs "
                     "are in use. Raise max_graphs in the profile's cuda_graph rule."
                 )
-            self._graphs.popitem(last=False)
+            places = ((watch.graphs, key) for watch in watches for key in watch.graphs)
+            graphs, key = min(places, key=lambda place: place[0][place[1]].last_used)
+            del graphs[key]
         # A pool never shrinks while a graph uses it, so each takes a limited number of captures.
-        in_use = any(graph.pool is self._pool for graph in self._graphs.values())
+        in_use = any(graph.pool is self._pool for w in watches for graph in w.graphs.values())
         if not in_use or self._captures_in_pool >= self.max_graphs:
             self._pool, self._captures_in_pool = cuda.new_pool(), 0
         self._captures_in_pool += 1

@@ -1,17 +1,19 @@
 """A record of changes to objects, so that they can be taken back in reverse order."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 _ABSENT = object()
+_clock = itertools.count()
 
 
 class Journal:
     def __init__(self) -> None:
-        self._undo_steps: list[Callable[[], object]] = []
+        self._undo_steps: list[tuple[int, Callable[[], object]]] = []
 
     def on_undo(self, step: Callable[[], object]) -> None:
-        self._undo_steps.append(step)
+        self._undo_steps.append((next(_clock), step))
 
     def set(self, owner: object, name: str, value: Any) -> None:
         """Set an attribute of one instance. Undo keeps a value that the user has set since."""
@@ -30,6 +32,8 @@ class Journal:
 
         self.on_undo(restore)
 
-    def undo(self) -> None:
-        while self._undo_steps:
-            self._undo_steps.pop()()
+    def undo(self, *others: "Journal") -> None:
+        """With `others`, all in one order: their changes may be to objects that they share."""
+        while pending := [each._undo_steps for each in (self, *others) if each._undo_steps]:
+            _, step = max(pending, key=lambda steps: steps[-1][0]).pop()
+            step()

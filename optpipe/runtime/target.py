@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
-from collections.abc import Callable, Iterator
+import sys
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from optpipe.errors import InputError
 from optpipe.runtime.call import calling
+from optpipe.runtime.changes import changes_of
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.shapes import Shapes
@@ -34,12 +39,17 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
     components = getattr(pipeline, "components", None)
     if isinstance(components, dict):
         return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
-    if isinstance(getattr(pipeline, "model", None), nn.Module):
-        raise InputError(f"optimize() takes a {type(pipeline).__name__}'s model. Pass pipe.model.")
     raise InputError(
         f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
         "Load one with optpipe.load() or from_pretrained()."
     )
+
+
+def unwrap(pipeline: Any) -> Any:
+    """A transformers pipeline's model, around which it only converts inputs and outputs."""
+    transformers = sys.modules.get("transformers.pipelines.base")
+    is_wrapper = transformers is not None and isinstance(pipeline, transformers.Pipeline)
+    return pipeline.model if is_wrapper else pipeline
 
 
 def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
@@ -64,30 +74,59 @@ def count_shards(model: nn.Module) -> int:
 
 
 class Target:
+    """It keeps neither the pipeline nor any network alive; `changes.py` says why."""
+
     def __init__(
         self, pipeline: Any, models: dict[str, nn.Module], monitor: Monitor, shapes: Shapes
     ) -> None:
-        self.pipeline = pipeline
-        self.models = models
+        self._pipeline = weakref.ref(pipeline)
+        self.models: MutableMapping[str, nn.Module] = weakref.WeakValueDictionary(models)
         """The networks that rules may change, by their names in the pipeline."""
         self.monitor = monitor
         self.shapes = shapes
         self.rules: list[Any] = []
         """Every rule that is being applied, in order."""
         self.journal = Journal()
+        """While a site is rewritten, that of the network which holds it."""
         self.keep_originals = True
         """If not, a lossy rule may free what undo would need, in `irreversible_steps`."""
         self.irreversible_steps: list[Callable[[], object]] = []
         """These run once every rule has succeeded, so that a failure can still be rolled back."""
         self.stock_class = type(pipeline)
-        self.sampler: Any = None
-        """Takes the place of the pipeline's own `__call__`, once a rule has set it."""
+        self._sampler: weakref.ref[Any] | None = None
         self.generation: Any = None
         """Serves a bare language model's `generate`, once a rule has set it."""
         self.graphs: GraphCache | None = None
         self.split: set[str] = set()
         """The networks that `parallel` runs across ranks, on layers that other rules can read."""
-        self._watches: dict[str, Watch] = {}
+        self._watches: MutableMapping[str, Watch] = weakref.WeakValueDictionary()
+        self._watched: set[str] = set()
+        self._dropped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    @property
+    def pipeline(self) -> Any:
+        return self._pipeline()
+
+    @property
+    def sampler(self) -> Any:
+        """Takes the place of the pipeline's `__call__`, while the journal that set it lives."""
+        return self._sampler and self._sampler()
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        self._sampler = sampler and weakref.ref(sampler)
+
+    @sampler.deleter
+    def sampler(self) -> None:
+        self._sampler = None
+
+    @contextmanager
+    def recording(self, journal: Journal) -> Iterator[None]:
+        idle, self.journal = self.journal, journal
+        try:
+            yield
+        finally:
+            self.journal = idle
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Every module with its path, such as `vae.decoder.conv_in`."""
@@ -103,19 +142,41 @@ class Target:
         from optpipe.runtime.watch import Watch
 
         name = path.partition(".")[0]
-        if name not in self._watches:
-            self._watches[name] = Watch(self.models[name], name)
-        return self._watches[name]
+        watch = self._watches.get(name)
+        if watch is None or watch.model is not self.models[name]:
+            watch = self._watches[name] = Watch(self.models[name], name)
+            self._watched.add(name)
+        return watch
 
     def call_stock(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock_class.__call__(self.pipeline, *args, **kwargs)
 
     def _check_models(self) -> None:
-        for name, model in self.models.items():
-            if name in self._watches and getattr(self.pipeline, name) is not model:
-                self.monitor.fall_back(f"{name} was replaced (call optimize again)")
+        components = vars(self.pipeline)
+        for name in self._watched:
+            model = components.get(name)
+            if model is None or model is self.models.get(name) or changes_of(model):
+                continue
+            self.monitor.fall_back(f"{name} was replaced (call optimize again)")
+            if self.graphs is not None and name in DENOISER_NAMES:
+                self.graphs.report("eager")
 
-    def intercept_calls(self) -> None:
+    def _freeing(self, change: Callable[..., None]) -> Callable[..., None]:
+        """`__setattr__` or `__delattr__`, which frees a dropped network at once, as in stock."""
+
+        def change_and_free(pipeline: Any, name: str, *value: Any) -> None:
+            changes = changes_of(vars(pipeline).get(name))
+            change(pipeline, name, *value)
+            if not changes or changes.model is vars(pipeline).get(name):
+                return
+            if changes.model not in self._dropped:  # Or else the user keeps it, to swap it back.
+                self._dropped.add(changes.model)
+                del changes
+                gc.collect()  # A module and its overrides refer to one another.
+
+        return change_and_free
+
+    def intercept_calls(self, journal: Journal) -> None:
         """Make calls of the pipeline take turns, and send them to `sampler` if there is one."""
         names = {rule.name for rule in self.rules}
 
@@ -127,10 +188,14 @@ class Target:
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)
 
-        members: dict[str, Any] = {"__call__": call}
+        members: dict[str, Any] = {
+            "__call__": call,
+            "__setattr__": self._freeing(self.stock_class.__setattr__),
+            "__delattr__": self._freeing(self.stock_class.__delattr__),
+        }
         if self.graphs is not None and hasattr(self.stock_class, "_execution_device"):
             members["_execution_device"] = property(self._execution_device)
-        override_methods(self.pipeline, self.journal, **members)
+        override_methods(self.pipeline, journal, **members)
 
     def _execution_device(self, pipeline: Any) -> Any:
         """diffusers' own search for offloading hooks leaves the GPU idle for 10 ms a call."""

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -35,6 +35,9 @@ class Watch:
         """Why the model's inner modules must really be called, if they must."""
         self.users_obstacle: str | None = None
         """The same, for code that knows what transformers' modules do."""
+        self.graphs: dict[Hashable, Any] = {}
+        self.refusals: dict[Hashable, str] = {}
+        """`GraphCache` keeps these two here, so that they are freed with the model."""
         self._lock = threading.Lock()
         self._record()
 

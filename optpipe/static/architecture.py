@@ -32,7 +32,8 @@ _PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_ve
 _PROVENANCE |= {"_diffusers_version", "_use_default_values", "_class_name", "architectures"}
 _PROVENANCE |= {"generation_config", "label2id", "_is_hf_initialized", "_weight_conversions"}
 _MODULE_MACHINERY = set(vars(nn.Module())) - {"training", "_modules", "_parameters", "_buffers"}
-_MODULE_MACHINERY |= {"forward", "_optpipe_claim", "_optpipe_bound", OWNED_FUNCTIONS}
+_MODULE_MACHINERY |= {"forward", "_optpipe_claim", "_optpipe_changes", "_optpipe_bound"}
+_MODULE_MACHINERY |= {OWNED_FUNCTIONS}
 _NOT_RUN_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__annotate_func__"}
 
 

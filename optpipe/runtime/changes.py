@@ -1,0 +1,32 @@
+"""What rules have done to one network. The network holds this, so that the two are freed together.
+
+Everything that a pipeline's networks share (the target, the graph cache, the monitor) refers to
+them and to the pipeline only weakly. Dropping any of them then frees it, as in stock.
+"""
+
+import weakref
+from typing import Any
+
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.not_copied import NotCopied
+
+_ATTRIBUTE = "_optpipe_changes"
+
+
+class Changes(NotCopied):
+    def __init__(self, model: Any, pipeline: object, profile: str, monitor: Monitor) -> None:
+        self.model = model
+        self.pipeline: weakref.ref[Any] = weakref.ref(pipeline)
+        """The one through which the network was optimized."""
+        self.profile = profile
+        self.monitor = monitor
+        self.is_final = False
+        """Whether a rule has freed what undoing them would need."""
+        self.journal = Journal()
+        self.journal.set(model, _ATTRIBUTE, self)
+
+
+def changes_of(model: object) -> Changes | None:
+    changes = getattr(model, "__dict__", {}).get(_ATTRIBUTE)
+    return changes if changes and changes.model is model else None  # Not a shallow copy's.
