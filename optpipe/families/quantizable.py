@@ -36,7 +36,7 @@ _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
 @dataclass(frozen=True)
 class Layer:
     path: str
-    module: nn.Module
+    module: Any
     model: nn.Module
     format: str
     device: torch.device

@@ -22,6 +22,7 @@ _METADATA = {"shape", "size", "ndim", "dim", "numel", "dtype", "device"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Absent(Tensor):
@@ -71,7 +72,7 @@ class Guarded(Tensor):
 
         def guard_if_view(tensor: Tensor) -> Tensor:
             for source in sources:
-                if type(tensor) is Tensor and torch._C._is_alias_of(tensor, source):
+                if type(tensor) is Tensor and _is_alias(tensor, source):
                     return source.of(tensor, source.after_write)
             return tensor
 
@@ -103,14 +104,14 @@ class Guarded(Tensor):
 class Dequantized(Guarded):
     """What `layer.weight` gives."""
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Any:
         result = super().to(*args, **kwargs)
         is_move = result.device != self.device and len(args) == 1 and "copy" not in kwargs
         return result.as_subclass(_Moved) if is_move else result
 
 
 class _Moved(Guarded):
-    """A layer's weight on its way to another device, so unchanged."""
+    """A layer's weight on its way to another device. It is guarded, so it is still the same."""
 
 
 class EmptyWeight(Guarded, nn.Parameter):
