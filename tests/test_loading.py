@@ -102,6 +102,13 @@ def test_a_folder_loads_as_diffusers_loads_it(folder, dtype):
     assert torch.equal(images(pipe), images(stock))
 
 
+def test_the_weights_outlive_their_file(folder):
+    pipe = load(folder)
+    with (folder / WEIGHTS).open("r+b") as file:
+        file.write(bytes((folder / WEIGHTS).stat().st_size))
+    assert_same_network(pipe.transformer, tiny_pipeline().transformer)
+
+
 def test_a_pipeline_of_another_kind_loads_and_is_remapped(tmp_path):
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     unet = randomize(diffusers.UNet2DModel(8, block_out_channels=[32], **blocks))

@@ -74,6 +74,9 @@ def _pretrained(model_class: Any, folder: Path, options: Options) -> tuple[Any, 
     # diffusers trusts an index of shards, which may list a key that no shard holds.
     unfilled = {key for key, parameter in model.named_parameters() if parameter.is_meta}
     unfilled -= {key for key, *_ in info["mismatched_keys"]}
+    if options.device.type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # It may be mapped from a file that changes later.
     return model, info | {"missing_keys": unfilled.union(info["missing_keys"])}
 
 

@@ -72,7 +72,7 @@ def load_folder(source: Source, options: Options) -> Any:
 
 def _load_component(name: str, kind: Any, folder: Path, options: Options) -> Any:
     """None for what is left to the pipeline: a tokenizer, or a class with a loader of its own."""
-    if not isinstance(kind, type) or "from_pretrained" in vars(kind):
+    if kind is None or "from_pretrained" in vars(kind):
         return None
     if issubclass(kind, diffusers.SchedulerMixin):
         return components.load_scheduler(kind, folder / "scheduler_config.json")

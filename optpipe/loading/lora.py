@@ -111,7 +111,7 @@ def _load_with_peft(pipe: Any, path: Path, name: str) -> None:
     denoiser = peft.inject_adapter_in_model(config, _denoiser(pipe), name)
     saved = safetensors.torch.load_file(path)
     weights = {key.removeprefix(f"{PEFT_PREFIX}."): tensor for key, tensor in saved.items()}
-    result = peft.set_peft_model_state_dict(denoiser, weights, name)
+    result: Any = peft.set_peft_model_state_dict(denoiser, weights, name)
     missing = [key for key in result.missing_keys if name in key.split(".")]
     if missing or result.unexpected_keys:
         problem = "it lacks" if missing else "no layer takes"

@@ -82,7 +82,7 @@ class _Unbuilt:
 
 def _component(kind: Any, source: Source, home: str, dtype: torch.dtype) -> Any:
     """None for a tokenizer or a processor."""
-    if not isinstance(kind, type):
+    if kind is None:
         return None
     if issubclass(kind, diffusers.SchedulerMixin):
         return load_scheduler(kind, hub.fetch(source, Path(home, kind.config_name).as_posix()))

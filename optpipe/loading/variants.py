@@ -41,7 +41,7 @@ def variant_in(files: Collection[str], folder: str, variant: str | None) -> str 
 def weight_files(files: Collection[str], folder: str, variant: str | None) -> list[str]:
     """The files that `from_pretrained` reads: safetensors if there are any."""
     found = _by_variant(files, folder)
-    names = sorted(found.get(variant) or found.get(None, ()))
+    names = sorted(found.get(variant) or found.get(None, []))
     return [name for name in names if name.endswith(".safetensors")] or names
 
 
