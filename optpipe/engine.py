@@ -5,61 +5,32 @@ from __future__ import annotations
 import copy
 import gc
 import threading
-from collections.abc import Collection
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from optpipe import settings
-from optpipe.errors import InputError, OptpipeError, ProfileError, RewriteError, abridge, first_line
+from optpipe.errors import (
+    InputError,
+    OptpipeError,
+    ProfileError,
+    RewriteError,
+    StrictError,
+    abridge,
+    first_line,
+)
 from optpipe.profile import Profile, ProfileSource, load_profile
 from optpipe.rules import Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule, plan
+from optpipe.rules.report import Report, RuleReport, merge, report_on
 from optpipe.runtime.changes import Changes, changes_of
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.monitor import Monitor, Stats
+from optpipe.runtime.monitor import Monitor, Stats, logger
 from optpipe.runtime.not_copied import NotCopied
-from optpipe.runtime.target import Target, count_shards, models_in, unwrap
+from optpipe.runtime.target import Target, count_shards, denoisers_in, models_in, network_of, unwrap
 
-NO_SITE = "no site in this model"
 _CLAIM = "_optpipe_claim"
 _engine_lock = threading.RLock()
-
-
-@dataclass(frozen=True)
-class RuleReport:
-    rule: str
-    status: Literal["applied", "skipped"]
-    fidelity: str
-    sites: tuple[str, ...] = ()
-    """The paths of what was rewritten."""
-    note: str = ""
-    """How the rule was used, and why it passed over anything."""
-
-    @property
-    def has_no_site(self) -> bool:
-        return self.note.endswith(NO_SITE)
-
-    def __str__(self) -> str:
-        count = f"{len(self.sites)} site{'' if len(self.sites) == 1 else 's'}"
-        outcome = count if self.status == "applied" else self.status
-        return f"{self.rule}: {outcome}" + (f" ({self.note})" if self.note else "")
-
-
-class Report(tuple[RuleReport, ...]):
-    """One entry for each rule, in the order applied. It can be indexed by a rule's name too."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            return {entry.rule: entry for entry in self}[key]
-        return super().__getitem__(key)
-
-    def __str__(self) -> str:
-        lines = [str(entry) for entry in self if not entry.has_no_site]
-        if absent := [entry.rule for entry in self if entry.has_no_site]:
-            lines.append(f"{NO_SITE}: {', '.join(absent)}")
-        return "\n".join(lines)
 
 
 class _Claim(NotCopied):
@@ -110,15 +81,13 @@ class Applied:
         self._changes: WeakSet[Changes] = WeakSet()
         self._target: Target | None = None
         self._entries: list[RuleReport] = []
+        self._warned_of: list[str] = []
 
     @property
     def report(self) -> Report:
         """For each rule, the sites that it rewrote, or why it was skipped."""
         notes = self._monitor.notes
-        return Report(
-            replace(entry, note=_join([entry.note, notes.get(entry.rule, "")]))
-            for entry in self._entries
-        )
+        return Report(entry.with_note(notes.get(entry.rule, "")) for entry in self._entries)
 
     @property
     def stats(self) -> Stats:
@@ -223,12 +192,14 @@ class Applied:
                 target.irreversible_steps.clear()
                 raise
             target.models = WeakValueDictionary(kept | new)
-        self._entries = [_merge(*pair, new) for pair in zip(self._entries, added, strict=True)]
+        self._entries = [merge(*pair, new) for pair in zip(self._entries, added, strict=True)]
 
     def _apply_rule(self, step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
         rule, place = step.rule, "while matching"
         try:
             matches = [*(_unless_split(m, rule, target) for m in rule.match(target)), *shared]
+            if self._monitor.strict and not rule.optional:
+                _refuse_hooks(rule, matches, target)
             for site in (match for match in matches if isinstance(match, Site)):
                 place = f"at {site.path}"
                 self._rewrite(rule, site, target)
@@ -244,7 +215,7 @@ class Applied:
     def _rewrite(self, rule: Rule, site: Site, target: Target) -> None:
         """Record the changes with the network that holds the site, or else with the pipeline."""
         changes, steps = None, target.irreversible_steps
-        if (model := target.models.get(_network_of(site.path))) is not None:
+        if (model := target.models.get(network_of(site.path))) is not None:
             maker = self._pipeline, self._profile.name, self._monitor
             changes = changes_of(model) or Changes(model, *maker)
             self._changes.add(changes)
@@ -253,6 +224,18 @@ class Applied:
             rule.rewrite(site, target)
         if changes and len(steps) > earlier:
             steps.insert(earlier, partial(setattr, changes, "is_final", True))
+
+    def _warn_of_stock_denoisers(self) -> None:
+        stock = [name for name, net in denoisers_in(self._pipeline).items() if not changes_of(net)]
+        if self._entries and stock and stock != self._warned_of:
+            self._warned_of = stock
+            reasons = [e.note for e in self._entries if e.note and not (e.sites or e.has_no_site)]
+            logger.warning(
+                "No rule of %s applies to %s, so expect stock speed%s.",
+                self._profile.name,
+                " or ".join(stock),
+                f" ({'; '.join(dict.fromkeys(reasons))})" if reasons else "",
+            )
 
     def _commit(self) -> None:
         if self._target is None or not self._target.irreversible_steps:
@@ -272,19 +255,11 @@ class Applied:
             ) from error
 
 
-def _network_of(path: str) -> str:
-    return path.partition(".")[0]
-
-
-def _join(notes: list[str]) -> str:
-    return "; ".join(dict.fromkeys(note for note in notes if note))
-
-
 def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip:
     """No graph, static or CUDA, may hold an exchange between ranks."""
     if isinstance(match, Skip) or rule.phase is Phase.WEIGHTS:
         return match
-    name = _network_of(match.path)
+    name = network_of(match.path)
     if name in target.split:
         is_recorded = rule.phase >= Phase.COMPILE
         return Skip(f"parallel splits {name}, and no graph spans ranks") if is_recorded else match
@@ -294,6 +269,15 @@ def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip
     return match
 
 
+def _refuse_hooks(rule: Rule, matches: list[Site | Skip], target: Target) -> None:
+    for name in denoisers_in(target.pipeline):
+        if name in target.models and Skip(reason := target.describe_hooks(name)) in matches:
+            raise StrictError(
+                f"strict=True, and the profile requires {rule.name}, but {reason}. Go without the "
+                f"hook or strict, or write `- {rule.name}: {{optional: true}}`."
+            )
+
+
 def _require_a_site(rule: Rule, entry: RuleReport, target: Target) -> None:
     if entry.has_no_site and not rule.optional:
         classes = abridge(type(model).__name__ for model in target.models.values())
@@ -301,25 +285,6 @@ def _require_a_site(rule: Rule, entry: RuleReport, target: Target) -> None:
             f"{rule.name} found no site in this model ({classes}). Remove the rule, "
             f"or write `- {rule.name}: {{optional: true}}`."
         )
-
-
-def _merge(old: RuleReport, new: RuleReport, replaced: Collection[str]) -> RuleReport:
-    kept = tuple(site for site in old.sites if _network_of(site) not in replaced)
-    if not kept:
-        return old if new.has_no_site and not old.sites else new
-    notes = old.note.split("; ") + (new.note.split("; ") if not new.has_no_site else [])
-    return replace(old, sites=kept + new.sites, note=_join(notes))
-
-
-def report_on(step: PlannedRule, matches: list[Site | Skip]) -> RuleReport:
-    rule, sites = step.rule, [match for match in matches if isinstance(match, Site)]
-    notes = [f"added for {step.needed_by}"] if step.needed_by else []
-    notes += [site.note for site in sites]
-    notes += [match.reason for match in matches if isinstance(match, Skip)]
-    notes += [] if matches else [NO_SITE]
-    paths = tuple(site.path for site in sites)
-    status: Any = "applied" if sites else "skipped"
-    return RuleReport(rule.name, status, rule.fidelity.value, paths, _join(notes))
 
 
 def optimize(
@@ -333,8 +298,9 @@ def optimize(
 
     `profile` is a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or auto.
     It replaces any profile applied before. The device and dtype stay as they are. With `strict`,
-    a call raises rather than take a slower path, or capture a graph after `warmup`. Without
-    `keep_originals`, weights that `quantize` replaces are freed, and `undo` then raises.
+    a call raises rather than take a slower path, or capture a graph after `warmup`, and this raises
+    if hooks keep a required rule from a denoiser. Without `keep_originals`, weights that
+    `quantize` replaces are freed, and `undo` then raises.
     """
     settings.check_switches()
     resolved = load_profile(profile)
@@ -343,6 +309,8 @@ def optimize(
     with _engine_lock:
         applied = _replace_profile(Applied(subject, resolved, strict, keep_originals))
     applied._wrapper = None if pipe is subject else pipe
+    if settings.optimization_enabled():
+        applied._warn_of_stock_denoisers()
     return applied
 
 

@@ -25,7 +25,7 @@ class RewriteError(OptpipeError):
 
 
 class StrictError(OptpipeError):
-    """A call left the fast path under `strict=True`."""
+    """A call, or a required rule, left the fast path under `strict=True`."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

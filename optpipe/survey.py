@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from optpipe import families
-from optpipe.engine import RuleReport, report_on
 from optpipe.errors import OptpipeError, first_line
 from optpipe.loading.options import Options, dtype_name
 from optpipe.loading.skeleton import load_skeleton
@@ -18,6 +17,7 @@ from optpipe.loading.sources import Source, canonical_source, is_random
 from optpipe.profile import load_profile, shipped_profiles
 from optpipe.rules import Rule, Site
 from optpipe.rules.registry import plan, rule_class, rule_names
+from optpipe.rules.report import RuleReport, report_on
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.shapes import Shapes
 from optpipe.runtime.target import Target, models_in

@@ -5,11 +5,15 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 import torch
+import transformers
+from diffusers.hooks import apply_group_offloading
 
 import optpipe
 from optpipe.runtime.target import denoisers_in
+from tests import llamas
 from tests.calls import assert_agrees
-from tests.models import randomize
+from tests.models import randomize, tiny_pipeline
+from tests.test_contract import structure_of
 from tests.text_to_image import paint, tiny_flux, with_controlnet
 
 INT8 = {"rules": [{"quantize": {"format": "int8"}}]}
@@ -118,3 +122,75 @@ def test_a_controlnet_is_captured(device):
 def test_a_denoiser_is_found_under_any_name(kind, is_denoiser):
     pipe = SimpleNamespace(components={"part": object.__new__(kind)})
     assert bool(denoisers_in(pipe)) == is_denoiser
+
+
+@torch.no_grad()
+def test_a_language_model_that_encodes_prompts_is_not_reported_and_never_falls_back():
+    pipe = wan()
+    pipe.text_encoder = llamas.tiny()
+    applied = optpipe.optimize(pipe, "auto", strict=True)
+    for rule in ("simplify_blocks", "fuse_kernels", "preallocate_cache"):
+        assert applied.report[rule].status == "skipped"
+        assert "text_encoder only encodes prompts" in applied.report[rule].note
+    tokens = torch.tensor([[5, 6, 7]])
+    actual, expected = (
+        model(tokens, output_hidden_states=True).hidden_states[1]
+        for model in (pipe.text_encoder, llamas.tiny())
+    )
+    assert_agrees(actual, expected)
+
+
+def test_a_graph_is_not_promised_to_a_model_that_could_never_replay_it(device):
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    entry = optpipe.optimize(transformers.BertModel(config).to(device), "auto").report["cuda_graph"]
+    assert entry.status == "skipped"
+    assert "add compile" in entry.note
+
+
+def offload(model):
+    apply_group_offloading(model, model.device, num_blocks_per_group=1)
+
+
+def cast(model):
+    model.enable_layerwise_casting(torch.float16)
+
+
+@pytest.mark.parametrize(("hook", "reason"), [(offload, "offloaded"), (cast, "wrapped by a hook")])
+def test_a_denoiser_that_gets_nothing_is_logged_once(device, caplog, hook, reason):
+    pipe = tiny_pipeline().to(device)
+    hook(pipe.transformer)
+    for _ in range(2):
+        report = optpipe.optimize(pipe, "auto", strict=True).report
+    assert set().union(*map(networks_of, report)) == {"vae"}
+    [message] = [record.getMessage() for record in caplog.records if record.name == "optpipe"]
+    assert message.startswith("No rule of auto applies to transformer")
+    assert reason in message
+
+
+@pytest.mark.parametrize(("profile", "switch"), [("auto", "1"), ("stock", "1"), ("auto", "0")])
+def test_nothing_is_logged_otherwise(caplog, monkeypatch, profile, switch):
+    monkeypatch.setenv("INFERENCE_OPTIMIZE", switch)
+    optpipe.optimize(tiny_pipeline(), profile)
+    assert "No rule" not in caplog.text
+
+
+@pytest.mark.parametrize("hook", [offload, cast])
+@pytest.mark.parametrize(
+    "rule", ["concat_qkv", "fuse_kernels", "cache_steps", "quantize", "compile", "cuda_graph"]
+)
+def test_strict_refuses_hooks_that_cost_a_required_rule(device, hook, rule):
+    pipe = tiny_pipeline().to(device)
+    hook(pipe.transformer)
+    structure = structure_of(pipe)
+    profile = {"rules": [{rule: {"format": "int8"} if rule == "quantize" else {}}]}
+    with pytest.raises(optpipe.OptpipeError, match=f"requires {rule}, but transformer"):
+        optpipe.optimize(pipe, profile, strict=True)
+    assert structure_of(pipe) == structure
+    assert "transformer" not in networks_of(optpipe.optimize(pipe, profile).report[rule])
+
+
+def test_strict_accepts_hooks_on_other_networks(device):
+    pipe = tiny_pipeline().to(device)
+    offload(pipe.vae)
+    report = optpipe.optimize(pipe, "dit_fast", strict=True).report
+    assert report["cuda_graph"].sites == ("transformer",)

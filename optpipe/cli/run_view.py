@@ -11,7 +11,7 @@ from optpipe.cli import terminal
 from optpipe.cli.diff_view import show_diff
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
-from optpipe.engine import NO_SITE
+from optpipe.rules.report import NO_SITE
 from optpipe.runs.gate import Gate, is_partly_timed
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from optpipe import settings
-from optpipe.engine import RuleReport, optimize
+from optpipe.engine import optimize
 from optpipe.evidence.records import Quality, Setup
 from optpipe.evidence.rounds import Visit
 from optpipe.profile import Profile, Tolerance
 from optpipe.rules.cache_static_model import CacheStaticModel
 from optpipe.rules.registry import plan
+from optpipe.rules.report import RuleReport
 from optpipe.runs import identity, metrics
 from optpipe.runs.kind import Kind
 from optpipe.runs.memory import PeakMemory

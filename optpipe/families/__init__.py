@@ -15,8 +15,8 @@ from optpipe.families.sd3 import LeanSD3
 from optpipe.families.staged import StagedForward
 from optpipe.families.unet import LeanPromptedUNet, LeanUNet
 from optpipe.families.vae import LeanDecoder
-from optpipe.runtime.override import has_foreign_forward
-from optpipe.runtime.target import Target
+from optpipe.runtime.hooks import is_wrapped
+from optpipe.runtime.target import Target, why_only_encodes
 
 Family = type[LeanForward]
 
@@ -35,8 +35,10 @@ def find_sites(
         for family in families:
             if not family.recognizes(module):
                 continue
-            if has_foreign_forward(module):
-                yield path, module, family, f"{path} is wrapped by a hook"
+            if reason := why_only_encodes(path):
+                yield path, module, family, reason
+            elif is_wrapped(module):
+                yield path, module, family, target.describe_hooks(path)
             else:
                 departure = next(family.departures(module), None)
                 yield path, module, family, departure and f"{path}: {departure}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import Target, models_in
+from optpipe.runtime.target import Target, models_in, network_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,7 @@ class Compile(Rule):
             raise ValueError("max_builds must be at least 1")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.runtime.hooks import is_wrapped
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.runtime.watch import is_offloaded
         from optpipe.static.blocks import plan_blocks
@@ -48,15 +49,13 @@ class Compile(Rule):
         modules, mine = dict(target.modules()), set(target.models)
         for path in dict.fromkeys(self.components or target.heavy_paths()):
             if path not in modules:
-                is_optimized = path.partition(".")[0] in models_in(target.pipeline).keys() - mine
+                is_optimized = network_of(path) in models_in(target.pipeline).keys() - mine
                 if self.components and not is_optimized:
                     raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")
                 continue
-            model = path.partition(".")[0]
-            if is_offloaded(target.models[model]):
-                yield Skip(f"{model} is offloaded")
-            elif has_foreign_forward(modules[path]):
-                yield Skip(f"{path} is wrapped by a hook")
+            is_hooked = has_foreign_forward if self.blocks else is_wrapped
+            if is_offloaded(target.models[network_of(path)]) or is_hooked(modules[path]):
+                yield Skip(target.describe_hooks(path))
             elif "feat_cache" in inspect.signature(modules[path].forward).parameters:
                 yield Skip(f"{path} carries frames from one call to the next, in its arguments")
             elif path == "vae":

@@ -29,12 +29,10 @@ class ConcatQkv(Rule):
                 continue
             model = path.partition(".")[0]
             layers = [layer for group in joinable_layers(module) for layer in group]
-            if is_offloaded(target.models[model]):
-                yield Skip(f"{model} is offloaded")
+            if is_offloaded(target.models[model]) or any(map(has_foreign_forward, layers)):
+                yield Skip(target.describe_hooks(path))
             elif not layers:
                 yield Skip(f"{model} has projections that are fused already, or not plain layers")
-            elif any(map(has_foreign_forward, layers)):
-                yield Skip(f"{model} has projections wrapped by a hook")
             else:
                 yield Site(path, module)
 

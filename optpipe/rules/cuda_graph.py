@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DECODER_PATH, Target
+from optpipe.runtime.target import DECODER_PATH, Target, network_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,26 +36,27 @@ class CudaGraph(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.causal import generates_text
         from optpipe.runtime import cuda
-        from optpipe.runtime.override import has_foreign_forward
+        from optpipe.runtime.hooks import is_wrapped
         from optpipe.runtime.watch import is_offloaded
 
         heavy_paths = target.heavy_paths()
         for path, module in target.modules():
             if path not in heavy_paths or (device := _device_of(module)) is None:
                 continue
-            model = path.partition(".")[0]
-            if is_offloaded(target.models[model]):
-                yield Skip(f"{model} is offloaded")
+            if is_offloaded(target.models[network_of(path)]):
+                yield Skip(target.describe_hooks(path))
             elif reason := cuda.why_no_graphs(device):
                 yield Skip(reason)
-            elif has_foreign_forward(module):
-                yield Skip(f"{path} is wrapped by a hook")
+            elif is_wrapped(module):
+                yield Skip(target.describe_hooks(path))
             elif path == DECODER_PATH and _upcasts_vae(target.pipeline):
                 yield Skip("the pipeline casts its VAE to float32 and back in each call")
             elif path == DECODER_PATH and _decodes_video(module):
                 yield Skip("a video decoder may carry frames from one call to the next")
             elif generates_text(module) and not (target.generation or _is_compiled(target)):
                 yield Skip("a language model needs preallocate_cache or compile")
+            elif not (target.generation or _is_compiled(target)) and (kind := _custom_part(module)):
+                yield Skip(f"a graph would skip the Python code of {kind} in {path} (add compile)")
             else:
                 yield Site(path, module)
 
@@ -105,6 +106,13 @@ def _upcasts_vae(pipeline: Any) -> bool:
     vae = pipeline.vae
     forced = hasattr(pipeline, "upcast_vae") and vae.config.get("force_upcast", False)
     return forced and vae.dtype == torch.float16
+
+
+def _custom_part(model: Any) -> str | None:
+    from optpipe.runtime.watch import is_from_known_package
+
+    parts = (part for part in model.modules() if part is not model)
+    return next((type(part).__name__ for part in parts if not is_from_known_package(part)), None)
 
 
 def _decodes_video(decoder: Any) -> bool:

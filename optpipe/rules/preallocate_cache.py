@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
-from optpipe.runtime.target import Target
+from optpipe.runtime.target import Target, why_only_encodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +22,17 @@ class PreallocateCache(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.causal import generates_text, is_causal_model
-        from optpipe.runtime.override import has_foreign_forward
+        from optpipe.runtime.hooks import is_wrapped
 
         for path, module in target.modules():
             if not generates_text(module):
                 continue
-            if not is_causal_model(module):
+            if reason := why_only_encodes(path):
+                yield Skip(reason)
+            elif not is_causal_model(module):
                 yield Skip(f"{type(module).__name__} is not one of transformers' causal models")
-            elif has_foreign_forward(module):
-                yield Skip(f"{path} is wrapped by a hook")
+            elif is_wrapped(module):
+                yield Skip(target.describe_hooks(path))
             elif not module._supports_attention_backend:
                 yield Skip(f"{type(module).__name__} has no attention that can be replaced")
             else:

@@ -71,6 +71,8 @@ class Quantize(Rule):
                 reason = "joined with those"  # The group stays one product.
             if layer.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
                 yield Skip(no_fp8)
+            elif reason in ("offloaded", "wrapped by a hook"):
+                yield Skip(target.describe_hooks(layer.path))
             elif reason:
                 counts[reason] += 1
             else:

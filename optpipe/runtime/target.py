@@ -68,6 +68,17 @@ def _takes_timestep(model: nn.Module) -> bool:
     return not _TIMESTEP_NAMES.isdisjoint(inspect.signature(type(model).forward).parameters)
 
 
+def network_of(path: str) -> str:
+    return path.partition(".")[0]
+
+
+def why_only_encodes(path: str) -> str | None:
+    """Why a language model at `path` would never take a fast path, if it is a prompt's encoder."""
+    name = network_of(path)
+    is_encoder = name.startswith("text_encoder")
+    return f"{name} only encodes prompts, which needs its stock forward" if is_encoder else None
+
+
 def count_shards(model: nn.Module) -> int:
     """The ranks across which transformers has split a model's weights."""
     return getattr(model, "_tp_size", None) or 1
@@ -137,11 +148,18 @@ class Target:
         """Where a call spends its time, and so what is compiled and captured."""
         return [*denoisers_in(self.pipeline), DECODER_PATH]
 
+    def describe_hooks(self, path: str) -> str:
+        """The reason to give when offloading or a hook makes a rule skip the module at `path`."""
+        from optpipe.runtime.hooks import describe_hooks
+
+        name = network_of(path)
+        return describe_hooks(self.models[name], name)
+
     def watch(self, path: str) -> Watch:
         """The watch on the network that holds the module at `path`."""
         from optpipe.runtime.watch import Watch
 
-        name = path.partition(".")[0]
+        name = network_of(path)
         watch = self._watches.get(name)
         if watch is None or watch.model is not self.models[name]:
             watch = self._watches[name] = Watch(self.models[name], name)
