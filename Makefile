@@ -11,7 +11,14 @@ INSTALL := $(BIN)/pip install --quiet $(PIP_OPTIONS)
 PINNED := .venv/.pinned-$(firstword $(shell echo $(TRITON) | cat - requirements.txt | cksum))
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint setup
+NEWEST := .venv-newest
+# Libraries that are no dependency, but change the models that optpipe is given.
+NEIGHBOURS := kernels torchao bitsandbytes gguf
+# The tests that lean most on other libraries. All of them would take too long a second time.
+NEWEST_TESTS := versions matrix foreign_weights generation llama blocks parallel lora run_lora \
+	loading loading_formats text_loading text_runs cli
+
+.PHONY: demo test test-newest lint setup setup-newest
 
 demo: setup
 	$(BIN)/optpipe run --profile dit_fast.yaml --steps 25
@@ -20,12 +27,27 @@ demo: setup
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
+# The tests are copied, so that the only optpipe they can import is the wheel's.
+test-newest: setup-newest
+	mkdir $(NEWEST)/checks
+	cp -r tests docs profiles pyproject.toml $(NEWEST)/checks
+	cd $(NEWEST)/checks && OMP_NUM_THREADS=1 ../bin/python -m pytest -n 2 --dist worksteal \
+		$(NEWEST_TESTS:%=tests/test_%.py)
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 setup: $(INSTALLED)
+
+# What a user's `pip install` gets today, except that torch keeps its pin.
+setup-newest: setup
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(BIN)/python -m hatchling build --target wheel --directory $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet $(PIP_OPTIONS) "$$(echo $(NEWEST)/*.whl)[dev]" \
+		$$(grep '^torch==' requirements.txt) $(NEIGHBOURS)
+	$(NEWEST)/bin/pip list --format freeze | xargs
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

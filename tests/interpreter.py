@@ -1,4 +1,4 @@
-"""What the tests change in Triton's interpreter: one correction, and work that it does in vain."""
+"""What the tests change in Triton's interpreter: two corrections, and work that it does in vain."""
 
 import dataclasses
 
@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 
 def install(monkeypatch):
     round_fp8_as_a_gpu_does(monkeypatch)
+    type_comparisons_as_booleans(monkeypatch)
     patch_the_language_once_a_launch(monkeypatch)
     remember_types(monkeypatch)
     builder = interpreter.interpreter_builder
@@ -28,6 +29,19 @@ def round_fp8_as_a_gpu_does(monkeypatch):
         return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", corrected)
+
+
+def type_comparisons_as_booleans(monkeypatch):
+    """The interpreter broadcasts `n == 0` as an integer, and Triton 3.9's refuses such a mask."""
+    operate = interpreter.InterpreterBuilder.binary_op
+
+    def corrected(builder, *arguments):
+        result = operate(builder, *arguments)
+        if result.data.dtype == bool:
+            result.dtype = core.int1
+        return result
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", corrected)
 
 
 def patch_the_language_once_a_launch(monkeypatch):

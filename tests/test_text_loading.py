@@ -3,8 +3,8 @@
 import json
 from fractions import Fraction
 from pathlib import Path
+from unittest.mock import Mock
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
@@ -61,7 +61,7 @@ def test_another_family_loads_from_the_hubs_cache(tmp_path, hub_cache):  # noqa:
 def test_a_mirrors_plain_404_means_that_a_file_is_absent(monkeypatch):
     def metadata(url, timeout):
         if Path(url).name != "config.json":
-            response = httpx.Response(404, request=httpx.Request("HEAD", url))
+            response = Mock(status_code=404, headers={})  # Its class depends on the hub's release.
             raise huggingface_hub.errors.HfHubHTTPError("Not found", response=response)
 
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
