@@ -23,7 +23,7 @@ from optpipe.profile import Profile, ProfileSource, load_profile
 from optpipe.rules import Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule, plan
 from optpipe.rules.report import Report, RuleReport, merge, report_on
-from optpipe.runtime.changes import Changes, changes_of
+from optpipe.runtime.changes import Changes, changes_of, undo
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor, Stats, logger
 from optpipe.runtime.not_copied import NotCopied
@@ -61,7 +61,7 @@ def _take_over_dropped_models(pipeline: Any) -> None:
     for changes in foreign:
         if not changes.is_final and not _is_in_use(changes):
             with changes.monitor.lock:
-                changes.journal.undo()
+                undo([changes])
 
 
 class Applied:
@@ -123,7 +123,7 @@ class Applied:
                     f"{self._profile.name} cannot be undone or replaced: keep_originals=False "
                     "freed the original weights. Load the model again."
                 )
-            self._journal.undo(*(each.journal for each in self._changes if not each.is_final))
+            undo([each for each in self._changes if not each.is_final], self._journal)
             self._target = None
 
     def __enter__(self) -> Applied:
@@ -187,7 +187,7 @@ class Applied:
             try:
                 added = [self._apply_rule(step, target, []) for step in plan(self._profile.rules)]
             except BaseException:
-                Journal().undo(*(c.journal for c in map(changes_of, new.values()) if c))
+                undo(list(filter(None, map(changes_of, new.values()))))
                 target.models = WeakValueDictionary(kept)
                 target.irreversible_steps.clear()
                 raise

@@ -22,9 +22,10 @@ from optpipe.kernels.linear_beside import linear_into
 from optpipe.kernels.scaled_linear import scaled_linear_into
 from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import cuda, weights
+from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
-from optpipe.runtime.watch import is_from_library, is_offloaded
+from optpipe.runtime.watch import is_from_library
 
 Linear = Callable[..., Tensor]
 QKV = ("to_q", "to_k", "to_v")
@@ -115,7 +116,7 @@ class JoinedLayers:
         views = [weights.joined_view(parameters) for parameters in self.parameter_sets()]
         if any(view is None for view in views):
             # An offloading hook owns the weights' storage, and would undo a join at once.
-            if is_offloaded(self.model) or not _can_join(self.layers):
+            if has_offloaded_layers(self.model) or not _can_join(self.layers):
                 return None
             self.join()
             return self.views()

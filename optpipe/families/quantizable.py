@@ -21,11 +21,11 @@ from optpipe.families.quantized import (
 from optpipe.families.widened import restore_widened
 from optpipe.kernels.fp8_rows import has_fp8
 from optpipe.kernels.scaled_linear import WIDTH_MULTIPLE, matmul_for, reference, tensorwise_matmul
+from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.stand_ins import NO_WRITES
 from optpipe.runtime.target import Target
-from optpipe.runtime.watch import is_offloaded
 
 _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
     "fp8": {nn.Linear: Fp8Linear},
@@ -86,7 +86,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
     model = target.models[name]
     modules: dict[str, Any] = dict(model.named_modules(prefix=name))
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
-    offloaded = is_offloaded(model)
+    offloaded = has_offloaded_layers(model)
 
     def obstacle(path: str, layer: Any, format: str) -> str | None:
         if ".lora_" in path:

@@ -22,8 +22,9 @@ from optpipe.kernels.quantize_rows import quantize_rows
 from optpipe.kernels.scaled_linear import scaled_linear
 from optpipe.kernels.scaled_matmul import scaled_gelu, scaled_parts
 from optpipe.runtime import cuda
+from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.override import overrides_of
+from optpipe.runtime.offloading import onloaded
 from optpipe.runtime.stand_ins import NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
 from optpipe.runtime.weights import storing_for
 
@@ -79,6 +80,8 @@ class QuantizedLayer(nn.Module):
     _parameters: dict[str, Any]
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
+        if not isinstance(self, QuantizedLayer):  # A wrapper kept this method past undo.
+            return type(self).forward(self, input)
         return quantized_linear(input, self.codes, self.scales, self.bias)
 
     @staticmethod
@@ -263,6 +266,11 @@ def _release_host_memory() -> None:
 
 
 def _restore(layer: Any) -> None:
+    with onloaded(layer):
+        _widen(layer)
+
+
+def _widen(layer: Any) -> None:
     codes, weight = layer.codes, layer._parameters["weight"]
     weight.__class__ = nn.Parameter
     with storing_for(weight):
@@ -277,7 +285,7 @@ def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     """An override or a hook may hold the old class's `forward`, bound to this layer."""
     old_forward = type(layer).forward
     layer.__class__ = kind
-    for holder in (layer, *overrides_of(layer)):
+    for holder in holders_of_forward(layer):
         for name, value in vars(holder).items():
             if getattr(value, "__func__", None) is old_forward:
                 vars(holder)[name] = kind.forward.__get__(layer)

@@ -16,8 +16,8 @@ from optpipe.families import unet_parts
 from optpipe.families.lora import WithLoraScale
 from optpipe.families.staged import StagedForward
 from optpipe.families.unet_parts import Step
+from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.watch import is_offloaded
 from optpipe.runtime.weights import store_channels_last
 
 
@@ -40,8 +40,8 @@ class LeanUNet(StagedForward):
         self._parts = unet_parts.parts_of(self.module, self._running)
         for part in self._parts:
             part.install(journal)
-        if not is_offloaded(self.watch.model):  # The hook owns the weights' storage.
-            store_channels_last(self.module, journal)
+        if not has_offloaded_layers(self.watch.model):  # The hook owns the weights' storage.
+            store_channels_last(self.module, self.watch.model, journal)
 
     def forward(self, sample: Tensor, timestep: Any, *args: Any, **kwargs: Any) -> Any:
         if self.graphs is not None and not torch.compiler.is_compiling():

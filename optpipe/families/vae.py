@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from optpipe.families.lean import LeanForward, unexpected_types
 from optpipe.families.residual import channels_last, convolve, norm_arguments, residual_block
+from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.watch import is_offloaded
 from optpipe.runtime.weights import store_channels_last
 
 
@@ -25,8 +25,8 @@ class LeanDecoder(LeanForward):
 
     def install(self, journal: Journal) -> None:
         super().install(journal)
-        if not is_offloaded(self.watch.model):  # The hook owns the weights' storage.
-            store_channels_last(self.module, journal)
+        if not has_offloaded_layers(self.watch.model):  # The hook owns the weights' storage.
+            store_channels_last(self.module, self.watch.model, journal)
 
     @staticmethod
     def departures(model: Any) -> Iterator[str]:

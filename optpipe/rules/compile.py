@@ -38,9 +38,8 @@ class Compile(Rule):
             raise ValueError("max_builds must be at least 1")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.runtime.hooks import is_wrapped
+        from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
         from optpipe.runtime.override import has_foreign_forward
-        from optpipe.runtime.watch import is_offloaded
         from optpipe.static.blocks import plan_blocks
         from optpipe.static.compiler import require_compiler
 
@@ -54,7 +53,7 @@ class Compile(Rule):
                     raise ProfileError(f"compile found no '{path}'. {suggest(path, modules)}")
                 continue
             is_hooked = has_foreign_forward if self.blocks else is_wrapped
-            if is_offloaded(target.models[network_of(path)]) or is_hooked(modules[path]):
+            if has_offloaded_layers(target.models[network_of(path)]) or is_hooked(modules[path]):
                 yield Skip(target.describe_hooks(path))
             elif "feat_cache" in inspect.signature(modules[path].forward).parameters:
                 yield Skip(f"{path} carries frames from one call to the next, in its arguments")

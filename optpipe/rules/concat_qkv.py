@@ -21,15 +21,16 @@ class ConcatQkv(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.attention import has_sibling_projections, joinable_layers
+        from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
-        from optpipe.runtime.watch import is_offloaded
 
+        offloaded = {name for name, model in target.models.items() if has_offloaded_layers(model)}
         for path, module in target.modules():
             if not has_sibling_projections(module):
                 continue
             model = path.partition(".")[0]
             layers = [layer for group in joinable_layers(module) for layer in group]
-            if is_offloaded(target.models[model]) or any(map(has_foreign_forward, layers)):
+            if model in offloaded or any(map(has_foreign_forward, layers)):
                 yield Skip(target.describe_hooks(path))
             elif not layers:
                 yield Skip(f"{model} has projections that are fused already, or not plain layers")

@@ -36,14 +36,13 @@ class CudaGraph(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.causal import generates_text
         from optpipe.runtime import cuda
-        from optpipe.runtime.hooks import is_wrapped
-        from optpipe.runtime.watch import is_offloaded
+        from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
 
         heavy_paths = target.heavy_paths()
         for path, module in target.modules():
             if path not in heavy_paths or (device := _device_of(module)) is None:
                 continue
-            if is_offloaded(target.models[network_of(path)]):
+            if has_offloaded_layers(target.models[network_of(path)]):
                 yield Skip(target.describe_hooks(path))
             elif reason := cuda.why_no_graphs(device):
                 yield Skip(reason)

@@ -5,6 +5,7 @@ them and to the pipeline only weakly. Dropping any of them then frees it, as in 
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from optpipe.runtime.journal import Journal
@@ -30,3 +31,12 @@ class Changes(NotCopied):
 def changes_of(model: object) -> Changes | None:
     changes = getattr(model, "__dict__", {}).get(_ATTRIBUTE)
     return changes if changes and changes.model is model else None  # Not a shallow copy's.
+
+
+def undo(changes: Sequence[Changes], *others: Journal) -> None:
+    """Take back the networks' changes and those in other journals, in one order."""
+    from optpipe.runtime.offloading import refresh_groups
+
+    Journal().undo(*others, *(each.journal for each in changes))
+    for each in changes:
+        refresh_groups(each.model)

@@ -1,9 +1,16 @@
 """The hooks of diffusers and accelerate, which offload, cast or cache by replacing `forward`."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
-from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.override import Override, has_foreign_forward
 from optpipe.runtime.watch import is_offloaded
+
+
+def has_offloaded_layers(model: nn.Module) -> bool:
+    """Offloading by leaves puts no hook on the model itself."""
+    return any(map(is_offloaded, model.modules()))
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -16,8 +23,17 @@ def _has_library_hook(module: nn.Module) -> bool:
     return "_hf_hook" in vars(module) or bool(registry and registry.hooks)
 
 
+def holders_of_forward(module: nn.Module) -> Iterator[object]:
+    """The module, and each hook or override that keeps an earlier `forward` of it."""
+    registry = vars(module).get("_diffusers_hook")
+    holders = [module, *(registry._fn_refs if registry else ())]
+    for holder in holders:
+        yield holder
+        holders += (value for value in vars(holder).values() if isinstance(value, Override))
+
+
 def describe_hooks(model: nn.Module, name: str) -> str:
     """What every rule says when hooks make it skip a network. `strict` looks for these words."""
-    if is_offloaded(model):
+    if has_offloaded_layers(model):
         return f"{name} is offloaded"
     return f"{name} {'is' if has_foreign_forward(model) else 'has layers'} wrapped by a hook"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -46,6 +47,10 @@ class Override:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of an optimized module is stock."""
         return copy.deepcopy(self.inner, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So is a pickle, which opens without optpipe."""
+        return operator.getitem, ([self.inner], 0)
 
 
 OverrideType = TypeVar("OverrideType", bound=Override)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from optpipe.runtime.journal import Journal
+from optpipe.runtime.offloading import before_group_offloading, copies_of_weight
 
 
 @contextmanager
@@ -68,19 +70,23 @@ def leave_mapped_files(model: nn.Module) -> None:
                 tensor.data = tensor.data.clone()
 
 
-def store_channels_last(model: nn.Module, journal: Journal) -> None:
-    """Without this, cuDNN transposes each filter on every channels-last call."""
-    filters = [
-        module.weight
-        for path, module in model.named_modules()
+def store_channels_last(part: nn.Module, model: nn.Module, journal: Journal) -> None:
+    """Without this, cuDNN transposes each filter of `part` on every channels-last call."""
+    layers = {
+        module
+        for path, module in part.named_modules()
         if isinstance(module, nn.Conv2d) and module.weight.is_contiguous()
         if "lora_" not in path  # diffusers saves an adapter's tensors as they are laid out.
-    ]
+    }
 
     def store(memory_format: torch.memory_format) -> None:
-        for weight in filters:
+        for weight in (each for layer in layers for each in copies_of_weight(layer)):
             with storing_for(weight):
                 weight.data = weight.data.contiguous(memory_format=memory_format)
 
-    journal.on_undo(lambda: store(torch.contiguous_format))
+    restore = partial(store, torch.contiguous_format)
+    journal.on_undo(restore)
     store(torch.channels_last)
+    # Groups may go to disk through safetensors, which refuses this layout.
+    holders = [module for module in model.modules() if not layers.isdisjoint(module.modules())]
+    before_group_offloading(holders, restore, journal)
