@@ -6,7 +6,7 @@ import copy
 import gc
 import threading
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 from optpipe import settings
@@ -132,6 +132,12 @@ class Applied:
     def __exit__(self, kind: object, *details: object) -> None:
         if self.can_undo or kind is None:  # A refusal must not hide the block's own error.
             self.undo()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "What optimize returns cannot be pickled or copied. Copy the pipeline, which gives a "
+            "stock one, and optimize that."
+        )
 
     def _request(self) -> tuple[object, ...]:
         return self._profile.rules, self._profile.shapes, self._monitor.strict, self._keep_originals

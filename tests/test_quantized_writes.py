@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 
 import peft
 import pytest
@@ -151,12 +150,11 @@ def test_copies_of_the_weight_are_plain_and_independent():
     assert torch.equal(model.state_dict()["0.weight"], stock[0].weight)
 
 
-@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @torch.no_grad()
-def test_a_copy_of_the_layer_guards_its_own_weight(twin_of):
+def test_a_copy_of_the_layer_guards_its_own_weight():
     model = network()
     optpipe.optimize(model, INT8)
-    twin, before = twin_of(model[0]), model(X)
+    twin, before = copy.deepcopy(model[0]), model(X)
     assert torch.equal(twin(X), before)
     with pytest.raises(InputError):
         next(twin.parameters()).zero_()

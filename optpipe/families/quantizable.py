@@ -1,5 +1,6 @@
 """Finding a network's linear layers, and what stands in the way of quantizing each."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -63,13 +64,25 @@ def guard_fusing(model: Any, journal: Journal) -> None:
     """A quantized layer refuses to be fused by itself, but by then the wide ones before it are."""
     # On the instance, since `from_pipe` takes only models of the exact class.
     if hasattr(model, "fuse_lora") and "fuse_lora" not in vars(model):
-        journal.set(model, "fuse_lora", partial(_fuse_lora, model))
+        journal.set(model, "fuse_lora", _FuseLora(model))
 
 
-def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(getattr(m, "base_layer", None), QuantizedLayer) for m in model.modules()):
-        raise InputError(NO_WRITES)
-    return type(model).fuse_lora(model, *args, **kwargs)
+@dataclass
+class _FuseLora:
+    model: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layers = (getattr(module, "base_layer", None) for module in self.model.modules())
+        if any(isinstance(layer, QuantizedLayer) for layer in layers):
+            raise InputError(NO_WRITES)
+        return type(self.model).fuse_lora(self.model, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FuseLora":
+        return _FuseLora(copy.deepcopy(self.model, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has no quantized layer, and gets the stock method."""
+        return getattr, (self.model, "fuse_lora")
 
 
 def why_no_fp8(device: torch.device) -> str | None:

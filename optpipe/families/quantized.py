@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -25,7 +26,7 @@ from optpipe.runtime import cuda
 from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import onloaded
-from optpipe.runtime.stand_ins import NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
+from optpipe.runtime.stand_ins import FREED, NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
 from optpipe.runtime.weights import storing_for
 
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
@@ -120,6 +121,23 @@ class QuantizedLayer(nn.Module):
         for name, parameter in super().named_parameters(*args, **kwargs):
             if not (hooked and isinstance(parameter, EmptyWeight)):
                 yield name, parameter
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedLayer:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the stock layer, as `state_dict` does."""
+        if (original := self._wide.original) is None:
+            raise InputError(FREED)
+        weight = nn.Parameter(
+            original.to(self.codes.device), self._parameters["weight"].requires_grad
+        )
+        state = {name: value for name, value in vars(self).items() if name != "_wide"}
+        state["_parameters"] = self._parameters | {"weight": weight}
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in ("codes", "scales")}
+        return object.__new__, (self.stock,), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`.to()` moves the codes and scales, but casts only the parameters and the original."""

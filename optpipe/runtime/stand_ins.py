@@ -14,7 +14,7 @@ NO_WRITES = (
     "A quantized weight cannot be changed in place, so a LoRA cannot be fused into it. Leave the "
     "LoRA unfused, use load_state_dict, or make the change before optimize()."
 )
-_FREED = (
+FREED = (
     "keep_originals=False freed the quantized layers' original weights, so they cannot be read or "
     "saved. Save the model before optimize(), or keep the originals."
 )
@@ -38,7 +38,7 @@ class Absent(Tensor):
         if name == "to":  # Offloading moves a whole state_dict to the host.
             return args[0]
         if name not in _METADATA:
-            raise InputError(_FREED)
+            raise InputError(FREED)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
