@@ -6,6 +6,7 @@ steps from the scaled input, and draws from the global generator.
 
 import copy
 import operator
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import islice
@@ -19,10 +20,12 @@ from torch import Tensor
 
 from optpipe.families.dit import LeanDiT
 from optpipe.families.modulated import ModulatedTransformer
-from optpipe.families.step_cache import StepCache, note_skips
+from optpipe.families.step_cache import NOISY_STEPS, Schedule, StepCache, note_skips
 from optpipe.models.labels import checked_labels
 from optpipe.runtime import cuda
+from optpipe.runtime.call import loop_observer
 from optpipe.runtime.graphs import GraphCache, NotCapturable
+from optpipe.runtime.noise import adds_noise
 from optpipe.runtime.override import find_override
 from optpipe.runtime.probe import fingerprint, scheduler_hazard
 from optpipe.runtime.target import Target
@@ -46,6 +49,8 @@ class DiTSampler:
         self.watch = target.watch("transformer")
         self.lean = find_override(self.transformer, self.family)
         self.max_loop_steps = 0
+        self._schedule: Schedule | None = None
+        """Of the steps that the current call skips."""
         self._captured_version = 0
         self._latest_call: Hashable = None
         self._latest_key: Hashable = None
@@ -131,7 +136,10 @@ class DiTSampler:
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""
-        schedule = self.lean and self.lean.schedule
+        schedule = self._schedule = self.lean.schedule if self.lean else None
+        if schedule and adds_noise(self.pipe.scheduler):
+            schedule = self._schedule = None
+            self.target.monitor.notes["cache_steps"] = NOISY_STEPS
         is_adaptive = schedule and schedule.threshold is not None
         if self.target.graphs is not None and self.max_loop_steps > 0 and not is_adaptive:
             try:
@@ -139,9 +147,10 @@ class DiTSampler:
             except NotCapturable as error:
                 self.target.monitor.fall_back(f"no graph of the whole loop, since {error}")
         labels, timesteps, guidance = (tensor.to(noise.device) for tensor in conditions)
-        return self._sample(
+        steps = self._steps(
             self.pipe.scheduler, noise, labels, timesteps, guidance, step_by_step=True
         )
+        return deque(steps, maxlen=1)[0][1]
 
     def _sample_in_one_graph(self, graphs: GraphCache, *inputs: Tensor) -> Tensor:
         scheduler = self.pipe.scheduler
@@ -159,30 +168,38 @@ class DiTSampler:
         # The key takes long to make, so the last one is tried first, and checked during the replay.
         if self._latest_call != (call := (outline, id(scheduler), steps)):
             self._latest_call, self._latest_key = call, key()
-        latents = graphs.run_ahead(self._latest_key, self.watch, inputs, is_current)
-        if latents is None:
+        trace = graphs.run_ahead(self._latest_key, self.watch, inputs, is_current)
+        if trace is None:
             self._latest_key = key()
             self.watch.refresh()
             if obstacle := self._obstacle():
                 raise NotCapturable(obstacle)
-            latents = graphs.run(
+            trace = graphs.run(
                 self._latest_key,
                 self.watch,
-                # The scheduler's own code is recorded, on a copy because stepping changes it.
-                function=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers),
-                warm_up=lambda *buffers: self._sample(copy.deepcopy(scheduler), *buffers, stop=2),
+                function=partial(self._trace, scheduler, None),
+                warm_up=partial(self._trace, scheduler, 2),
                 inputs=inputs,
                 hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
             )
             self._captured_version = self.watch.version
         graphs.report("whole loop")
-        if self.lean and self.lean.schedule:  # A replay counts nothing.
-            note_skips(self.target.monitor, self.lean.schedule.count_skips(steps), steps)
+        if self._schedule:  # A replay counts nothing.
+            note_skips(self.target.monitor, self._schedule.count_skips(steps), steps)
         with self.pipe.progress_bar(total=steps) as progress:
             progress.update(steps)
-        return latents
+        if observe := loop_observer.get():
+            for step in zip(*trace, strict=True):
+                observe(*step)
+        return trace[1][-1]
 
-    def _sample(
+    def _trace(self, scheduler: Any, stop: int | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Every step is kept, so that the graph that is judged is the one that serves."""
+        # The scheduler's own code is recorded, on a copy because stepping changes it.
+        steps = islice(self._steps(copy.deepcopy(scheduler), *inputs), stop)
+        return tuple(map(torch.stack, zip(*steps, strict=True)))
+
+    def _steps(
         self,
         scheduler: Any,
         noise: Tensor,
@@ -191,15 +208,14 @@ class DiTSampler:
         guidance: Tensor,
         *,
         step_by_step: bool = False,
-        stop: int | None = None,
-    ) -> Tensor:
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """What the scheduler is given at each step, and the latents that it makes."""
         batch, channels = noise.shape[:2]
         guided = len(labels) > batch
         predictors = self._predictors(timesteps, labels, noise.dtype, step_by_step)
         progress = self.pipe.progress_bar if step_by_step else iter
         latents = noise
-        steps = zip(progress(scheduler.timesteps), predictors, strict=True)
-        for timestep, predict in islice(steps, stop):
+        for timestep, predict in zip(progress(scheduler.timesteps), predictors, strict=True):
             if guided:
                 latents = torch.cat([latents[:batch]] * 2)
             latents = scheduler.scale_model_input(latents, timestep)
@@ -207,7 +223,7 @@ class DiTSampler:
             if guided:
                 output = self._guide(output, guidance)
             latents = scheduler.step(output, timestep, latents).prev_sample
-        return latents[:batch]
+            yield output[:batch], latents[:batch]
 
     def _predictors(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype, step_by_step: bool
@@ -219,7 +235,7 @@ class DiTSampler:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return
         run = self._in_a_graph if step_by_step else operator.call
-        cache = lean.schedule and StepCache(lean)
+        cache = self._schedule and StepCache(lean)
         skipped: list[bool] = []
 
         def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:

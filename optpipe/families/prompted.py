@@ -15,7 +15,7 @@ from optpipe.families.blocks import DiffusionTransformer
 from optpipe.families.lean import Unsupported
 from optpipe.families.lora import WithLoraScale
 from optpipe.families.staged import StagedForward
-from optpipe.families.step_cache import StepCache, note_skips
+from optpipe.families.step_cache import NOISY_STEPS, StepCache, note_skips
 from optpipe.families.timeline import Timeline
 from optpipe.runtime.call import PipelineCall
 
@@ -81,6 +81,8 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         call, constant = self.pipeline_call(), (*step.prompt, *step.vectors)
         notes = self.hoisted_notes(constant, step.latents.shape, lora_scale)
         skips = bool(self.schedule and call and "cache_steps" in call.rules)
+        if call and skips and call.adds_noise:
+            skips, self.monitor.notes["cache_steps"] = False, NOISY_STEPS
         timeline = self._timeline(call, step) if call and (skips or notes is not None) else None
         if timeline is None:
             sample = run(self._whole_pass, step)

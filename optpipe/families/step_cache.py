@@ -8,6 +8,7 @@ from torch import Tensor
 
 Run = Callable[..., Any]
 """Calls its first argument with the others, perhaps through a graph."""
+NOISY_STEPS = "latest call: nothing skipped, as its scheduler adds noise that cannot be foretold"
 
 
 class Schedule(NamedTuple):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 MAX_BRANCHES = 8
 
 current_call: ContextVar[PipelineCall | None] = ContextVar("pipeline_call", default=None)
+loop_observer: ContextVar[Callable[[Any, Any], None] | None] = ContextVar("loop", default=None)
+"""Told each step's denoiser output and latents, where a graph of the whole loop hides them."""
 
 
 @dataclass(eq=False)
@@ -23,7 +27,9 @@ class _Branch:
 
 
 class PipelineCall:
-    def __init__(self, pipeline: Any, rules: Collection[str], is_undisturbed: bool) -> None:
+    def __init__(
+        self, pipeline: Any, rules: Collection[str], is_undisturbed: bool, eta: Any = None
+    ) -> None:
         self.pipeline = pipeline
         self.rules = rules
         """Those of this pipeline's profile. Its denoiser may be shared, under another profile."""
@@ -31,6 +37,13 @@ class PipelineCall:
         """Whether only diffusers' code runs between steps. A callback might write to a weight."""
         self.notes: dict[Hashable, Any] = {}
         self._branches: list[_Branch] = []
+        self._eta = eta
+
+    @cached_property
+    def adds_noise(self) -> bool:
+        from optpipe.runtime.noise import adds_noise  # It imports torch.
+
+        return adds_noise(self.pipeline.scheduler, self._eta)
 
     def branch(self, owner: Hashable, tensors: Sequence[Any]) -> dict[str, Any]:
         """Notes for the denoiser's passes that get these tensors: one guidance branch.
@@ -68,12 +81,20 @@ def _equal(old: Any, new: Any) -> bool:
 
 @contextmanager
 def calling(
-    pipeline: Any, stock_class: type, rules: Collection[str], arguments: Sequence[Any]
+    pipeline: Any,
+    stock_class: type,
+    rules: Collection[str],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Iterator[None]:
     own_code = stock_class.__module__, type(getattr(pipeline, "scheduler", None)).__module__
     is_stock = all(module.startswith("diffusers.") for module in own_code)
-    is_undisturbed = is_stock and not any(map(callable, arguments))
-    token = current_call.set(PipelineCall(pipeline, rules, is_undisturbed))
+    is_undisturbed = is_stock and not any(map(callable, (*args, *kwargs.values())))
+    given = kwargs
+    if args and "cache_steps" in rules:
+        names = list(inspect.signature(stock_class.__call__).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | kwargs
+    token = current_call.set(PipelineCall(pipeline, rules, is_undisturbed, given.get("eta")))
     try:
         yield
     finally:

@@ -200,8 +200,7 @@ class Target:
 
         @functools.wraps(self.stock_class.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-            arguments = *args, *kwargs.values()
-            with self.monitor.turn(), calling(self.pipeline, self.stock_class, names, arguments):
+            with self.monitor.turn(), calling(self.pipeline, self.stock_class, names, args, kwargs):
                 self.monitor.forget_latest_call()
                 self._check_models()
                 return (self.sampler or self.call_stock)(*args, **kwargs)

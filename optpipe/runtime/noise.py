@@ -1,0 +1,40 @@
+"""Whether a sampler adds fresh noise between steps, as ancestral and SDE samplers do."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+
+from optpipe.runtime.probe import fingerprint
+
+_REHEARSED_STEPS = 3  # Some add noise only at every other step.
+_MAX_KNOWN = 64
+_known: dict[object, bool] = {}
+
+
+def adds_noise(scheduler: Any, eta: Any = None) -> bool:
+    """Ask between `set_timesteps` and the first step. `eta` is the pipeline's argument."""
+    is_long = len(scheduler.timesteps) > _REHEARSED_STEPS
+    key = type(scheduler), fingerprint(dict(getattr(scheduler, "config", {}))), bool(eta), is_long
+    if key not in _known:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        try:
+            _known[key] = _rehearse(scheduler, eta)
+        except Exception:  # A scheduler of the user's own raises what it likes.
+            _known[key] = True
+    return _known[key]
+
+
+def _rehearse(scheduler: Any, eta: Any) -> bool:
+    """Without noise, a sampler makes nothing out of nothing."""
+    rehearsal, step = copy.deepcopy(scheduler), type(scheduler).step
+    given = {"generator": torch.Generator().manual_seed(0), "eta": eta or 0.0}
+    options = {name: given[name] for name in given.keys() & inspect.signature(step).parameters}
+    zeros = torch.zeros(1, 4, 2, 2, device=scheduler.timesteps.device)
+    with torch.random.fork_rng(devices=[zeros.device] if zeros.is_cuda else []):
+        return any(
+            step(rehearsal, zeros, timestep, zeros, **options)[0].any()
+            for timestep in scheduler.timesteps[:_REHEARSED_STEPS]
+        )
