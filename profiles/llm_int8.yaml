@@ -4,4 +4,4 @@ extends: llm_fast
 rules:
   - quantize: {format: int8}
 # Several times what int8 costs SmolLM2 and GPT-2 (docs/quantize.md).
-tolerance: {max_kl: 0.05, min_top1: 0.85}
+tolerance: {max_kl: 0.05, min_top1: 0.85, full_length: 128}

@@ -1,4 +1,7 @@
-"""How far a profile's images are from stock's: python scripts/measure_quality.py"""
+"""How far a profile's images are from stock's, and its verdict on each.
+
+python scripts/measure_quality.py
+"""
 
 import argparse
 from dataclasses import replace
@@ -7,10 +10,12 @@ import numpy as np
 
 import optpipe
 from optpipe.profile import load_profile
+from optpipe.rules import Fidelity
 from optpipe.runs.calling import Caller
 from optpipe.runs.execute import prepare
 from optpipe.runs.metrics import compare
 from optpipe.runs.request import Request
+from optpipe.runs.rounding import baseline_for
 
 
 def main() -> None:
@@ -31,27 +36,43 @@ def main() -> None:
         device=options.device,
         steps=options.steps,
         labels=tuple(map(str, range(options.labels))),
+        benchmark=True,  # It hides the progress bar.
     )
-    first = prepare(request, profile)
-    first.pipe.set_progress_bar_config(disable=True)
-    callers = [Caller(first.pipe, replace(first.inputs, seed=n)) for n in range(options.seeds)]
-    stock = [caller.record()[0] for caller in callers]
-    print(optpipe.optimize(first.pipe, profile, keep_originals=False).report)
-    rows = [
-        row
-        for caller, expected in zip(callers, stock, strict=True)
-        for row in compare(expected, caller.record()[0]).rows
-    ]
+    optimized = prepare(request, profile)
+    calls = [replace(optimized.inputs, seed=seed) for seed in range(options.seeds)]
+    print(optpipe.optimize(optimized.pipe, profile, keep_originals=False).report)
+    made = [Caller(optimized.pipe, inputs).record()[0] for inputs in calls]
+    del optimized
 
-    print(f"\n{len(rows)} images from {options.model}, {first.inputs.model.dtype}, {first.device}")
-    print(f"{'':14}{'median':>10}{'1 in 20':>10}{'worst':>10}")
+    pipe, dtype = prepare(request, profile).pipe, calls[0].model.dtype
+    tolerance = profile.tolerance.for_dtype(dtype)
+    is_lossy = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
+    by_step = not (is_lossy or profile.tolerance.limits_images)
+    verdicts = []
+    for inputs, outputs in zip(calls, made, strict=True):
+        stock = Caller(pipe, inputs)
+        baseline = baseline_for(stock, stock.record()[0], outputs, tolerance, by_step)
+        verdicts += [compare(baseline.only(row), outputs.only(row)) for row in range(inputs.batch)]
+
+    rows = [verdict.worst for verdict in verdicts]
+    steps = [row.steps for row in rows if row.steps]
+    print(f"\n{len(rows)} images from {options.model}, {dtype}, {pipe.device}")
+    print(f"{'':20}{'median':>10}{'1 in 20':>10}{'worst':>10}")
     for title, values, percentiles in (
         ("PSNR, dB", [row.psnr for row in rows], (50, 5, 0)),
         ("SSIM", [row.ssim for row in rows], (50, 5, 0)),
         ("latent error", [row.latent_error or 0 for row in rows], (50, 95, 100)),
+        ("stock nudged, dB", [row.nudges.psnr for row in rows if row.nudges], (50, 5, 0)),
+        ("denoiser, nudges", [row.denoiser for row in steps], (50, 95, 100)),
+        ("scheduler, nudges", [row.scheduler for row in steps], (50, 95, 100)),
+        ("VAE, nudges", [row.vae for row in steps], (50, 95, 100)),
     ):
-        figures = np.percentile(values, percentiles, method="nearest")
-        print(f"{title:14}" + "".join(f"{figure:10.4g}" for figure in figures))
+        if values:
+            figures = np.percentile(values, percentiles, method="nearest")
+            print(f"{title:20}" + "".join(f"{figure:10.4g}" for figure in figures))
+    failed = sum(bool(verdict.failures(tolerance)) for verdict in verdicts)
+    excused = sum(verdict.excused for verdict in verdicts)
+    print(f"{failed} fail, and {excused} more are outside the limits but as near as a nudge.")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import optpipe
+from tests.cli_harness import cli_fixture  # noqa: F401
 from tests.models import tiny_pipeline, tiny_transformer, tiny_vae
 from tests.test_loading import (
     assert_same_network,
@@ -121,6 +122,15 @@ def test_the_users_patterns_run_before_the_preset(load, original):
         assert_matches_the_authors(pipe)
     sites = optpipe.optimize(pipe, profile).report["remap_keys"].sites
     assert "transformer.transformer_blocks.1.attn1.to_k.bias" in sites
+
+
+def test_diff_says_that_it_cannot_judge_a_remap(cli, original, tmp_path):
+    save_file(original, tmp_path / "dit.safetensors")
+    Path("remap.yaml").write_text("rules: [remap_keys: {preset: facebook_dit}]")
+    tiny_vae().save_pretrained("vae")
+    flags = "--model", tmp_path / "dit.safetensors", "--heads", 2, "--vae", "vae", "--label", 1
+    assert "nothing about the remap" in cli.run(*flags, "--profile", "remap.yaml", "--check").out
+    assert "remap" not in str(cli.run("--check", "--json").json["gate"]["diff"]["notes"])
 
 
 def test_the_preset_serves_folders_too(original, tmp_path):

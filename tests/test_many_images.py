@@ -159,8 +159,8 @@ def test_no_batch_outlives_the_next(cli, monkeypatch):
     monkeypatch.setattr(Caller, "record", watched)
     flags = "--profile", "stock", "--guidance", 1, "--batch", 1, "--steps", 1, "--check", "--json"
     printed = cli.run(*write("a.txt", *range(10)), *flags).json
-    assert len(made) == 20
-    assert max(most) <= 1
+    assert len(made) == 22
+    assert max(most) <= 2  # The batch before, and the second request.
     assert (printed["inputs"]["batch"], len(printed["gate"]["diff"]["rows"])) == (1, 8)
 
 
@@ -281,7 +281,7 @@ def test_a_stored_version_2_run_opens_and_damage_is_named(cli):
     last = Path("copy/batches/000002-000002/outputs.safetensors")
     assert load_file(last)["images"].shape == (1, 3, 16, 16)
     last.write_bytes(last.read_bytes()[:100])
-    assert "Delete that batch" in cli("diff", STORED, "copy", status=2).err
+    assert "with --resume" in cli("diff", STORED, "copy", status=2).err
 
 
 def test_the_gate(cli, monkeypatch):
@@ -298,23 +298,8 @@ def test_the_gate(cli, monkeypatch):
     assert gate["diff"] is None
 
     break_the_rewrite(monkeypatch)
-    assert "gate is missed: PSNR" in cli.run("--check", status=1).out
-    assert "gate is missed: PSNR" in cli.run("--min-speedup", 1, status=1).out
-
-
-def test_the_gate_judges_a_second_call(cli, monkeypatch):
-    record, calls = Caller.record, []
-
-    def break_after_one(self):
-        calls.append(record(self))
-        if len(calls) == 1:
-            break_the_rewrite(monkeypatch)
-        return calls[-1]
-
-    monkeypatch.setattr(Caller, "record", break_after_one)
-    gate = cli.run("--check", "--json", status=1).json["gate"]
-    assert gate["diff"]["passed"]
-    assert gate["failures"][0].startswith("a second call departs from the first: PSNR")
+    assert "gate is missed: the denoiser" in cli.run("--check", status=1).out
+    assert "gate is missed: the denoiser" in cli.run("--min-speedup", 1, status=1).out
 
 
 @pytest.mark.parametrize("seconds", [[1] * 6 + [4] * 3, [4] * 3 + [1] * 6])
@@ -342,7 +327,7 @@ def test_the_gate_on_a_finished_folder(cli, monkeypatch):
     monkeypatch.setattr(execute.identity, "versions", lambda: versions | {"diffusers": "9"})
     break_the_rewrite(monkeypatch)
     printed = cli.run(*flags, "--min-speedup", 1, "--json", status=1).json
-    assert printed["gate"]["failures"][0].startswith("PSNR")
+    assert printed["gate"]["failures"][0].startswith("the denoiser's error")
     assert printed["gate"]["failures"][-1] == "NaN or infinity in batch 000001-000001"
     assert f"diffusers {versions['diffusers']} (now 9)" in printed["notes"][-2]
     assert "No row was left to make" in printed["notes"][-1]

@@ -93,7 +93,6 @@ def test_ranks_that_split_the_model_compute_every_row_together(cli):
 def test_a_row_keeps_only_the_logits_that_fit(cli, monkeypatch):
     monkeypatch.setattr(outputs, "MAX_ROW_LOGIT_BYTES", 3 * 4 * SIZES["vocab_size"])
     done = run(cli, *damaged("rotary"), "--out", "r", "--check", status=1)
-    assert "first 3 steps" in done.out
     assert ") parts from the baseline" in done.out
     assert open_run(Path("r")).outputs.logits.shape == (5, 3, SIZES["vocab_size"])
 

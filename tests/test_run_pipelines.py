@@ -53,6 +53,14 @@ def test_each_family_runs_at_any_size_as_stock_does(models, name, guidance):
     assert models("diff", "--json").json["passed"]
 
 
+@pytest.mark.parametrize("name", ["flux", "sd"])
+def test_a_prompted_pipeline_is_judged_by_its_steps(models, name):
+    flags = "--profile", "auto", "--size", 16, "--check", "--json"
+    gate = models.run(name, *flags).json["gate"]
+    assert gate["second"]["captions"] != gate["diff"]["captions"]
+    assert 0 < gate["diff"]["worst"]["steps"]["denoiser"] < 1
+
+
 def test_ddpm_is_benchmarked(models):
     assert "agree" in models.run("ddpm", "--batch", 2, "--benchmark", "--repeats", 1).out
 

@@ -170,7 +170,8 @@ def test_only_a_benchmark_warms_up_and_it_starts_optimized(cli, monkeypatch):
     assert calls == [(True, "np")]
     calls.clear()
     record = cli.run("--benchmark", "--repeats", 3, "--json").json
-    assert calls == [(fast, kind) for fast in (True, False) for kind in ["pil"] * 5 + ["np"]]
+    timed = [(fast, kind) for fast in (True, False) for kind in ["pil"] * 5 + ["np"]]
+    assert calls == timed + [(False, "np")] * 3  # Stock follows the steps, and is nudged.
     stock, optimized = record["benchmark"].values()
     assert optimized["median_seconds"] == sorted(optimized["seconds"])[1]
     assert optimized["speedup"] == stock["median_seconds"] / optimized["median_seconds"]
@@ -184,20 +185,22 @@ def test_a_benchmark_of_a_wrong_rewrite_fails(cli, monkeypatch):
 
 
 def test_against_compile_wraps_both_networks_and_restores_them(cli, monkeypatch):
-    pipe, called = tiny_pipeline(), set()
+    pipes, called = [], set()
 
     def fake_compile(function, mode):
         return lambda *args, **kwargs: called.add(function.__name__) or function(*args, **kwargs)
 
-    monkeypatch.setattr(execute, "load", lambda *args, **options: pipe)
+    monkeypatch.setattr(
+        execute, "load", lambda *_, **__: pipes.append(tiny_pipeline()) or pipes[-1]
+    )
     monkeypatch.setattr(torch, "compile", fake_compile)
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "C++ compiler" in cli.run("--against", "compile", status=2).err
     monkeypatch.setenv("CXX", "sh")
     assert "torch.compile" in cli.run("--against", "compile", "--repeats", 1).out
     assert len(called) == 2
-    assert "forward" not in vars(pipe.transformer)
-    assert "decode" not in vars(pipe.vae)
+    assert "forward" not in vars(pipes[-1].transformer)
+    assert "decode" not in vars(pipes[-1].vae)
 
 
 def test_a_slowdown_is_called_one():

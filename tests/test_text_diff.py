@@ -42,9 +42,9 @@ def divergence(expected, actual):
 def test_measures_equal_pytorchs_and_stop_at_a_rows_end(seed):
     first, noise = torch.randn(2, 2, 20, 50, generator=torch.Generator().manual_seed(seed))
     second = first + noise * torch.tensor([0.1, 0.5])[:, None, None]
-    baseline = greedy(first)
-    baseline.tokens[1, 15:] = -1
-    agreement = compare(baseline, greedy(second), "float32")
+    baseline, candidate = greedy(first), greedy(second)
+    baseline.tokens[1, 15:] = candidate.tokens[1, 15:] = -1
+    agreement = compare(baseline, candidate, "float32")
     for found, a, b in zip(agreement.rows, (first[0], first[1, :15]), second, strict=True):
         b, tokens = b[: len(a)], a.argmax(-1)
         same = (b.argmax(-1) == tokens).tolist()
@@ -89,13 +89,13 @@ def test_a_wrong_rotary_is_damage(cli, dtype, how):
     assert "above max_kl" in cli("diff", status=1).out
 
 
-def test_both_models_are_fed_the_baselines_tokens(cli, monkeypatch):
+def test_both_models_are_fed_the_runs_tokens(cli, monkeypatch):
     cli.run("--out", "a")
     cli.run("--out", "b", *damaged("rotary"))
     model = tiny_llama()
-    tokens, expected = stock_generate(model, "Once upon", 8)
-    optpipe.optimize(model, damaged("rotary")[1])
-    actual = model(torch.tensor([[*b"Once upon", *tokens[:-1]]])).logits[0, -8:]
+    with optpipe.optimize(model, damaged("rotary")[1]):
+        tokens, actual = stock_generate(model, "Once upon", 8)
+    expected = model(torch.tensor([[*b"Once upon", *tokens[:-1]]])).logits[0, -8:]
 
     monkeypatch.setenv("INFERENCE_OPTIMIZE", "off")  # The run's own switches count.
     for runs in (["b"], ["a", "b"]):

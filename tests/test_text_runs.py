@@ -170,12 +170,13 @@ def test_a_random_llama_is_labelled_everywhere_and_rebuilt_by_diff(cli):
     assert result["identical"] and "Random weights" in result["notes"][0]
 
 
-def test_logits_past_the_size_limit_are_dropped_with_a_note(cli, monkeypatch):
+def test_logits_past_the_size_limit_are_kept_as_a_sketch(cli, monkeypatch):
     monkeypatch.setattr(outputs, "MAX_LOGIT_BYTES", 3 * 300 * 4)
-    assert "first 3 steps" in cli.run("--out", "run", *damaged("rotary")).out
+    cli.run("--out", "run", *damaged("rotary"))
     saved = outputs_in("run")
     assert (saved["tokens"].shape, saved["logits"].shape) == ((1, 8), (1, 3, 300))
-    assert "first 3 steps" in cli("diff", status=1).out
+    assert saved["top_logits"].shape == (1, 5, 64)
+    assert "KL divergence" in cli("diff", status=1).out
 
 
 def test_a_benchmark_times_bare_calls_and_reports_their_pace(cli, monkeypatch):

@@ -17,7 +17,7 @@ from optpipe.cli.tune_command import parse_bytes
 from optpipe.errors import InputError, OptpipeError
 from optpipe.evidence import strategy
 from optpipe.evidence.command import run_command
-from optpipe.evidence.records import Candidate, Finalist, Quality, Side
+from optpipe.evidence.records import Candidate, Finalist, Quality, Side, Trial
 from optpipe.evidence.tune import _fastest
 from optpipe.evidence.unseen import CheckingBench
 from optpipe.evidence.worker import Failed, OutOfTime, Worker
@@ -139,14 +139,14 @@ def test_it_steps_back_when_unseen_inputs_fail(tune, monkeypatch):
 def test_the_unseen_inputs_are_others(cli):
     def inputs(prompts=(), **flags):
         bench = CheckingBench(Request(device="cpu", **flags), load_profile("stock"), prompts)
-        return [caller.inputs for caller in (bench.caller, *bench._callers)]
+        return [one.caller.inputs for one in (bench, *bench._benches)]
 
     calls = inputs(model=str(cli.model), steps=1, labels=("3", "4"))
     assert len({call.seed for call in calls}) == 4
     assert len({label for call in calls for label in call.labels}) == 8
     text = {"model": str(save_llama(Path("llama"))), "max_new_tokens": 1}
     bench = CheckingBench(Request(prompts=("a",), **text), load_profile("stock"), tuple("bcde"))
-    assert [caller.inputs.prompts for caller in bench._callers] == [["b"], ["c"], ["d"], ["e"]]
+    assert [one.caller.inputs.prompts for one in bench._benches] == [["b"], ["c"], ["d"], ["e"]]
 
 
 def test_it_never_returns_something_slower_than_stock(tune, monkeypatch):
@@ -177,13 +177,23 @@ def test_a_cache_that_skips_no_step_cannot_win(tune, monkeypatch):
     assert found["winner"]["rules"] == {}
 
 
+def finalist(rule, times, *profiles):
+    trial = Trial(rule, Candidate({rule: {}}), list(profiles))
+    return trial, Finalist(rule, None), Side(times[0], 0, times, [])
+
+
 @pytest.mark.parametrize(("seconds", "winner"), [([4, 4, 4, 4, 6, 6], 0), ([4] * 6, 1)])
 def test_a_lossy_finalist_must_beat_the_lossless_one(seconds, winner):
     entries = [
-        (Candidate({rule: {}}), Finalist(rule, None), Side(times[0], 0, times, []))
-        for rule, times in (("concat_qkv", [5] * 6), ("quantize", seconds))
+        finalist(rule, times) for rule, times in (("concat_qkv", [5] * 6), ("quantize", seconds))
     ]
-    assert _fastest(entries) == entries[winner][0]
+    assert _fastest(entries) == entries[winner][0].candidate
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [([4, 4, 4, 4, 6, 6], 0), ([4] * 6, 1)])
+def test_a_tie_goes_to_the_shipped_profile(seconds, winner):
+    entries = [finalist("concat_qkv", [5] * 6, "auto"), finalist("simplify_blocks", seconds)]
+    assert _fastest(entries) == entries[winner][0].candidate
 
 
 def test_the_run_command_survives_a_shell_and_stays_a_comment(tune):

@@ -22,5 +22,6 @@ SOURCES = "A hub id, a folder, a checkpoint file, demo or random:NAME."
 JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 HeadsFlag = Annotated[int | None, model_flag("N", "Attention heads, for a bare checkpoint.")]
 VaeFlag = Annotated[str | None, model_flag("SOURCE", "The VAE's folder or hub id.")]
+VariantFlag = Annotated[str | None, model_flag("NAME", "Which weight files, such as fp16.")]
 DtypeFlag = Annotated[str | None, model_flag("NAME", "auto, float32, float16 or bfloat16.")]
 DeviceFlag = Annotated[str | None, model_flag("NAME", "auto, cpu, cuda or cuda:N.")]

@@ -8,7 +8,7 @@ from optpipe.profile import Tolerance
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.diff import Diff
 from optpipe.runs.inputs import Inputs
-from optpipe.runs.metrics import Distance
+from optpipe.runs.metrics import MAX_STEP_ERROR, Distance
 from optpipe.runs.record import Record
 
 MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]
@@ -49,5 +49,28 @@ def tolerance_cells(limits: Tolerance) -> list[str]:
 
 
 def show_difference(diff: Diff) -> None:
+    if diff.worst.nudges:
+        _show_rounding(diff)
     if diff.picture:
         terminal.say(f"Picture: {terminal.short_path(diff.picture)}")
+
+
+def _show_rounding(diff: Diff) -> None:
+    by_step = diff.worst.steps is not None
+    rows = []
+    for index, row in enumerate(diff.rows):
+        nudged = figures.decibels(row.nudges.psnr) if row.nudges else "-"
+        errors = (row.steps.denoiser, row.steps.scheduler, row.steps.vae) if row.steps else ()
+        cells = [figures.decibels(row.psnr), nudged, *(f"{error:.2f}" for error in errors)]
+        rows.append([diff.row_name(index), *cells])
+    parts = ["denoiser", "scheduler", "VAE"] if by_step else []
+    if by_step:
+        rows.append(["tolerance", "", "", *[f"<= {MAX_STEP_ERROR}"] * len(parts)])
+    terminal.table(["row", "PSNR", "stock, nudged", *parts], rows)
+    if by_step:
+        terminal.say(
+            "Each part is given the same inputs as stock's at every step. Its largest error is in "
+            "units of what a rounding-sized nudge does to stock.",
+            "dim",
+        )
+    terminal.say()

@@ -11,7 +11,15 @@ from typer import Argument, Option
 
 from optpipe import settings
 from optpipe.cli import terminal
-from optpipe.cli.flags import SOURCES, DeviceFlag, DtypeFlag, HeadsFlag, JsonFlag, VaeFlag
+from optpipe.cli.flags import (
+    SOURCES,
+    DeviceFlag,
+    DtypeFlag,
+    HeadsFlag,
+    JsonFlag,
+    VaeFlag,
+    VariantFlag,
+)
 from optpipe.cli.guard import guarded
 from optpipe.errors import InputError
 from optpipe.loading import resolve
@@ -27,6 +35,7 @@ def inspect(
     model: Annotated[str, Argument(metavar="MODEL", help=SOURCES)] = "demo",
     heads: HeadsFlag = None,
     vae: VaeFlag = None,
+    variant: VariantFlag = None,
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
     write: Annotated[
@@ -42,7 +51,9 @@ def inspect(
         if vae is not None and find(model).kind is not Kind.FILE:
             raise InputError("inspect takes --vae only for a checkpoint file. Leave it out.")
         with redirect_stdout(sys.stderr):  # Libraries print too.
-            source, options = resolve(model, dtype=dtype, device=device, heads=heads, vae=vae)
+            source, options = resolve(
+                model, dtype=dtype, device=device, heads=heads, vae=vae, variant=variant
+            )
             from optpipe.runs.record import to_json
             from optpipe.survey import survey
 

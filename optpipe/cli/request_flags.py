@@ -15,8 +15,8 @@ from optpipe.runtime import ranks
 
 _REPEATED = {"lora": "loras", "prompt": "prompts", "label": "labels", "arg": "arguments"}
 _FLAGS = (
-    *("model", "heads", "vae", "lora", "layers", "dtype", "device", "prompt", "batch", "seed"),
-    *("steps", "label", "guidance", "size", "arg"),
+    *("model", "heads", "vae", "lora", "layers", "variant", "dtype", "device"),
+    *("prompt", "batch", "seed", "steps", "label", "guidance", "size", "arg"),
     *("max_new_tokens", "temperature", "raw", "prompt_tokens"),
 )
 

@@ -17,6 +17,7 @@ from optpipe.cli.flags import (
     HeadsFlag,
     JsonFlag,
     VaeFlag,
+    VariantFlag,
     group,
     model_flag,
     switch,
@@ -41,6 +42,7 @@ def run(
         list[str] | None, model_flag("PATH[:SCALE]", "A LoRA's safetensors. Repeat for more.")
     ] = None,
     layers: Annotated[int | None, model_flag("N", "Fewer layers, for a random model.")] = None,
+    variant: VariantFlag = None,
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
     prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
@@ -80,6 +82,9 @@ def run(
     min_speedup: Annotated[
         float | None, group("Gate")("X", "Exit 1 if less than X times as fast as stock.")
     ] = None,
+    strict: Annotated[
+        bool, switch("--strict", "Gate", "Exit 1 if a call falls back to a slower path.")
+    ] = False,
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
     ] = None,
@@ -103,6 +108,7 @@ def run(
             vae=vae,
             loras=tuple(lora or ()),
             layers=layers,
+            variant=variant,
             dtype=dtype,
             device=device,
             steps=steps,
@@ -122,10 +128,11 @@ def run(
             repeats=repeats,
             min_speedup=min_speedup,
             check=check,
+            strict=strict,
         )
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
-        speaks, is_gated = team.is_first(), check or min_speedup is not None
+        speaks, is_gated = team.is_first(), request.is_gated
         progress = terminal.progress if speaks else lambda text: None
         stream = terminal.stream_to(sys.stdout) if speaks and not as_json else None
         with redirect_stdout(sys.stderr):  # Libraries print too.
@@ -138,7 +145,7 @@ def run(
         elif check:
             progress(f"Saved {finished.folder}")
         with redirect_stdout(sys.stderr):
-            gate = judge_gate(finished, check, min_speedup, progress)
+            gate = judge_gate(finished, request, progress)
         if speaks and as_json:
             show_run(finished, as_json, gate=gate if is_gated else None)
         elif speaks and is_gated:

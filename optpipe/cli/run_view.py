@@ -57,12 +57,16 @@ def show_gate(gate: Gate, run: Run) -> None:
         show_diff(gate.diff, as_json=False)
     for note in gate.notes:
         terminal.warn(note, stderr=False)
+    if gate.second and not gate.second.failures:
+        terminal.say(f"A second request, with seed {gate.second.seed}, agrees with stock.")
     if not gate.passed:
         terminal.say(f"\nThe gate is missed: {'; '.join(gate.failures)}.", "bold red")
     elif gate.min_speedup is not None:
         speed = f"{gate.speedup:.2f}x as fast as stock, where {gate.min_speedup:g}x is asked"
         compared = "outputs" if gate.diff else _compared(run)
         terminal.say(f"\nThe gate is passed: {speed}, and the {compared} agree.", "bold green")
+    elif gate.strict:
+        terminal.say("\nThe gate is passed, with no fallback.", "bold green")
 
 
 def _show_setup(record: Record) -> None:

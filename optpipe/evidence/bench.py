@@ -13,13 +13,15 @@ import numpy as np
 
 from optpipe import settings
 from optpipe.engine import optimize
+from optpipe.errors import OptpipeError
 from optpipe.evidence.records import Quality, Setup
 from optpipe.evidence.rounds import Visit
 from optpipe.profile import Profile, Tolerance
+from optpipe.rules import Fidelity
 from optpipe.rules.cache_static_model import CacheStaticModel
 from optpipe.rules.registry import plan
 from optpipe.rules.report import RuleReport
-from optpipe.runs import identity, metrics
+from optpipe.runs import identity, metrics, rounding
 from optpipe.runs.kind import Kind
 from optpipe.runs.memory import PeakMemory
 from optpipe.runs.record import json_safe
@@ -30,6 +32,10 @@ VISIT_SECONDS, VISIT_CALLS = 0.25, 10
 """A visit times calls until it reaches either."""
 
 
+class NotUndone(OptpipeError):
+    """The model is no longer stock, so nothing more can be measured on it."""
+
+
 class Bench:
     """`caller` holds a stock model, and does again after each method."""
 
@@ -37,6 +43,7 @@ class Bench:
         self.kind = kind
         self.caller = caller
         self.baseline = caller.record()[0]
+        self._fingerprint = identity.weights_fingerprint(caller.pipe)
         self.notes: dict[str, str] = {}
         """By rule, after the call of the latest `compare`."""
 
@@ -67,7 +74,9 @@ class Bench:
     def rehearse(self, profile: Profile) -> list[RuleReport]:
         """What each rule rewrites, without a call."""
         with self.applying(profile) as applied:
-            return [applied.report[step.rule.name] for step in plan(profile.rules)]
+            report = [applied.report[step.rule.name] for step in plan(profile.rules)]
+        self._check_undone(profile)
+        return report
 
     def visit(self, profile: Profile) -> Visit:
         with self.applying(profile):
@@ -84,17 +93,42 @@ class Bench:
         return Visit(median(seconds), peak.get("allocated", on_host))
 
     def compare(self, profile: Profile) -> tuple[Any, str]:
-        """The agreement with stock, as `diff` finds it, and any fallbacks of that call."""
+        """The agreement of the final outputs with stock's, and any fallbacks of that call."""
+        outputs, fallbacks = self._record(profile)
+        return self.agreement(outputs), fallbacks
+
+    def judge_as_diff(self, profile: Profile, tolerance: Tolerance) -> tuple[Any, str]:
+        """`compare`, with the steps and the nudges that `diff` would add."""
+        outputs, fallbacks = self._record(profile)
+        if self.kind.name == "text":
+            return self.agreement(outputs), fallbacks
+        is_lossy = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
+        by_step = not (is_lossy or profile.tolerance.limits_images)
+        baseline = rounding.baseline_for(self.caller, self.baseline, outputs, tolerance, by_step)
+        return metrics.compare(baseline, outputs), fallbacks
+
+    def outputs(self) -> Any:
+        """Of the model as it is now. Where its text parts from stock's, it follows stock's too."""
+        outputs = self.caller.record()[0]
+        if self.kind.name != "text" or np.array_equal(self.baseline.tokens, outputs.tokens):
+            return outputs
+        return replace(outputs, following=self.caller.follow(self.baseline.tokens))
+
+    def agreement(self, outputs: Any) -> Any:
+        return self.kind.agreement(self.baseline, outputs, self.caller.inputs.model.dtype)[0]
+
+    def _record(self, profile: Profile) -> tuple[Any, str]:
         with self.applying(profile) as applied:
-            outputs = self.caller.record()[0]
+            outputs = self.outputs()
             fallbacks = "; ".join(applied.stats.reasons) if applied else ""
             self.notes = {entry.rule: entry.note for entry in applied.report} if applied else {}
-            if self.kind.name != "text":
-                return metrics.compare(self.baseline, outputs), fallbacks
-            parted = not np.array_equal(self.baseline.tokens, outputs.tokens)
-            fed = self.caller.follow(self.baseline.tokens) if parted else None
-        dtype = self.caller.inputs.model.dtype
-        return text_metrics.compare(self.baseline, outputs, dtype, fed), fallbacks
+        self._check_undone(profile)
+        return outputs, fallbacks
+
+    def _check_undone(self, profile: Profile) -> None:
+        if identity.weights_fingerprint(self.caller.pipe) != self._fingerprint:
+            names = ", ".join(rule.name for rule in profile.rules)
+            raise NotUndone(f"Undoing {names} did not bring back the stock weights.")
 
     def prefixes(self, profile: Profile) -> list[tuple[RuleReport, Profile | None]]:
         """Each rule in the engine's order, with the profile up to it. None if it does nothing."""
@@ -113,10 +147,10 @@ class Bench:
 
 def quality_of(agreement: Any) -> Quality:
     worst = agreement.worst
-    if agreement.failures(Tolerance()):  # Wrong by any tolerance, as NaN is.
+    if not agreement.finite:
         return Quality(None)
     if isinstance(worst, text_metrics.TextDistance):
-        return Quality(worst.kl, top1=worst.top1)
+        return Quality(None) if agreement.fault else Quality(worst.kl, top1=worst.top1)
     psnr = worst.psnr if math.isfinite(worst.psnr) else None
     return Quality(10 ** (-worst.psnr / 20), psnr, worst.latent_error)
 

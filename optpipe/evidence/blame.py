@@ -9,7 +9,7 @@ import numpy as np
 from optpipe import settings
 from optpipe.errors import first_line
 from optpipe.evidence import taps
-from optpipe.evidence.bench import Bench
+from optpipe.evidence.bench import Bench, NotUndone
 from optpipe.profile import Profile
 from optpipe.rules import Fidelity, Phase
 from optpipe.runs import Progress
@@ -47,6 +47,13 @@ class Blame:
 
 @each_warning_once()
 def blame(run: Run, progress: Progress) -> Blame:
+    try:
+        return _blame(run, progress)
+    except NotUndone as error:
+        return Blame(None, str(error).rstrip("."), [])
+
+
+def _blame(run: Run, progress: Progress) -> Blame:
     record = run.record
     profile = setup_of(run)[1]
     if not record.toggles.get("optimize", True):
@@ -67,7 +74,8 @@ def blame(run: Run, progress: Progress) -> Blame:
             if prefix is None:
                 continue
             progress(f"Adding {entry.rule}")
-            if failures := bench.compare(prefix)[0].failures(record.tolerance):
+            agreement = bench.judge_as_diff(prefix, record.tolerance)[0]
+            if failures := agreement.failures(record.tolerance):
                 progress("Watching the modules")
                 departure = _first_departure(bench, before, prefix)
                 return Blame(entry.rule, "; ".join(failures), passed, departure)

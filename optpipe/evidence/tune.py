@@ -177,7 +177,7 @@ def _decide(
             break
     search.stock, search.method = stock, method(total)
     search.winner = STOCK if search.fits(stock.memory_bytes) else None
-    eligible: list[tuple[Candidate, Finalist, Side]] = []
+    eligible: list[tuple[Trial, Finalist, Side]] = []
     for (trial, finalist), side in zip(entrants, sides, strict=True):
         if finalist.rejection:
             continue
@@ -188,18 +188,31 @@ def _decide(
         elif saved.within_noise or saved.amount <= 0:
             finalist.rejection = "not clearly faster than stock"
         else:
-            eligible.append((trial.candidate, finalist, side))
+            eligible.append((trial, finalist, side))
     search.winner = _fastest(eligible) or search.winner
 
 
-def _fastest(eligible: list[tuple[Candidate, Finalist, Side]]) -> Candidate | None:
-    """A loss of quality must buy time beyond noise."""
+def _fastest(eligible: list[tuple[Trial, Finalist, Side]]) -> Candidate | None:
+    """A loss of quality must buy time beyond noise, and so must a profile of the search's own."""
     ranked = sorted(eligible, key=lambda entry: entry[2].seconds)
-    rival = next((side for candidate, _, side in ranked if not is_lossy(candidate)), None)
-    for candidate, finalist, side in ranked:
-        if rival is None or side is rival:
-            return candidate
-        if not saving(rival.round_seconds, side.round_seconds).within_noise:
-            return candidate
-        finalist.rejection = "lossy, and not clearly faster than a lossless one"
-    return None
+    lossless = next((side for trial, _, side in ranked if not is_lossy(trial.candidate)), None)
+    for trial, finalist, side in ranked:
+        if lossless and is_lossy(trial.candidate) and not _beats(side, lossless):
+            finalist.rejection = "lossy, and not clearly faster than a lossless one"
+    running = [
+        (trial, finalist, side) for trial, finalist, side in ranked if not finalist.rejection
+    ]
+    if not running:
+        return None
+    leader, finalist, fastest = running[0]
+    for trial, _, side in running if not leader.profiles else ():
+        is_as_exact = is_lossy(leader.candidate) or not is_lossy(trial.candidate)
+        if trial.profiles and is_as_exact and not _beats(fastest, side):
+            finalist.rejection = f"not clearly faster than {trial.profiles[0]}"
+            return trial.candidate
+    return leader.candidate
+
+
+def _beats(side: Side, rival: Side) -> bool:
+    saved = saving(rival.round_seconds, side.round_seconds)
+    return saved.amount > 0 and not saved.within_noise

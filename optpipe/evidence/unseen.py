@@ -1,7 +1,6 @@
 """A bench that also has inputs which the search never sees."""
 
 import math
-import random
 import re
 from dataclasses import replace
 from typing import Any
@@ -12,21 +11,11 @@ from optpipe.profile import Profile
 from optpipe.runs.execute import prepare
 from optpipe.runs.inputs import fill
 from optpipe.runs.kinds import kind_for
-from optpipe.runs.labels import class_names, table_rows
 from optpipe.runs.request import Request
+from optpipe.runs.second import other_guidance, other_labels, other_prompts
 
 CHECKS = 3
 """Calls on unseen inputs, each of the search's batch size."""
-PROMPTS = (
-    "A lighthouse in a winter storm",
-    "An old map of a harbour town",
-    "A fox asleep under a fern",
-    "The last train of the night",
-    "A kitchen full of copper pans",
-    "Two children flying a kite",
-    "A bridge across a dry valley",
-    "The market on a rainy morning",
-)
 
 
 class CheckingBench(Bench):
@@ -36,14 +25,14 @@ class CheckingBench(Bench):
         caller = prepare(request, profile, kind)
         loaded = caller.pipe, caller.inputs.model
         # Made now, so that a prompt which the model cannot take is refused before the search.
-        self._callers: list[Any] = [
+        callers: list[Any] = [
             kind.prepare(other, source, lambda: loaded, None)
             for other in unseen_requests(request, caller, prompts)
         ]
-        for other in self._callers if kind.name == "text" else ():
+        for other in callers if kind.name == "text" else ():
             # The first caller took them out of the model's settings.
             other.inputs = replace(other.inputs, stop_tokens=caller.inputs.stop_tokens)
-        self._benches: list[Bench] = []
+        self._benches = [Bench(kind, other) for other in callers]  # While nothing was ever applied.
         super().__init__(kind, caller)
 
     def judge(self, profile: Profile) -> Quality:
@@ -54,25 +43,25 @@ class CheckingBench(Bench):
         return replace(quality, skipped_steps=int(skipped[1]) if skipped else 0)
 
     def judge_unseen(self, profile: Profile) -> list[Quality]:
-        self._benches = self._benches or [Bench(self.kind, caller) for caller in self._callers]
-        return [quality_of(bench.compare(profile)[0]) for bench in self._benches]
+        """On one application, after the search's own call: a rule may keep something stale."""
+        with self.applying(profile):
+            self.caller.record()
+            return [quality_of(bench.agreement(bench.outputs())) for bench in self._benches]
 
 
 def unseen_requests(request: Request, caller: Any, prompts: tuple[str, ...]) -> list[Request]:
-    """Other seeds, and other labels or prompts. The shapes of an image call stay the same."""
+    """Other seeds, labels or prompts, and once guidance. An image call keeps its shapes."""
     seen_labels = getattr(caller.inputs, "labels", None) or ()
-    labels = []
-    if seen_labels:
-        known = set(class_names(caller.pipe).values()) or range((table_rows(caller.pipe) or 1) - 1)
-        labels = sorted(set(known) - set(seen_labels)) or list(seen_labels)
-        random.Random(request.seed).shuffle(labels)
+    labels = other_labels(caller.pipe, list(seen_labels), request.seed) if seen_labels else []
+    guidance = other_guidance(getattr(caller.inputs, "guidance", None))
     each, rows = len(request.prompts), len(seen_labels)
     calls = max(CHECKS, math.ceil(len(prompts) / (each or 1)))
-    prompts = prompts or tuple(text for text in PROMPTS if text not in request.prompts) or PROMPTS
+    prompts = prompts or other_prompts(request.prompts)
     return [
         replace(
             request,
             seed=(request.seed + 1 + number) % 2**63,
+            guidance=request.guidance if number else guidance,
             labels=tuple(map(str, fill(labels, rows * calls)[rows * number :][:rows])),
             prompts=tuple(fill(prompts, each * calls)[each * number :][:each]),
         )

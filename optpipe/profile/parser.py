@@ -11,7 +11,7 @@ from typing import Any, Literal
 from optpipe import settings
 from optpipe.errors import ProfileError
 from optpipe.profile.options import build, convert, known_entries, option_types
-from optpipe.profile.resolved import FORMAT_VERSION, Profile, Tolerance
+from optpipe.profile.resolved import ALLOWANCES, FORMAT_VERSION, Profile, Tolerance
 from optpipe.profile.sources import existing_path, find_profile
 from optpipe.profile.tree import Entry, Value, error_at, quote, read_dict, read_file
 from optpipe.rules.base import Rule
@@ -78,7 +78,9 @@ class _Draft:
         if "dtype" in given:
             self.texts["dtype"] = convert(given["dtype"], _DTYPE, "dtype")
         if "tolerance" in given:
-            self.limits |= known_entries(given["tolerance"], option_types(Tolerance), "tolerance")
+            own = known_entries(given["tolerance"], option_types(Tolerance), "tolerance")
+            dropped = ALLOWANCES if own else ()
+            self.limits = {k: entry for k, entry in self.limits.items() if k not in dropped} | own
         if "shapes" in given:
             self.ranges |= known_entries(given["shapes"], option_types(Shapes), "shapes")
         if "rules" in given:

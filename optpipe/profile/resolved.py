@@ -21,6 +21,10 @@ class Tolerance:
     max_relative_error: float | None = None
     max_kl: float | None = None
     min_top1: float | None = None
+    nudge: float | None = None
+    """An image outside the limits passes if a nudge of this share moves stock's about as far."""
+    full_length: int | None = None
+    """The tokens that `min_top1` is meant for. A share of fewer varies more, by chance."""
 
     def __post_init__(self) -> None:
         for name, limit in asdict(self).items():
@@ -28,6 +32,12 @@ class Tolerance:
                 raise ValueError(f"{name} must not be negative")
         if self.min_top1 is not None and self.min_top1 > 1:
             raise ValueError("min_top1 is a fraction, from 0 to 1")
+        if self.nudge is not None and self.nudge > 1:
+            raise ValueError("nudge is a fraction, from 0 to 1")
+
+    @property
+    def limits_images(self) -> bool:
+        return (self.min_psnr, self.max_relative_error, self.nudge) != (None, None, None)
 
     def for_dtype(self, dtype_name: str) -> Tolerance:
         """This tolerance, with the dtype's defaults for the image limits that it leaves out."""
@@ -43,6 +53,9 @@ class Tolerance:
         stated = {name: limit for name, limit in asdict(self).items() if limit is not None}
         return replace(defaults[dtype_name], **stated)
 
+
+ALLOWANCES = ("nudge", "full_length")
+"""They belong to the limits that they were written with, so new limits do not inherit them."""
 
 # What rounding alone explains.
 _IMAGE_ROUNDING = {

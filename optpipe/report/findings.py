@@ -1,16 +1,19 @@
 """The sections for `explain` and `tune`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from optpipe.evidence import tables
 from optpipe.evidence.records import RANDOM_WEIGHTS, Explanation, Search, Setup
 from optpipe.figures import duration
+from optpipe.paths import shareable, without_folders
 from optpipe.report.charts import Bar, bars, speed_against_quality
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 
 
 def _heading(text: str, setup: Setup, created: str) -> list[Markup]:
     notes = warnings([RANDOM_WEIGHTS] if setup.random_weights else [])
+    setup = replace(setup, model=shareable(setup.model))
     return [tag("h2", text), aside(f"{setup}; {setup.call}; {created}"), *notes]
 
 
@@ -30,7 +33,9 @@ def explanation_section(found: Explanation) -> Iterator[Markup]:
             reached = step.side.seconds
     yield bars([*rows, Bar(found.profile_name, 0, optimized, "ours", duration(optimized))])
     yield table(tables.steps_table(found))
-    notes = (tag("li", f"{step.rule}: {step.note}") for step in found.steps if step.note)
+    notes = (
+        tag("li", f"{step.rule}: {without_folders(step.note)}") for step in found.steps if step.note
+    )
     yield tag("ul", *notes, class_="aside")
     yield aside(found.method)
 

@@ -4,6 +4,7 @@ import html
 from collections.abc import Iterable
 
 from optpipe.evidence.tables import Table
+from optpipe.paths import without_folders
 
 _VOID = ("img", "input", "meta")
 
@@ -32,13 +33,13 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 def table(content: Table) -> Markup:
     head = tag("tr", *(tag("th", header) for header in content.headers))
-    rows = (tag("tr", *(tag("td", cell) for cell in row)) for row in content.rows)
+    rows = (tag("tr", *(tag("td", without_folders(cell)) for cell in row)) for row in content.rows)
     return tag("div", tag("table", tag("thead", head), tag("tbody", *rows)), class_="scroll")
 
 
 def aside(text: str) -> Markup:
-    return tag("p", text, class_="aside")
+    return tag("p", without_folders(text), class_="aside")
 
 
 def warnings(texts: Iterable[str]) -> list[Markup]:
-    return [tag("p", text, class_="warning") for text in dict.fromkeys(texts)]
+    return [tag("p", without_folders(text), class_="warning") for text in dict.fromkeys(texts)]

@@ -9,6 +9,7 @@ from PIL import Image
 
 from optpipe.evidence.tables import Table, mebibytes
 from optpipe.figures import duration
+from optpipe.paths import shareable
 from optpipe.report.charts import Bar, bars
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.report.rows import Row, row_count, rows_to_show
@@ -23,9 +24,9 @@ MAX_SIDE, MAX_CAPTION, MAX_TEXT = 1024, 2000, 20_000
 def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
     record, model = run.record, run.record.inputs.model
     weights = " (random weights)" if model.random_weights else ""
-    yield tag("h2", f"{record.profile_name} on {model.source}{weights}")
+    yield tag("h2", f"{record.profile_name} on {shareable(model.source)}{weights}")
     place = f"{record.device} ({record.hardware.get('name')})"
-    yield aside(f"{run.folder}; {model.dtype}, {place}; {record.created}")
+    yield aside(f"{shareable(run.folder)}; {model.dtype}, {place}; {record.created}")
     yield from warnings([KINDS[record.kind].random_warning] * model.random_weights + record.notes)
     call = "all batches" if record.rows else "first call"
     stages = (name.removesuffix("_seconds").replace("_", " ") for name in record.timings)
@@ -46,7 +47,9 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
     if len(rows) < row_count(run):
         yield aside(f"The {which} {len(rows)} of {row_count(run):,} rows.")
     if baseline:
-        yield aside(f"The baseline is {baseline.folder} ({baseline.record.profile_name}).")
+        yield aside(
+            f"The baseline is {shareable(baseline.folder)} ({baseline.record.profile_name})."
+        )
     elif rows[0].baseline is not None:
         yield aside("The baseline is from the last `optpipe diff`: stock, unless it named a run.")
     else:

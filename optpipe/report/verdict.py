@@ -1,16 +1,20 @@
-"""What the latest diff of a run found."""
+"""What a run's gate found, and its latest diff."""
 
 import json
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from optpipe.errors import first_line
 from optpipe.evidence.records import MAX_BYTES
 from optpipe.evidence.tables import Table
+from optpipe.paths import shareable
 from optpipe.profile import Tolerance
-from optpipe.report.markup import Markup, table, tag, warnings
-from optpipe.runs.diff import FILE_NAME, FORMAT_VERSION
+from optpipe.report.markup import Markup, aside, table, tag, warnings
+from optpipe.runs import diff, gate
+from optpipe.runs.folder import DIFF_FILE, GATE_FILE
+from optpipe.runs.metrics import MAX_STEP_ERROR
 from optpipe.runs.record import from_data
 
 _DAMAGE = OSError, ValueError, TypeError, OverflowError, RecursionError
@@ -22,70 +26,132 @@ class _Many:
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _Nudges:
+    psnr: float | None
+
+
+@dataclass(frozen=True)
+class _Worst:
+    """A figure is None where it is not finite, or is for the other kind of run."""
+
+    psnr: float | None
+    latent_error: float | None
+    nudges: _Nudges | None
+    steps: dict[str, float | None] | None
+    kl: float | None
+    top1: float | None
+
+
+@dataclass(frozen=True)
+class _Diff:
     kind: str
     baseline: str | None
     passed: bool
     identical: bool
     failures: list[str]
     tolerance: Tolerance
-    worst: dict[str, float | None]
+    worst: _Worst
     baseline_texts: list[str] | None
+    notes: list[str]
     many: _Many | None
 
 
+@dataclass(frozen=True)
+class _Second:
+    failures: list[str]
+
+
+@dataclass(frozen=True)
+class _Gate:
+    passed: bool
+    failures: list[str]
+    speedup: float | None
+    min_speedup: float | None
+    strict: bool
+    second: _Second | None
+    notes: list[str]
+
+
+_Saved = TypeVar("_Saved", _Diff, _Gate)
+
+
 def verdict(folder: Path) -> list[Markup]:
-    path = folder / FILE_NAME
-    if not path.is_file():
-        return []
-    try:
-        saved = _read(path)
-    except _DAMAGE as error:
-        return warnings([f"Cannot read {path}: {first_line(error)}. Run `optpipe diff` again."])
-    words = f"Failed: {'; '.join(saved.failures)}."
+    parts = []
+    for name, show, fix in (
+        (GATE_FILE, _gate, "Make the run again."),
+        (DIFF_FILE, _diff, "Run `optpipe diff` again."),
+    ):
+        try:
+            parts += show(folder / name) if (folder / name).is_file() else []
+        except _DAMAGE as error:
+            parts += warnings([f"Cannot read {name}: {first_line(error)}. {fix}"])
+    return parts
+
+
+def _outcome(saved: _Diff | _Gate, success: str) -> Markup:
     if saved.passed:
-        how = "are identical" if saved.identical else "agree within the tolerance"
-        words = f"Passed: the outputs {how}."
+        return tag("p", f"Passed: {success}.")
+    return warnings([f"Failed: {'; '.join(saved.failures)}."])[0]
+
+
+def _gate(path: Path) -> list[Markup]:
+    saved, met = _read(_Gate, path, gate.FORMAT_VERSION), []
+    if saved.min_speedup is not None:
+        met.append(f"{saved.speedup:.2f}x as fast as stock, where {saved.min_speedup:g}x is asked")
+    met += ["two different requests agree with stock"] if saved.second else []
+    met += ["no call fell back"] if saved.strict else []
+    return [tag("h3", "Gate"), _outcome(saved, "; ".join(met)), *map(aside, saved.notes)]
+
+
+def _diff(path: Path) -> list[Markup]:
+    saved = _read(_Diff, path, diff.FORMAT_VERSION)
+    how = "are identical" if saved.identical else "agree within the tolerance"
     return [
-        tag("h3", f"Diff against {saved.baseline or 'stock'}"),
-        tag("p", words, class_=None if saved.passed else "warning"),
+        tag("h3", f"Diff against {shareable(saved.baseline or 'stock')}"),
+        _outcome(saved, f"the outputs {how}"),
         table(Table(["measure", "worst row", "tolerance"], _measures(saved))),
+        *map(aside, saved.notes),
     ]
 
 
 def baseline_texts(folder: Path) -> dict[int, str]:
     """By row number. Of many rows, only the worst are there."""
     try:
-        saved = _read(folder / FILE_NAME)
+        saved = _read(_Diff, folder / DIFF_FILE, diff.FORMAT_VERSION)
     except _DAMAGE:  # The verdict says so.
         return {}
     numbers = saved.many.numbers if saved.many else count()
     return dict(zip(numbers, saved.baseline_texts or (), strict=False))
 
 
-def _read(path: Path) -> _Saved:
+def _read(kind: type[_Saved], path: Path, version: int) -> _Saved:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
     data = json.loads(path.read_bytes())
-    if not isinstance(data, dict) or data.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"it is not of format version {FORMAT_VERSION}")
-    return from_data(_Saved, data)
+    if not isinstance(data, dict) or data.get("format_version") != version:
+        raise ValueError(f"it is not of format version {version}")
+    return from_data(kind, data)
 
 
-def _measures(saved: _Saved) -> list[list[str]]:
-    def row(name: str, key: str, form: str, side: str, limit: float | None) -> list[str]:
-        value = saved.worst.get(key)  # None where it is not finite.
+def _measures(saved: _Diff) -> list[list[str]]:
+    def row(name: str, value: float | None, form: str, side: str, limit: float | None) -> list[str]:
         unknown = "identical" if saved.identical else "-"
         bound = "-" if limit is None else f"{side} {form.format(limit)}"
         return [name, unknown if value is None else form.format(value), bound]
 
-    limits = saved.tolerance
+    worst, limits = saved.worst, saved.tolerance
     if saved.kind == "text":
         return [
-            row("KL", "kl", "{:.3g}", "at most", limits.max_kl),
-            row("top-1", "top1", "{:.2%}", "at least", limits.min_top1),
+            row("KL", worst.kl, "{:.3g}", "at most", limits.max_kl),
+            row("top-1", worst.top1, "{:.2%}", "at least", limits.min_top1),
         ]
-    return [
-        row("PSNR", "psnr", "{:.1f} dB", "at least", limits.min_psnr),
-        row("latent error", "latent_error", "{:.3g}", "at most", limits.max_relative_error),
+    rows = [
+        row("PSNR", worst.psnr, "{:.1f} dB", "at least", limits.min_psnr),
+        row("latent error", worst.latent_error, "{:.3g}", "at most", limits.max_relative_error),
     ]
+    if worst.nudges:
+        rows.append(row("PSNR of stock, nudged", worst.nudges.psnr, "{:.1f} dB", "", None))
+    for part in ("denoiser", "scheduler", "VAE") if worst.steps else ():
+        error = (worst.steps or {}).get(part.lower())
+        rows.append(row(f"{part}'s error", error, "{:.2f} nudges", "at most", MAX_STEP_ERROR))
+    return rows

@@ -1,8 +1,8 @@
 """Making a saved run again with the stock pipeline, in its own dtype or in float32."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile, load_profile
-from optpipe.runs import Progress, team
+from optpipe.runs import team
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.execute import prepare
 from optpipe.runs.kind import AnyCaller
@@ -18,28 +18,12 @@ from optpipe.runs.record import Outputs, Run
 from optpipe.runs.request import Request
 
 
-@dataclass(frozen=True)
-class Baseline:
-    stock: Outputs
-    float32: Outputs | None
-    device: str
-
-
-def recompute(run: Run, with_float32: bool, progress: Progress) -> Baseline:
-    caller = stock_caller(run)
-    device, tape = str(caller.device), NoiseTape()
-    progress("Generating the stock baseline")
-    with tape if with_float32 else nullcontext():
-        stock = caller.record()[0]
-    if not with_float32:
-        return Baseline(stock, None, device)
-
-    del caller  # Two copies of the model may not fit.
-    progress("Generating the float32 reference")
+def in_float32(run: Run, tape: "NoiseTape") -> Outputs:
+    """`tape` holds the noise of a call in the run's own dtype."""
     caller = stock_caller(run, "float32")
     tape.playing = True
     with tape, without_tf32():
-        return Baseline(stock, caller.record()[0], device)
+        return caller.record()[0]
 
 
 def stock_caller(run: Run, dtype: str | None = None) -> AnyCaller:
@@ -83,6 +67,7 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
             heads=model.heads,
             vae=model.vae,
             layers=model.layers,
+            variant=model.variant,
             loras=tuple(map(str, model.loras or ())),
             dtype=model.dtype,
             device=device,

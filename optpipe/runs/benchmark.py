@@ -12,7 +12,6 @@ import torch
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress
 from optpipe.runs.identity import denoiser_of
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.memory import PeakMemory
@@ -61,18 +60,14 @@ def measure(
     )
 
 
-def measure_rivals(
-    caller: AnyCaller, optimized: Any, repeats: int, against: str | None, progress: Progress
-) -> dict[str, Measurement]:
-    """`caller` must hold a stock pipeline."""
-    progress("Timing stock")
-    rivals = {"stock": measure(caller, PeakMemory(caller.device), repeats, optimized)}
-    if against == "compile":
-        progress("Timing torch.compile, whose first call can take minutes")
-        memory = PeakMemory(caller.device)
-        with caller.compiled():
-            rivals["compile"] = measure(caller, memory, repeats, optimized, COMPILE_WARMUP_CALLS)
-    return rivals
+def measure_rival(caller: AnyCaller, optimized: Any, repeats: int) -> Measurement:
+    return measure(caller, PeakMemory(caller.device), repeats, optimized)
+
+
+def measure_compiled(caller: AnyCaller, optimized: Any, repeats: int) -> Measurement:
+    memory = PeakMemory(caller.device)
+    with caller.compiled():
+        return measure(caller, memory, repeats, optimized, COMPILE_WARMUP_CALLS)
 
 
 def check_compiler(device: torch.device) -> None:
@@ -102,15 +97,17 @@ def compiled(pipe: Any, device: torch.device) -> Iterator[None]:
 def summarize(
     kind: Kind,
     sides: dict[str, Measurement],
+    baseline: Any,
     optimize_seconds: float,
     dtype: str,
     tolerance: Tolerance,
 ) -> dict[str, Any]:
-    """The `benchmark` entry of run.json."""
+    """The `benchmark` entry of run.json. `baseline` judges the optimized side."""
     stock = sides["stock"]
     summary = {}
     for name, side in sides.items():
-        agreement, distance = kind.agreement(stock.outputs, side.outputs, dtype)
+        expected = baseline if name == "optimized" else stock.outputs
+        agreement, distance = kind.agreement(expected, side.outputs, dtype)
         summary[name] = {
             "first_call_seconds": side.first_call + (name == "optimized") * optimize_seconds,
             "median_seconds": side.median,

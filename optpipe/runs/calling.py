@@ -16,8 +16,9 @@ from optpipe.runs.identity import denoiser_of
 from optpipe.runs.inputs import PER_PROMPT, Inputs, Item, parameters
 from optpipe.runs.labels import class_names
 from optpipe.runs.many.noise import global_random_state, scheduler_seeded
-from optpipe.runs.record import Outputs
+from optpipe.runs.record import Outputs, Trace
 from optpipe.runs.refusals import refusals_explained
+from optpipe.runs.stepping import StepRecorder
 from optpipe.runtime.journal import Journal
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
@@ -45,36 +46,42 @@ class Caller:
 
     def time(self) -> float:
         """The seconds that a call takes, up to its PIL images."""
-        return sum(self._keeping_rows_apart(lambda caller: caller._call("pil")[1]))
+        return sum(self._keeping_rows_apart(lambda caller, rows: caller._call("pil")[1]))
 
-    def record(self) -> tuple[Outputs, float]:
-        """The outputs of a call, and its seconds."""
-        parts, seconds = zip(*self._keeping_rows_apart(Caller._record), strict=True)
+    def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
+        """The outputs of a call, and its seconds. It may follow the steps of another."""
+
+        def record(caller: Caller, rows: slice) -> tuple[Outputs, float]:
+            return caller._record(followed and followed.rows(rows))
+
+        parts, seconds = zip(*self._keeping_rows_apart(record), strict=True)
         return Outputs.stacked(parts), sum(seconds)
 
-    def _keeping_rows_apart(self, call: Callable[["Caller"], Item]) -> list[Item]:
+    def _keeping_rows_apart(self, call: Callable[["Caller", slice], Item]) -> list[Item]:
         """One call if that gives each row its own noise, and otherwise a call for each row.
 
         A call shows that it did not by moving the global generator, and is then made again.
         """
         inputs = self.inputs
         if not inputs.seeds or inputs.batch == 1:
-            return [call(self)]
+            return [call(self, slice(None))]
         if inputs.files:
             self._why_alone = "a batch would share the noise that encodes an input image"
         while not self._why_alone:
             torch.manual_seed(inputs.seed)
-            untouched, result = global_random_state(self.device), call(self)
+            untouched, result = global_random_state(self.device), call(self, slice(None))
             moved = global_random_state(self.device) != untouched
             if not (team.as_first_finds(moved) if self.in_step else moved):
                 return [result]
             if self._seeds_scheduler or not hasattr(self.pipe, "scheduler"):
                 self._why_alone = "this pipeline or its scheduler draws a batch's noise at once"
             self._seeds_scheduler = True
-        return [call(Caller(self.pipe, inputs.only(row))) for row in range(inputs.batch)]
+        rows = range(inputs.batch)
+        return [call(Caller(self.pipe, inputs.only(row)), slice(row, row + 1)) for row in rows]
 
-    def _record(self) -> tuple[Outputs, float]:
-        with _tapped_latents(self.pipe) as tapped:
+    def _record(self, followed: Trace | None) -> tuple[Outputs, float]:
+        steps = StepRecorder(self.inputs.batch, followed)
+        with _tapped_latents(self.pipe) as tapped, steps.watching(self.pipe):
             result, seconds = self._call("np")
         images = getattr(result, "images", None)
         batch = self.inputs.batch
@@ -84,7 +91,8 @@ class Caller:
                 "cannot save it. Use optpipe.optimize() from Python."
             )
         latents = torch.cat(tapped).cpu().numpy() if sum(map(len, tapped)) == batch else None
-        return Outputs(images.transpose(0, 3, 1, 2).astype(np.float32), latents), seconds
+        images = images.transpose(0, 3, 1, 2).astype(np.float32)
+        return Outputs(images, latents, steps.trace()), seconds
 
     def outputs_to_judge(self, optimized: Outputs | None) -> Outputs:
         return self.record()[0]

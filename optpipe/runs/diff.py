@@ -4,19 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from optpipe.atomic import write_atomically
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress, picture, team
-from optpipe.runs.folder import latest_run, open_run
-from optpipe.runs.kind import Judgement, Reference
+from optpipe.runs import Progress, picture
+from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_verdict
+from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.many.folder import BATCHES
 from optpipe.runs.many.judge import Tally, judge_rows, rows_of
-from optpipe.runs.record import Run, json_safe, to_json
+from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import choice
 
-FILE_NAME, FORMAT_VERSION = "diff.json", 1
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,18 @@ def diff_runs(
     if reference is not None:
         choice("--reference", reference, ("float32",))
     *earlier, run = [open_run(folder) for folder in folders or [latest_run()]]
-    other = earlier[0] if earlier else None
+    stock = Stock(KINDS[run.record.kind], run, progress)
+    return judge_run(run, earlier[0] if earlier else None, stock, progress, reference, out)
+
+
+def judge_run(
+    run: Run,
+    other: Run | None,
+    stock: Stock,
+    progress: Progress,
+    reference: str | None = None,
+    out: Path | None = None,
+) -> Diff:
     record, inputs, kind = run.record, run.record.inputs, KINDS[run.record.kind]
     if other:
         check_same_inputs(other, run)
@@ -78,7 +88,7 @@ def diff_runs(
     if record.rows:
         path = _check_flags_suit_rows(run, reference, out)
         path = None if with_itself and not out else path
-        tally = judge_rows(run, other, progress)
+        tally = judge_rows(run, other, stock, progress)
         judgement = _judgement(tally, record.rows.count, path)
         worst = [judged.row for judged in tally.worst_rows]
         captions = [row.record.inputs.caption(0) for row in worst]
@@ -91,9 +101,10 @@ def diff_runs(
             batches=[row.folder for row in worst],
         )
     elif with_itself and not (out or reference):
-        judgement = Judgement(kind.compare_saved(run, run), baseline_texts=texts)
+        agreement = kind.agreement(run.outputs, run.outputs, inputs.model.dtype)[0]
+        judgement = Judgement(agreement, baseline_texts=texts)
     else:
-        judgement = kind.judge(run, other, reference is not None, out, progress)
+        judgement = kind.judge(run, other, stock, reference is not None, out, progress)
 
     notes = [kind.random_warning] if inputs.model.random_weights else []
     notes += _device_notes(run, other, judgement.device)
@@ -101,6 +112,11 @@ def diff_runs(
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
     agreement = judgement.agreement
     failures = agreement.failures(record.tolerance)
+    notes += agreement.notes() + _remap_notes(run, other)
+    if other and failures and record.is_judged_by_step and run.outputs.trace:
+        notes.append(
+            "Two runs are compared by their final images. One alone is judged by its steps."
+        )
     diff = Diff(
         kind=kind.name,
         baseline=other.folder if other else None,
@@ -121,20 +137,10 @@ def diff_runs(
         notes=notes + judgement.notes,
         many=many,
     )
-    more = ["This compares a run with itself."] if with_itself else _save(diff)
-    return replace(diff, notes=diff.notes + more)
-
-
-def _save(diff: Diff) -> list[str]:
-    """A note if it cannot: the verdict on a read-only run is still worth having."""
-    path = diff.optimized / FILE_NAME
-    content = to_json({"format_version": FORMAT_VERSION, **json_safe(diff)})
-    try:
-        if team.is_first():
-            write_atomically(path, content.encode())
-    except OSError as error:
-        return [f"Cannot write {path}: {error.strerror}. A report will not show this verdict."]
-    return []
+    if with_itself:
+        return replace(diff, notes=[*diff.notes, "This compares a run with itself."])
+    saved = {"format_version": FORMAT_VERSION, **json_safe(diff)}
+    return replace(diff, notes=diff.notes + save_verdict(run.folder / DIFF_FILE, saved))
 
 
 def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) -> Path | None:
@@ -153,8 +159,6 @@ def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
     agreement = replace(tally.agreement, rows=[judged.agreement.worst for judged in worst])
     texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
     judgement = Judgement(agreement, tally.device, baseline_texts=texts or None)
-    if texts:
-        judgement.notes = [note for judged in worst for note in judged.row.outputs.notes()][:1]
     if path is None:
         return judgement
     strips = [
@@ -200,6 +204,18 @@ def _row_differences(first: Run, second: Run) -> list[str]:
         if differences := mine.record.inputs.differences(theirs.record.inputs):
             return [f"row {number}: {difference}" for difference in differences]
     return []
+
+
+def _remap_notes(run: Run, other: Run | None) -> list[str]:
+    """The stock baseline is loaded with the run's own remap_keys."""
+    is_remapped = all(
+        any(
+            entry.get("rule") == "remap_keys" and entry.get("sites") for entry in side.record.report
+        )
+        for side in (run, other or run)
+    )
+    note = "Both sides were loaded through remap_keys, so this proves nothing about the remap."
+    return [note] if is_remapped else []
 
 
 def _device_notes(run: Run, other: Run | None, device: str | None) -> list[str]:

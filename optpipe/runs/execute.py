@@ -35,6 +35,7 @@ def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
         heads=request.heads,
         vae=request.vae,
         layers=request.layers,
+        variant=request.variant,
     )
     if request.arguments:
         from optpipe.loading.tasks import pipeline_for
@@ -78,6 +79,7 @@ class Trial:
         self._repeats = request.repeats or DEFAULT_REPEATS
         self._machine = identity.versions(), identity.hardware(self.caller.device)
         self._summary: dict[str, Any] | None = None
+        self.second: Run | None = None
         if request.against:
             benchmark.check_compiler(self.caller.device)
         self._stock_before: float | None = None
@@ -103,25 +105,40 @@ class Trial:
         self.timings["call_seconds"] = self._optimized.first_call
         return self._optimized.outputs
 
+    def make_second_request(self) -> None:
+        """For a gate. A rule may keep something stale, which only another request can show."""
+        if not self.request.compares_with_stock:
+            return
+        self._progress("Making a second request")
+        first = self.caller.inputs
+        self.caller.use(self.kind.second_inputs(self.caller, self.request))
+        outputs = self.caller.record()[0]
+        self.second = Run(Path(), self.record(outputs), outputs)
+        self.caller.use(first)
+
     def time_rivals(self) -> None:
         """Ends a benchmark, if there is one. The model is stock afterwards."""
         if not self.request.benchmark:
             return
-        applied = self._applied
-        self._applied = SimpleNamespace(report=applied.report, stats=applied.stats)
-        if applied.can_undo:
-            applied.undo()
-        else:
-            del self.caller, applied  # Two copies of the model may not fit.
-            gc.collect()
-            self._progress("Loading the stock model again")
-            self.caller = self._load_stock()
-        optimized, against = self._optimized, self.request.against
-        sides = benchmark.measure_rivals(
-            self.caller, optimized.outputs, self._repeats, against, self._progress
-        )
+        # Undoing would be quicker, but would keep whatever a faulty rule did for good.
+        self._applied = SimpleNamespace(report=self._applied.report, stats=self._applied.stats)
+        del self.caller  # Two copies of the model may not fit.
+        gc.collect()
+        self._progress("Loading the stock model again")
+        self.caller = self._load_stock()
+        optimized, repeats = self._optimized, self._repeats
+        self._progress("Timing stock")
+        stock = benchmark.measure_rival(self.caller, optimized.outputs, repeats)
+        run = Run(Path(), self.record(), optimized.outputs)
+        baseline = self.kind.baseline_for(self.caller, run, stock.outputs)
+        sides = {"stock": stock}
+        if self.request.against:
+            self._progress("Timing torch.compile, whose first call can take minutes")
+            sides["compile"] = benchmark.measure_compiled(self.caller, optimized.outputs, repeats)
         sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
-        self._summary = benchmark.summarize(self.kind, sides, seconds, self._dtype, self._tolerance)
+        self._summary = benchmark.summarize(
+            self.kind, sides, baseline, seconds, self._dtype, self._tolerance
+        )
         self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
         if self._stock_before is not None:
             self._summary["stock"]["median_before_seconds"] = self._stock_before
@@ -163,18 +180,17 @@ def execute(
 ) -> Run:
     """Under torchrun every rank makes the same calls, and the first one saves."""
     trial = Trial(kind, request, profile, lambda: prepare(request, profile, kind, stream), progress)
-    second = None
     if request.benchmark:
         outputs = trial.time_optimized()
-        trial.time_rivals()
     else:
         progress("Generating")
         outputs, trial.timings["call_seconds"] = trial.caller.record()
-        if request.check:
-            second = trial.caller.outputs_to_judge(outputs)
+    trial.make_second_request()
+    trial.time_rivals()
     record = trial.record(outputs)
     folder = save_run(record, outputs, out).folder if team.is_first() else Path()
-    return Run(Path(os.fsdecode(team.from_first(os.fsencode(folder)))), record, outputs, second)
+    folder = Path(os.fsdecode(team.from_first(os.fsencode(folder))))
+    return Run(folder, record, outputs, trial.second)
 
 
 def _notes(kind: Kind, caller: AnyCaller, outputs: Any) -> Iterator[str]:

@@ -21,7 +21,7 @@ from safetensors import SafetensorError
 from optpipe import settings
 from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
-from optpipe.runs import files
+from optpipe.runs import files, team
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.many.file import MAX_ROWS
 from optpipe.runs.many.folder import BATCHES, batch_folder, batch_folders
@@ -30,8 +30,14 @@ from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, from_data, to_js
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
 OUTPUTS_FILE = "outputs.safetensors"
+DIFF_FILE = "diff.json"
+GATE_FILE = "gate.json"
 MAX_RECORD_BYTES = 64 * 2**20
-_REDO_BATCH = "Delete that batch's folder, and give the run's command again with --resume."
+_REDO_BATCH = "Give the run's command again with --resume, which makes that batch again."
+
+
+class Damaged(InputError):
+    """A run or a batch that has to be made again."""
 
 
 def _slug(text: str) -> str:
@@ -61,8 +67,10 @@ def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
     with _written_beside(wanted, record, outputs) as partial:
         folder = _rename_to_free_name(partial, wanted)
-    with contextlib.suppress(OSError):  # A read-only cache must not fail a finished run.
-        write_atomically(_pointer(), os.fsencode(folder))
+    for pointer in _pointers():
+        with contextlib.suppress(OSError):  # A read-only cache must not fail a finished run.
+            write_atomically(pointer, os.fsencode(folder))
+            break
     if out and folder != wanted:
         raise InputError(f"Something else filled {out} meanwhile, so this run is in {folder}.")
     return Run(folder, record, outputs)
@@ -80,6 +88,16 @@ def save_batch(record: Record, outputs: Any, folder: Path) -> None:
 
 def rewrite_record(folder: Path, record: Record) -> None:
     write_atomically(folder / RECORD_FILE, to_json(record).encode())
+
+
+def save_verdict(path: Path, verdict: dict[str, Any]) -> list[str]:
+    """A note if it cannot: the verdict on a read-only run is still worth having."""
+    try:
+        if team.is_first():
+            write_atomically(path, to_json(verdict).encode())
+    except OSError as error:
+        return [f"Cannot write {path}: {error.strerror}. A report will not show this verdict."]
+    return []
 
 
 @contextlib.contextmanager
@@ -101,10 +119,29 @@ def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in outputs.arrays().items()}
     metadata = {"warning": warning} if warning else None
     (folder / OUTPUTS_FILE).write_bytes(safetensors.numpy.save(arrays, metadata))
-    for row, (suffix, content) in enumerate(kind.row_files(record, outputs)):
-        number = f"{row:03}" if record.first_row is None else f"{record.first_row + row:06}"
-        name = f"{number}-{_slug(inputs.caption(row)) or kind.noun}{suffix}"
-        (folder / name).write_bytes(content)
+    for name, others in kind.other_files(record, outputs).items():
+        safetensors.numpy.save_file(others, folder / name)
+    for row, content in enumerate(kind.row_files(record, outputs)):
+        (folder / _row_name(record, row)).write_bytes(content)
+
+
+def _row_name(record: Record, row: int) -> str:
+    kind = KINDS[record.kind]
+    number = f"{row:03}" if record.first_row is None else f"{record.first_row + row:06}"
+    return f"{number}-{_slug(record.inputs.caption(row)) or kind.noun}{kind.suffix}"
+
+
+def has_row_files(batch: Run) -> bool:
+    """Whether no row's file was cut short, as after a loss of power. Users may move them away."""
+    paths = (
+        batch.folder / _row_name(batch.record, row) for row in range(batch.record.inputs.batch)
+    )
+    kind = KINDS[batch.record.kind]
+    return all(
+        kind.is_whole(path.read_bytes(), batch.record, row)
+        for row, path in enumerate(paths)
+        if path.exists()
+    )
 
 
 def _rename_to_free_name(partial: Path, wanted: Path) -> Path:
@@ -121,16 +158,30 @@ def _rename_to_free_name(partial: Path, wanted: Path) -> Path:
     return folder
 
 
-def _pointer() -> Path:
-    """Names the last run that was started from this working folder."""
-    return settings.cache_dir() / "latest" / hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()
+def _pointers() -> tuple[Path, Path]:
+    """The first that can be written names the last run that was started from this folder."""
+    name = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()
+    return settings.cache_dir() / "latest" / name, RUNS / ".latest"
+
+
+def _can_create(path: Path) -> bool:
+    try:
+        files.check_creatable(path)
+    except InputError:
+        return False
+    return True
 
 
 def latest_run(of_rows: bool = False) -> Path:
+    if not any(map(_can_create, _pointers())):
+        raise InputError(
+            "This folder and the cache are read-only, so the latest run is not known. Name the run."
+        )
     records = [path for path in RUNS.glob(f"*/{RECORD_FILE}") if path.parent.name[0] != "."]
-    with contextlib.suppress(OSError, ValueError):
-        if (pointed := Path(os.fsdecode(_pointer().read_bytes()), RECORD_FILE)).is_file():
-            records.insert(0, pointed)
+    for pointer in _pointers():
+        with contextlib.suppress(OSError, ValueError):
+            if (pointed := Path(os.fsdecode(pointer.read_bytes()), RECORD_FILE)).is_file():
+                records.insert(0, pointed)
     if of_rows and not (records := [path for path in records if (path.parent / BATCHES).is_dir()]):
         raise InputError("There is no run of --inputs here yet. Name its folder with --out.")
     if not records:
@@ -155,11 +206,15 @@ def open_batches(run: Run) -> Iterator[Run]:
         yield run
         return
     for folder in batch_folders(run.folder, run.record.rows.count):
-        record = read_record(folder)
-        own = batch_folder(run.folder, record.first_row or 0, record.inputs.batch)
-        if own != folder or record.kind != run.record.kind or not record.lines:
-            raise InputError(f"{folder} holds other rows than it should. {_REDO_BATCH}")
-        yield _with_outputs(folder, record)
+        yield open_batch(folder, run.record.kind)
+
+
+def open_batch(folder: Path, kind: str) -> Run:
+    record = read_record(folder)
+    own = batch_folder(folder.parent.parent, record.first_row or 0, record.inputs.batch)
+    if own != folder or record.kind != kind or not record.lines:
+        raise Damaged(f"{folder} holds other rows than it should. {_REDO_BATCH}")
+    return _with_outputs(folder, record)
 
 
 def read_record(folder: Path) -> Record:
@@ -170,9 +225,16 @@ def read_record(folder: Path) -> Record:
 
 
 def _with_outputs(folder: Path, record: Record) -> Run:
+    def read(name: str) -> dict[str, np.ndarray] | None:
+        if name != OUTPUTS_FILE and not (folder / name).exists():
+            return None
+        with _reading(folder / name):
+            return safetensors.numpy.load_file(folder / name)
+
+    kind = KINDS[record.kind]
     with _reading(folder / OUTPUTS_FILE):
-        arrays = safetensors.numpy.load_file(folder / OUTPUTS_FILE)
-        return Run(folder, record, KINDS[record.kind].read_outputs(arrays, record.inputs))
+        outputs = kind.read_outputs(read(OUTPUTS_FILE) or {}, record.inputs)
+        return Run(folder, record, kind.with_other_files(outputs, read))
 
 
 @contextlib.contextmanager
@@ -180,7 +242,7 @@ def _reading(path: Path) -> Iterator[None]:
     is_batch = path.parent.parent.name == BATCHES
     if not path.is_file():
         fix = _REDO_BATCH if is_batch else "Name a folder that `optpipe run` made."
-        raise InputError(f"{path.parent} is not a complete run: it has no {path.name}. {fix}")
+        raise Damaged(f"{path.parent} is not a complete run: it has no {path.name}. {fix}")
     try:
         yield
     except InputError:
@@ -189,7 +251,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
     except (ValueError, TypeError, OverflowError, RecursionError, SafetensorError) as error:
         fix = _REDO_BATCH if is_batch else "Make the run again."
-        raise InputError(f"{path} is damaged: {first_line(error)}. {fix}") from None
+        raise Damaged(f"{path} is damaged: {first_line(error)}. {fix}") from None
 
 
 def _read_record(path: Path) -> Record:

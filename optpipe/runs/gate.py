@@ -1,17 +1,27 @@
-"""Whether a run passes `--check` and `--min-speedup`."""
+"""Whether a run passes `--check`, `--min-speedup` and `--strict`."""
 
-import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optpipe.runs import Progress
-from optpipe.runs.diff import Diff, diff_runs
-from optpipe.runs.folder import open_batches
+from optpipe.runs.diff import Diff, judge_run
+from optpipe.runs.folder import GATE_FILE, open_batches, open_run, save_verdict
+from optpipe.runs.kind import Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import Run
+from optpipe.runs.record import Run, json_safe
+from optpipe.runs.request import Request
 
+FORMAT_VERSION = 1
 NOTED_DRIFT = 1.1
 """The ratio of stock's two medians from which the machine is called unsteady."""
+
+
+@dataclass(frozen=True)
+class SecondRequest:
+    seed: int
+    captions: list[str]
+    failures: list[str]
+    worst: Any
 
 
 @dataclass(frozen=True)
@@ -20,21 +30,26 @@ class Gate:
     failures: list[str]
     speedup: float | None
     min_speedup: float | None
+    strict: bool
+    second: SecondRequest | None
     diff: Diff | None
     notes: list[str]
 
 
-def judge_gate(run: Run, check: bool, min_speedup: float | None, progress: Progress) -> Gate:
-    sides = run.record.benchmark or {}
+def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
+    """The verdict is saved with the run, if a gate was asked for."""
+    sides, min_speedup = run.record.benchmark or {}, request.min_speedup
     timed = sides.get("optimized", {})
-    diff = None
-    if check:
-        gc.collect()  # The stock model takes the place of the optimized one.
-        diff = diff_runs([run.folder], None, None, progress)
+    stock = Stock(KINDS[run.record.kind], run, progress)
+    diff = judge_run(open_run(run.folder), None, stock, progress) if request.check else None
     failures = list((diff and diff.failures) or timed.get("failures", ()))
-    failures = failures or _second_call_failures(run)
-    if run.record.rows and (check or min_speedup is not None):
+    second = _judge_second(run.second, stock, progress) if run.second else None
+    if second and not failures:
+        failures += [f"on a second request, {failure}" for failure in second.failures]
+    if run.record.rows and request.compares_with_stock:
         failures += _not_finite(run)
+    if request.strict:
+        failures += [f"--strict forbids a fallback: {why}" for why in run.record.stats["reasons"]]
     speedup = timed.get("speedup")
     notes: list[str] = []
     if min_speedup is not None:
@@ -42,9 +57,28 @@ def judge_gate(run: Run, check: bool, min_speedup: float | None, progress: Progr
         if speedup < min_speedup:
             shown = int(speedup * 1000) / 1000  # Rounding up could reach the gate.
             failures.append(f"the speed-up of {shown:g} is below --min-speedup {min_speedup:g}")
-    if min_speedup is not None and not check and is_partly_timed(run):
-        notes.append("Only the first batch was compared with stock. --check compares every row.")
-    return Gate(not failures, failures, speedup, min_speedup, diff, notes)
+        if not request.check and is_partly_timed(run):
+            notes.append(
+                "Only the first batch was compared with stock. --check compares every row."
+            )
+    gate = Gate(not failures, failures, speedup, min_speedup, request.strict, second, diff, notes)
+    if not request.is_gated:
+        return gate
+    saved = {"format_version": FORMAT_VERSION, **json_safe(gate)}
+    del saved["diff"]  # It has a file of its own.
+    return replace(gate, notes=notes + save_verdict(run.folder / GATE_FILE, saved))
+
+
+def _judge_second(second: Run, stock: Stock, progress: Progress) -> SecondRequest:
+    record, inputs = second.record, second.record.inputs
+    stock.caller(inputs)
+    progress("Comparing the second request with stock")
+    baseline = stock.baseline_for(second)
+    agreement = KINDS[record.kind].agreement(baseline, second.outputs, inputs.model.dtype)[0]
+    captions = [inputs.caption(row) for row in range(inputs.batch)]
+    return SecondRequest(
+        inputs.seed, captions, agreement.failures(record.tolerance), agreement.worst
+    )
 
 
 def is_partly_timed(run: Run) -> bool:
@@ -63,15 +97,6 @@ def _least_speedup(sides: dict[str, Any]) -> tuple[float, list[str]]:
             "machine's load may have changed. The gate takes the faster."
         )
     return faster / sides["optimized"]["median_seconds"], notes
-
-
-def _second_call_failures(run: Run) -> list[str]:
-    """A rule may keep something stale, which a first call cannot show."""
-    if run.second_outputs is None:
-        return []
-    kind, dtype = KINDS[run.record.kind], run.record.inputs.model.dtype
-    found = kind.agreement(run.outputs, run.second_outputs, dtype)[0].failures(run.record.tolerance)
-    return [f"a second call departs from the first: {failure}" for failure in found]
 
 
 def _not_finite(run: Run) -> list[str]:

@@ -61,6 +61,7 @@ def identify_model(pipe: Any, source: str, request: Request) -> Model:
         scheduler=None if scheduler is None else type(scheduler).__name__,
         configs=json_safe(_configs(pipe)),
         layers=request.layers,
+        variant=request.variant,
         loras=identify_loras(request.loras) or None,
     )
 

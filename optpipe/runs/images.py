@@ -1,6 +1,7 @@
 """Images, as a kind of run."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,26 @@ import numpy as np
 from optpipe.errors import InputError
 from optpipe.loading import resolve
 from optpipe.loading.sources import find
+from optpipe.paths import shareable
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream, files, labels, picture
 from optpipe.runs.arguments import PROMPT, split_arguments
 from optpipe.runs.inputs import PER_PROMPT, Inputs, parameters
-from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference
+from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference, Stock
 from optpipe.runs.many.file import Row
 from optpipe.runs.metrics import Distance, compare
-from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run
+from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run, Trace
 from optpipe.runs.request import Request
 from optpipe.runs.resolve import resolve_arguments, resolve_inputs
+from optpipe.runs.second import other_image_inputs
+
+STEPS_FILE = "steps.safetensors"
 
 
 class Images(Kind):
     name = "images"
     noun = "image"
+    suffix = ".png"
     maker = "an image pipeline"
     flags = ("steps", "labels", "guidance", "size", "heads", "vae", "arguments", "loras")
     longest_prompt = 10_000
@@ -57,7 +63,12 @@ class Images(Kind):
         _check_arguments_suit_rows(request, source)
         if stock is None or "class_labels" in accepted:
             found = resolve(
-                source, profile=profile, device="cpu", heads=request.heads, vae=request.vae
+                source,
+                profile=profile,
+                device="cpu",
+                heads=request.heads,
+                vae=request.vae,
+                variant=request.variant,
             )
             pipe = labels.without_weights(*found)
 
@@ -89,21 +100,51 @@ class Images(Kind):
 
         return stock_caller(run)
 
-    def compare_saved(self, baseline: Run, run: Run) -> Any:
-        return compare(baseline.outputs, run.outputs)
+    def second_inputs(self, caller: Any, request: Request) -> Inputs:
+        return other_image_inputs(caller.inputs, caller.pipe)
 
-    def row_files(self, record: Record, outputs: Outputs) -> Iterator[tuple[str, bytes]]:
+    def baseline_for(self, stock: Any, run: Run, recorded: Outputs) -> Outputs:
+        from optpipe.runs.rounding import baseline_for
+
+        record = run.record
+        # Another kind of device rounds in other places, and draws other noise.
+        by_step = record.is_judged_by_step and record.device.startswith(stock.device.type)
+        return baseline_for(stock, recorded, run.outputs, record.tolerance, by_step)
+
+    def saved_baselines(self, other: Run, progress: Progress) -> Callable[[Run, Run], Outputs]:
+        return lambda baseline, run: baseline.outputs
+
+    def row_files(self, record: Record, outputs: Outputs) -> Iterator[bytes]:
         inputs: Inputs = record.inputs
         warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
         for row, image in enumerate(outputs.images):
-            content = files.png_bytes(
+            yield files.png_bytes(
                 files.to_picture(image),
                 Software="optpipe",
                 Title=inputs.caption(row),
-                Source=inputs.model.source,
+                Source=shareable(inputs.model.source),
                 Warning=warning,
             )
-            yield ".png", content
+
+    def is_whole(self, content: bytes, record: Record, row: int) -> bool:
+        return b"IEND" in content
+
+    def other_files(self, record: Record, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
+        trace = outputs.trace if record.is_judged_by_step else None
+        return {STEPS_FILE: trace.arrays()} if trace else {}
+
+    def with_other_files(self, outputs: Outputs, read: Callable[[str], Any]) -> Outputs:
+        if (arrays := read(STEPS_FILE)) is None:
+            return outputs
+        trace, rows = Trace(**arrays), len(outputs.images)
+        for name, array in trace.arrays().items():
+            if (
+                array.ndim < 3
+                or array.shape[:2] != (rows, trace.outputs.shape[1])
+                or not array.size
+            ):
+                raise ValueError(f"`{name}` of {STEPS_FILE} does not hold the steps of {rows} rows")
+        return replace(outputs, trace=trace)
 
     def check_record(self, record: Record) -> None:
         inputs = record.inputs
@@ -131,20 +172,34 @@ class Images(Kind):
         return found, {"psnr": found.worst.psnr, "latent_error": found.worst.latent_error}
 
     def judge(
-        self, run: Run, other: Run | None, with_float32: bool, out: Path | None, progress: Progress
+        self,
+        run: Run,
+        other: Run | None,
+        stock: Stock,
+        with_float32: bool,
+        out: Path | None,
+        progress: Progress,
     ) -> Judgement:
         path = picture.checked_path(out, run.folder)
-        inputs, fresh = run.record.inputs, None
+        inputs, device, float32 = run.record.inputs, None, None
+        baseline: Any = other and other.outputs
         if other is None or with_float32:
-            progress(f"Loading {inputs.model.source}")
-            from optpipe.runs.baseline import recompute
+            from optpipe.runs.baseline import NoiseTape, in_float32
 
-            fresh = recompute(run, with_float32, progress)
-        baseline: Any = other.outputs if other else fresh and fresh.stock
+            caller, tape = stock.caller(inputs), NoiseTape()
+            progress("Generating the stock baseline")
+            with tape if with_float32 else nullcontext():
+                recorded, device = caller.record()[0], str(caller.device)
+            baseline = baseline or self.baseline_for(caller, run, recorded)
+            if with_float32:
+                del caller
+                stock.release()
+                progress("Generating the float32 reference")
+                float32 = in_float32(run, tape)
         agreement = compare(baseline, run.outputs)
-        judgement = Judgement(agreement, device=fresh.device if fresh else None)
-        if fresh and fresh.float32:
-            judgement.reference = _reference(fresh.float32, baseline, run.outputs)
+        judgement = Judgement(agreement, device)
+        if float32:
+            judgement.reference = _reference(float32, baseline, run.outputs)
         content = picture.draw(baseline, run.outputs, agreement, inputs)
         judgement.picture, judgement.notes = picture.save(path, content)
         return judgement

@@ -32,6 +32,7 @@ class Model:
     layers: int | None = None
     loras: list[Lora] | None = None
     """The fingerprint is of the weights without them."""
+    variant: str | None = None
 
     def differences(self, other: Model) -> Iterator[str]:
         """Paths do not count, so a model may move. Heads and VAE show in configs and weights."""

@@ -1,5 +1,6 @@
 """What a kind of run supplies to the code that all runs share."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -65,7 +66,7 @@ class Reference:
 @dataclass
 class Judgement:
     agreement: Any
-    """It has `rows`, `worst`, `identical`, `failures(tolerance)` and `joined(other, row)`."""
+    """It has `rows`, `worst`, `identical`, `failures(tolerance)`, `notes()` and `joined()`."""
     device: str | None = None
     """Where the model ran again, if it did."""
     reference: Reference | None = None
@@ -79,6 +80,8 @@ class Kind(ABC):
     """As run.json has it."""
     noun: str
     """What one row is called."""
+    suffix: str
+    """Of a row's file."""
     maker: str
     flags: tuple[str, ...]
     """The fields of a request that only this kind takes."""
@@ -118,12 +121,33 @@ class Kind(ABC):
         """Makes the run's call on its model, loaded again. A changed model is refused."""
 
     @abstractmethod
-    def compare_saved(self, baseline: Run, run: Run) -> Any:
-        """How they agree, or None if that cannot be told without the model."""
+    def second_inputs(self, caller: Any, request: Request) -> Any:
+        """The caller's inputs with other seeds, and other labels or prompts."""
 
     @abstractmethod
-    def row_files(self, record: Record, outputs: Any) -> Iterator[tuple[str, bytes]]:
-        """The suffix and the content of each row's file."""
+    def baseline_for(self, stock: Any, run: Run, recorded: Any) -> Any:
+        """`recorded`, the stock caller's outputs for the run's inputs, with whatever else
+        `agreement` needs of stock to judge the run."""
+
+    @abstractmethod
+    def saved_baselines(self, other: Run, progress: Progress) -> Callable[[Run, Run], Any]:
+        """Like `baseline_for`, from rows of `other` and the same rows of the run to be judged."""
+
+    @abstractmethod
+    def row_files(self, record: Record, outputs: Any) -> Iterator[bytes]:
+        """The content of each row's file."""
+
+    @abstractmethod
+    def is_whole(self, content: bytes, record: Record, row: int) -> bool:
+        """Whether a row's file was written to its end."""
+
+    def other_files(self, record: Record, outputs: Any) -> dict[str, dict[str, np.ndarray]]:
+        """By name, safetensors files that a run can do without."""
+        return {}
+
+    def with_other_files(self, outputs: Any, read: Callable[[str], Any]) -> Any:
+        """`read` gives a file's arrays, or None if it is not there."""
+        return outputs
 
     @abstractmethod
     def check_record(self, record: Record) -> None:
@@ -139,6 +163,37 @@ class Kind(ABC):
 
     @abstractmethod
     def judge(
-        self, run: Run, other: Run | None, with_float32: bool, out: Path | None, progress: Progress
+        self,
+        run: Run,
+        other: Run | None,
+        stock: "Stock",
+        with_float32: bool,
+        out: Path | None,
+        progress: Progress,
     ) -> Judgement:
         """Compare `run` with `other`, or else with stock."""
+
+
+class Stock:
+    """A run's model, loaded afresh when it is first needed. Undoing a rule could hide its fault."""
+
+    def __init__(self, kind: Kind, run: Run, progress: Progress) -> None:
+        self._kind, self._run, self._progress = kind, run, progress
+        self._caller: Any = None
+
+    def caller(self, inputs: Any) -> Any:
+        if self._caller is None:
+            gc.collect()  # It takes the place of the optimized model.
+            self._progress(f"Loading {inputs.model.source}")
+            self._caller = self._kind.stock_caller(self._run)
+        self._caller.use(inputs)
+        return self._caller
+
+    def baseline_for(self, run: Run) -> Any:
+        caller = self.caller(run.record.inputs)
+        return self._kind.baseline_for(caller, run, caller.record()[0])
+
+    def release(self) -> None:
+        """Two copies of the model may not fit."""
+        self._caller = None
+        gc.collect()

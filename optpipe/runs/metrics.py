@@ -1,7 +1,7 @@
 """How far one set of outputs is from another."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +11,8 @@ from optpipe.profile import Tolerance
 from optpipe.runs.record import Outputs
 
 SSIM_WINDOW = 7
+MAX_STEP_ERROR = 4
+"""In nudges: see `Steps`."""
 
 
 def psnr(baseline: np.ndarray, image: np.ndarray) -> float:
@@ -47,11 +49,60 @@ def ssim(baseline: np.ndarray, image: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
+class Steps:
+    """The largest error of each part on the same inputs, over what a nudge does to stock's."""
+
+    denoiser: float
+    denoiser_step: int
+    scheduler: float
+    scheduler_step: int
+    vae: float
+
+    def failures(self) -> list[str]:
+        if self.scheduler == math.inf:
+            return ["the sampler takes other steps than stock's"]
+        errors = {
+            f"the denoiser's error at step {self.denoiser_step + 1}": self.denoiser,
+            f"the scheduler's error at step {self.scheduler_step + 1}": self.scheduler,
+            "the VAE's error": self.vae,
+        }
+        return [
+            f"{name} is {error:,.1f} times what rounding explains, and {MAX_STEP_ERROR} may pass"
+            for name, error in errors.items()
+            if not error <= MAX_STEP_ERROR
+        ]
+
+
+@dataclass(frozen=True)
+class Nudges:
+    """The farthest that nudges moved stock's own image."""
+
+    psnr: float
+    latent_error: float
+    excuses: bool
+    """Whether the row is outside the limits, and passes since these are about as far."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline(Outputs):
+    """Stock's outputs, with what stock found of each row of the outputs to be judged."""
+
+    nudges: list[Nudges]
+    steps: list[Steps] | None
+
+    def only(self, row: int) -> "Baseline":
+        own, steps = super().only(row), self.steps and [self.steps[row]]
+        return Baseline(own.images, own.latents, nudges=[self.nudges[row]], steps=steps)
+
+
+@dataclass(frozen=True)
 class Distance:
     psnr: float
     ssim: float
     max_error: float
     latent_error: float | None
+    nudges: Nudges | None = None
+    steps: Steps | None = None
 
     @property
     def severity(self) -> float:
@@ -63,25 +114,48 @@ class Agreement:
     rows: list[Distance]
     worst: Distance
     """Each measure at its worst, over all rows."""
+    worst_unexcused: Distance | None
+    excused: int
     identical: bool
     finite: bool
 
     def joined(self, other: "Agreement", first_row: int) -> "Agreement":
         """The verdict on both, without their rows. `other`'s start at `first_row`."""
-        both = self.identical and other.identical, self.finite and other.finite
-        return Agreement([], _worst([self.worst, other.worst]), *both)
+        unexcused = [side.worst_unexcused for side in (self, other) if side.worst_unexcused]
+        return Agreement(
+            rows=[],
+            worst=_worst([self.worst, other.worst]),
+            worst_unexcused=_worst(unexcused) if unexcused else None,
+            excused=self.excused + other.excused,
+            identical=self.identical and other.identical,
+            finite=self.finite and other.finite,
+        )
 
     def failures(self, tolerance: Tolerance) -> list[str]:
         if not self.finite:
             return ["the outputs hold NaN or infinity"]
-        found = []
-        least, most = tolerance.min_psnr, tolerance.max_relative_error
-        if least is not None and self.worst.psnr < least:
-            found.append(f"PSNR {self.worst.psnr:.2f} dB is below min_psnr {least:g}")
-        error = self.worst.latent_error
-        if most is not None and error is not None and error > most:
-            found.append(f"latent error {error:.3g} is above max_relative_error {most:g}")
-        return found
+        found = self.worst.steps.failures() if self.worst.steps else []
+        return found + (_excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
+
+    def notes(self) -> list[str]:
+        rows = "1 row is" if self.excused == 1 else f"{self.excused:,} rows are"
+        note = f"{rows} outside the limits only about as far as a nudge moves stock's own image."
+        return [note] if self.excused else []
+
+
+def is_within(distance: Distance, tolerance: Tolerance) -> bool:
+    return not _excesses(distance, tolerance)
+
+
+def _excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
+    found = []
+    least, most = tolerance.min_psnr, tolerance.max_relative_error
+    if least is not None and distance.psnr < least:
+        found.append(f"PSNR {distance.psnr:.2f} dB is below min_psnr {least:g}")
+    error = distance.latent_error
+    if most is not None and error is not None and error > most:
+        found.append(f"latent error {error:.3g} is above max_relative_error {most:g}")
+    return found
 
 
 def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
@@ -101,15 +175,40 @@ def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
             )
             for i, (a, b) in enumerate(zip(*pairs["images"], strict=True))
         ]
-    identical = all(np.array_equal(*pair) for pair in pairs.values())
-    return Agreement(rows, _worst(rows), identical, baseline.is_finite() and candidate.is_finite())
+    if isinstance(baseline, Baseline):
+        rows = [
+            replace(
+                row, nudges=baseline.nudges[i], steps=baseline.steps[i] if baseline.steps else None
+            )
+            for i, row in enumerate(rows)
+        ]
+    unexcused = [row for row in rows if not (row.nudges and row.nudges.excuses)]
+    return Agreement(
+        rows=rows,
+        worst=_worst(rows),
+        worst_unexcused=_worst(unexcused) if unexcused else None,
+        excused=len(rows) - len(unexcused),
+        identical=all(np.array_equal(*pair) for pair in pairs.values()),
+        finite=baseline.is_finite() and candidate.is_finite(),
+    )
 
 
 def _worst(rows: list[Distance]) -> Distance:
     errors = [row.latent_error for row in rows if row.latent_error is not None]
+    nudges = [row.nudges for row in rows if row.nudges]
+    steps = [row.steps for row in rows if row.steps]
     return Distance(  # Unlike Python's min and max, NumPy's keep a NaN.
         psnr=float(np.min([row.psnr for row in rows])),
         ssim=float(np.min([row.ssim for row in rows])),
         max_error=float(np.max([row.max_error for row in rows])),
         latent_error=float(np.max(errors)) if errors else None,
+        nudges=min(nudges, key=lambda one: one.psnr, default=None),
+        steps=_worst_steps(steps) if steps else None,
     )
+
+
+def _worst_steps(rows: list[Steps]) -> Steps:
+    first = rows[np.argmax([row.denoiser for row in rows])]
+    second = rows[np.argmax([row.scheduler for row in rows])]
+    vae = float(np.max([row.vae for row in rows]))
+    return Steps(first.denoiser, first.denoiser_step, second.scheduler, second.scheduler_step, vae)

@@ -21,13 +21,33 @@ RANDOM_WEIGHTS = "Random weights: the images mean nothing."
 
 
 @dataclass(frozen=True)
+class Trace:
+    """A call's denoising steps, as [batch, steps, ...]. int16 holds the bits of bfloat16."""
+
+    outputs: np.ndarray
+    """What the scheduler was given: the denoiser's output, after guidance."""
+    latents: np.ndarray
+    """What it made of that."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return dict(vars(self))
+
+    def rows(self, rows: slice) -> "Trace":
+        return Trace(self.outputs[rows], self.latents[rows])
+
+    def has_step(self, step: int, shape: Sequence[int]) -> bool:
+        return step < self.outputs.shape[1] and self.outputs.shape[2:] == tuple(shape)
+
+
+@dataclass(frozen=True)
 class Outputs:
     images: np.ndarray
     """float32, NCHW, in 0..1."""
     latents: np.ndarray | None
+    trace: Trace | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in vars(self).items() if array is not None}
+        return {"images": self.images} | ({} if self.latents is None else {"latents": self.latents})
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in self.arrays().values())
@@ -36,12 +56,19 @@ class Outputs:
     def stacked(parts: "Sequence[Outputs]") -> "Outputs":
         if len(parts) == 1:
             return parts[0]
-        latents = [part.latents for part in parts if part.latents is not None]
         images = np.concatenate([part.images for part in parts])
-        return Outputs(images, np.concatenate(latents) if len(latents) == len(parts) else None)
+        latents = [part.latents for part in parts if part.latents is not None]
+        traces = [part.trace.arrays().values() for part in parts if part.trace]
+        return Outputs(
+            images,
+            np.concatenate(latents) if len(latents) == len(parts) else None,
+            Trace(*map(np.concatenate, zip(*traces, strict=True)))
+            if len(traces) == len(parts)
+            else None,
+        )
 
     def only(self, row: int) -> "Outputs":
-        """A copy, which does not keep the batch alive."""
+        """A copy, which does not keep the batch alive, nor its trace."""
         return Outputs(self.images[[row]], None if self.latents is None else self.latents[[row]])
 
 
@@ -90,6 +117,15 @@ class Record:
     def device(self) -> str:
         return str(self.hardware.get("device", "cpu"))
 
+    @property
+    def is_judged_by_step(self) -> bool:
+        """Whether its images may differ from stock's by rounding, and by nothing else."""
+        written = from_data(Tolerance, self.profile.get("tolerance") or {})
+        is_lossy = any(
+            rule.get("fidelity") == "lossy" and rule.get("sites") for rule in self.report
+        )
+        return self.kind == "images" and not (is_lossy or written.limits_images)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -98,8 +134,8 @@ class Run:
     outputs: Any
     """`Outputs` or `TextOutputs`. Of a run of many rows, these and the record's inputs and texts
     are only the first batch's: `open_batches` gives them all."""
-    second_outputs: Any = None
-    """Of the same call made again, for `--check`. They are not saved."""
+    second: "Run | None" = None
+    """The gate's second request, whose outputs are not saved."""
 
 
 def json_safe(value: Any) -> Any:

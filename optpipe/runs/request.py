@@ -66,6 +66,7 @@ class Request:
     dtype: str | None = None
     device: str | None = None
     layers: int | None = None
+    variant: str | None = None
     steps: int | None = None
     seed: int = 0
     labels: tuple[str, ...] = ()
@@ -85,6 +86,7 @@ class Request:
     repeats: int | None = None
     min_speedup: float | None = None
     check: bool = False
+    strict: bool = False
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -110,6 +112,15 @@ class Request:
             self.benchmark = True
         if self.repeats is not None and not self.benchmark:
             raise InputError("--repeats counts the timed calls of a benchmark. Add --benchmark.")
+
+    @property
+    def compares_with_stock(self) -> bool:
+        """Whether a gate does."""
+        return self.check or self.min_speedup is not None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.compares_with_stock or self.strict
 
     def source(self, profile: Profile) -> str:
         return self.model or profile.model or "demo"

@@ -10,7 +10,7 @@ from optpipe.runs import Progress, Stream, team
 from optpipe.runs.folder import check_destination
 from optpipe.runs.kinds import kind_for
 from optpipe.runs.many.file import open_rows
-from optpipe.runs.many.resume import check_rows_are_left, resumed_folder
+from optpipe.runs.many.resume import check_rows_are_left, resumed_folder, stored_dtype
 from optpipe.runs.record import Run
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
@@ -46,6 +46,9 @@ def start(
         kind = kind_for(request, request.source(profile))
         request = replace(request, device=team.device_for(request.device))
         team.join(request.device)
+        if resume and (request.dtype or profile.dtype) == "auto":
+            dtype = team.from_first(stored_dtype(resumed).encode() if resumed else b"")
+            request = replace(request, dtype=dtype.decode() or request.dtype)
         if not (request.model or profile.model):
             progress("Using the bundled demo model, since no --model was named")
         if file:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile
@@ -25,7 +26,7 @@ from optpipe.runs.many.folder import (
     remove_if_empty,
     remove_partial_batches,
 )
-from optpipe.runs.many.resume import check_same_run, version_notes
+from optpipe.runs.many.resume import check_same_run, remove_damaged_batches, version_notes
 from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 from optpipe.runtime import ranks
@@ -77,7 +78,7 @@ def execute_rows(
         rows=file.identity(request.seed),
     )
     with ExitStack() as held:
-        place, done = _enter_folder(mine, out, resumed, held)
+        place, done = _enter_folder(mine, out, resumed, held, progress)
         resume_notes = version_notes(place, mine)
         if saved := done.count(1):
             progress(f"Resuming {place}, which has {saved:,} of {file.count:,} rows")
@@ -96,6 +97,7 @@ def execute_rows(
             return None
         seconds = meter.seconds
         trial.caller.use(kind.row_inputs(trial.caller, request, first_rows))
+        trial.make_second_request()
         trial.time_rivals()
         if team.is_first():
             last = replace(trial.record(), notes=resume_notes)
@@ -107,7 +109,21 @@ def execute_rows(
     if saved == file.count:
         notes = [*notes, "No row was left to make: the outputs are those of an earlier command."]
     # As measured now: an earlier benchmark is not this command's, and JSON has lost infinities.
-    return replace(run, record=replace(run.record, notes=notes, benchmark=trial.record().benchmark))
+    now = trial.record()
+    record = replace(run.record, notes=notes, benchmark=now.benchmark)
+    if request.strict:
+        record = replace(record, stats=_with_every_fallback(run, now.stats))
+    return replace(run, record=record, second=trial.second)
+
+
+def _with_every_fallback(run: Run, stats: dict[str, Any]) -> dict[str, Any]:
+    """Other ranks, and earlier commands, counted theirs in their own batches."""
+    assert run.record.rows
+    reasons: dict[str, int] = {}
+    for batch in batch_folders(run.folder, run.record.rows.count):
+        reasons |= folder.read_record(batch).stats.get("reasons", {})
+    reasons |= stats["reasons"]
+    return stats | {"reasons": reasons, "fallbacks": sum(reasons.values())}
 
 
 def _batch_size(request: Request, profile: Profile, count: int) -> tuple[int, list[str]]:
@@ -120,7 +136,7 @@ def _batch_size(request: Request, profile: Profile, count: int) -> tuple[int, li
 
 
 def _enter_folder(
-    mine: Record, out: Path | None, resumed: Path | None, held: ExitStack
+    mine: Record, out: Path | None, resumed: Path | None, held: ExitStack, progress: Progress
 ) -> tuple[Path, bytes]:
     """The run's folder, and the rows that it has. Every rank gets the same answer."""
     assert mine.rows
@@ -136,7 +152,12 @@ def _enter_folder(
             held.callback(remove_if_empty, place)
         (place / BATCHES).mkdir(exist_ok=True)
         remove_partial_batches(place)
+        for name in remove_damaged_batches(place, mine.rows.count, mine.kind):
+            progress(f"Batch {name} is damaged, and will be made again")
         done = done_rows(place, mine.rows.count)
+        if not all(done):  # They were about other outputs.
+            for name in (folder.DIFF_FILE, folder.GATE_FILE):
+                (place / name).unlink(missing_ok=True)
     place = Path(os.fsdecode(team.from_first(os.fsencode(place))))
     if not team.is_first():
         if not place.is_dir():

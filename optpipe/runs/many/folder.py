@@ -69,6 +69,10 @@ def batch_folders(folder: Path, count: int) -> Iterator[Path]:
             f"{folder} is unfinished: it has {done:,} of {count:,} rows. "
             "Give its `optpipe run` command again, with --resume."
         )
+    return saved_batches(folder, count)
+
+
+def saved_batches(folder: Path, count: int) -> Iterator[Path]:
     return (batch_folder(folder, first, size) for first, size in _spans(folder, count))
 
 

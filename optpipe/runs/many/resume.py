@@ -2,12 +2,22 @@
 
 import os
 import shlex
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError
-from optpipe.runs.folder import RECORD_FILE, latest_run, read_record
-from optpipe.runs.many.folder import done_rows
+from optpipe.profile.resolved import ALLOWANCES
+from optpipe.runs.folder import (
+    RECORD_FILE,
+    Damaged,
+    has_row_files,
+    latest_run,
+    open_batch,
+    read_record,
+)
+from optpipe.runs.many.folder import done_rows, saved_batches
 from optpipe.runs.record import Record, Rows
 
 
@@ -25,12 +35,36 @@ def resumed_folder(out: Path | None, rows: Rows, profile: dict[str, Any]) -> Pat
 
 def check_rows_are_left(folder: Path, count: int) -> None:
     """Saved rows say nothing of what the profile does now."""
-    if all(done_rows(folder, count)):
+    kind = read_record(folder).kind
+    if all(done_rows(folder, count)) and not any(_damaged_batches(folder, count, kind)):
         raise InputError(
             f"{folder} has no row left to make, so --check would not run the optimized model. "
             "Use a new --out to check it, or compare the saved rows with "
             f"`optpipe diff {shlex.quote(str(folder))}`."
         )
+
+
+def remove_damaged_batches(folder: Path, count: int, kind: str) -> list[str]:
+    """Their names."""
+    damaged = list(_damaged_batches(folder, count, kind))
+    for batch in damaged:
+        shutil.rmtree(batch)
+    return [batch.name for batch in damaged]
+
+
+def _damaged_batches(folder: Path, count: int, kind: str) -> Iterator[Path]:
+    """A batch that merely cannot be read now, or that a newer optpipe wrote, is an error."""
+    for batch in saved_batches(folder, count):
+        try:
+            if not has_row_files(open_batch(batch, kind)):
+                yield batch
+        except Damaged:
+            yield batch
+
+
+def stored_dtype(folder: Path) -> str:
+    """What `auto` means may have changed since, with the GPU or with optpipe."""
+    return read_record(folder).inputs.model.dtype
 
 
 def version_notes(folder: Path, mine: Record) -> list[str]:
@@ -66,9 +100,18 @@ def _changed_request(
     changes += [
         f"the {key} of the profile, {stored.profile_name}"
         for key in ("rules", "tolerance", "shapes")  # The model and its dtype are compared loaded.
-        if stored.profile.get(key) != profile.get(key)
+        if _deciding(stored.profile, key) != _deciding(profile, key)
     ]
     return changes
+
+
+def _deciding(profile: dict[str, Any], key: str) -> Any:
+    """A shipped profile may have gained an allowance, which changes no output."""
+    if key != "tolerance":
+        return profile.get(key)
+    return {
+        name: limit for name, limit in (profile.get(key) or {}).items() if name not in ALLOWANCES
+    }
 
 
 def _refuse(folder: Path, changes: list[str]) -> None:

@@ -20,10 +20,17 @@ from transformers import (
 from optpipe.runs import Stream
 from optpipe.runs.text import speed
 from optpipe.runs.text.inputs import TextInputs
-from optpipe.runs.text.outputs import ENDED, TextOutputs, steps_that_fit
+from optpipe.runs.text.outputs import (
+    ENDED,
+    SKETCH_TOKENS,
+    TOP_K,
+    Sketch,
+    TextOutputs,
+    find_cut_short,
+    steps_that_fit,
+)
 
 _PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
-TOP_K = 50  # As `generate` samples by default.
 
 
 def stop_tokens(model: Any) -> list[int]:
@@ -72,23 +79,17 @@ class TextCaller:
             logits_processor=LogitsProcessorList([recorder]),
             streamer=self._stream and _FirstRow(self, self._stream),
         )
-        return recorder.outputs(self._ended(tokens), greedy=not inputs.temperature), seconds
+        self._stream = None  # Only the first call is the user's own.
+        outputs = recorder.outputs(self._ended(tokens), greedy=not inputs.temperature)
+        return replace(outputs, cut_short=find_cut_short(outputs.tokens, inputs)), seconds
 
     def follow(self, tokens: np.ndarray) -> TextOutputs:
         """The logits of a call that is made to choose `tokens`, and so decodes as any other."""
-        forced = tokens[:, : self._kept_steps()]
-        chosen = torch.tensor(np.where(forced == ENDED, _PAD, forced))
+        chosen = torch.tensor(np.where(tokens == ENDED, _PAD, tokens))
         recorder = _Recorder(self._kept_steps(), chosen)
         processors = LogitsProcessorList([recorder])
-        self._generate(forced.shape[1], greedy=True, logits_processor=processors)
+        self._generate(tokens.shape[1], greedy=True, logits_processor=processors)
         return recorder.outputs(tokens, greedy=False)
-
-    def read(self, prompt: list[int], tokens: np.ndarray) -> np.ndarray:
-        """The logits that precede each of one row's `tokens`, from a single forward pass."""
-        text = torch.tensor([prompt + tokens[:-1].tolist()], device=self.device)
-        with torch.no_grad():
-            logits = self.pipe(text, attention_mask=torch.ones_like(text), use_cache=False).logits
-        return logits[0, len(prompt) - 1 :].cpu().float().numpy()
 
     def outputs_to_judge(self, optimized: TextOutputs | None) -> TextOutputs:
         """Every side is fed the tokens of the optimized side's last timed call."""
@@ -127,7 +128,7 @@ class TextCaller:
         )
 
     def notes(self, outputs: TextOutputs) -> list[str]:
-        return outputs.notes()
+        return []
 
     def _kept_steps(self) -> int:
         vocabulary = self.pipe.config.get_text_config().vocab_size
@@ -163,19 +164,33 @@ class _Recorder(LogitsProcessor):
         self._kept_steps = kept_steps
         self._forced = forced
         self._steps: list[Tensor] = []
+        self._sketches: list[tuple[Tensor, ...]] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        step = len(self._steps)
+        step = len(self._steps) + len(self._sketches)
         if step < self._kept_steps:
             self._steps.append(scores.to("cpu", torch.float32, copy=True))
+        else:
+            self._sketches.append(_sketch(scores.float()))
         if self._forced is None or step >= self._forced.shape[1]:
             return scores.nan_to_num(posinf=0)  # Sampling would raise; the run warns instead.
         return _forcing(self._forced[:, step, None].to(scores.device), scores)
 
     def outputs(self, tokens: np.ndarray, greedy: bool) -> TextOutputs:
+        kept, ended = len(self._steps), tokens == ENDED
         logits = torch.stack(self._steps[: tokens.shape[1]], dim=1).numpy()
-        logits[tokens[:, : logits.shape[1]] == ENDED] = 0
-        return TextOutputs(tokens, logits, greedy)
+        logits[ended[:, :kept]] = 0
+        sketches = self._sketches[: ended[:, kept:].shape[1]]
+        later = [torch.stack(part, dim=1).cpu().numpy() for part in zip(*sketches, strict=True)]
+        for array in later:
+            array[ended[:, kept:]] = 0
+        return TextOutputs(tokens, logits, greedy, Sketch(*later) if later else None)
+
+
+def _sketch(scores: Tensor) -> tuple[Tensor, ...]:
+    logits, tokens = scores.topk(min(SKETCH_TOKENS, scores.shape[1] - 1))
+    rest = scores.scatter(1, tokens, -torch.inf).logsumexp(dim=1)
+    return tokens.int(), logits, rest, scores.abs().amax(dim=1)
 
 
 class _RowSampler(LogitsProcessor):

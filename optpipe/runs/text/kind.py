@@ -1,29 +1,31 @@
 """Text, as a kind of run."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optpipe.errors import InputError
+from optpipe.errors import InputError, first_line
 from optpipe.loading.sources import find
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.inputs import fill
-from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load
+from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Stock
 from optpipe.runs.many.file import Row
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
+from optpipe.runs.second import other_text_inputs
 from optpipe.runs.text.inputs import TextInputs, checked_tokens, encode, encode_prompts, new_tokens
 from optpipe.runs.text.metrics import TIE_WIDTHS, compare
-from optpipe.runs.text.outputs import ENDED, TextOutputs
+from optpipe.runs.text.outputs import ENDED, Sketch, TextOutputs, find_cut_short
 
 
 class Text(Kind):
     name = "text"
     noun = "text"
+    suffix = ".txt"
     maker = "a language model"
     flags = ("max_new_tokens", "temperature", "raw", "prompt_tokens")
     longest_prompt = 100_000
@@ -83,16 +85,36 @@ class Text(Kind):
 
         return stock_caller(run)
 
-    def compare_saved(self, baseline: Run, run: Run) -> Any:
-        """Two runs that wrote the same tokens hold all that is needed."""
-        if not np.array_equal(baseline.outputs.tokens, run.outputs.tokens):
-            return None
-        return compare(baseline.outputs, run.outputs, run.record.inputs.model.dtype)
+    def second_inputs(self, caller: Any, request: Request) -> TextInputs:
+        vocabulary = caller.pipe.config.get_text_config().vocab_size
+        return other_text_inputs(caller.inputs, request.raw, caller.tokenizer, vocabulary)
 
-    def row_files(self, record: Record, outputs: TextOutputs) -> Iterator[tuple[str, bytes]]:
+    def baseline_for(self, stock: Any, run: Run, recorded: TextOutputs) -> TextOutputs:
+        if np.array_equal(recorded.tokens, run.outputs.tokens):
+            return recorded
+        return replace(recorded, following=stock.follow(run.outputs.tokens))
+
+    def saved_baselines(self, other: Run, progress: Progress) -> Callable[[Run, Run], TextOutputs]:
+        follower = None
+
+        def baseline_for(baseline: Run, run: Run) -> TextOutputs:
+            nonlocal follower
+            if np.array_equal(baseline.outputs.tokens, run.outputs.tokens):
+                return baseline.outputs  # The two hold all that is needed.
+            from optpipe.runs.text.replay import Follower
+
+            follower = follower or Follower(other, run, progress)
+            return replace(baseline.outputs, following=follower.follow(baseline.outputs, run))
+
+        return baseline_for
+
+    def row_files(self, record: Record, outputs: TextOutputs) -> Iterator[bytes]:
         heading = f"[{self.random_warning}]\n" if record.inputs.model.random_weights else ""
         for text in record.texts or ():
-            yield ".txt", f"{heading}{text}".encode(errors="replace")
+            yield f"{heading}{text}".encode(errors="replace")
+
+    def is_whole(self, content: bytes, record: Record, row: int) -> bool:
+        return bool(content) or not (record.texts and record.texts[row])
 
     def check_record(self, record: Record) -> None:
         inputs: TextInputs = record.inputs
@@ -117,7 +139,9 @@ class Text(Kind):
         tokens, logits = arrays["tokens"], arrays["logits"]
         if tokens[:, 0].min() < 0 or tokens.min() < ENDED or tokens.max() >= logits.shape[2]:
             raise ValueError("its `tokens` do not fit its `logits`")
-        return TextOutputs(tokens, logits, greedy=not inputs.temperature)
+        later = _read_sketch(arrays, (len(tokens), tokens.shape[1] - logits.shape[1]))
+        greedy, cut_short = not inputs.temperature, find_cut_short(tokens, inputs)
+        return TextOutputs(tokens, logits, greedy, later, cut_short)
 
     def agreement(
         self, stock: TextOutputs, side: TextOutputs, dtype: str
@@ -126,15 +150,46 @@ class Text(Kind):
         return agreement, {"kl": agreement.worst.kl, "top1": agreement.worst.top1}
 
     def judge(
-        self, run: Run, other: Run | None, with_float32: bool, out: Path | None, progress: Progress
+        self,
+        run: Run,
+        other: Run | None,
+        stock: Stock,
+        with_float32: bool,
+        out: Path | None,
+        progress: Progress,
     ) -> Judgement:
         if out:
             raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
-        if other and not with_float32 and (agreement := self.compare_saved(other, run)):
-            return Judgement(
-                agreement, baseline_texts=other.record.texts, notes=other.outputs.notes()
-            )
-        progress(f"Loading {run.record.inputs.model.source}")
-        from optpipe.runs.text import replay
+        inputs, device = run.record.inputs, None
+        if other:
+            baseline, texts = self.saved_baselines(other, progress)(other, run), other.record.texts
+        else:
+            device = str(stock.caller(inputs).device)
+            progress("Generating the stock baseline")
+            baseline = stock.baseline_for(run)
+            texts = stock.caller(inputs).texts(baseline)
+        agreement = compare(baseline, run.outputs, inputs.model.dtype)
+        judgement = Judgement(agreement, device, baseline_texts=texts)
+        if with_float32:
+            import torch
 
-        return replay.judge(run, other, with_float32, progress)
+            from optpipe.runs.text.replay import reference
+
+            stock.release()
+            progress("Feeding stock in float32 the run's tokens")
+            try:
+                judgement.reference = reference(run, baseline)
+            except (InputError, torch.OutOfMemoryError) as error:  # The verdict does not need it.
+                judgement.notes.append(f"There is no float32 reference: {first_line(error)}")
+        return judgement
+
+
+def _read_sketch(arrays: dict[str, np.ndarray], shape: tuple[int, int]) -> Sketch | None:
+    names = [field.name for field in fields(Sketch)]
+    if not any(name in arrays for name in names):
+        return None
+    sketch = Sketch(*(arrays.get(name, np.empty(0)) for name in names))
+    tops = (*shape, sketch.top_tokens.shape[-1] or 1)
+    if [array.shape for array in vars(sketch).values()] != [tops, tops, shape, shape]:
+        raise ValueError("its later steps do not fit its `tokens`")
+    return sketch

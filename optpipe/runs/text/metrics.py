@@ -1,12 +1,15 @@
 """How far one language model's outputs are from another's."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs.text.outputs import TextOutputs
+from optpipe.runs.text.outputs import TOP_K, Sketch, TextOutputs
 
 TIE_WIDTHS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
 """The gap between two logits that rounding can close, as a share of the largest logit's size."""
@@ -23,7 +26,7 @@ class TextDistance:
     kl: float
     """KL(baseline || candidate) in nats, as the mean over the steps."""
     perplexity_change: float
-    """Of the baseline's tokens: 0.01 is a rise of 1%."""
+    """Of the baseline's choices, over the steps with all their logits: 0.01 is a rise of 1%."""
 
     @property
     def severity(self) -> float:
@@ -33,36 +36,57 @@ class TextDistance:
 @dataclass(frozen=True)
 class TextAgreement:
     rows: list[TextDistance]
-    worst: TextDistance
-    """Each measure at its worst, over all rows."""
+    worst_by_length: dict[int, TextDistance]
+    steps: int
+    misses: int
+    """Of all rows together: the steps at which the likeliest token does not agree."""
     identical: bool
     finite: bool
-    stray: tuple[int, int] | None
-    """The row and the step of a greedy token that its own logits do not explain."""
+    fault: tuple[int, str] | None
+    """A row whose tokens its own logits do not explain, and how."""
+
+    @property
+    def worst(self) -> TextDistance:
+        """Each measure at its worst, over all rows."""
+        return _worst(list(self.worst_by_length.values()))
 
     def joined(self, other: "TextAgreement", first_row: int) -> "TextAgreement":
         """The verdict on both, without their rows. `other`'s start at `first_row`."""
-        both = self.identical and other.identical, self.finite and other.finite
-        stray = other.stray and (first_row + other.stray[0], other.stray[1])
-        return TextAgreement([], _worst([self.worst, other.worst]), *both, stray or self.stray)
-
-    def with_top1_at_most(self, shares: list[float]) -> "TextAgreement":
-        pairs = zip(self.rows, shares, strict=True)
-        rows = [replace(row, top1=min(row.top1, share)) for row, share in pairs]
-        return replace(self, rows=rows, worst=_worst(rows))
+        return TextAgreement(
+            rows=[],
+            worst_by_length=_by_length(
+                [*self.worst_by_length.items(), *other.worst_by_length.items()]
+            ),
+            steps=self.steps + other.steps,
+            misses=self.misses + other.misses,
+            identical=self.identical and other.identical,
+            finite=self.finite and other.finite,
+            fault=self.fault or (other.fault and (first_row + other.fault[0], other.fault[1])),
+        )
 
     def failures(self, tolerance: Tolerance) -> list[str]:
         if not self.finite:
             return ["the logits hold NaN or infinity"]
-        found = []
-        most, least = tolerance.max_kl, tolerance.min_top1
+        most, least, found = tolerance.max_kl, tolerance.min_top1, []
         if most is not None and self.worst.kl > most:
             found.append(f"KL divergence {self.worst.kl:.3g} is above max_kl {most:g}")
-        if least is not None and self.worst.top1 < least:
-            found.append(f"top-1 agreement {self.worst.top1:.3f} is below min_top1 {least:g}")
-        if self.stray:
-            found.append("token {1} of row {0} is not the likeliest".format(*self.stray))
+        # Short rows have an allowance for chance, so all their steps are also judged as one.
+        shares = [(length, row.top1) for length, row in self.worst_by_length.items()]
+        shares.append((self.steps, (self.steps - self.misses) / self.steps))
+        if low := [share for length, share in shares if share < _least_top1(length, tolerance)]:
+            found.append(f"top-1 agreement {min(low):.3f} is below min_top1 {least:g}")
+        if self.fault:
+            found.append(self.fault[1].format(row=self.fault[0]))
         return found
+
+    def notes(self) -> list[str]:
+        return []
+
+
+def _least_top1(steps: int, tolerance: Tolerance) -> float:
+    """A share varies by chance as one over the root of its steps. One miss in three is 67%."""
+    least, full_length = tolerance.min_top1 or 0, tolerance.full_length or 0
+    return least if steps >= full_length else 1 - (1 - least) * math.sqrt(full_length / steps)
 
 
 def first_difference(baseline: TextOutputs, candidate: TextOutputs, row: int) -> int | None:
@@ -73,26 +97,41 @@ def first_difference(baseline: TextOutputs, candidate: TextOutputs, row: int) ->
     return None if len(first) == len(second) else shared
 
 
-def compare(
-    baseline: TextOutputs, candidate: TextOutputs, dtype: str, fed: TextOutputs | None = None
-) -> TextAgreement:
-    """`fed` is the candidate on the baseline's tokens, which is needed if its own differ."""
-    fed = fed or candidate
-    if fed.logits.shape != baseline.logits.shape:
-        shapes = f"{baseline.logits.shape} against {fed.logits.shape}"
+def compare(baseline: TextOutputs, candidate: TextOutputs, dtype: str) -> TextAgreement:
+    """If their tokens differ, one of the two must have followed the other."""
+    expected, actual = baseline.following or baseline, candidate.following or candidate
+    if actual.logits.shape != expected.logits.shape:
+        shapes = f"{expected.logits.shape} against {actual.logits.shape}"
         raise InputError(f"The logits differ in shape: {shapes}.")
-    rows = []
+    rows = range(len(baseline.tokens))
     with np.errstate(all="ignore"):  # NaN is a result here.
-        for row in range(len(baseline.tokens)):
-            tokens = baseline.row(row)[: baseline.kept_steps]
-            first, second = (side.logits[row, : len(tokens)] for side in (baseline, fed))
-            parted = first_difference(baseline, candidate, row)
-            rows.append(_distance(first, second, tokens, parted, dtype))
-        stray = _stray(candidate, dtype) if candidate.greedy else None
-    worst = _worst(rows)
-    identical = worst.first_difference is None and np.array_equal(baseline.logits, fed.logits)
-    finite = all(side.is_finite() for side in (baseline, candidate, fed))
-    return TextAgreement(rows, worst, identical, finite, stray)
+        distances = [
+            _distance(expected, actual, row, first_difference(baseline, candidate, row), dtype)
+            for row in rows
+        ]
+        fault = next(_faults(candidate, dtype), None)
+    lengths = [len(actual.row(row)) for row in rows]
+    pairs = list(zip(lengths, distances, strict=True))
+    theirs = actual.arrays()
+    return TextAgreement(
+        rows=distances,
+        worst_by_length=_by_length(pairs),
+        steps=sum(lengths),
+        misses=sum(round(length * (1 - row.top1)) for length, row in pairs),
+        identical=all(row.first_difference is None for row in distances)
+        and all(
+            np.array_equal(mine, theirs.get(name, mine)) for name, mine in expected.arrays().items()
+        ),
+        finite=baseline.is_finite() and candidate.is_finite(),
+        fault=fault,
+    )
+
+
+def _by_length(rows: list[tuple[int, TextDistance]]) -> dict[int, TextDistance]:
+    worst: dict[int, TextDistance] = {}
+    for length, row in rows:
+        worst[length] = _worst([worst[length], row]) if length in worst else row
+    return worst
 
 
 def _worst(rows: list[TextDistance]) -> TextDistance:
@@ -107,42 +146,99 @@ def _worst(rows: list[TextDistance]) -> TextDistance:
     )
 
 
+class _Step(NamedTuple):
+    """One step's logits: all of them, or a sketch's."""
+
+    tokens: np.ndarray | None
+    logits: np.ndarray
+    rest: float
+    size: float
+
+    @property
+    def likeliest(self) -> int:
+        return int(self.logits.argmax() if self.tokens is None else self.tokens[0])
+
+    def allows(self, token: int, dtype: str, choices: int = 1) -> bool:
+        """Whether it is among the `choices` likeliest, or a near-tie with the last of them."""
+        place = max(len(self.logits) - choices, 0)
+        bar = self.logits.max() if choices == 1 else np.partition(self.logits, place)[place]
+        if self.tokens is None:
+            logit = self.logits[token]
+        else:  # A token that a sketch lacks is at most as likely as its last.
+            logit = self.logits[self.tokens == token].max(initial=self.logits[-1])
+        return bool(bar - logit <= TIE_WIDTHS[dtype] * self.size)
+
+    def log_chances(self) -> np.ndarray:
+        """Of each token that it has, and last of all others together."""
+        logits = np.append(self.logits.astype(np.float64), self.rest)
+        logits -= logits.max()
+        return logits - np.log(np.exp(logits).sum())
+
+
+def _merged(
+    p_tokens: np.ndarray, p: np.ndarray, q_tokens: np.ndarray, q: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two sketches' log chances of the same events, with the least divergence that they allow.
+
+    The events are each shared token, the tokens that only `p` has, and all others.
+    """
+    _, in_p, in_q = np.intersect1d(p_tokens, q_tokens, return_indices=True)
+    lost = np.delete(p[:-1], in_p)
+    p_lost, q_unshared = np.logaddexp.reduce(lost), np.logaddexp.reduce(np.delete(q, in_q))
+    fair_share = q_unshared + p_lost - np.logaddexp(p_lost, p[-1])
+    # They are in the rest of `q`, and none of them is likelier than its last token.
+    q_lost = np.fmin.reduce([fair_share, q[-1], q[-2] + np.log(len(lost))])
+    q_others = q_unshared + np.log(-np.expm1(q_lost - q_unshared))
+    return np.append(p[in_p], [p_lost, p[-1]]), np.append(q[in_q], [q_lost, q_others])
+
+
+def _step(outputs: TextOutputs, row: int, step: int) -> _Step | None:
+    if step < outputs.kept_steps:
+        logits = outputs.logits[row, step]
+        return _Step(None, logits, -math.inf, np.abs(logits).max())
+    if outputs.later is None:
+        return None
+    sketch: Sketch = outputs.later[row, step - outputs.kept_steps]
+    return _Step(sketch.top_tokens, sketch.top_logits, float(sketch.rest), float(sketch.size))
+
+
 def _distance(
-    baseline: np.ndarray, logits: np.ndarray, tokens: np.ndarray, parted: int | None, dtype: str
+    baseline: TextOutputs, candidate: TextOutputs, row: int, parted: int | None, dtype: str
 ) -> TextDistance:
-    divergence = loss = 0.0
+    divergences, losses, agreeing, near_ties = [], [], 0, 0
+    tokens = candidate.row(row)
     for step, token in enumerate(tokens):  # One at a time, since float64 doubles their size.
-        expected, actual = _log_softmax(baseline[step]), _log_softmax(logits[step])
-        divergence += np.sum(np.exp(expected) * (expected - actual))
-        loss += expected[token] - actual[token]
-    likeliest = logits.argmax(axis=-1)
-    agrees = is_near_top(baseline, likeliest, dtype)
+        first, second = _step(baseline, row, step), _step(candidate, row, step)
+        if first is None or second is None:  # Of a stored run's step, only the token is left.
+            known, choices = first or second, 1 if candidate.greedy else TOP_K
+            agreeing += known is None or known.allows(token, dtype, choices)
+            continue
+        expected, actual = first.log_chances(), second.log_chances()
+        if first.tokens is not None and second.tokens is not None:
+            expected, actual = _merged(first.tokens, expected, second.tokens, actual)
+        else:
+            chosen = token if parted is None or step < parted else first.likeliest
+            losses.append(expected[chosen] - actual[chosen])
+        terms = np.exp(expected) * (expected - actual)
+        divergences.append(np.sum(terms, where=expected != -math.inf))
+        agrees = first.allows(second.likeliest, dtype)
+        agreeing += agrees
+        near_ties += agrees and second.likeliest != first.likeliest
     return TextDistance(
         first_difference=parted,
-        top1=float(agrees.mean()),
-        near_ties=int(np.sum(agrees & (likeliest != baseline.argmax(axis=-1)))),
-        kl=float(np.maximum(divergence / len(tokens), 0)),
-        perplexity_change=float(np.expm1(loss / len(tokens))),
+        top1=agreeing / len(tokens),
+        near_ties=near_ties,
+        kl=float(np.maximum(np.mean(divergences), 0)),
+        perplexity_change=float(np.expm1(np.mean(losses))),
     )
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
-def is_near_top(logits: np.ndarray, tokens: np.ndarray, dtype: str, choices: int = 1) -> np.ndarray:
-    """Whether each token is among the `choices` likeliest, or a near-tie with the last of them."""
-    place = max(logits.shape[-1] - choices, 0)
-    top = logits.max(axis=-1) if choices == 1 else np.partition(logits, place)[:, place]
-    chosen = logits[np.arange(len(tokens)), tokens]
-    return top - chosen <= TIE_WIDTHS[dtype] * np.abs(logits).max(axis=-1)
-
-
-def _stray(outputs: TextOutputs, dtype: str) -> tuple[int, int] | None:
+def _faults(outputs: TextOutputs, dtype: str) -> Iterator[tuple[int, str]]:
     """Right logits do not show that the right token was taken from them."""
-    for row, logits in enumerate(outputs.logits):
-        tokens = outputs.row(row)[: outputs.kept_steps]
-        if not (likely := is_near_top(logits[: len(tokens)], tokens, dtype)).all():
-            return row, int(likely.argmin())
-    return None
+    for row in range(len(outputs.tokens)):
+        tokens = outputs.row(row)
+        if outputs.cut_short and outputs.cut_short[row]:
+            yield row, f"row {{row}} ends after {len(tokens):,} tokens, with no stop token"
+        for number, token in enumerate(tokens if outputs.greedy else ()):
+            if (step := _step(outputs, row, number)) and not step.allows(token, dtype):
+                yield row, f"token {number} of row {{row}} is not the likeliest"
