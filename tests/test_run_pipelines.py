@@ -61,6 +61,12 @@ def test_a_prompted_pipeline_is_judged_by_its_steps(models, name):
     assert 0 < gate["diff"]["worst"]["steps"]["denoiser"] < 1
 
 
+def test_steps_are_saved_in_order_though_an_encoded_image_is_channels_last(models):
+    save_noise("a.png")
+    models.run("sd", "--arg", "image=a.png", "--arg", "strength=1", "--out", "run")
+    assert models("diff", "run", "--json").json["worst"]["steps"]["scheduler"] < 1
+
+
 def test_ddpm_is_benchmarked(models):
     assert "agree" in models.run("ddpm", "--batch", 2, "--benchmark", "--repeats", 1).out
 

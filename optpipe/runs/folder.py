@@ -116,11 +116,14 @@ def _written_beside(folder: Path, record: Record, outputs: Any) -> Iterator[Path
 def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
     inputs, kind = record.inputs, KINDS[record.kind]
     warning = kind.random_warning if inputs.model.random_weights else ""
-    arrays = {name: np.ascontiguousarray(array) for name, array in outputs.arrays().items()}
     metadata = {"warning": warning} if warning else None
-    (folder / OUTPUTS_FILE).write_bytes(safetensors.numpy.save(arrays, metadata))
-    for name, others in kind.other_files(record, outputs).items():
-        safetensors.numpy.save_file(others, folder / name)
+    for name, arrays in {
+        OUTPUTS_FILE: outputs.arrays(),
+        **kind.other_files(record, outputs),
+    }.items():
+        # safetensors writes an array's memory as it lies, which would scramble channels-last.
+        in_order = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+        (folder / name).write_bytes(safetensors.numpy.save(in_order, metadata))
     for row, content in enumerate(kind.row_files(record, outputs)):
         (folder / _row_name(record, row)).write_bytes(content)
 
