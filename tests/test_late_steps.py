@@ -31,7 +31,7 @@ def recorded(logits, kept):
     recorder = _Recorder(kept)
     for step in logits.unbind(1):
         recorder(None, step)
-    return recorder.outputs(np.zeros(logits.shape[:2], np.int64), greedy=False)
+    return recorder.outputs(np.zeros(logits.shape[:2], np.int64), choices=None)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -71,6 +71,16 @@ def test_a_stored_run_without_sketches_is_judged_by_its_tokens(cli, profile, sta
     path = next(Path("many").rglob("outputs.safetensors"))
     save_file({name: load_file(path)[name] for name in ("tokens", "logits")}, path)
     assert cli("diff", "many", "--json", status=status).json["worst"]["top1"] <= 1 - status / 4
+
+
+@pytest.mark.parametrize("kept", [2, 5])
+def test_sampling_that_takes_an_unlikely_token_fails_though_its_logits_are_right(kept):
+    logits = torch.linspace(20, 10, 1000).repeat(1, 5, 1)
+    for token, failures in (49, []), (900, ["token 4 of row 0 is not one of the 50 likeliest"]):
+        outputs = replace(
+            recorded(logits, kept), tokens=np.array([[0, 1, 2, 3, token]]), choices=50
+        )
+        assert compare(outputs, outputs, "bfloat16").failures(Tolerance()) == failures
 
 
 def test_a_text_that_ends_without_a_stop_token_fails(cli):

@@ -30,7 +30,7 @@ STORED = Path(__file__).parent / "stored_runs"
 
 
 def greedy(logits):
-    return TextOutputs(logits.argmax(-1).numpy(), logits.numpy(), greedy=True)
+    return TextOutputs(logits.argmax(-1).numpy(), logits.numpy(), choices=1)
 
 
 def divergence(expected, actual):

@@ -116,7 +116,7 @@ def _checker(
 
     def check() -> Check:
         saved = np.load(_stock_file(name))
-        stock = TextOutputs(saved["tokens"], saved["logits"], greedy=True)
+        stock = TextOutputs(saved["tokens"], saved["logits"], choices=1)
         found = compare(stock, caller.follow(stock.tokens), options.dtype)
         step_bytes = speed.figures(caller.pipe, caller.inputs, 0, 0)["bytes_per_step"]
         note = f"first call {first_call:.1f} s, memory {peak / saved['memory']:.3f}x, "

@@ -26,6 +26,7 @@ from optpipe.runs.text.outputs import (
     TOP_K,
     Sketch,
     TextOutputs,
+    choices_for,
     find_cut_short,
     steps_that_fit,
 )
@@ -80,7 +81,7 @@ class TextCaller:
             streamer=self._stream and _FirstRow(self, self._stream),
         )
         self._stream = None  # Only the first call is the user's own.
-        outputs = recorder.outputs(self._ended(tokens), greedy=not inputs.temperature)
+        outputs = recorder.outputs(self._ended(tokens), choices_for(inputs))
         return replace(outputs, cut_short=find_cut_short(outputs.tokens, inputs)), seconds
 
     def follow(self, tokens: np.ndarray) -> TextOutputs:
@@ -89,14 +90,14 @@ class TextCaller:
         recorder = _Recorder(self._kept_steps(), chosen)
         processors = LogitsProcessorList([recorder])
         self._generate(tokens.shape[1], greedy=True, logits_processor=processors)
-        return recorder.outputs(tokens, greedy=False)
+        return recorder.outputs(tokens, choices=None)
 
     def outputs_to_judge(self, optimized: TextOutputs | None) -> TextOutputs:
         """Every side is fed the tokens of the optimized side's last timed call."""
         if optimized:
             return self.follow(optimized.tokens)
         outputs = self.follow(self._ended(self._timed_tokens))
-        return replace(outputs, greedy=not self.inputs.temperature)
+        return replace(outputs, choices=choices_for(self.inputs))
 
     def figures(self, median: float, repeats: int) -> dict[str, Any]:
         self._generate(1)
@@ -176,7 +177,7 @@ class _Recorder(LogitsProcessor):
             return scores.nan_to_num(posinf=0)  # Sampling would raise; the run warns instead.
         return _forcing(self._forced[:, step, None].to(scores.device), scores)
 
-    def outputs(self, tokens: np.ndarray, greedy: bool) -> TextOutputs:
+    def outputs(self, tokens: np.ndarray, choices: int | None) -> TextOutputs:
         kept, ended = len(self._steps), tokens == ENDED
         logits = torch.stack(self._steps[: tokens.shape[1]], dim=1).numpy()
         logits[ended[:, :kept]] = 0
@@ -184,7 +185,7 @@ class _Recorder(LogitsProcessor):
         later = [torch.stack(part, dim=1).cpu().numpy() for part in zip(*sketches, strict=True)]
         for array in later:
             array[ended[:, kept:]] = 0
-        return TextOutputs(tokens, logits, greedy, Sketch(*later) if later else None)
+        return TextOutputs(tokens, logits, choices, Sketch(*later) if later else None)
 
 
 def _sketch(scores: Tensor) -> tuple[Tensor, ...]:

@@ -19,7 +19,7 @@ from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 from optpipe.runs.second import other_text_inputs
 from optpipe.runs.text.inputs import TextInputs, checked_tokens, encode, encode_prompts, new_tokens
 from optpipe.runs.text.metrics import TIE_WIDTHS, compare
-from optpipe.runs.text.outputs import ENDED, Sketch, TextOutputs, find_cut_short
+from optpipe.runs.text.outputs import ENDED, Sketch, TextOutputs, choices_for, find_cut_short
 
 
 class Text(Kind):
@@ -140,8 +140,9 @@ class Text(Kind):
         if tokens[:, 0].min() < 0 or tokens.min() < ENDED or tokens.max() >= logits.shape[2]:
             raise ValueError("its `tokens` do not fit its `logits`")
         later = _read_sketch(arrays, (len(tokens), tokens.shape[1] - logits.shape[1]))
-        greedy, cut_short = not inputs.temperature, find_cut_short(tokens, inputs)
-        return TextOutputs(tokens, logits, greedy, later, cut_short)
+        return TextOutputs(
+            tokens, logits, choices_for(inputs), later, find_cut_short(tokens, inputs)
+        )
 
     def agreement(
         self, stock: TextOutputs, side: TextOutputs, dtype: str

@@ -164,6 +164,8 @@ class _Step(NamedTuple):
         bar = self.logits.max() if choices == 1 else np.partition(self.logits, place)[place]
         if self.tokens is None:
             logit = self.logits[token]
+        elif choices > 1 and token not in self.tokens:
+            return bool(bar == self.logits[-1])  # So far down, all logits are near-ties.
         else:  # A token that a sketch lacks is at most as likely as its last.
             logit = self.logits[self.tokens == token].max(initial=self.logits[-1])
         return bool(bar - logit <= TIE_WIDTHS[dtype] * self.size)
@@ -210,7 +212,7 @@ def _distance(
     for step, token in enumerate(tokens):  # One at a time, since float64 doubles their size.
         first, second = _step(baseline, row, step), _step(candidate, row, step)
         if first is None or second is None:  # Of a stored run's step, only the token is left.
-            known, choices = first or second, 1 if candidate.greedy else TOP_K
+            known, choices = first or second, candidate.choices or TOP_K
             agreeing += known is None or known.allows(token, dtype, choices)
             continue
         expected, actual = first.log_chances(), second.log_chances()
@@ -235,10 +237,12 @@ def _distance(
 
 def _faults(outputs: TextOutputs, dtype: str) -> Iterator[tuple[int, str]]:
     """Right logits do not show that the right token was taken from them."""
+    choices = outputs.choices or 0
+    allowed = "the likeliest" if choices == 1 else f"one of the {choices} likeliest"
     for row in range(len(outputs.tokens)):
         tokens = outputs.row(row)
         if outputs.cut_short and outputs.cut_short[row]:
             yield row, f"row {{row}} ends after {len(tokens):,} tokens, with no stop token"
-        for number, token in enumerate(tokens if outputs.greedy else ()):
-            if (step := _step(outputs, row, number)) and not step.allows(token, dtype):
-                yield row, f"token {number} of row {{row}} is not the likeliest"
+        for number, token in enumerate(tokens if choices else ()):
+            if (step := _step(outputs, row, number)) and not step.allows(token, dtype, choices):
+                yield row, f"token {number} of row {{row}} is not {allowed}"

@@ -39,8 +39,8 @@ class TextOutputs:
     """The new tokens: int64, [batch, steps]."""
     logits: np.ndarray
     """float32, [batch, steps, vocabulary], for as many of the first steps as fit the limit."""
-    greedy: bool
-    """Whether each token was chosen as the likeliest by these logits."""
+    choices: int | None
+    """Each token was chosen among so many likeliest by these logits. None if they were forced."""
     later: Sketch | None = None
     """The other steps, if there are any. A stored run may lack them."""
     cut_short: tuple[bool, ...] = ()
@@ -67,7 +67,7 @@ class TextOutputs:
         return TextOutputs(
             self.tokens[[row], :steps],
             self.logits[[row], :steps],
-            self.greedy,
+            self.choices,
             later and later[[row], : steps - self.kept_steps],
             self.cut_short[row : row + 1],
             self.following and self.following.only(row),
@@ -76,6 +76,10 @@ class TextOutputs:
     @property
     def kept_steps(self) -> int:
         return self.logits.shape[1]
+
+
+def choices_for(inputs: TextInputs) -> int:
+    return TOP_K if inputs.temperature else 1
 
 
 def find_cut_short(tokens: np.ndarray, inputs: TextInputs) -> tuple[bool, ...]:
