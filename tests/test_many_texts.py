@@ -105,7 +105,7 @@ def test_a_fault_after_the_kept_logits_is_caught(cli, monkeypatch, temperature):
     cli.run(*flags, *damaged("late"), "--out", "bad", prompts=())
     for folders in (["bad"], ["stock", "bad"], ["bad", "stock"], ["bad/batches/000000-000001"]):
         found = cli("diff", *folders, "--json", status=1).json
-        assert [(row["top1"], row["kl"] < 1e-9) for row in found["rows"]] == [(0.5, True)] * 2
+        assert [(row["top1"], row["kl"] > 1) for row in found["rows"]] == [(0.5, True)] * 2
     assert cli("diff", "bad", "--blame", "--json", status=1).json["blame"]["rule"] == "damage"
 
 
