@@ -73,7 +73,9 @@ def test_a_run_without_its_steps_is_judged_by_its_images(cli):
     Path("run/steps.safetensors").write_bytes(b"cut")
     assert "steps.safetensors is damaged" in cli("diff", "run", status=2).err
     Path("run/steps.safetensors").unlink()
-    assert cli("diff", "run", "--json").json["worst"]["steps"] is None
+    found = cli("diff", "run", "--json").json
+    assert found["worst"]["steps"] is None
+    assert "only final images count" in found["notes"][-1]
 
 
 def test_steps_past_the_size_limit_are_not_kept(monkeypatch):

@@ -1,5 +1,6 @@
 """Comparing a run with another, or with its stock baseline."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -113,10 +114,7 @@ def judge_run(
     agreement = judgement.agreement
     failures = agreement.failures(record.tolerance)
     notes += agreement.notes() + _remap_notes(run, other)
-    if other and failures and record.is_judged_by_step and run.outputs.trace:
-        notes.append(
-            "Two runs are compared by their final images. One alone is judged by its steps."
-        )
+    notes += _step_notes(run, other, agreement.rows, failures)
     diff = Diff(
         kind=kind.name,
         baseline=other.folder if other else None,
@@ -204,6 +202,17 @@ def _row_differences(first: Run, second: Run) -> list[str]:
         if differences := mine.record.inputs.differences(theirs.record.inputs):
             return [f"row {number}: {difference}" for difference in differences]
     return []
+
+
+def _step_notes(run: Run, other: Run | None, rows: list[Any], failures: list[str]) -> list[str]:
+    """Final images alone may fail a right run and pass a wrong one."""
+    if not run.record.is_judged_by_step:
+        return []
+    if other:
+        note = "Two runs are compared by their final images. One alone is judged by its steps."
+        return [note] if failures and run.outputs.trace else []
+    note = "Where steps were not saved, or not on this type of device, only final images count."
+    return [note] if any(math.isfinite(row.psnr) and not row.steps for row in rows) else []
 
 
 def _remap_notes(run: Run, other: Run | None) -> list[str]:
