@@ -15,8 +15,9 @@ NEWEST := .venv-newest
 # Libraries that are no dependency, but change the models that optpipe is given.
 NEIGHBOURS := kernels torchao bitsandbytes gguf
 # The tests that lean most on other libraries. All of them would take too long a second time.
-NEWEST_TESTS := versions matrix foreign_weights generation llama blocks parallel lora run_lora \
-	loading loading_formats text_loading text_runs cli
+NEWEST_TESTS := versions matrix foreign_weights generation llama midway blocks parallel kernels \
+	quantized_use quantized_writes lora run_lora loading loading_formats text_loading row_file \
+	text_runs cli
 
 .PHONY: demo test test-newest lint setup setup-newest
 

@@ -5,6 +5,7 @@ import shutil
 import diffusers
 import huggingface_hub
 import pytest
+import sentencepiece
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +41,24 @@ def test_pixart_alphas_spare_key_and_old_class_name(tmp_path, caplog):
     stock = diffusers.DiffusionPipeline.from_pretrained(tmp_path, tokenizer=None, text_encoder=None)
     assert_same_networks(load(tmp_path), stock)
     assert f"ignores: '{spare}'" in caplog.text
+
+
+def test_a_t5_tokenizer_that_is_only_a_sentencepiece_model(tmp_path):
+    """Released PixArt checkpoints have no tokenizer.json."""
+    BUILDERS["pixart"]().save_pretrained(tmp_path)
+    edit_json(tmp_path / "model_index.json", tokenizer=["transformers", "T5Tokenizer"])
+    (prefix := tmp_path / "tokenizer/spiece").parent.mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a red fox", "a red box"]),
+        model_prefix=prefix,
+        vocab_size=12,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+    )
+    tokens = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode("a fox", add_eos=True)
+    assert load(tmp_path).tokenizer.encode("a fox") == tokens
 
 
 @pytest.mark.parametrize("component", ["unet", "vae", "text_encoder"])
