@@ -91,8 +91,8 @@ def test_a_label_that_may_be_another_number_is_refused(tmp_path, label):
 
 
 def test_a_row_that_only_starts_like_a_total_is_read(tmp_path):
-    rows, _ = read(tmp_path, "a.csv", "task,prompt\nsum,Sum this up\n,total eclipse\n")
-    assert [row.prompt for row in rows] == ["Sum this up", "total eclipse"]
+    rows, _ = read(tmp_path, "a.csv", "task,prompt\nsum,Sum this up\n,total eclipse\n,Total WAR")
+    assert [row.prompt for row in rows] == ["Sum this up", "total eclipse", "Total WAR"]
 
 
 def test_quotes_in_a_file_that_quotes_nothing(tmp_path):
@@ -142,6 +142,8 @@ def test_what_is_ignored_is_named(tmp_path):
         ("a.csv", "prompt,seed\na,1\nb,2\nTotal,3\n", "line 4: 'Total' looks like a totals row"),
         ("a.csv", "id;prompt;seed\n1;a;1\n;Summe:;1.234,5\n2;b;2", "line 3: .* a totals row"),
         ("a.csv", "prompt\na\nGrand total: 1\n", "line 3: .* a totals row"),
+        ("a.csv", "prompt,seed\na,1\nTotal (1 row),1\n", "line 3: .* a totals row"),
+        ("a.csv", "prompt,cost\na,2 EUR\nTotal prompts,2 EUR\n", "line 3: .* a totals row"),
         ("a.txt", "a\nрыжая лиса спит\n".encode("cp1251"), "line 2: This is not UTF-8"),  # noqa: RUF001
         ("a.txt", "a\n睡觉的狐狸\n".encode("gbk"), "line 2: This is not UTF-8"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "line 1: This is not UTF-8"),

@@ -11,10 +11,10 @@ ALIASES = {"text": "prompt", "caption": "prompt", "class": "label", "negative": 
 BARE = ""
 """The column of a line that names none."""
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_TOTAL = re.compile(
-    r"((grand |sub-?)?totals?|sum|totale|total général|summe|gesamt|(gesamt)?ergebnis)[\W\d]*",
-    re.IGNORECASE,
-)
+_SUM = r"(grand |sub-?)?totals?|sum|totale|total général|summe|gesamt|(gesamt)?ergebnis"
+_UNIT = r"(row|prompt|label|image|item)s?|count|(?<=\d) ?(?-i:[A-Z]{3})"
+"""What is counted, or a currency's code."""
+_TOTAL = re.compile(rf"({_SUM})([\W\d]|{_UNIT})*", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,19})(?:[.,]0{0,2})?")
 """Spreadsheets and pandas write 7 as 7.0. But 7,000 may be thousands, and 7E+15 has lost digits."""
 
@@ -34,7 +34,7 @@ def column_names(written: Iterable[str]) -> list[str]:
 
 
 def is_totals_row(cells: list[str]) -> bool:
-    """A spreadsheet's word for a total, and then only figures."""
+    """A spreadsheet's word for a total, and then only figures and their units."""
     return bool(_TOTAL.fullmatch(" ".join(cells).strip()))
 
 
