@@ -116,7 +116,8 @@ def why_not_plain(model: Any) -> str | None:
     if unknown := sorted(set(model.tp_plan.values()) - _STYLES.keys()):
         return f"its plan has {', '.join(unknown)}"
     for path, style in _styles(model).items():
-        layer, kind = model.get_submodule(path), _STYLES[style][0]
+        layer = model.get_submodule(path)
+        kind: Any = _STYLES[style][0]
         if not isinstance(layer, kind) or (kind is nn.Linear and type(layer) is not kind):
             return f"it has a split {type(layer).__name__}"
         if kind is nn.Embedding and layer.num_embeddings % distributed.get_world_size():
