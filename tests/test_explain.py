@@ -178,7 +178,7 @@ def test_blame_clears_a_sound_profile(cli, plug_in):
     cli.run(*profile_file("wrong"), "--out", "bad")
     cli.run("--profile", "dit_fast", "--out", "good")
     assert cli("diff", "good", "--blame", "--json").json["blame"] is None
-    assert "No rule is to blame" in cli("diff", "bad", "good", "--blame", status=1).out
+    assert "No rule can be blamed" in cli("diff", "bad", "good", "--blame", status=1).out
 
 
 def test_blame_on_text(cli, device, plug_in, caplog):

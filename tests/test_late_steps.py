@@ -109,6 +109,8 @@ def answers(rows, steps, misses):
 def test_a_few_tokens_may_miss_by_chance_but_many_answers_may_not():
     limits = load_profile("llm_int8").tolerance
     assert not answers(rows=1, steps=3, misses=1).failures(limits)
+    assert "2 of 3 steps agree" in answers(rows=1, steps=3, misses=1).notes(limits)[0]
+    assert not answers(rows=1, steps=3, misses=0).notes(limits)
     assert not answers(rows=200, steps=1, misses=16).failures(limits)
     assert answers(rows=1, steps=3, misses=3).failures(limits)
     assert answers(rows=200, steps=1, misses=40).failures(limits)

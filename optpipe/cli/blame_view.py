@@ -30,7 +30,7 @@ def show_diff_with_blame(diff: Diff, as_json: bool) -> None:
 
 def _show(blame: Any) -> None:
     if blame.rule is None:
-        terminal.say(f"\nNo rule is to blame: {blame.reason}.", "bold")
+        terminal.say(f"\nNo rule can be blamed: {blame.reason}.", "bold")
         return
     terminal.say(f"\nThe first rule that breaks the tolerance: {blame.rule}", "bold")
     terminal.say(f"  With it, {blame.reason}.")

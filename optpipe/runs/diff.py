@@ -113,7 +113,7 @@ def judge_run(
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
     agreement = judgement.agreement
     failures = agreement.failures(record.tolerance)
-    notes += agreement.notes() + _remap_notes(run, other)
+    notes += agreement.notes(record.tolerance) + _remap_notes(run, other)
     notes += _step_notes(run, other, agreement.rows, failures)
     diff = Diff(
         kind=kind.name,

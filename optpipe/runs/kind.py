@@ -66,7 +66,7 @@ class Reference:
 @dataclass
 class Judgement:
     agreement: Any
-    """It has `rows`, `worst`, `identical`, `failures(tolerance)`, `notes()` and `joined()`."""
+    """It has `rows`, `worst`, `identical`, `joined()`, and a tolerance's `failures` and `notes`."""
     device: str | None = None
     """Where the model ran again, if it did."""
     reference: Reference | None = None

@@ -137,7 +137,7 @@ class Agreement:
         found = self.worst.steps.failures() if self.worst.steps else []
         return found + (_excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
 
-    def notes(self) -> list[str]:
+    def notes(self, tolerance: Tolerance) -> list[str]:
         rows = "1 row is" if self.excused == 1 else f"{self.excused:,} rows are"
         note = f"{rows} outside the limits only about as far as a nudge moves stock's own image."
         return [note] if self.excused else []

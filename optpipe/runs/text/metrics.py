@@ -79,8 +79,13 @@ class TextAgreement:
             found.append(self.fault[1].format(row=self.fault[0]))
         return found
 
-    def notes(self) -> list[str]:
-        return []
+    def notes(self, tolerance: Tolerance) -> list[str]:
+        if self.failures(tolerance) or self.worst.top1 >= (tolerance.min_top1 or 0):
+            return []
+        return [
+            f"min_top1 is meant for {tolerance.full_length} tokens, and shorter rows may miss it "
+            f"by chance. In all, {self.steps - self.misses:,} of {self.steps:,} steps agree."
+        ]
 
 
 def _least_top1(steps: int, tolerance: Tolerance) -> float:
