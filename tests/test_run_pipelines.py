@@ -16,7 +16,6 @@ from PIL import Image
 
 import optpipe
 from optpipe.errors import InputError
-from optpipe.loading import seeded
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.runs import execute
@@ -261,8 +260,8 @@ def test_a_random_model_is_seeded_and_as_diffusers_would_load_it(
     monkeypatch, tmp_path, name, config
 ):
     full = ARCHITECTURES[name]
-    monkeypatch.setitem(ARCHITECTURES, name, replace(full, denoiser=(full.denoiser[0], config)))
-    monkeypatch.setattr(seeded, "vae_config", lambda size: dict(tiny_vae().config))
+    tiny = replace(full, denoiser=(full.denoiser[0], config), vae=(full.vae[0], tiny_vae().config))
+    monkeypatch.setitem(ARCHITECTURES, name, tiny)
     first, second = (optpipe.load(name, dtype="bf16", device="cpu", layers=1) for _ in range(2))
     assert len(first.transformer.transformer_blocks) == 1
     second.transformer.save_pretrained(tmp_path)

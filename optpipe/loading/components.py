@@ -114,7 +114,7 @@ def load_vae(source: Source, options: Options, latent_channels: int | None = Non
         for file in (*indexes, *weight_files(files, home, variant)):
             hub.fetch(source, file)
     model = load_diffusers_model(model_class, path.parent, replace(options, variant=variant))
-    channels = model.config.get("latent_channels", latent_channels)
+    channels = model.config.get("latent_channels") or model.config.get("z_dim", latent_channels)
     if latent_channels not in (None, channels):
         raise InputError(
             f"The VAE {source.name} has {channels} latent channels; "

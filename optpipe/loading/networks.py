@@ -32,6 +32,11 @@ def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype,
         torch.set_default_dtype(previous)
 
 
+def loaded_dtype(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
+    """from_pretrained keeps some layers in float32."""
+    return torch.float32 if set(model._keep_in_fp32_modules or ()) & set(key.split(".")) else dtype
+
+
 def fill(model: Any, weights: Weights, options: Options, name: str) -> Any:
     """Move `weights` into the model one at a time, emptying the dict, so none is held twice."""
     slots = model.state_dict(keep_vars=True)
@@ -39,10 +44,9 @@ def fill(model: Any, weights: Weights, options: Options, name: str) -> Any:
         for key in [key for key in weights if key not in slots and re.search(pattern, key)]:
             del weights[key]
     _check_fit(slots, weights, name)
-    kept_in_float32 = set(model._keep_in_fp32_modules or ())
     for key in list(weights):
         slot = slots[key]
-        dtype = torch.float32 if kept_in_float32 & set(key.split(".")) else options.dtype
+        dtype = loaded_dtype(model, key, options.dtype)
         # Always a copy: the file may change later, and parts of one tensor must not share storage.
         slot.data = (
             weights.pop(key)

@@ -15,10 +15,10 @@ from optpipe.loading.components import load_vae
 from optpipe.loading.dit import dit_pipeline
 from optpipe.loading.large_dit import SIZES
 from optpipe.loading.memory import check_memory
-from optpipe.loading.networks import build_empty
+from optpipe.loading.networks import build_empty, loaded_dtype
 from optpipe.loading.options import Options
 from optpipe.loading.sources import RANDOM_IMAGE_SIZES, RANDOM_LARGE_DIT, Source
-from optpipe.loading.text_to_image import ARCHITECTURES
+from optpipe.loading.text_to_image import ARCHITECTURES, kl_vae
 from optpipe.models import LargeDiTModel
 
 _CPU = torch.device("cpu")
@@ -37,13 +37,7 @@ def large_dit_config(size: str) -> dict[str, Any]:
 
 def vae_config(image_size: int) -> dict[str, Any]:
     """sd-vae-ft-ema."""
-    return {
-        "block_out_channels": [128, 256, 512, 512],
-        "down_block_types": ["DownEncoderBlock2D"] * 4,
-        "up_block_types": ["UpDecoderBlock2D"] * 4,
-        "layers_per_block": 2,
-        "sample_size": image_size,
-    }
+    return kl_vae(sample_size=image_size)[1]
 
 
 def load_seeded(source: Source, options: Options) -> Any:
@@ -70,10 +64,12 @@ def _text_to_image(source: Source, options: Options) -> Any:
         check_memory(
             build_empty(denoiser_class, config, options.dtype, source.name), source, options
         )
+    vae_class, vae_settings = getattr(diffusers, architecture.vae[0]), architecture.vae[1]
     if options.vae:
-        vae = load_vae(options.vae, options, architecture.vae.get("latent_channels", 4))
+        own = build_empty(vae_class, vae_settings, options.dtype, source.name).config
+        vae = load_vae(options.vae, options, own.get("latent_channels") or own.z_dim)
     else:
-        vae = _seeded(AutoencoderKL, vae_config(1024) | architecture.vae, options)
+        vae = _seeded(vae_class, vae_settings, options)
     denoiser = _seeded(denoiser_class, config, options, options.device)
     scheduler_class, settings = architecture.scheduler
     pipeline_class = getattr(diffusers, architecture.pipeline)
@@ -84,6 +80,7 @@ def _text_to_image(source: Source, options: Options) -> Any:
         **{"unet" if "unet" in slots else "transformer": denoiser},
         vae=vae,
         scheduler=getattr(diffusers, scheduler_class)(**settings),
+        **architecture.settings,
     )
 
 
@@ -97,11 +94,12 @@ def _seeded(
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:
-        return _initial_values(model, key, drawn_on).to(options.dtype)
+        return _initial_values(model, key, drawn_on).to(parameters[key].dtype)
 
     parameters = dict(model.named_parameters())
-    for parameter in parameters.values():  # First, so that no temporary fragments the memory.
-        parameter.data = torch.empty_like(parameter, device=options.device)
+    for key, parameter in parameters.items():  # First, so that no temporary fragments the memory.
+        dtype = loaded_dtype(model, key, options.dtype)
+        parameter.data = torch.empty_like(parameter, dtype=dtype, device=options.device)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         drawn = pool.map(draw, parameters) if drawn_on == _CPU else map(draw, parameters)
         for parameter, values in zip(parameters.values(), drawn, strict=True):
@@ -120,11 +118,11 @@ def _initial_values(model: nn.Module, key: str, device: torch.device) -> Tensor:
     # Every block's embedder gets block 0's seed: in the released model they are equal.
     seed = zlib.crc32(_BLOCK_OF_EMBEDDER.sub("0", key).encode())
     generator = torch.Generator(device).manual_seed(seed)
-    if isinstance(layer, nn.Embedding):
+    if isinstance(layer, nn.Embedding) or kind.endswith("_token"):
         return values.normal_(generator=generator)
-    if isinstance(layer, nn.Linear | nn.Conv2d):
+    if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
         bound = layer.weight.shape[1:].numel() ** -0.5
         return values.uniform_(-bound, bound, generator=generator)
     if kind == "scale_shift_table":
         return values.normal_(std=values.shape[-1] ** -0.5, generator=generator)
-    return values.fill_(1 if kind == "weight" else 0)
+    return values.fill_(0 if kind == "bias" else 1)
