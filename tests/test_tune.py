@@ -247,6 +247,7 @@ def test_it_goes_on_after_a_failure(tune, monkeypatch):
 def test_it_resumes_only_its_own_search(cli, tune, monkeypatch):
     judge_by_rules(monkeypatch, lambda _: 90)
     whole = tune(*NARROW)
+    assert "variant" not in whole["setup"]["inputs"]["model"]  # Or no stored search would resume.
     uninterrupted, visits = len(tune.visits), itertools.count()
 
     def interrupting(rules):

@@ -48,13 +48,14 @@ class Bench:
         """By rule, after the call of the latest `compare`."""
 
     def setup(self) -> Setup:
-        model = self.caller.inputs.model
+        model, inputs = self.caller.inputs.model, json_safe(self.caller.inputs)
+        del inputs["model"]["variant"]  # The fingerprint covers it, and stored searches lack it.
         return Setup(
             kind=self.kind.name,
             model=model.source,
             random_weights=model.random_weights,
             dtype=model.dtype,
-            inputs=json_safe(self.caller.inputs),
+            inputs=inputs,
             hardware=identity.hardware(self.caller.device) | {"host": platform.node()},
             versions=identity.versions(),
             triton=settings.triton_enabled(),
