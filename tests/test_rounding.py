@@ -13,7 +13,8 @@ from optpipe.profile import Tolerance, load_profile
 from optpipe.runs import rounding, stepping
 from optpipe.runs.calling import Caller
 from optpipe.runs.execute import prepare
-from optpipe.runs.metrics import compare
+from optpipe.runs.metrics import Baseline, Nudges, compare
+from optpipe.runs.record import Outputs
 from optpipe.runs.request import Request
 from tests.cli_harness import cli_fixture  # noqa: F401
 from tests.wrong_images import mistaken, mistakes_fixture  # noqa: F401
@@ -120,6 +121,16 @@ def test_a_nudge_excuses_no_broken_image(cli, monkeypatch):
     limits = load_profile("turbo").to_dict()["tolerance"]
     result = cli(*DEMO, *mistaken("stale_noise", tolerance=limits), status=1).json
     assert not result["gate"]["second"]["worst"]["nudges"]["excuses"]
+
+
+@pytest.mark.parametrize(("count", "excused", "passes"), [(1, 1, 1), (12, 6, 0), (200, 11, 1)])
+def test_a_nudge_excuses_only_a_few_lossy_rows(count, excused, passes):
+    stock = np.zeros((count, 3, 8, 8), np.float32)
+    is_far = np.arange(count) < excused
+    nudges = [Nudges(10.0, 0.0, bool(far)) for far in is_far]
+    images = stock + np.where(is_far, 0.3, 0.01)[:, None, None, None].astype(np.float32)
+    agreement = compare(Baseline(stock, None, nudges=nudges, steps=None), Outputs(images, None))
+    assert bool(agreement.failures(load_profile("turbo").tolerance)) != passes
 
 
 def test_new_limits_do_not_inherit_an_allowance():

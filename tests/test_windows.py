@@ -99,7 +99,7 @@ def check_family(device, family):
     int8 = {"extends": "auto", "rules": [{"quantize": {"format": "int8"}}]}
     for profile, bound in (("auto", 2e-4), (int8, FP8_BOUND), (FP8, 1.5 * FP8_BOUND)):
         applied = optpipe.optimize(subject, profile)
-        assert_agrees(call(subject), expected, bound)
+        assert (error := distance(call(subject), expected)) < bound, (family, profile, error)
         assert all("Triton is not installed" in reason for reason in applied.stats.reasons)
 
 

@@ -13,6 +13,8 @@ from optpipe.runs.record import Outputs
 SSIM_WINDOW = 7
 MAX_STEP_ERROR = 4
 """In nudges: see `Steps`."""
+RARE = 0.05
+"""The share of a lossy run's rows, besides one, that a nudge may excuse."""
 
 
 def psnr(baseline: np.ndarray, image: np.ndarray) -> float:
@@ -115,6 +117,7 @@ class Agreement:
     worst: Distance
     """Each measure at its worst, over all rows."""
     worst_unexcused: Distance | None
+    count: int
     excused: int
     identical: bool
     finite: bool
@@ -126,6 +129,7 @@ class Agreement:
             rows=[],
             worst=_worst([self.worst, other.worst]),
             worst_unexcused=_worst(unexcused) if unexcused else None,
+            count=self.count + other.count,
             excused=self.excused + other.excused,
             identical=self.identical and other.identical,
             finite=self.finite and other.finite,
@@ -135,6 +139,11 @@ class Agreement:
         if not self.finite:
             return ["the outputs hold NaN or infinity"]
         found = self.worst.steps.failures() if self.worst.steps else []
+        # Few samples lie between two pictures. Without steps to judge, many are a sign of damage.
+        if not self.worst.steps and self.excused > (most := 1 + round(self.count * RARE)):
+            found.append(
+                f"{self.excused:,} rows are outside the limits, and a nudge excuses {most:,}"
+            )
         return found + (_excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
 
     def notes(self, tolerance: Tolerance) -> list[str]:
@@ -187,6 +196,7 @@ def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
         rows=rows,
         worst=_worst(rows),
         worst_unexcused=_worst(unexcused) if unexcused else None,
+        count=len(rows),
         excused=len(rows) - len(unexcused),
         identical=all(np.array_equal(*pair) for pair in pairs.values()),
         finite=baseline.is_finite() and candidate.is_finite(),
