@@ -15,9 +15,12 @@ NEWEST := .venv-newest
 # Libraries that are no dependency, but change the models that optpipe is given.
 NEIGHBOURS := kernels torchao bitsandbytes gguf
 # The tests that lean most on other libraries. All of them would take too long a second time.
-NEWEST_TESTS := versions matrix foreign_weights generation llama midway blocks parallel kernels \
-	quantized_use quantized_writes lora run_lora loading loading_formats text_loading row_file \
-	text_runs cli
+NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_foreign_weights \
+	transforms/decode/test_generation families/test_llama transforms/decode/test_midway \
+	transforms/compile/test_blocks transforms/parallel/test_parallel kernels/test_kernels \
+	transforms/quantize/test_quantized_use transforms/quantize/test_quantized_writes \
+	runtime/test_lora runs/media/test_run_lora loading/test_loading loading/test_loading_formats \
+	loading/test_text_loading runs/batch/test_row_file runs/text/test_text_runs cli/test_cli
 
 .PHONY: demo test test-newest lint setup setup-newest
 
@@ -33,7 +36,7 @@ test-newest: setup-newest
 	mkdir $(NEWEST)/checks
 	cp -r tests docs profiles pyproject.toml $(NEWEST)/checks
 	cd $(NEWEST)/checks && OMP_NUM_THREADS=1 ../bin/python -m pytest -n 2 --dist worksteal \
-		$(NEWEST_TESTS:%=tests/test_%.py)
+		$(NEWEST_TESTS:%=tests/%.py)
 
 lint: setup
 	$(BIN)/ruff check

@@ -8,9 +8,9 @@ from typing import Any
 
 import optpipe
 from optpipe.profile import load_profile
-from optpipe.runs.calling import Caller
 from optpipe.runs.execute import prepare
-from optpipe.runs.metrics import compare
+from optpipe.runs.media.calling import Caller
+from optpipe.runs.media.metrics import compare
 from optpipe.runs.request import Request
 
 SETTINGS = [{"interval": 2}, {"interval": 3}, {"threshold": 0.1}, {"threshold": 0.2}]

@@ -11,11 +11,11 @@ import numpy as np
 import optpipe
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity
-from optpipe.runs.calling import Caller
 from optpipe.runs.execute import prepare
-from optpipe.runs.metrics import compare
+from optpipe.runs.media.calling import Caller
+from optpipe.runs.media.metrics import compare
+from optpipe.runs.media.rounding import baseline_for
 from optpipe.runs.request import Request
-from optpipe.runs.rounding import baseline_for
 
 
 def main() -> None:

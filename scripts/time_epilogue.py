@@ -9,13 +9,13 @@ from unittest.mock import patch
 import torch
 import triton
 
-from optpipe.kernels import epilogue, matmul
-from optpipe.kernels.tuning import time_on_device
+from optpipe.kernels.autotune import time_on_device
+from optpipe.kernels.matmul import epilogue, fused_matmul
 
 B, M, N, K = 16, 512, 1536, 512
 SHAPES = (B, M, K), (B, K, N), (B, M, N), (B, M, 1), (B, 1, N), (M, 1), (1, N)
 ORDERS = [0, 2, 1, 3], [0, 2, 3, 1], [1, 2, 3, 0]
-WAYS = "cublas and a kernel", str(matmul.TILINGS[0])
+WAYS = "cublas and a kernel", str(fused_matmul.TILINGS[0])
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def without(*hints: str) -> Iterator[None]:
 
 def microseconds(inputs: list[list[torch.Tensor]], order: list[int], way: str) -> float | None:
     a, b, *terms = inputs[0]
-    call = matmul.contest(a, b, terms, "add " * len(terms) + "relu", 64, order).ways.get(way)
+    call = fused_matmul.contest(a, b, terms, "add " * len(terms) + "relu", 64, order).ways.get(way)
     if call is None:
         return None
     turns = cycle(inputs)
@@ -45,7 +45,7 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     triton.knobs.compilation.always_compile = True  # Its cache cannot tell the variants apart.
     for hints in ((), ("assume",), ("multiple_of", "max_constancy")):
-        matmul._matmul_program.device_caches.clear()
+        fused_matmul._matmul_program.device_caches.clear()
         epilogue._epilogue_program.device_caches.clear()
         with without(*hints) if hints else nullcontext():
             for order in ORDERS:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels import int8_linear
+from optpipe.kernels.autotune import Way, time_on_device
 from optpipe.kernels.dispatch import shared_memory
-from optpipe.kernels.int8_linear import FEW_ROWS, Tiling
-from optpipe.kernels.tuning import Way, time_on_device
+from optpipe.kernels.quant import int8_linear
+from optpipe.kernels.quant.int8_linear import FEW_ROWS, Tiling
 
 LLAMA_7B = {(12288, 4096): 32, (4096, 4096): 32, (22016, 4096): 32, (4096, 11008): 32}
 LLAMA_7B |= {(32000, 4096): 1}

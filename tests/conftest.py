@@ -9,7 +9,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import optpipe.kernels  # noqa: F401
-from tests import fake_graphs, quick_builds
+from tests.support import fake_graphs, quick_builds
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -59,7 +59,7 @@ def triton_device(device, monkeypatch):
     """A device on which Triton kernels really run: the GPU, or the CPU with the interpreter."""
     pytest.importorskip("triton")
     if device == "cpu":
-        from tests import interpreter
+        from tests.support import interpreter
 
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         interpreter.install(monkeypatch)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tests import calls, llamas, models, text_to_image, unets
+from tests.support import calls, llamas, models, text_to_image, unets
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"
 STEPS = 6  # Enough for cache_steps to skip one.

@@ -10,9 +10,9 @@ from diffusers import DiTPipeline
 
 import optpipe
 from optpipe.rules import Fidelity, Phase, Rule, Site, registry
-from tests.calls import assert_agrees, generate
-from tests.models import tiny_pipeline, tiny_transformer
-from tests.test_contract import structure_of
+from tests.rules.test_contract import structure_of
+from tests.support.calls import assert_agrees, generate
+from tests.support.models import tiny_pipeline, tiny_transformer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +141,8 @@ def test_it_works_without_triton():
 import sys
 sys.modules["triton"] = None
 import optpipe
-from tests.calls import assert_agrees, generate
-from tests.models import tiny_pipeline
+from tests.support.calls import assert_agrees, generate
+from tests.support.models import tiny_pipeline
 pipe = tiny_pipeline()
 expected = generate(pipe)
 print(optpipe.optimize(pipe, "dit_fast").report)

@@ -7,11 +7,12 @@ import torch
 from transformers import DynamicCache
 
 import optpipe
-from optpipe.families.cache_keyword import OLD, cache_keyword
 from optpipe.families.llama import LeanLlama
-from tests import fake_graphs, llamas, matrix
-from tests.calls import distance
-from tests.test_contract import count_calls
+from optpipe.transforms.decode.cache_keyword import OLD, cache_keyword
+from tests import matrix
+from tests.rules.test_contract import count_calls
+from tests.support import fake_graphs, llamas
+from tests.support.calls import distance
 
 
 @pytest.mark.parametrize("family", matrix.FAMILIES)

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import optpipe
-from optpipe.families import quantizable
-from optpipe.kernels import dispatch, fp8_rows, scaled_linear, tuning
-from tests.calls import FP8_BOUND, assert_agrees, denoise, distance
+from optpipe.kernels import autotune, dispatch
+from optpipe.kernels.quant import fp8_rows, scaled_linear
+from optpipe.transforms.quantize import sites
 from tests.conftest import needs_fp8
 from tests.matrix import FAMILIES
-from tests.models import tiny_pipeline, tiny_transformer
+from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance
+from tests.support.models import tiny_pipeline, tiny_transformer
 
 FP8 = {"extends": "auto", "rules": ["quantize"]}
 SCALED_MM = torch._scaled_mm
@@ -33,7 +34,7 @@ def use_scaled_mm(monkeypatch):
     """Puts a function in the place of PyTorch's, and lets a CPU pass for a GPU with fp8."""
 
     def install(function):
-        for module in (scaled_linear, quantizable):
+        for module in (scaled_linear, sites):
             monkeypatch.setattr(module, "has_fp8", lambda _: True)
         monkeypatch.setattr(torch, "_scaled_mm", function)
         scaled_linear.matmul_for.cache_clear()
@@ -69,25 +70,25 @@ def test_joined_16_bit_projections_without_a_rowwise_matmul(device, use_scaled_m
 
 def test_a_gpu_with_no_fp8_matmul_at_all_is_skipped(use_scaled_mm, monkeypatch):
     use_scaled_mm(not_built)
-    ask = quantizable.why_no_fp8
-    monkeypatch.setattr(quantizable, "why_no_fp8", lambda _: ask(torch.device("meta")))
+    ask = sites.why_no_fp8
+    monkeypatch.setattr(sites, "why_no_fp8", lambda _: ask(torch.device("meta")))
     entry = optpipe.optimize(tiny_pipeline(), "dit_turbo").report["quantize"]
     assert entry.status == "skipped" and "use format: int8" in entry.note
 
 
 def test_the_autotuner_needs_no_triton(monkeypatch):
     """It also chooses between two uses of cuBLAS."""
-    monkeypatch.setattr(tuning, "triton", None)
+    monkeypatch.setattr(autotune, "triton", None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
-    monkeypatch.setattr(tuning, "_cold_copies", lambda weights: [weights])
-    monkeypatch.setattr(tuning, "time_on_device", lambda run: run())
-    contest = tuning.Contest("a site", 64, {"whole": lambda _: 2, "in halves": lambda _: 1})
+    monkeypatch.setattr(autotune, "_cold_copies", lambda weights: [weights])
+    monkeypatch.setattr(autotune, "time_on_device", lambda run: run())
+    contest = autotune.Contest("a site", 64, {"whole": lambda _: 2, "in halves": lambda _: 1})
     assert contest.recall_or_measure(None) == "in halves"
 
 
 @pytest.mark.parametrize("family", ["DiT", "FLUX", "SD, SDXL", "Llama"])
 def test_without_triton(device, monkeypatch, family):
-    for module in (dispatch, tuning):
+    for module in (dispatch, autotune):
         monkeypatch.setattr(module, "triton", None)
     check_family(device, family)
 
@@ -112,7 +113,7 @@ def check_gpu_without_triton():
     expected = denoise(model)
     optpipe.optimize(model, "dit_fast", strict=True)
     assert_agrees(denoise(model), expected, 1e-2)
-    assert tuning._built
+    assert autotune._built
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ def show_diff_with_blame(diff: Diff, as_json: bool) -> None:
     found = None
     if not diff.passed:
         with redirect_stdout(sys.stderr):  # Libraries print too.
-            from optpipe.evidence.blame import blame
+            from optpipe.tune.blame import blame
 
             folder = diff.many.batches[0] if diff.many else diff.optimized
             found = blame(open_run(folder), terminal.progress)

@@ -5,14 +5,14 @@ from types import ModuleType
 
 from optpipe.cli import terminal
 from optpipe.cli.views import VIEWS
-from optpipe.runs import team
+from optpipe.runs import all_ranks
 from optpipe.runs.diff import Diff
 from optpipe.runs.kind import Reference
 from optpipe.runs.record import to_json
 
 
 def show_diff(diff: Diff, as_json: bool) -> None:
-    if not team.is_first():
+    if not all_ranks.is_first():
         return
     if as_json:
         sys.stdout.write(to_json(diff))

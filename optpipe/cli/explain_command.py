@@ -32,11 +32,11 @@ def explain(
 ) -> None:
     """Add a profile's rules one at a time, and show what each saves and costs."""
     with guarded():
-        from optpipe.evidence import records
-        from optpipe.evidence.rounds import check_rounds
+        from optpipe.measure.rounds import check_rounds
         from optpipe.runs.folder import RUNS, check_destination
         from optpipe.runs.kinds import kind_for
         from optpipe.runs.record import json_safe, to_json
+        from optpipe.tune import records
 
         resolved, request = load_profile(profile), make_request()
         check_rounds(rounds)
@@ -44,7 +44,7 @@ def explain(
         kind = kind_for(request, request.source(resolved))
         terminal.progress(f"Loading {request.source(resolved)}")
         with redirect_stdout(sys.stderr):  # Libraries print too.
-            from optpipe.evidence.explain import explain
+            from optpipe.tune.explain import explain
 
             found = explain(kind, request, resolved, rounds, terminal.progress)
         folder = out or RUNS / f"explain-{datetime.now():%Y%m%d-%H%M%S-%f}"
@@ -58,7 +58,7 @@ def explain(
 
 
 def _show(found: Any, folder: Path) -> None:
-    from optpipe.evidence.tables import explanation_verdict, steps_table
+    from optpipe.tune.tables import explanation_verdict, steps_table
 
     terminal.say(f"\n{found.profile_name} on {found.setup}", "bold")
     terminal.say(f"{found.setup.call}\n")

@@ -7,8 +7,8 @@ from optpipe.cli import terminal
 from optpipe.profile import Tolerance
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.diff import Diff
-from optpipe.runs.inputs import Inputs
-from optpipe.runs.metrics import MAX_STEP_ERROR, Distance
+from optpipe.runs.media.inputs import Inputs
+from optpipe.runs.media.metrics import MAX_STEP_ERROR, Distance
 from optpipe.runs.record import Record
 
 MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]

@@ -25,10 +25,10 @@ from optpipe.errors import InputError
 from optpipe.loading import resolve
 from optpipe.loading.options import dtype_name
 from optpipe.loading.sources import Kind, find
-from optpipe.profile import starter
+from optpipe.tune import starter
 
 if TYPE_CHECKING:
-    from optpipe.survey import Finding, Survey
+    from optpipe.tune.survey import Finding, Survey
 
 
 def inspect(
@@ -55,7 +55,7 @@ def inspect(
                 model, dtype=dtype, device=device, heads=heads, vae=vae, variant=variant
             )
             from optpipe.runs.record import to_json
-            from optpipe.survey import survey
+            from optpipe.tune.survey import survey
 
             found = survey(model, source, options)
         if write is not None:

@@ -1,7 +1,7 @@
 """What `optpipe passes` prints."""
 
 from optpipe.cli import terminal
-from optpipe.passes import INDUCTOR_PASSES, OWN_PASSES
+from optpipe.transforms.compile.passes import INDUCTOR_PASSES, OWN_PASSES
 
 
 def show_passes() -> None:

@@ -96,7 +96,7 @@ def run(
     """Generate images or text with a profile applied, and save them as a run."""
     with guarded():
         from optpipe.cli.run_view import show_gate, show_run
-        from optpipe.runs import team
+        from optpipe.runs import all_ranks
         from optpipe.runs.gate import judge_gate
         from optpipe.runs.start import start
 
@@ -132,7 +132,7 @@ def run(
         )
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
-        speaks, is_gated = team.is_first(), request.is_gated
+        speaks, is_gated = all_ranks.is_first(), request.is_gated
         progress = terminal.progress if speaks else lambda text: None
         stream = terminal.stream_to(sys.stdout) if speaks and not as_json else None
         with redirect_stdout(sys.stderr):  # Libraries print too.

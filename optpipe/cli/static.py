@@ -14,7 +14,7 @@ from optpipe.errors import InputError
 from optpipe.profile import Profile
 from optpipe.rules.compile import Compile
 from optpipe.rules.registry import plan
-from optpipe.static.store import DEFAULT_MAX_GB, Entry, Store
+from optpipe.transforms.compile.store import DEFAULT_MAX_GB, Entry, Store
 
 cache_app = typer.Typer(help="List or remove stored static models.", no_args_is_help=True)
 

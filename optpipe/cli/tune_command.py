@@ -16,9 +16,10 @@ from optpipe.cli.flags import JsonFlag, group
 from optpipe.cli.guard import guarded
 from optpipe.cli.request_flags import RoundsFlag, with_request_flags
 from optpipe.errors import InputError
-from optpipe.profile import load_profile, shipped_profiles, starter
+from optpipe.profile import load_profile, shipped_profiles
 from optpipe.rules.registry import rule_class
 from optpipe.runs.request import Request
+from optpipe.tune import starter
 
 _limit, _search = group("Limits"), group("Search")
 
@@ -46,15 +47,15 @@ def tune(
 ) -> None:
     """Find the fastest profile on this machine that stays within a limit on quality."""
     with guarded():
-        from optpipe.evidence import records
-        from optpipe.evidence.command import run_command
-        from optpipe.evidence.rounds import check_rounds
-        from optpipe.evidence.tune import Goal, tune
-        from optpipe.evidence.tuned_profile import tuned_profile
+        from optpipe.measure.rounds import check_rounds
         from optpipe.runs.files import check_creatable
         from optpipe.runs.folder import check_destination
         from optpipe.runs.kinds import kind_for
         from optpipe.runs.record import json_safe, to_json
+        from optpipe.tune import records
+        from optpipe.tune.command import run_command
+        from optpipe.tune.search import Goal, tune
+        from optpipe.tune.tuned_profile import tuned_profile
 
         start, request = load_profile(profile or shipped_profiles()["stock"]), make_request()
         goal = Goal(
@@ -132,7 +133,7 @@ def _named_out() -> Iterator[None]:
 
 
 def _show(search: Any, folder: Path, written: Path | None, command: str) -> None:
-    from optpipe.evidence.tables import bound_text, finalists_table, search_verdict
+    from optpipe.tune.tables import bound_text, finalists_table, search_verdict
 
     failed = sum(trial.failure is not None for trial in search.trials)
     tried = terminal.count(len(search.trials), "candidate") + (f" ({failed} failed)" * bool(failed))

@@ -8,11 +8,11 @@ from optpipe.families.dit import LeanDiT
 from optpipe.families.dit_sampler import DiTSampler
 from optpipe.families.flux import LeanFlux
 from optpipe.families.large_dit import LargeDiTSampler, LeanLargeDiT
-from optpipe.families.lean import LeanForward
 from optpipe.families.llama import LeanLlama
 from optpipe.families.pixart import LeanPixArt
 from optpipe.families.sd3 import LeanSD3
-from optpipe.families.staged import StagedForward
+from optpipe.families.shared.fused import LeanForward
+from optpipe.families.shared.staged import StagedForward
 from optpipe.families.unet import LeanPromptedUNet, LeanUNet
 from optpipe.families.vae import LeanDecoder
 from optpipe.runtime.hooks import is_wrapped

@@ -12,12 +12,17 @@ from diffusers.models.normalization import AdaLayerNormZero
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.attention import project_qkv
-from optpipe.families.blocks import feed_forward_departures, plain_attention_departures
-from optpipe.families.lean import unexpected_types
-from optpipe.families.modulated import Block, ModulatedTransformer
-from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
-from optpipe.kernels.linear_parts import Parts
+from optpipe.families.shared.blocks import feed_forward_departures, plain_attention_departures
+from optpipe.families.shared.fused import unexpected_types
+from optpipe.families.shared.modulated import Block, ModulatedTransformer
+from optpipe.families.shared.patches import (
+    embed_patches,
+    patch_departures,
+    positions_for,
+    unpatchify,
+)
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.transforms.join_linears import project_qkv
 
 
 class LeanDiT(ModulatedTransformer):

@@ -19,17 +19,17 @@ from PIL import Image
 from torch import Tensor
 
 from optpipe.families.dit import LeanDiT
-from optpipe.families.modulated import ModulatedTransformer
-from optpipe.families.step_cache import NOISY_STEPS, Schedule, StepCache, note_skips
+from optpipe.families.shared.modulated import ModulatedTransformer
 from optpipe.models.labels import checked_labels
-from optpipe.runtime import cuda
 from optpipe.runtime.call import loop_observer
-from optpipe.runtime.graphs import GraphCache, NotCapturable
 from optpipe.runtime.noise import adds_noise
 from optpipe.runtime.override import find_override
 from optpipe.runtime.probe import fingerprint, scheduler_hazard
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import ambient_obstacle, is_hooked, is_offloaded
+from optpipe.transforms.cuda_graphs import cuda
+from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable
+from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
 
 NULL_LABEL = 1000
 HOISTED_ROWS = 128  # Steps times batch, hoisted at once: 50 MB of modulation for DiT-XL.

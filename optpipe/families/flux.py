@@ -10,15 +10,15 @@ from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from optpipe.families import joint
-from optpipe.families.attention import QKV, layers_of, project_qkv
-from optpipe.families.blocks import Stream
-from optpipe.families.context_parallel import SplitStepCache, SplitTokens
-from optpipe.families.lean import Unsupported, is_plain_linear, unexpected_types
-from optpipe.families.prompted import Conditions, Step
-from optpipe.kernels.linear_parts import Parts
+from optpipe.families.shared import joint
+from optpipe.families.shared.blocks import Stream
+from optpipe.families.shared.fused import Unsupported, is_plain_linear, unexpected_types
+from optpipe.families.shared.prompted import Conditions, Step
+from optpipe.kernels.matmul.split_k import Parts
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
+from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
+from optpipe.transforms.parallel.context_parallel import SplitStepCache, SplitTokens
 
 FLOAT16_MAX = 65504
 

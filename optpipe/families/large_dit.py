@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.attention import GATE_AND_UP, project_joined, project_qkv
 from optpipe.families.dit_sampler import DiTSampler
-from optpipe.families.lean import unexpected_types
-from optpipe.families.modulated import Block, ModulatedTransformer
-from optpipe.kernels.linear_parts import Parts
+from optpipe.families.shared.fused import unexpected_types
+from optpipe.families.shared.modulated import Block, ModulatedTransformer
+from optpipe.kernels.matmul.split_k import Parts
 from optpipe.kernels.rotary import rotary_table
 from optpipe.models.large_dit import (
     LargeDiTBlock,
@@ -22,6 +21,7 @@ from optpipe.models.large_dit import (
     unpatchify,
 )
 from optpipe.models.large_dit_pipeline import LargeDiTPipeline, for_scheduler, guide
+from optpipe.transforms.join_linears import GATE_AND_UP, project_joined, project_qkv
 
 
 class LeanLargeDiT(ModulatedTransformer):

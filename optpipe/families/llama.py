@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.attention import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
-from optpipe.families.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
-from optpipe.families.causal import call_obstacle
-from optpipe.families.lean import LeanForward, is_plain_linear
-from optpipe.families.tensor_parallel import Shard
-from optpipe.kernels.decode_attention import decode_attention
-from optpipe.kernels.prompt_attention import as_bias, prompt_attention
+from optpipe.families.shared.fused import LeanForward, is_plain_linear
+from optpipe.kernels.attention.decode_attention import decode_attention
+from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attention
+from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
+from optpipe.transforms.decode.causal import call_obstacle
+from optpipe.transforms.join_linears import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
+from optpipe.transforms.parallel.tensor_parallel import Shard
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """From a layer's number, its q, k and v before rotary, and its scale, to [batch, tokens, width]."""

@@ -9,12 +9,21 @@ from diffusers import PixArtTransformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
-from optpipe.families.attention import QKV, layers_of, project_joined, project_qkv
-from optpipe.families.blocks import Stream, feed_forward_departures, plain_attention_departures
-from optpipe.families.lean import Unsupported, unexpected_types
-from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
-from optpipe.families.prompted import Conditions, PromptedTransformer, Step
-from optpipe.kernels.linear_parts import Parts
+from optpipe.families.shared.blocks import (
+    Stream,
+    feed_forward_departures,
+    plain_attention_departures,
+)
+from optpipe.families.shared.fused import Unsupported, unexpected_types
+from optpipe.families.shared.patches import (
+    embed_patches,
+    patch_departures,
+    positions_for,
+    unpatchify,
+)
+from optpipe.families.shared.prompted import Conditions, PromptedTransformer, Step
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.transforms.join_linears import QKV, layers_of, project_joined, project_qkv
 
 MASKED = -10000.0
 

@@ -8,11 +8,16 @@ from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.attention_processor import Attention, JointAttnProcessor2_0
 from torch import Tensor, nn
 
-from optpipe.families import joint
-from optpipe.families.blocks import Stream
-from optpipe.families.lean import unexpected_types
-from optpipe.families.patches import embed_patches, patch_departures, positions_for, unpatchify
-from optpipe.families.prompted import Conditions, Step
+from optpipe.families.shared import joint
+from optpipe.families.shared.blocks import Stream
+from optpipe.families.shared.fused import unexpected_types
+from optpipe.families.shared.patches import (
+    embed_patches,
+    patch_departures,
+    positions_for,
+    unpatchify,
+)
+from optpipe.families.shared.prompted import Conditions, Step
 
 
 class LeanSD3(joint.JointTransformer):

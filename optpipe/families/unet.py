@@ -12,10 +12,10 @@ from diffusers.models.unets.unet_2d import UNet2DModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from torch import Tensor, nn
 
-from optpipe.families import unet_parts
-from optpipe.families.lora import WithLoraScale
-from optpipe.families.staged import StagedForward
-from optpipe.families.unet_parts import Step
+from optpipe.families.shared import unet_parts
+from optpipe.families.shared.lora import WithLoraScale
+from optpipe.families.shared.staged import StagedForward
+from optpipe.families.shared.unet_parts import Step
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import store_channels_last

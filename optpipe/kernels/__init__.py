@@ -9,26 +9,32 @@ from torch.nn import functional
 
 from optpipe.kernels import (
     adaptive_norm,
-    attention,
     bias_residual,
-    cross_attention,
-    decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
     group_norm,
     half_rotary,
     head_norm,
-    int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
-    linear_beside,
-    linear_gelu,
-    linear_parts,
-    matmul,  # noqa: F401 (it registers an operator that cached graphs call)
-    quantize_rows,
     rotary,
-    row_linear,
-    scaled_matmul,  # noqa: F401 (Triton must see every program when this is imported)
     swiglu,
 )
-from optpipe.kernels.fp8_rows import as_rows
-from optpipe.kernels.linear_parts import Parts
+from optpipe.kernels.attention import (
+    cross_attention,
+    decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
+    self_attention,
+)
+from optpipe.kernels.matmul import (
+    fused_matmul,  # noqa: F401 (it registers an operator that cached graphs call)
+    gemv,
+    linear_beside,
+    linear_gelu,
+    split_k,
+)
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.quant import (
+    int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
+    quantize_rows,
+    scaled_matmul,  # noqa: F401 (Triton must see every program when this is imported)
+)
+from optpipe.kernels.quant.fp8_rows import as_rows
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
 
@@ -62,12 +68,12 @@ _TRITON_KERNELS = (
     adaptive_norm.gated_adaptive_norm,
     adaptive_norm.add_norm,
     adaptive_norm.gated_add,
-    attention.attention,
+    self_attention.attention,
     cross_attention.cross_attention,
     head_norm.head_norm,
     rotary.norm_rotary,
     half_rotary.half_rotary,
-    row_linear.row_linear,
+    gemv.row_linear,
     swiglu.swiglu,
     swiglu.geglu,
     group_norm.group_norm,
@@ -78,13 +84,13 @@ _TRITON_KERNELS = (
 PLAIN = Operations(
     linear_beside=linear_beside.reference,
     linear_gelu=linear_gelu.reference,
-    linear_parts=linear_parts.reference,
+    linear_parts=split_k.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
     linear_beside=linear_beside.linear_beside,
     linear_gelu=linear_gelu.linear_gelu,
-    linear_parts=linear_parts.linear_parts,
+    linear_parts=split_k.linear_parts,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},
 )
 FP8 = replace(

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
-from optpipe.kernels.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
+from optpipe.kernels.quant.fp8_rows import empty_rows, quantize, store_scale, triton_can_store
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512

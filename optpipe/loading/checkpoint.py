@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from optpipe.errors import InputError, abridge
-from optpipe.keymap import load_preset, remap, remapped_keys
 from optpipe.loading import dit, large_dit
 from optpipe.loading.components import load_vae
 from optpipe.loading.files import Weights, read_checkpoint, read_json
 from optpipe.loading.networks import checked_heads, keys_error, no_null_label_error, require_ranks
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
+from optpipe.transforms.keymap import load_preset, remap, remapped_keys
 
 NULL_LABEL = 1000
 """The label that DiTPipeline passes for "no class", whatever the model."""

@@ -7,7 +7,6 @@ from typing import Any
 import diffusers
 
 from optpipe.errors import InputError, first_line
-from optpipe.keymap import remap
 from optpipe.loading import dit, hub
 from optpipe.loading.files import read_json, read_model_folder
 from optpipe.loading.index import diffusers_class
@@ -25,6 +24,7 @@ from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, variant_in, weight_files
 from optpipe.rules.remap_keys import RECORD
+from optpipe.transforms.keymap import remap
 
 
 def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:

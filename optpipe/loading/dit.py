@@ -9,12 +9,12 @@ import torch
 from diffusers import DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
 from optpipe.errors import InputError
-from optpipe.keymap import Remapped, load_preset
 from optpipe.loading.files import Weights
 from optpipe.loading.networks import build_empty, fill
 from optpipe.loading.options import Options
 from optpipe.models import LargeDiTModel, LargeDiTPipeline
 from optpipe.rules.remap_keys import RECORD
+from optpipe.transforms.keymap import Remapped, load_preset
 
 ORIGINAL_PRESET = "facebook_dit"
 POSITIONS = "pos_embed.pos_embed"

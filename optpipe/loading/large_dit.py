@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from optpipe.errors import InputError
-from optpipe.keymap import load_preset, remap
 from optpipe.loading.files import Weights, read_arguments
 from optpipe.loading.networks import (
     build_empty,
@@ -23,6 +22,7 @@ from optpipe.loading.networks import (
 from optpipe.loading.options import Options
 from optpipe.models import LargeDiTModel
 from optpipe.rules.remap_keys import RECORD
+from optpipe.transforms.keymap import load_preset, remap
 
 PRESET = "large_dit"
 SIZES = {"600m": (16, 1536), "3b": (32, 3072), "7b": (32, 4096)}

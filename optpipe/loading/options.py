@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from optpipe.errors import InputError, suggest
-from optpipe.keymap import KeyMap
 from optpipe.loading.sources import Source
 from optpipe.rules.parallel import Parallel
 from optpipe.runtime import ranks
+from optpipe.transforms.keymap import KeyMap
 
 if TYPE_CHECKING:
     import torch

@@ -8,9 +8,9 @@ from torch import distributed
 from transformers.distributed import DistributedConfig
 
 from optpipe.errors import ProfileError
-from optpipe.families.tensor_parallel import WHOLE, check_can_split
 from optpipe.loading.options import Options
 from optpipe.runtime import ranks
+from optpipe.transforms.parallel.tensor_parallel import WHOLE, check_can_split
 
 _BY_VOCABULARY = ("lm_head", "embed_tokens")
 

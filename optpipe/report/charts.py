@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optpipe.evidence.candidates import title
-from optpipe.evidence.records import Search
 from optpipe.report.markup import Markup, tag
+from optpipe.tune.candidates import title
+from optpipe.tune.records import Search
 
 WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 820, 360, 56, 14, 16, 46
 _EXACT_COLUMN = 70

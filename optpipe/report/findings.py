@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from optpipe.evidence import tables
-from optpipe.evidence.records import RANDOM_WEIGHTS, Explanation, Search, Setup
 from optpipe.figures import duration
 from optpipe.paths import shareable, without_folders
 from optpipe.report.charts import Bar, bars, speed_against_quality
 from optpipe.report.markup import Markup, aside, table, tag, warnings
+from optpipe.tune import tables
+from optpipe.tune.records import RANDOM_WEIGHTS, Explanation, Search, Setup
 
 
 def _heading(text: str, setup: Setup, created: str) -> list[Markup]:

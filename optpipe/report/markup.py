@@ -3,8 +3,8 @@
 import html
 from collections.abc import Iterable
 
-from optpipe.evidence.tables import Table
 from optpipe.paths import without_folders
+from optpipe.tune.tables import Table
 
 _VOID = ("img", "input", "meta")
 

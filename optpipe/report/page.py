@@ -8,8 +8,6 @@ from pathlib import Path
 
 from optpipe.atomic import write_atomically
 from optpipe.errors import InputError, first_line
-from optpipe.evidence import records
-from optpipe.evidence.records import Explanation, Search
 from optpipe.report.findings import explanation_section, search_section
 from optpipe.report.markup import Markup, tag
 from optpipe.report.runs import run_section
@@ -17,6 +15,8 @@ from optpipe.runs.diff import check_same_inputs
 from optpipe.runs.files import check_creatable
 from optpipe.runs.folder import open_run
 from optpipe.runs.record import Run
+from optpipe.tune import records
+from optpipe.tune.records import Explanation, Search
 
 MAX_FOLDERS = 32
 _OPENING = '<!doctype html>\n<html lang="en"><meta name="generator" content="optpipe report">'

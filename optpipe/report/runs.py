@@ -7,7 +7,6 @@ from typing import Any
 
 from PIL import Image
 
-from optpipe.evidence.tables import Table, mebibytes
 from optpipe.figures import duration
 from optpipe.paths import shareable
 from optpipe.report.charts import Bar, bars
@@ -17,6 +16,7 @@ from optpipe.report.verdict import verdict
 from optpipe.runs.files import png_bytes, to_picture
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run
+from optpipe.tune.tables import Table, mebibytes
 
 MAX_SIDE, MAX_CAPTION, MAX_TEXT = 1024, 2000, 20_000
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from optpipe.errors import first_line
-from optpipe.evidence.records import MAX_BYTES
-from optpipe.evidence.tables import Table
 from optpipe.paths import shareable
 from optpipe.profile import Tolerance
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.runs import diff, gate
 from optpipe.runs.folder import DIFF_FILE, GATE_FILE
-from optpipe.runs.metrics import MAX_STEP_ERROR
+from optpipe.runs.media.metrics import MAX_STEP_ERROR
 from optpipe.runs.record import from_data
+from optpipe.tune.records import MAX_BYTES
+from optpipe.tune.tables import Table
 
 _DAMAGE = OSError, ValueError, TypeError, OverflowError, RecursionError
 

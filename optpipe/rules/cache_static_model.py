@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target
-from optpipe.static.store import DEFAULT_MAX_GB, Store
+from optpipe.transforms.compile.store import DEFAULT_MAX_GB, Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class CacheStaticModel(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.override import find_override
-        from optpipe.static.forward import StaticForward
+        from optpipe.transforms.compile.forward import StaticForward
 
         found = [(path, find_override(module, StaticForward)) for path, module in target.modules()]
         sites = [Site(path, static) for path, static in found if static]

@@ -51,8 +51,8 @@ class CacheSteps(Rule):
                 yield Site(path, (module, family))
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families.step_cache import Schedule
         from optpipe.runtime.override import find_override
+        from optpipe.transforms.step_cache.cache import Schedule
 
         interval = self.interval or (None if self.threshold else 2)
         schedule = Schedule(interval, self.threshold, self.first_steps, self.last_steps)

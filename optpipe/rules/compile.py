@@ -40,8 +40,8 @@ class Compile(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
         from optpipe.runtime.override import has_foreign_forward
-        from optpipe.static.blocks import plan_blocks
-        from optpipe.static.compiler import require_compiler
+        from optpipe.transforms.compile.blocks import plan_blocks
+        from optpipe.transforms.compile.compiler import require_compiler
 
         if self.dump_graph is not None and Path(self.dump_graph).expanduser().is_file():
             raise ProfileError(f"{self.dump_graph} is a file. Name a folder for the graphs.")
@@ -66,8 +66,8 @@ class Compile(Rule):
                 yield Site(path, (modules[path], kinds), note)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.static.blocks import install_blocks
-        from optpipe.static.forward import StaticForward
+        from optpipe.transforms.compile.blocks import install_blocks
+        from optpipe.transforms.compile.forward import StaticForward
 
         component, kinds = site.subject
         if kinds:

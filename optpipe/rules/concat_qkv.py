@@ -20,9 +20,9 @@ class ConcatQkv(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.attention import has_sibling_projections, joinable_layers
         from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
+        from optpipe.transforms.join_linears import has_sibling_projections, joinable_layers
 
         offloaded = {name for name, model in target.models.items() if has_offloaded_layers(model)}
         for path, module in target.modules():
@@ -38,7 +38,7 @@ class ConcatQkv(Rule):
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families.attention import JoinedAttention
+        from optpipe.transforms.join_linears import JoinedAttention
 
         model = target.models[site.path.partition(".")[0]]
         JoinedAttention(site.subject, model).install(target.journal)

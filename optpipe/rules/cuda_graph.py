@@ -34,9 +34,9 @@ class CudaGraph(Rule):
             raise ValueError("max_loop_steps must not be negative")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.causal import generates_text
-        from optpipe.runtime import cuda
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
+        from optpipe.transforms.cuda_graphs import cuda
+        from optpipe.transforms.decode.causal import generates_text
 
         heavy_paths = target.heavy_paths()
         for path, module in target.modules():
@@ -61,12 +61,12 @@ class CudaGraph(Rule):
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.families import install_sampler
-        from optpipe.families.staged import StagedForward
-        from optpipe.runtime.graphs import GraphCache, GraphedForward
+        from optpipe.families.shared.staged import StagedForward
         from optpipe.runtime.override import find_override
-        from optpipe.static.blocks import blocks_in
-        from optpipe.static.capture import GraphedAroundBlocks
-        from optpipe.static.forward import StaticForward
+        from optpipe.transforms.compile.blocks import blocks_in
+        from optpipe.transforms.compile.capture import GraphedAroundBlocks
+        from optpipe.transforms.compile.forward import StaticForward
+        from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward
 
         if target.graphs is None:
             target.graphs = GraphCache(target.monitor, self.max_graphs)
@@ -125,7 +125,7 @@ def _device_of(module: Any) -> Any:
     import torch
 
     from optpipe.runtime.override import find_override
-    from optpipe.static.forward import StaticForward
+    from optpipe.transforms.compile.forward import StaticForward
 
     if (weight := next(module.parameters(), None)) is not None:
         return weight.device

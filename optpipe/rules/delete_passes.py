@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optpipe.passes import check_names
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.override import find_override
 from optpipe.runtime.target import Target
+from optpipe.transforms.compile.passes import check_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class DeletePasses(Rule):
         check_names(self.passes)
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.static.forward import StaticForward
+        from optpipe.transforms.compile.forward import StaticForward
 
         note = ", ".join(check_names(self.passes)) or "no pass is named"
         sites = [

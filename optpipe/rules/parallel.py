@@ -28,8 +28,8 @@ class Parallel(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.causal import is_causal_model
         from optpipe.families.flux import LeanFlux
+        from optpipe.transforms.decode.causal import is_causal_model
 
         found = False
         for name, model in target.models.items():
@@ -61,7 +61,7 @@ class Parallel(Rule):
 def _match_weights(name: str, model: Any) -> Site | Skip:
     from torch import distributed
 
-    from optpipe.families.tensor_parallel import check_can_split, why_not_plain
+    from optpipe.transforms.parallel.tensor_parallel import check_can_split, why_not_plain
 
     if (shards := count_shards(model)) == 1:
         if ranks.world_size() == 1:
@@ -81,7 +81,7 @@ def _match_weights(name: str, model: Any) -> Site | Skip:
 
 
 def _split_weights(name: str, model: Any, target: Target) -> None:
-    from optpipe.families.tensor_parallel import InStep, make_plain, why_not_plain
+    from optpipe.transforms.parallel.tensor_parallel import InStep, make_plain, why_not_plain
 
     stays = "optpipe's rules are undone, but the weights stay split across %d ranks."
     if ranks.rank() == 0:
@@ -93,9 +93,9 @@ def _split_weights(name: str, model: Any, target: Target) -> None:
 
 
 def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
-    from optpipe.families.context_parallel import why_whole
     from optpipe.runtime.override import has_foreign_forward
     from optpipe.runtime.watch import is_offloaded
+    from optpipe.transforms.parallel.context_parallel import why_whole
 
     if model._parallel_config is not None:
         return Skip(f"diffusers has split {name} already")
@@ -119,8 +119,8 @@ def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
 
 
 def _split_tokens(name: str, model: Any, target: Target) -> None:
-    from optpipe.families.context_parallel import SplitTokens
-    from optpipe.runtime.collectives import first_ranks_randomness
+    from optpipe.transforms.parallel.collectives import first_ranks_randomness
+    from optpipe.transforms.parallel.context_parallel import SplitTokens
 
     def call_with_one_noise(*args: Any, **kwargs: Any) -> Any:
         with first_ranks_randomness(target.pipeline._execution_device):

@@ -21,8 +21,8 @@ class PreallocateCache(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.causal import generates_text, is_causal_model
         from optpipe.runtime.hooks import is_wrapped
+        from optpipe.transforms.decode.causal import generates_text, is_causal_model
 
         for path, module in target.modules():
             if not generates_text(module):
@@ -39,7 +39,7 @@ class PreallocateCache(Rule):
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families.generation import FastGeneration
+        from optpipe.transforms.decode.generation import FastGeneration
 
         generation = FastGeneration(site.subject, target.watch(site.path), target.monitor)
         generation.install(target.journal)

@@ -54,7 +54,7 @@ class Quantize(Rule):
                 raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.quantizable import find_layers, why_no_fp8
+        from optpipe.transforms.quantize.sites import find_layers, why_no_fp8
 
         networks = self._networks(target)
         layers = [
@@ -120,7 +120,7 @@ class Quantize(Rule):
         return next((why for why, pattern in patterns.items() if re.search(pattern, path)), None)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families.quantizable import guard_fusing
+        from optpipe.transforms.quantize.sites import guard_fusing
 
         guard_fusing(target.models[site.path.partition(".")[0]], target.journal)
         if target.keep_originals:

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optpipe.keymap import KeyMap, load_preset
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target
+from optpipe.transforms.keymap import KeyMap, load_preset
 
 RECORD = "_optpipe_remapped"
 """The attribute of a denoiser in which `load` lists the keys that it changed."""

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Profile, load_profile
-from optpipe.runs import team
+from optpipe.runs import all_ranks
 from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.execute import prepare
 from optpipe.runs.kind import AnyCaller
@@ -59,8 +59,8 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
         device = "auto"
     if kind == "mps":
         device = "mps" if torch.backends.mps.is_available() else "auto"
-    if kind == "cuda" and not team.is_first():
-        device = team.device_for("auto") or device
+    if kind == "cuda" and not all_ranks.is_first():
+        device = all_ranks.device_for("auto") or device
     try:
         request = Request(
             model=model.source,

@@ -7,12 +7,13 @@ from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress, picture
+from optpipe.runs import Progress
+from optpipe.runs.batch.folder import BATCHES
+from optpipe.runs.batch.judge import Tally, judge_rows, rows_of
 from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_verdict
 from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.many.folder import BATCHES
-from optpipe.runs.many.judge import Tally, judge_rows, rows_of
+from optpipe.runs.media import picture
 from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import choice
 

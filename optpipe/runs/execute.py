@@ -13,14 +13,15 @@ from typing import Any
 from optpipe import settings
 from optpipe.engine import optimize
 from optpipe.loading import load
+from optpipe.measure import timing
+from optpipe.measure.memory import PeakMemory
 from optpipe.profile import Profile
-from optpipe.runs import Progress, Stream, benchmark, identity, team
+from optpipe.runs import Progress, Stream, all_ranks, identity
 from optpipe.runs.arguments import split_arguments
 from optpipe.runs.folder import save_run
-from optpipe.runs.inputs import Model
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
-from optpipe.runs.memory import PeakMemory
+from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import FORMAT_VERSION, Record, Run, json_safe
 from optpipe.runs.request import DEFAULT_REPEATS, Request
 
@@ -81,12 +82,14 @@ class Trial:
         self._summary: dict[str, Any] | None = None
         self.second: Run | None = None
         if request.against:
-            benchmark.check_compiler(self.caller.device)
+            timing.check_compiler(self.caller.device)
         self._stock_before: float | None = None
-        if request.min_speedup is not None and (team.is_first() or team.computes_together(profile)):
+        if request.min_speedup is not None and (
+            all_ranks.is_first() or all_ranks.computes_together(profile)
+        ):
             # With stock timed on both sides, a load that comes or goes cannot pass the gate.
             progress("Timing stock before optimizing")
-            _, seconds = benchmark.time_calls(self.caller, self._repeats)
+            _, seconds = timing.time_calls(self.caller, self._repeats)
             self._stock_before = statistics.median(seconds)
 
         memory = PeakMemory(self.caller.device) if request.benchmark else None
@@ -101,7 +104,7 @@ class Trial:
         """Its outputs. Unless there is a gate, this side goes first, so its first call is cold."""
         self._progress(f"Timing {self.profile.name}")
         memory = PeakMemory(self.caller.device)
-        self._optimized = benchmark.measure(self.caller, memory, self._repeats)
+        self._optimized = timing.measure(self.caller, memory, self._repeats)
         self.timings["call_seconds"] = self._optimized.first_call
         return self._optimized.outputs
 
@@ -128,15 +131,15 @@ class Trial:
         self.caller = self._load_stock()
         optimized, repeats = self._optimized, self._repeats
         self._progress("Timing stock")
-        stock = benchmark.measure_rival(self.caller, optimized.outputs, repeats)
+        stock = timing.measure_rival(self.caller, optimized.outputs, repeats)
         run = Run(Path(), self.record(), optimized.outputs)
         baseline = self.kind.baseline_for(self.caller, run, stock.outputs)
         sides = {"stock": stock}
         if self.request.against:
             self._progress("Timing torch.compile, whose first call can take minutes")
-            sides["compile"] = benchmark.measure_compiled(self.caller, optimized.outputs, repeats)
+            sides["compile"] = timing.measure_compiled(self.caller, optimized.outputs, repeats)
         sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
-        self._summary = benchmark.summarize(
+        self._summary = timing.summarize(
             self.kind, sides, baseline, seconds, self._dtype, self._tolerance
         )
         self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
@@ -188,8 +191,8 @@ def execute(
     trial.make_second_request()
     trial.time_rivals()
     record = trial.record(outputs)
-    folder = save_run(record, outputs, out).folder if team.is_first() else Path()
-    folder = Path(os.fsdecode(team.from_first(os.fsencode(folder))))
+    folder = save_run(record, outputs, out).folder if all_ranks.is_first() else Path()
+    folder = Path(os.fsdecode(all_ranks.from_first(os.fsencode(folder))))
     return Run(folder, record, outputs, trial.second)
 
 

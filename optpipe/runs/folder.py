@@ -21,10 +21,10 @@ from safetensors import SafetensorError
 from optpipe import settings
 from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
-from optpipe.runs import files, team
+from optpipe.runs import all_ranks, files
+from optpipe.runs.batch.file import MAX_ROWS
+from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.many.file import MAX_ROWS
-from optpipe.runs.many.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, from_data, to_json
 
 RUNS = Path("runs")
@@ -93,7 +93,7 @@ def rewrite_record(folder: Path, record: Record) -> None:
 def save_verdict(path: Path, verdict: dict[str, Any]) -> list[str]:
     """A note if it cannot: the verdict on a read-only run is still worth having."""
     try:
-        if team.is_first():
+        if all_ranks.is_first():
             write_atomically(path, to_json(verdict).encode())
     except OSError as error:
         return [f"Cannot write {path}: {error.strerror}. A report will not show this verdict."]

@@ -11,7 +11,7 @@ import torch
 import optpipe
 from optpipe.loading import canonical_source, is_random
 from optpipe.loading.lora_files import identify_loras
-from optpipe.runs.inputs import Model
+from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import json_safe
 from optpipe.runs.request import Request
 from optpipe.runtime.target import DENOISER_NAMES, models_in

@@ -13,8 +13,8 @@ import numpy as np
 from optpipe.errors import InputError
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
-from optpipe.runs.inputs import Model
-from optpipe.runs.many.file import Row
+from optpipe.runs.batch.file import Row
+from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import Request
 

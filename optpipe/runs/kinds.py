@@ -3,8 +3,8 @@
 from optpipe.errors import InputError
 from optpipe.loading import is_language_model
 from optpipe.loading.sources import find
-from optpipe.runs.images import Images
 from optpipe.runs.kind import Kind
+from optpipe.runs.media.kind import Images
 from optpipe.runs.request import Request, flag_of
 from optpipe.runs.text.kind import Text
 

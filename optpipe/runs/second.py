@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from optpipe.runs.inputs import Inputs, fill
-from optpipe.runs.labels import class_names, label_names, table_rows
+from optpipe.runs.media.inputs import Inputs, fill
+from optpipe.runs.media.labels import class_names, label_names, table_rows
 from optpipe.runs.text.inputs import TextInputs, encode
 
 PROMPTS = (

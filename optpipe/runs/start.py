@@ -6,11 +6,11 @@ from pathlib import Path
 
 from optpipe.errors import InputError
 from optpipe.profile import Profile
-from optpipe.runs import Progress, Stream, team
+from optpipe.runs import Progress, Stream, all_ranks
+from optpipe.runs.batch.file import open_rows
+from optpipe.runs.batch.resume import check_rows_are_left, resumed_folder, stored_dtype
 from optpipe.runs.folder import check_destination
 from optpipe.runs.kinds import kind_for
-from optpipe.runs.many.file import open_rows
-from optpipe.runs.many.resume import check_rows_are_left, resumed_folder, stored_dtype
 from optpipe.runs.record import Run
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
@@ -30,30 +30,30 @@ def start(
         request.check_suits_inputs_file()
     elif resume:
         raise InputError("--resume continues a run of --inputs. Give its whole command again.")
-    elif ranks.world_size() > 1 and not team.computes_together(profile):
+    elif ranks.world_size() > 1 and not all_ranks.computes_together(profile):
         raise InputError(
             f"{ranks.world_size()} processes have nothing to share. Add --inputs FILE, or the "
             "parallel rule; or run one process, with WORLD_SIZE unset."
         )
     with open_rows(inputs) if inputs else nullcontext() as file:
         resumed = None
-        if file and resume and team.is_first():
+        if file and resume and all_ranks.is_first():
             resumed = resumed_folder(out, file.identity(request.seed), profile.to_dict())
             if resumed and request.check and not request.benchmark:  # That remakes a batch.
                 check_rows_are_left(resumed, file.count)
-        if team.is_first() and not resumed:
+        if all_ranks.is_first() and not resumed:
             check_destination(out)
         kind = kind_for(request, request.source(profile))
-        request = replace(request, device=team.device_for(request.device))
-        team.join(request.device)
+        request = replace(request, device=all_ranks.device_for(request.device))
+        all_ranks.join(request.device)
         if resume and (request.dtype or profile.dtype) == "auto":
-            dtype = team.from_first(stored_dtype(resumed).encode() if resumed else b"")
+            dtype = all_ranks.from_first(stored_dtype(resumed).encode() if resumed else b"")
             request = replace(request, dtype=dtype.decode() or request.dtype)
         if not (request.model or profile.model):
             progress("Using the bundled demo model, since no --model was named")
         if file:
             progress(f"Checking {file.count:,} row{'' if file.count == 1 else 's'}")
-            from optpipe.runs.many.execute import execute_rows
+            from optpipe.runs.batch.execute import execute_rows
 
             return execute_rows(kind, request, profile, file, out, resumed, progress)
     progress(f"Loading {request.source(profile)}")

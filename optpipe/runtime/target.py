@@ -21,8 +21,8 @@ from optpipe.runtime.shapes import Shapes
 if TYPE_CHECKING:
     from torch import nn
 
-    from optpipe.runtime.graphs import GraphCache
     from optpipe.runtime.watch import Watch
+    from optpipe.transforms.cuda_graphs.graphs import GraphCache
 
 DENOISER_NAMES = ("transformer", "unet")
 """What diffusers calls a pipeline's main denoiser. `denoisers_in` finds the others too."""

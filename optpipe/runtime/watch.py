@@ -13,11 +13,15 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
-from optpipe.runtime.stand_ins import EmptyWeight
+from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.runtime.weights import inner_tensors
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
-_OWN_MODULES = ("optpipe.models.", "optpipe.families.quantized", "optpipe.families.tensor_parallel")
+_OWN_MODULES = (
+    "optpipe.models.",
+    "optpipe.transforms.quantize.layers",
+    "optpipe.transforms.parallel.tensor_parallel",
+)
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from optpipe.errors import OptpipeError, abridge
-from optpipe.passes import check_names
+from optpipe.transforms.compile.passes import check_names
 
 from . import decoding, dit, epilogue, language, pipelines, steps
 from .plan import Options

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 import optpipe
+from optpipe.measure.memory import PeakMemory
 from optpipe.profile import Profile, load_profile
-from optpipe.runs.memory import PeakMemory
 from optpipe.runs.text import speed
 from optpipe.runs.text.calling import TextCaller
 from optpipe.runs.text.inputs import TextInputs

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import optpipe
 from optpipe.profile import ProfileSource, Tolerance
-from optpipe.runs.calling import Caller
-from optpipe.runs.inputs import Inputs
-from optpipe.runs.metrics import compare
+from optpipe.runs.media.calling import Caller
+from optpipe.runs.media.inputs import Inputs
+from optpipe.runs.media.metrics import compare
 from optpipe.runs.record import Outputs
 
 from .plan import Check, Job, Options, Side, Subject, Suite, describe, our_name, profile_without

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import optpipe
-from optpipe.runtime import cuda
+from optpipe.transforms.cuda_graphs import cuda
 
 from .plan import Check, Job, Options, Side, Subject, Suite, describe, groups_of, our_name
 from .timing import device_seconds, gpu_lock, relative_error, seconds, top_kernels, warm_up

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 import optpipe
+from optpipe.measure.memory import PeakMemory
+from optpipe.measure.timing import COMPILE_WARMUP_CALLS, compiled
 from optpipe.profile import Tolerance, load_profile
 from optpipe.runs.baseline import NoiseTape, without_tf32
-from optpipe.runs.benchmark import COMPILE_WARMUP_CALLS, compiled
-from optpipe.runs.calling import Caller
-from optpipe.runs.memory import PeakMemory
-from optpipe.runs.metrics import compare
+from optpipe.runs.media.calling import Caller
+from optpipe.runs.media.metrics import compare
 from optpipe.runs.record import Outputs
 
 from .dit import against, load_caller, time_images

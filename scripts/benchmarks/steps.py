@@ -11,8 +11,8 @@ from torch import Tensor
 
 import optpipe
 from optpipe.loading.seeded_prompts import seeded_prompt
+from optpipe.measure.memory import PeakMemory
 from optpipe.profile import load_profile
-from optpipe.runs.memory import PeakMemory
 from optpipe.runtime.target import models_in
 
 from .plan import Check, Job, Options, Side, Subject, Suite

@@ -40,17 +40,17 @@ def gpu_lock() -> Iterator[None]:
 
 def tune_in_turns() -> None:
     """Make Inductor and optpipe hold the lock whenever they time a kernel."""
-    from optpipe.kernels import tuning
+    from optpipe.kernels import autotune
 
     benchmarker: Any = import_module("torch._inductor.runtime.benchmarking").benchmarker
     benchmarker.benchmark_gpu = gpu_lock()(benchmarker.benchmark_gpu)
-    time_on_device = tuning.time_on_device
+    time_on_device = autotune.time_on_device
 
     def in_turn(run: Run) -> float:
         with gpu_lock():
             return time_on_device(run)
 
-    tuning.time_on_device = in_turn
+    autotune.time_on_device = in_turn
 
 
 def warm_up(run: Run) -> None:

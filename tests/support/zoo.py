@@ -5,7 +5,7 @@ import inspect
 import torch
 from diffusers.models import transformers
 
-from tests.models import randomize
+from tests.support.models import randomize
 from tests.support.zoo_inputs import CHANNELS, HEAD_DIM, HEADS, TEXT_DIM, WIDTH, Draw
 from tests.support.zoo_table import ZOO, alike
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from optpipe.errors import InputError, first_line
 from optpipe.loading import is_random
-from optpipe.runs.inputs import Model, differing, fill
+from optpipe.runs.media.inputs import Model, differing, fill
 from optpipe.runs.request import Request
 
 DEFAULT_NEW_TOKENS = 128

@@ -11,9 +11,9 @@ from optpipe.errors import InputError, first_line
 from optpipe.loading.sources import find
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
-from optpipe.runs.inputs import fill
+from optpipe.runs.batch.file import Row
 from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Stock
-from optpipe.runs.many.file import Row
+from optpipe.runs.media.inputs import fill
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 from optpipe.runs.second import other_text_inputs

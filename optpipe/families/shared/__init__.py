@@ -1,0 +1,1 @@
+"""The base classes and layers that families are made of."""

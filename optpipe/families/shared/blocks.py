@@ -1,0 +1,114 @@
+"""What every diffusion transformer is made of: modulated norms and GELU layers."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from torch import Tensor, nn
+
+from optpipe.families.shared.fused import LeanForward, is_plain_linear, unexpected_types
+from optpipe.kernels import Operations
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.quant.fp8_rows import Fp8Rows
+from optpipe.transforms.quantize.layers import Fp8Linear
+from optpipe.transforms.step_cache.cache import Schedule
+
+Update = tuple[Parts, Tensor | None]
+"""A branch, and the gate that multiplies it."""
+
+
+class Stream(NamedTuple):
+    """Tokens, and a branch that the next norm will add to them, which saves a pass over both."""
+
+    h: Tensor
+    update: Update | None = None
+
+
+class DiffusionTransformer(LeanForward):
+    """`enter`, `deepen` and `leave` make up a pass, so that `cache_steps` can skip the middle."""
+
+    module: Any
+    schedule: Schedule | None = None
+    """`cache_steps` sets it."""
+
+    def enter(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The image's tokens before the first block; then those after it, with any other state."""
+        raise NotImplementedError
+
+    def deepen(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
+        """The image's tokens after the other blocks."""
+        raise NotImplementedError
+
+    def leave(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
+        """The model's output. `size` is the end of the latents' shape."""
+        raise NotImplementedError
+
+    def _settle(self, stream: Stream) -> Tensor:
+        if stream.update is None:
+            return stream.h
+        branch, gate = stream.update
+        return self.ops.gated_add(stream.h, branch.parts, gate, branch.bias)
+
+    def _norm(
+        self, stream: Stream, norm: nn.Module, shift: Tensor, scale: Tensor, *readers: object
+    ) -> tuple[Tensor, Any]:
+        """The stream's tokens, and their modulated norm in the form that `readers` take."""
+        ops = self.ops_into(*readers) if readers else self.ops
+        return self._add_and_norm(ops, *stream, norm, shift, scale)
+
+    def _add_and_norm(
+        self,
+        ops: Operations,
+        h: Tensor,
+        update: Update | None,
+        norm: nn.Module,
+        shift: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        rms = isinstance(norm, nn.RMSNorm)
+        modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
+        if update is None:
+            return h, ops.adaptive_norm(h, *modulated_norm)
+        branch, gate = update
+        return ops.gated_adaptive_norm(h, branch.parts, gate, *modulated_norm, branch.bias)
+
+    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Parts:
+        up, _, down = feed_forward.net
+        if type(up) is not GELU or up.approximate != "tanh":
+            x = up(x)
+        elif is_plain_linear(up.proj):
+            x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
+        elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
+            x = up.proj.with_gelu(x)
+        else:
+            x = self.ops_into(down).gelu(up.proj(x))
+        return self.in_parts(down, x)
+
+    def _add_feed_forward(
+        self, stream: Stream, norm: nn.Module, feed_forward: FeedForward, *modulation: Tensor
+    ) -> Stream:
+        shift, scale, gate = modulation
+        h, x = self._norm(stream, norm, shift, scale, getattr(feed_forward.net[0], "proj", None))
+        return Stream(h, (self._feed_forward(feed_forward, x), gate))
+
+
+def feed_forward_departures(block: Any, feed_forward: Any) -> Iterator[str]:
+    yield from unexpected_types((feed_forward, FeedForward))
+    yield from unexpected_types((feed_forward.net[1], nn.Dropout))
+    if len(feed_forward.net) != 3:
+        yield "a feed-forward has further layers"
+    if getattr(block, "_chunk_size", None) is not None:
+        yield "feed-forward chunking is on"
+
+
+def plain_attention_departures(attention: Any) -> Iterator[str]:
+    yield from unexpected_types((attention, Attention))
+    yield from unexpected_types(
+        (attention.processor, AttnProcessor2_0), (attention.to_out[1], nn.Dropout)
+    )
+    extras = "norm_q", "norm_k", "norm_cross", "group_norm", "spatial_norm"
+    yield from unexpected_types(*((getattr(attention, name), type(None)) for name in extras))
+    if attention.residual_connection or attention.rescale_output_factor != 1:
+        yield "an attention adds or rescales its own output"

@@ -1,0 +1,106 @@
+"""The base of a family's forward pass: it runs only while the model is as the family expects."""
+
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+from optpipe import kernels
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import Override
+from optpipe.runtime.watch import Watch, ambient_obstacle
+from optpipe.transforms.quantize.layers import Fp8Linear
+
+
+class Unsupported(Exception):
+    """`compute` raises it, before it has any effect, for arguments that need the stock pass."""
+
+
+class LeanForward(Override):
+    equivalent = True
+    hoisted = False
+    """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
+
+    def __init__(self, module: nn.Module, watch: Watch, monitor: Monitor) -> None:
+        super().__init__(module)
+        self.watch = watch
+        self.monitor = monitor
+        self.ops = kernels.PLAIN
+        self._checked_version = 0
+        self._model_obstacle = self._inspect()
+
+    @staticmethod
+    def recognizes(module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def departures(model: Any) -> Iterator[str]:
+        """The ways in which `model` computes something other than `compute` does."""
+        raise NotImplementedError
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock forward pass's signature and result."""
+        raise NotImplementedError
+
+    def ops_into(self, *readers: object) -> kernels.Operations:
+        """The operations for a result that only these layers read, in the form that they take."""
+        all_fp8 = all(type(layer) is Fp8Linear for layer in readers)
+        return kernels.FP8 if all_fp8 and self.ops is kernels.FUSED else self.ops
+
+    def in_parts(self, layer: Any, x: Any) -> Parts:
+        """`layer(x)`, for a norm kernel to finish."""
+        if is_plain_linear(layer):
+            return self.ops.linear_parts(x, layer.weight, layer.bias)
+        return layer.in_parts(x) if self.ops_into(layer) is kernels.FP8 else Parts(layer(x))
+
+    def obstacle(self) -> str | None:
+        """Why this call needs the stock forward pass, if it does."""
+        self.watch.refresh()
+        if self._checked_version != self.watch.version:
+            self._model_obstacle = self._inspect()
+        return self._model_obstacle or ambient_obstacle()
+
+    def _inspect(self) -> str | None:
+        self._checked_version = self.watch.refresh().version
+        return self.watch.users_obstacle or next(self.departures(self.module), None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # The compiler's own guards watch the model.
+            blocked = self._model_obstacle or torch.is_grad_enabled()
+            try:
+                return (self.inner if blocked else self.compute)(*args, **kwargs)
+            except Unsupported:
+                return self.inner(*args, **kwargs)
+        with self.monitor.turn():
+            try:
+                if not (obstacle := self.obstacle()):
+                    return self.compute(*args, **kwargs)
+            except Unsupported as reason:
+                obstacle = str(reason)
+            return self.run_stock(obstacle, *args, **kwargs)
+
+    def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        self.monitor.fall_back(reason)
+        return self.stock_forward()(*args, **kwargs)
+
+    def stock_forward(self) -> Callable[..., Any]:
+        """`inner`, unless that is a method which its class has since replaced."""
+        if isinstance(self.inner, MethodType):
+            return MethodType(type(self.module).forward, self.module)
+        return self.inner
+
+
+def is_plain_linear(layer: object) -> bool:
+    """Whether a kernel may read its weight. torchao keeps the layer's type and changes that."""
+    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor, FakeTensor)
+
+
+def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:
+    """Departures among the modules that a lean pass computes itself rather than calls."""
+    for found, expected in pairs:
+        if type(found) is not expected:
+            yield f"found {type(found).__name__} in place of {expected.__name__}"

@@ -1,0 +1,234 @@
+"""One new token of each row: rotary positions, the cache write, and attention over the cache.
+
+`query`, `key` and `value` are [batch, 1, heads, head size] views, with `cos` and `sin` as for
+`half_rotary`, or None for no rotation. `cache` is [rows, 2, key heads, slots, head size]: a view of
+keys and values whose last slot is the new token's. Rows are padded on the left, and the batch may
+have unused rows after them.
+
+The Triton program never sees `cache`. It finds each row through `places`, on the device, so one
+CUDA graph serves every cache and every length. Programs share out a row's tokens and leave partial
+results, which a second program combines.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels import half_rotary
+from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
+from optpipe.kernels.half_rotary import load_rotated, row_pitch
+from optpipe.kernels.matmul.split_k import multiprocessors
+
+MAX_HEAD_SIZE, MAX_GROUP, MAX_SPLITS = 256, 64, 32
+BLOCK_BYTES = 2**14  # Of keys, and as many of values, that a program reads at once.
+PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as its registers hold.
+_LEAST_DOT = 16
+
+
+def locate(cache: Tensor, lengths: list[int], batch: int) -> list[list[int]]:
+    """`places`: each row's first real key's address, the slots of a head, and the row's length."""
+    row_stride, _, head_stride, slot_stride, _ = cache.stride()
+    places = [[0, 0, 0]] * batch
+    for row, length in enumerate(lengths):
+        offset = row * row_stride + (cache.shape[3] - length) * slot_stride
+        address = cache.data_ptr() + offset * cache.itemsize
+        places[row] = [address, head_stride // slot_stride, length]
+    return places
+
+
+def reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache: Tensor,
+    places: Tensor,
+    scale: float,
+) -> Tensor:
+    if query.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("decoding needs its Triton kernel")  # A graph would keep this `cache`.
+    rows, _, key_heads, slots, head_size = cache.shape
+    if cos is not None and sin is not None:
+        query, key = half_rotary.reference(query, key, cos, sin)
+    cache[:, 0, :, -1], cache[:, 1, :, -1] = key[:rows, 0], value[:rows, 0]
+    real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None]
+    groups = query[:rows].reshape(rows, key_heads, -1, head_size)
+    out = functional.scaled_dot_product_attention(
+        groups, cache[:, 0], cache[:, 1], real[:, None, None], scale=scale
+    )
+    return functional.pad(out.reshape(rows, 1, -1), (0, 0, 0, 0, 0, len(query) - rows))
+
+
+def why_no_kernel(cache: Tensor, heads: int) -> str | None:
+    """Without the kernel, a step cannot be a CUDA graph."""
+    key_heads, head_size = cache.shape[2], cache.shape[4]
+    if head_size % 8 or head_size > MAX_HEAD_SIZE or heads > MAX_GROUP * key_heads:
+        return f"it does not take {heads} heads of size {head_size} on {key_heads} kv heads"
+    # Triton's interpreter multiplies bfloat16 wrongly.
+    if cache.dtype == torch.float64 or (cache.is_cpu and cache.dtype == torch.bfloat16):
+        return f"it does not take {cache.dtype}"
+    return why_no_triton(cache.device)
+
+
+@jit
+def _has_work(split: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return split * BLOCK + (split > 0).to(tl.int32) < length
+
+
+@jit(do_not_specialize_on_alignment=["places_ptr"])
+def _split_program(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    log_weight_ptr: tl.tensor,
+    query_pitch: int,
+    key_pitch: int,
+    value_pitch: int,
+    scale: float,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Takes every nth block of the old tokens. The first split also takes the new one."""
+    head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    key_heads, splits = tl.num_programs(0), tl.num_programs(2)
+    member, column = tl.arange(0, MEMBERS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    in_head = column < SIZE
+    in_group = (member < GROUP) & in_head
+
+    # None of these loads waits for another.
+    address, capacity = tl.load(places_ptr + 3 * row), tl.load(places_ptr + 3 * row + 1)
+    length = tl.load(places_ptr + 3 * row + 2).to(tl.int32)
+    members_ptr = query_ptr + row * query_pitch + (head * GROUP + member) * SIZE
+    query = load_rotated(members_ptr, cos_ptr, sin_ptr, row, column, in_group, SIZE)
+    key_ptr += row * key_pitch + head * SIZE
+    key = load_rotated(key_ptr, cos_ptr, sin_ptr, row, column, in_head, SIZE)
+    value = tl.load(value_ptr + row * value_pitch + head * SIZE + column, in_head, 0.0)
+
+    start = split * BLOCK
+    if _has_work(split, length, BLOCK):
+        row_ptr = tl.multiple_of(address.to(tl.pointer_type(key.dtype)), 16)
+        keys_ptr = row_ptr + head * capacity * SIZE + column
+        values_ptr = keys_ptr + key_heads * capacity * SIZE
+        old = length - 1
+        tl.store(keys_ptr + old * SIZE, key, in_head & (split == 0))
+        tl.store(values_ptr + old * SIZE, value, in_head & (split == 0))
+
+        most = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        most = tl.where(split == 0, most, -float("inf"))
+        total = tl.zeros((MEMBERS,), tl.float32) + (split == 0).to(tl.float32)
+        out = total[:, None] * value.to(tl.float32)
+        while start < old:
+            token = start + tl.arange(0, BLOCK)
+            inside = (token < old)[:, None] & in_head
+            keys = tl.load(keys_ptr + token[:, None] * SIZE, inside, 0.0)
+            values = tl.load(values_ptr + token[:, None] * SIZE, inside, 0.0)
+            scores = tl.dot(query, keys.trans(), input_precision="ieee") * scale
+            scores = tl.where((token < old)[None, :], scores, -float("inf"))
+            earlier, most = most, tl.maximum(most, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - most[:, None]), tl.exp2(earlier - most)
+            total = total * decay + tl.sum(weights, 1)
+            out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], "ieee")
+            start += splits * BLOCK
+
+        slot = ((row * key_heads + head) * GROUP + member) * splits + split
+        tl.store(partial_ptr + slot * SIZE + column, out / total[:, None], in_group)
+        tl.store(log_weight_ptr + slot, (most + tl.log2(total))[:, None], member < GROUP)
+
+
+@jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["places_ptr"])
+def _combine_program(
+    partial_ptr: tl.tensor,
+    log_weight_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    splits: int,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row = tl.program_id(1)
+    head = row * tl.num_programs(0) + tl.program_id(0)
+    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    slot = head * splits + split
+    length = tl.load(places_ptr + 3 * row + 2)
+    log_weight = tl.load(log_weight_ptr + slot, split < splits)
+    inside = (split < splits)[:, None] & (column < SIZE)
+    partial = tl.load(partial_ptr + slot[:, None] * SIZE + column, inside)
+
+    used = (split < splits) & _has_work(split, length, BLOCK)
+    log_weight = tl.where(used, log_weight, -1e38)
+    weight = tl.where(used, tl.exp2(log_weight - tl.max(log_weight)), 0.0)
+    out = tl.sum(tl.where(used[:, None], partial, 0.0) * weight[:, None], 0)
+    out /= tl.maximum(tl.sum(weight), 1.0)  # An unused row gives zeros.
+    tl.store(out_ptr + head * SIZE + column, out.to(out_ptr.dtype.element_ty), column < SIZE)
+
+
+def count_splits(device: torch.device, pairs: int) -> int:
+    """Enough to fill the card, for that many pairs of a row and a kv head."""
+    programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device)
+    return min(max(programs // pairs, 1), MAX_SPLITS) if programs else 3
+
+
+def _launch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache: Tensor,
+    places: Tensor,
+    scale: float,
+) -> Tensor:
+    query, key, value = (x if row_pitch(x) else x.contiguous() for x in (query, key, value))
+    (batch, _, heads, head_size), key_heads = query.shape, key.shape[2]
+    tables = (table if table is None else table.contiguous() for table in (cos, sin))
+    splits = count_splits(query.device, batch * key_heads)
+    partial = query.new_empty(batch, heads, splits, head_size, dtype=torch.float32)
+    log_weight = partial.new_empty(batch, heads, splits)
+    out = query.new_empty(batch, 1, heads * head_size)
+    columns = max(power_of_two_above(head_size), _LEAST_DOT)
+    block = min(BLOCK_BYTES // (columns * query.itemsize), 64)
+    sizes = {"SIZE": head_size, "COLUMNS": columns, "BLOCK": block}
+    launch(
+        _split_program,
+        (key_heads, batch, splits),
+        *(query, key, value, *tables, places, partial, log_weight),
+        *map(row_pitch, (query, key, value)),
+        scale * math.log2(math.e),
+        GROUP=heads // key_heads,
+        MEMBERS=max(power_of_two_above(heads // key_heads), _LEAST_DOT),
+        **sizes,
+    )
+    arguments = partial, log_weight, places, out, splits
+    launch(_combine_program, (heads, batch), *arguments, SPLITS=MAX_SPLITS, **sizes)
+    return out
+
+
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache: Tensor,
+    places: Tensor,
+    scale: float,
+) -> Tensor:
+    """[batch, 1, heads * head size]. Not a `Kernel`: it writes where no tracer could follow."""
+    arguments = query, key, value, cos, sin, cache, places, scale
+    if why_no_kernel(cache, query.shape[2]):
+        return reference(*arguments)
+    return or_else("decode_attention", _launch, reference, *arguments)

@@ -1,0 +1,1 @@
+"""16-bit matmuls, and their epilogues."""

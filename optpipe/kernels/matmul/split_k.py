@@ -1,0 +1,82 @@
+"""A linear layer as partial sums, for a norm kernel to add up.
+
+With few rows and a narrow result, a product has too few tiles for the card. Splitting its depth
+makes more, and the sum costs nothing in a kernel that reads the result anyway.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optpipe.kernels.autotune import Contest, per_layout
+from optpipe.kernels.dispatch import blocks_needed
+
+TILE = 128
+MIN_DEPTH = 1024
+
+
+class Parts(NamedTuple):
+    """A layer's result is the sum of the `parts`, and of any `bias`."""
+
+    parts: Tensor
+    """[..., parts * width]"""
+    bias: Tensor | None = None
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Parts:
+    return Parts(functional.linear(x, weight, bias))
+
+
+def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Parts:
+    rows = x.numel() // x.shape[-1]
+    if torch.compiler.is_dynamo_compiling() or x.itemsize != 2 or not can_split(rows, weight, 2):
+        return reference(x, weight, bias)
+    if torch.compiler.is_compiling():  # A graph cannot wait for a timing to know its shapes.
+        return Parts(_operator(x, weight), bias)
+    return _contest(x, weight, bias)(weight, x, bias)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 0
+
+
+def can_split(rows: int, weight: Tensor, parts: int) -> bool:
+    """Whether the card has room for all the parts' tiles at once, at the fewest rows allowed."""
+    width, depth = weight.shape
+    most_rows = multiprocessors(weight.device) // (parts * blocks_needed(width, TILE)) * TILE
+    if depth < MIN_DEPTH or depth % (parts * 64) or not weight.is_contiguous():
+        return False
+    if isinstance(rows, int):
+        return 0 < rows <= most_rows
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return not statically_known_true(rows > most_rows)
+
+
+def in_halves(x: Tensor, weight: Tensor) -> Tensor:
+    width, depth = weight.shape
+    out = x.new_empty(*x.shape[:-1], 2 * width)
+    torch.bmm(
+        x.reshape(-1, 2, depth // 2).transpose(0, 1),
+        weight.view(width, 2, depth // 2).permute(1, 2, 0),
+        out=out.view(-1, 2, width).transpose(0, 1),
+    )
+    return out
+
+
+@per_layout
+def _contest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Contest:
+    ways = {
+        "cublas": lambda weight, x, bias: reference(x, weight, bias),
+        "cublas in halves": lambda weight, x, bias: Parts(in_halves(x, weight), bias),
+    }
+    return Contest(f"{x.dtype} layer {tuple(weight.shape)}", x.numel() // x.shape[-1], ways)
+
+
+_operator = torch.library.custom_op("optpipe::linear_halves", in_halves, mutates_args=())
+_operator.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], 2 * weight.shape[0]))

@@ -1,0 +1,223 @@
+"""fp8 products in Triton, for what the library's cannot do: partial sums, and GELU into codes.
+
+Arguments are as `scaled_linear`'s. Each function uses the library wherever that is faster.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optpipe.kernels.activations import tanh_gelu
+from optpipe.kernels.autotune import Contest, Way, per_layout
+from optpipe.kernels.dispatch import (
+    blocks_needed,
+    jit,
+    launch,
+    or_else,
+    shared_memory,
+    tl,
+    why_no_triton,
+)
+from optpipe.kernels.matmul.split_k import Parts, can_split
+from optpipe.kernels.quant.fp8_rows import Fp8Rows, empty_rows, triton_can_store
+from optpipe.kernels.quant.quantize_rows import gelu_fp8
+from optpipe.kernels.quant.scaled_linear import WIDTH_MULTIPLE, scaled_linear
+
+STEP = 128
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    tail: int = 0
+    """More columns, since a tile's sizes are powers of two: 128 + 16 divides DiT's widths."""
+    parts: int = 1
+
+    def __str__(self) -> str:
+        return f"triton {self.rows}x{self.columns + self.tail}, {self.parts} parts"
+
+
+PART_TILINGS = (
+    Tiling(64, 128, warps=4, stages=6),
+    Tiling(128, 128, warps=8, stages=6),
+    Tiling(128, 128, warps=8, stages=4, parts=3),
+)
+GELU_TILINGS = (Tiling(128, 128, warps=8, stages=3), Tiling(128, 128, warps=8, stages=4, tail=16))
+
+
+@jit
+def _bound(
+    x_scale: tl.tensor, weight_scale_ptr: tl.tensor, bias_ptr: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Of each row of the result. Rows of codes are 448 long, or a sixteenth more once rounded."""
+    scales, biases = tl.zeros((2048,), tl.float32), tl.zeros((2048,), tl.float32)
+    for start in tl.static_range(0, WIDTH, 2048):
+        column = start + tl.arange(0, 2048)
+        scales = tl.maximum(scales, tl.load(weight_scale_ptr + column, column < WIDTH, 0.0))
+        if bias_ptr is not None:
+            biases = tl.maximum(biases, tl.abs(tl.load(bias_ptr + column, column < WIDTH, 0.0)))
+    scale, bias = tl.split(tl.max(tl.join(scales, biases), 0))
+    return 476.0 * 476.0 * x_scale * scale + bias
+
+
+@jit
+def _store_columns(
+    total: tl.tensor,
+    column: tl.tensor,
+    by_row: tl.tuple,
+    weight_scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    part: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    real_row, x_scale, out_rows, out_scale = by_row
+    real = column < WIDTH
+    out = total * x_scale[:, None] * tl.load(weight_scale_ptr + column, real, 0.0)[None, :]
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + column, real & (part == 0), 0.0).to(tl.float32)[None, :]
+    if out_rows.dtype.element_ty == tl.float8e4nv:
+        out = tanh_gelu(out, ROUGH=True) * (1.0 / out_scale)[:, None]
+    place = out_rows[:, None] + column[None, :]
+    tl.store(place, out.to(place.dtype.element_ty), real_row[:, None] & real[None, :])
+
+
+@jit(do_not_specialize=["rows"])
+def _scaled_program(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_scale_ptr: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TAIL: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    # Neighbours share their weights, which come from main memory.
+    tile = tl.program_id(0)
+    row = tile % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    part = tile // tl.cdiv(rows, ROWS) % PARTS
+    first_column = tile // tl.cdiv(rows, ROWS) // PARTS * (COLUMNS + TAIL)
+    real_row = row < rows
+    x_scale = tl.load(x_scale_ptr + row, real_row, 0.0)
+
+    # Rows and columns past the end read real ones, and are not stored.
+    k = part * (DEPTH // PARTS) + tl.arange(0, STEP)
+    x_tile = x_ptr + tl.minimum(row, rows - 1)[:, None] * DEPTH + k[None, :]
+    column = first_column + tl.arange(0, COLUMNS)
+    weight_tile = weight_ptr + (column % WIDTH)[None, :] * DEPTH + k[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if TAIL > 0:
+        tail_column = first_column + COLUMNS + tl.arange(0, TAIL)
+        tail_tile = weight_ptr + (tail_column % WIDTH)[None, :] * DEPTH + k[:, None]
+        tail_total = tl.zeros((ROWS, TAIL), tl.float32)
+    for start in range(0, DEPTH // PARTS, STEP):
+        x = tl.load(x_tile + start)
+        total = tl.dot(x, tl.load(weight_tile + start), total)
+        if TAIL > 0:
+            tail_total = tl.dot(x, tl.load(tail_tile + start), tail_total)
+
+    out_scale = tl.full((ROWS,), 1.0, tl.float32)
+    if out_scale_ptr is not None:
+        # No tile sees a whole row, so the scale comes from a bound. GELU enlarges nothing.
+        bound = _bound(x_scale, weight_scale_ptr, bias_ptr, WIDTH)
+        out_scale = tl.maximum(bound, 1e-12, tl.PropagateNan.ALL) / 448.0
+        tl.store(out_scale_ptr + row, out_scale, real_row & (first_column == 0))
+    out_rows = out_ptr + (row * PARTS + part) * WIDTH
+    by_row = real_row, x_scale, out_rows, out_scale
+    _store_columns(total, column, by_row, weight_scale_ptr, bias_ptr, part, WIDTH)
+    if TAIL > 0:
+        _store_columns(tail_total, tail_column, by_row, weight_scale_ptr, bias_ptr, part, WIDTH)
+
+
+def _launch(tiling: Tiling, outputs: Any, codes: Tensor, x: Fp8Rows, *scales_and_bias: Any) -> None:
+    rows, (width, depth) = x.scales.numel(), codes.shape
+    across = blocks_needed(width, tiling.columns + tiling.tail)
+    launch(
+        _scaled_program,
+        (blocks_needed(rows, tiling.rows) * tiling.parts * across,),
+        *(x.codes, x.scales, codes, *scales_and_bias, *outputs, rows),
+        WIDTH=width,
+        DEPTH=depth,
+        PARTS=tiling.parts,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        TAIL=tiling.tail,
+        STEP=STEP,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def _library_parts(codes: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None) -> Parts:
+    return Parts(scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype))
+
+
+def _triton_parts(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Parts:
+    out = codes.new_empty(*x.scales.shape, tiling.parts * len(codes), dtype=x.dtype)
+    _launch(tiling, (out, None), codes, x, *rest)
+    return Parts(out)
+
+
+def _library_gelu(codes: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
+    out_codes, out_scales = gelu_fp8(_library_parts(codes, x, *rest).parts)
+    return Fp8Rows(out_codes, out_scales, x.dtype)
+
+
+def _triton_gelu(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
+    outputs = empty_rows((*x.scales.shape, len(codes)), codes.device)
+    _launch(tiling, outputs, codes, x, *rest)
+    return Fp8Rows(*outputs, x.dtype)
+
+
+def _fits(tiling: Tiling, codes: Tensor, x: Fp8Rows, *vectors: Tensor | None) -> bool:
+    rows, (width, depth) = x.scales.numel(), codes.shape
+    stage = (tiling.rows + tiling.columns + tiling.tail) * STEP
+    return (
+        triton_can_store(codes)
+        and all(t is None or t.is_contiguous() for t in (codes, x.codes, x.scales, *vectors))
+        and width % WIDTH_MULTIPLE == depth % (tiling.parts * STEP) == 0
+        and rows > 0
+        and max(rows, width) * max(width * tiling.parts, depth) < 2**31
+        and (tiling.parts == 1 or can_split(rows, codes, tiling.parts))
+        and tiling.stages * stage < shared_memory(codes.device)
+    )
+
+
+@per_layout
+def contest(with_gelu: bool, codes: Tensor, x: Fp8Rows, *rest: Any) -> Contest:
+    library, ours = (_library_gelu, _triton_gelu) if with_gelu else (_library_parts, _triton_parts)
+    ways: dict[str, Way] = {"cublas": library}
+    for tiling in GELU_TILINGS if with_gelu else PART_TILINGS:
+        if _fits(tiling, codes, x, *rest):
+            ways[str(tiling)] = partial(ours, tiling)
+    site = f"fp8 layer {tuple(codes.shape)} into {'GELU' if with_gelu else x.dtype}"
+    return Contest(site, x.scales.numel(), ways)
+
+
+def _run(with_gelu: bool, codes: Tensor, *rest: Any) -> Any:
+    library = _library_gelu if with_gelu else _library_parts
+    if torch.compiler.is_compiling() or why_no_triton(codes.device):
+        return library(codes, *rest)
+    return or_else("fp8 product", contest(with_gelu, codes, *rest), library, codes, *rest)
+
+
+def scaled_parts(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Parts:
+    return _run(False, codes, x, scales, bias)
+
+
+def scaled_gelu(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Fp8Rows:
+    """A layer and its tanh GELU. Both `x` and the weight must have been quantized by length."""
+    return _run(True, codes, x, scales, bias)

@@ -1,0 +1,1 @@
+"""Time, memory, and how far one output is from another."""

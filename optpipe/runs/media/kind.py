@@ -1,0 +1,239 @@
+"""Images, as a kind of run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optpipe.errors import InputError
+from optpipe.loading import resolve
+from optpipe.loading.sources import find
+from optpipe.paths import shareable
+from optpipe.profile import Profile, Tolerance
+from optpipe.runs import Progress, Stream, files
+from optpipe.runs.arguments import PROMPT, split_arguments
+from optpipe.runs.batch.file import Row
+from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference, Stock
+from optpipe.runs.media import labels, picture
+from optpipe.runs.media.inputs import PER_PROMPT, Inputs, parameters
+from optpipe.runs.media.metrics import Distance, compare
+from optpipe.runs.media.resolve import resolve_arguments, resolve_inputs
+from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run, Trace
+from optpipe.runs.request import Request
+from optpipe.runs.second import other_image_inputs
+
+STEPS_FILE = "steps.safetensors"
+
+
+class Images(Kind):
+    name = "images"
+    noun = "image"
+    suffix = ".png"
+    maker = "an image pipeline"
+    flags = ("steps", "labels", "guidance", "size", "heads", "vae", "arguments", "loras")
+    longest_prompt = 10_000
+    inputs_class = Inputs
+    random_warning = RANDOM_WEIGHTS
+
+    def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
+        return stated.for_dtype(dtype)
+
+    def prepare(
+        self, request: Request, source: str, load: Load, stream: Stream | None
+    ) -> AnyCaller:
+        from optpipe.runs.media.calling import Caller
+
+        if request.arguments:
+            _check_arguments_early(request, source)
+        pipe, model = load()
+        # None shows the bar on a terminal only.
+        pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
+        return Caller(pipe, resolve_inputs(request, pipe, model))
+
+    def row_check(
+        self, request: Request, profile: Profile
+    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+        from optpipe.loading.skeleton import pipeline_class
+
+        source = request.source(profile)
+        stock = pipeline_class(find(source))  # Unknown only for DiT and Large-DiT.
+        accepted = parameters(stock) if stock else {}
+        _check_arguments_suit_rows(request, source)
+        if stock is None or "class_labels" in accepted:
+            found = resolve(
+                source,
+                profile=profile,
+                device="cpu",
+                heads=request.heads,
+                vae=request.vae,
+                variant=request.variant,
+            )
+            pipe = labels.without_weights(*found)
+
+            def check_label(row: Row) -> None:
+                self.check_length(row.label)
+                labels.label_id(pipe, row.label or "", "The label")
+
+            return ("label", "seed"), check_label
+        columns = tuple(name for name in ("prompt", "negative_prompt") if name in accepted)
+        return (*columns, "seed"), lambda row: self.check_length(row.prompt, row.negative_prompt)
+
+    def row_inputs(self, caller: Any, request: Request, rows: list[Row]) -> Inputs:
+        ids = [labels.label_id(caller.pipe, row.label) for row in rows if row.label]
+        default = (caller.inputs.arguments or {}).get("negative_prompt") or ""
+        negatives = [row.negative_prompt for row in rows if row.negative_prompt is not None]
+        return replace(
+            caller.inputs,
+            batch=len(rows),
+            seed=rows[0].seed,
+            seeds=[row.seed for row in rows],
+            labels=ids or None,
+            label_names=labels.label_names(caller.pipe, ids) or None,
+            prompts=[row.prompt for row in rows if row.prompt] or None,
+            negative_prompts=[text or default for text in negatives] or None,
+        )
+
+    def stock_caller(self, run: Run) -> AnyCaller:
+        from optpipe.runs.baseline import stock_caller
+
+        return stock_caller(run)
+
+    def second_inputs(self, caller: Any, request: Request) -> Inputs:
+        return other_image_inputs(caller.inputs, caller.pipe)
+
+    def baseline_for(self, stock: Any, run: Run, recorded: Outputs) -> Outputs:
+        from optpipe.runs.media.rounding import baseline_for
+
+        record = run.record
+        # Another kind of device rounds in other places, and draws other noise.
+        by_step = record.is_judged_by_step and record.device.startswith(stock.device.type)
+        return baseline_for(stock, recorded, run.outputs, record.tolerance, by_step)
+
+    def saved_baselines(self, other: Run, progress: Progress) -> Callable[[Run, Run], Outputs]:
+        return lambda baseline, run: baseline.outputs
+
+    def row_files(self, record: Record, outputs: Outputs) -> Iterator[bytes]:
+        inputs: Inputs = record.inputs
+        warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
+        for row, image in enumerate(outputs.images):
+            yield files.png_bytes(
+                files.to_picture(image),
+                Software="optpipe",
+                Title=inputs.caption(row),
+                Source=shareable(inputs.model.source),
+                Warning=warning,
+            )
+
+    def is_whole(self, content: bytes, record: Record, row: int) -> bool:
+        return b"IEND" in content
+
+    def other_files(self, record: Record, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
+        trace = outputs.trace if record.is_judged_by_step else None
+        return {STEPS_FILE: trace.arrays()} if trace else {}
+
+    def with_other_files(self, outputs: Outputs, read: Callable[[str], Any]) -> Outputs:
+        if (arrays := read(STEPS_FILE)) is None:
+            return outputs
+        trace, rows = Trace(**arrays), len(outputs.images)
+        for name, array in trace.arrays().items():
+            if (
+                array.ndim < 3
+                or array.shape[:2] != (rows, trace.outputs.shape[1])
+                or not array.size
+            ):
+                raise ValueError(f"`{name}` of {STEPS_FILE} does not hold the steps of {rows} rows")
+        return replace(outputs, trace=trace)
+
+    def check_record(self, record: Record) -> None:
+        inputs = record.inputs
+        for name, rows in inputs.by_row().items():
+            if rows is not None and len(rows) != inputs.batch:
+                raise ValueError(f"inputs.{name} does not fit a batch of {inputs.batch}")
+        if isinstance(inputs.size, list) and len(inputs.size) != 2:
+            raise ValueError("inputs.size is not a width and a height")
+        if type(inputs.images_per_prompt) is not int or inputs.images_per_prompt < 1:
+            raise ValueError(f"inputs.arguments.{PER_PROMPT} is not a count")
+        if record.tolerance.min_psnr is None or record.tolerance.max_relative_error is None:
+            raise ValueError("its tolerance is incomplete")
+
+    def read_outputs(self, arrays: dict[str, np.ndarray], inputs: Inputs) -> Outputs:
+        if "images" not in arrays or arrays["images"].ndim != 4:
+            raise ValueError("it has no NCHW `images`")
+        outputs = Outputs(arrays["images"], arrays.get("latents"))
+        for name, array in outputs.arrays().items():
+            if array.dtype != np.float32 or array.shape[:1] != (inputs.batch,) or array.size == 0:
+                raise ValueError(f"`{name}` is not float32 with {inputs.batch} rows")
+        return outputs
+
+    def agreement(self, stock: Outputs, side: Outputs, dtype: str) -> tuple[Any, dict[str, Any]]:
+        found = compare(stock, side)
+        return found, {"psnr": found.worst.psnr, "latent_error": found.worst.latent_error}
+
+    def judge(
+        self,
+        run: Run,
+        other: Run | None,
+        stock: Stock,
+        with_float32: bool,
+        out: Path | None,
+        progress: Progress,
+    ) -> Judgement:
+        path = picture.checked_path(out, run.folder)
+        inputs, device, float32 = run.record.inputs, None, None
+        baseline: Any = other and other.outputs
+        if other is None or with_float32:
+            from optpipe.runs.baseline import NoiseTape, in_float32
+
+            caller, tape = stock.caller(inputs), NoiseTape()
+            progress("Generating the stock baseline")
+            with tape if with_float32 else nullcontext():
+                recorded, device = caller.record()[0], str(caller.device)
+            baseline = baseline or self.baseline_for(caller, run, recorded)
+            if with_float32:
+                del caller
+                stock.release()
+                progress("Generating the float32 reference")
+                float32 = in_float32(run, tape)
+        agreement = compare(baseline, run.outputs)
+        judgement = Judgement(agreement, device)
+        if float32:
+            judgement.reference = _reference(float32, baseline, run.outputs)
+        content = picture.draw(baseline, run.outputs, agreement, inputs)
+        judgement.picture, judgement.notes = picture.save(path, content)
+        return judgement
+
+
+def _check_arguments_suit_rows(request: Request, source: str) -> None:
+    for name, value in _check_arguments_early(request, source).items():
+        if name == PER_PROMPT and value not in (None, 1):
+            raise InputError(
+                f"With --inputs a row is one image. Repeat rows, without --arg {name}."
+            )
+        if PROMPT.fullmatch(name) and isinstance(value, list):
+            raise InputError(f"With --inputs, --arg {name} takes one text for all rows.")
+
+
+def _check_arguments_early(request: Request, source: str) -> dict[str, Any]:
+    """A typing mistake should not cost a download."""
+    from optpipe.loading.skeleton import pipeline_class
+    from optpipe.loading.tasks import class_for
+
+    if stock := pipeline_class(find(source)):
+        called = class_for(stock, split_arguments(request.arguments))
+        return resolve_arguments(request, parameters(called), called.__name__)[0]
+    return {}
+
+
+def _reference(float32: Outputs, baseline: Outputs, optimized: Outputs) -> Reference:
+    """The ratio is of latent errors, or else of RMS pixel errors."""
+
+    def size(distance: Distance) -> float:
+        if distance.latent_error is None:
+            return float(10 ** (-distance.psnr / 20))
+        return distance.latent_error
+
+    first, second = compare(float32, baseline).worst, compare(float32, optimized).worst
+    return Reference(first, second, size(second) / size(first) if size(first) > 0 else None)

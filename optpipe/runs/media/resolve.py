@@ -1,0 +1,146 @@
+"""From the flags of an image run to its inputs: the defaults, and what a pipeline cannot take."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from optpipe.errors import InputError
+from optpipe.loading.sources import digest_of
+from optpipe.runs.arguments import PROMPT, kinds_of, type_arguments
+from optpipe.runs.media import labels as class_labels
+from optpipe.runs.media.input_images import find_image, map_files
+from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Model, fill, parameters
+from optpipe.runs.request import DEFAULT_STEPS, MAX_BATCH, Request
+
+NULL_LABEL = 1000  # DiTPipeline has it built in; LargeDiTPipeline takes the last label.
+
+
+def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
+    """Fill in the defaults, and refuse what this pipeline cannot take."""
+    accepted = parameters(pipe)
+    _check_flags(request, accepted, model)
+    guidance = request.guidance
+    if guidance is None and "guidance_scale" in accepted:
+        default = accepted["guidance_scale"].default
+        guidance = float(default) if isinstance(default, int | float) else None
+
+    arguments, files = resolve_arguments(request, accepted, model.pipeline)
+    batch, prompts = _rows(request, arguments)
+    steps = _steps(request, arguments, accepted, model)
+    if "strength" in accepted and hasattr(pipe, "unet"):  # These round the steps down.
+        strength = arguments.get("strength", accepted["strength"].default)
+        if isinstance(strength, float) and steps * strength < 1:
+            raise InputError(
+                f"A strength of {strength:g} leaves none of the {steps} steps. "
+                "Raise --steps or --arg strength."
+            )
+    labels = None
+    if "class_labels" in accepted:
+        chosen = [class_labels.label_id(pipe, text) for text in request.labels]
+        chosen = chosen or class_labels.default_labels(pipe, model.source)
+        batch = request.batch or len(chosen)
+        labels = fill(chosen, batch)
+        rows = class_labels.table_rows(pipe) if model.pipeline != "LargeDiTPipeline" else None
+        if guidance is not None and guidance > 1 and rows is not None and rows <= NULL_LABEL:
+            raise InputError(
+                f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "
+                "labels. Use --guidance 1."
+            )
+    return Inputs(
+        model=model,
+        steps=steps,
+        seed=request.seed,
+        batch=batch,
+        guidance=guidance,
+        size=request.size if "height" in accepted else _fixed_size(pipe, request.size),
+        labels=labels,
+        label_names=class_labels.label_names(pipe, labels) if labels else None,
+        prompts=prompts,
+        arguments=arguments or None,
+        files=files or None,
+    )
+
+
+def resolve_arguments(
+    request: Request, accepted: Mapping[str, inspect.Parameter], pipeline: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of `--arg`, and the digests of their files."""
+    values = type_arguments(request.arguments, accepted, pipeline)
+    images = [name for name in values if "image" in kinds_of(accepted[name])]
+    values |= {name: map_files(find_image, values[name]) for name in images}
+    return values, {name: map_files(digest_of, values[name]) for name in images}
+
+
+def _rows(request: Request, arguments: Mapping[str, Any]) -> tuple[int, list[str] | None]:
+    """The size of the batch, and each row's prompt."""
+    each = 1 if arguments.get(PER_PROMPT) is None else arguments[PER_PROMPT]
+    given = len(request.labels or request.prompts) or 1
+    batch = request.batch or given * each
+    if each < 1 or batch % each or not given * each <= batch <= MAX_BATCH:
+        raise InputError(
+            f"--arg {PER_PROMPT} must be 1 or more, and divide a --batch that holds every "
+            f"prompt's images, {MAX_BATCH} at most."
+        )
+    for name in filter(PROMPT.fullmatch, arguments):
+        texts = arguments[name]
+        if isinstance(texts, list) and not (
+            0 < len(texts) <= batch // each and all(isinstance(text, str) for text in texts)
+        ):
+            raise InputError(f"--arg {name} takes one text, or a list with one for each prompt.")
+    prompts = fill(request.prompts, batch // each)
+    return batch, [prompt for prompt in prompts for _ in range(each)] or None
+
+
+def _steps(
+    request: Request,
+    arguments: Mapping[str, Any],
+    accepted: Mapping[str, inspect.Parameter],
+    model: Model,
+) -> int:
+    for name in ("timesteps", "sigmas"):
+        if isinstance(schedule := arguments.get(name), list):
+            if request.steps not in (None, len(schedule)):
+                raise InputError(f"--arg {name} sets the steps. Leave out --steps.")
+            return len(schedule)
+    own = None if "class_labels" in accepted else accepted["num_inference_steps"].default
+    default = own if isinstance(own, int) else DEFAULT_STEPS
+    most = model.configs.get("scheduler", {}).get("num_train_timesteps")
+    if most and (request.steps or 0) > most:
+        raise InputError(f"--steps must be at most {most} with this model's scheduler.")
+    return request.steps or min(default, most or default)
+
+
+def _check_flags(request: Request, accepted: Mapping[str, inspect.Parameter], model: Model) -> None:
+    alternative = {"class_labels": "--label", "prompt": "--prompt"}
+    for flag, given, names in (
+        ("--label", request.labels, {"class_labels"}),
+        ("--prompt", request.prompts, {"prompt"}),
+        ("--guidance", request.guidance is not None, {"guidance_scale"}),
+        ("--batch", (request.batch or 1) > 1, {"batch_size", *alternative}),
+    ):
+        if given and names.isdisjoint(accepted):
+            others = [alternative[name] for name in alternative if name in accepted]
+            swappable = others and flag in alternative.values()
+            fix = f"Use {others[0]}." if swappable else "Leave it out."
+            raise InputError(f"{model.pipeline} takes no {flag}. {fix}")
+    if "prompt" in accepted and not request.prompts:
+        raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
+    if "num_inference_steps" not in accepted:
+        raise InputError(
+            f"{model.pipeline} takes no step count, so `optpipe run` cannot call it. "
+            "Use optpipe.optimize() from Python."
+        )
+
+
+def _fixed_size(pipe: Any, requested: int | list[int] | None) -> int | None:
+    """The one size that a pipeline without `height` and `width` makes, where it is known."""
+    denoiser = getattr(pipe, "transformer", None) or getattr(pipe, "unet", None)
+    side = getattr(denoiser, "config", {}).get("sample_size")
+    stages = getattr(getattr(pipe, "vae", None), "config", {}).get("block_out_channels", [0])
+    native = side * 2 ** (len(stages) - 1) if isinstance(side, int) else None
+    if "image" in parameters(pipe):
+        native = None  # The input image decides.
+    if requested not in (None, native):
+        makes = f"makes only images of {native} px" if native else "takes no size"
+        raise InputError(f"This {type(pipe).__name__} {makes}. Leave out --size.")
+    return native

@@ -1,0 +1,97 @@
+"""Telling rounding from damage, by what a nudge of that size does to stock.
+
+A sampler amplifies rounding, so final images alone cannot tell. Single steps can.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from optpipe.profile import Tolerance
+from optpipe.runs.media.calling import Caller
+from optpipe.runs.media.metrics import Baseline, Nudges, Steps, compare, is_within
+from optpipe.runs.media.stepping import nudged, to_tensor
+from optpipe.runs.record import Outputs, Trace
+
+MAX_NUDGES = 16
+"""A sampler that is undecided between two images takes the other one only now and then."""
+MAX_DRIFT = 2
+"""A row may be this many times as far from stock as its farthest nudge."""
+
+_NUDGE_SIZES = {"float32": 2**-17, "float16": 2**-11, "bfloat16": 2**-8}
+"""Half the gap between neighbouring values. float32's allows for long sums in another order."""
+
+
+def baseline_for(
+    stock: Caller, recorded: Outputs, outputs: Outputs, tolerance: Tolerance, by_step: bool
+) -> Outputs:
+    """`recorded`, with what stock shows of the distance of `outputs` from it."""
+    agreement = compare(recorded, outputs)
+    if agreement.identical or not agreement.finite:
+        return recorded
+    size, steps = tolerance.nudge, None
+    if by_step and outputs.trace:
+        size = _rounding_size(stock.inputs.model.dtype, stock.device)
+        steps = _judge_steps(stock, outputs, size)
+    elif not size or all(is_within(row, tolerance) for row in agreement.rows):
+        return recorded
+
+    nudges = [Nudges(math.inf, 0.0, False)] * len(agreement.rows)
+    for seed in range(MAX_NUDGES):
+        with nudged(stock.pipe, size, seed):
+            moved = compare(recorded, stock.record()[0]).rows
+        for index, (row, nudge) in enumerate(zip(agreement.rows, moved, strict=True)):
+            psnr = min(nudges[index].psnr, nudge.psnr)
+            error = max(nudges[index].latent_error, nudge.latent_error or 0)
+            is_near = row.psnr >= psnr - 20 * math.log10(MAX_DRIFT)
+            is_near &= (row.latent_error or 0) <= MAX_DRIFT * error
+            nudges[index] = Nudges(psnr, error, is_near and not is_within(row, tolerance))
+        pairs = zip(agreement.rows, nudges, strict=True)
+        is_settled = all(nudge.excuses or is_within(row, tolerance) for row, nudge in pairs)
+        if is_settled or any(row.failures() for row in steps or ()):
+            break
+    return Baseline(recorded.images, recorded.latents, nudges=nudges, steps=steps)
+
+
+def _rounding_size(dtype: str, device: torch.device) -> float:
+    uses_tf32 = dtype == "float32" and device.type == "cuda" and torch.backends.cudnn.allow_tf32
+    return _NUDGE_SIZES["float16" if uses_tf32 else dtype]  # Both have 10 bits of mantissa.
+
+
+def _judge_steps(stock: Caller, outputs: Outputs, size: float) -> list[Steps]:
+    """Stock is given each of the run's steps, first as it was and then nudged."""
+    exact = stock.record(followed=outputs.trace)[0]
+    with nudged(stock.pipe, size, seed=0):
+        moved = stock.record(followed=outputs.trace)[0]
+    theirs, mine, nudge = outputs.trace, exact.trace, moved.trace
+    if not (theirs and mine and nudge and _shapes(theirs) == _shapes(mine)):
+        return [Steps(0.0, 0, math.inf, 0, 0.0)] * len(outputs.images)
+    found = []
+    for row in range(len(outputs.images)):
+        denoiser = _in_nudges(mine.outputs[row], theirs.outputs[row], nudge.outputs[row], size)
+        scheduler = _in_nudges(mine.latents[row], theirs.latents[row], mine.latents[row], size / 2)
+        vae = _in_nudges(exact.images[[row]], outputs.images[[row]], moved.images[[row]], size)
+        found.append(Steps(*_largest(denoiser), *_largest(scheduler), vae[0]))
+    return found
+
+
+def _shapes(trace: Trace) -> list[tuple[int, ...]]:
+    return [array.shape for array in trace.arrays().values()]
+
+
+def _in_nudges(
+    exact: np.ndarray, judged: np.ndarray, moved: np.ndarray, least: float
+) -> list[float]:
+    """Each step's error over the nudge's, which counts as at least `least` of the values."""
+    ratios = []
+    for step in zip(exact, judged, moved, strict=True):
+        values, *others = (to_tensor(array).double() for array in step)
+        error, nudge = (float((other - values).norm()) for other in others)
+        ratios.append(error and error / max(nudge, least * float(values.norm()), 1e-30))
+    return ratios
+
+
+def _largest(ratios: list[float]) -> tuple[float, int]:
+    step = int(np.argmax(ratios))  # It finds a NaN too.
+    return ratios[step], step

@@ -1,0 +1,1 @@
+"""What rules do to a model. Importing this package imports no torch."""

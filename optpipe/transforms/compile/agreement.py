@@ -1,0 +1,46 @@
+"""Whether a graph's result is the eager model's, but for rounding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from optpipe.transforms.compile import trees
+
+_ROUNDING = {torch.float16: 0.03, torch.int8: 0.03, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.15}
+_FLOAT32, _TF32 = 1e-4, 0.003
+_CHUNK = 2**22  # Logits can take gigabytes in float64.
+
+
+def rounding_of(graph: fx.Graph) -> float:
+    """The relative error that its coarsest type can cause, whatever the type of its result."""
+    values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+    errors = (
+        _ROUNDING.get(value.dtype, _FLOAT32 if value.is_cpu else _TF32)
+        for value in values
+        if isinstance(value, Tensor)
+    )
+    return max(errors, default=_FLOAT32)
+
+
+def results_agree(actual: Any, expected: Any, rounding: float) -> bool:
+    ours, theirs = trees.Splitter(results=True), trees.Splitter(results=True)
+    return ours.split(actual) == theirs.split(expected) and all(
+        _is_close(*pair, rounding) for pair in zip(ours.tensors, theirs.tensors, strict=True)
+    )
+
+
+def _is_close(actual: Tensor, expected: Tensor, rounding: float) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if actual.is_complex():
+        actual, expected = (torch.view_as_real(t.resolve_conj()) for t in (actual, expected))
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    error = size = 0.0
+    for chunks in zip(*(t.flatten().split(_CHUNK) for t in (actual, expected)), strict=True):
+        ours, theirs = (chunk.double().nan_to_num(0, 0, 0) for chunk in chunks)
+        error += float((ours - theirs).square().sum())
+        size += float(theirs.square().sum())
+    return error <= rounding**2 * size

@@ -1,0 +1,105 @@
+"""A model as the compiler finds it on one call, kept for as long as the model stays so."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.runtime.override import has_foreign_forward, overrides_of
+from optpipe.runtime.watch import Watch, is_offloaded
+from optpipe.transforms.compile import NotStatic, trees
+from optpipe.transforms.compile.architecture import Architecture
+from optpipe.transforms.compile.indices import Place
+from optpipe.transforms.compile.store import Key, digest
+from optpipe.transforms.compile.weights import Weights
+
+OUTPUT_CAPTURING = "transformers.utils.output_capturing"
+
+
+class ModelState:
+    def __init__(self, module: nn.Module, watch: Watch, hidden: Sequence[Place] = ()) -> None:
+        if obstacle := next(_obstacles(module, watch), None):
+            raise NotStatic(obstacle)
+        self.name = getattr(module, "function_name", type(module).__name__)
+        self.weights = Weights(module)
+        tensors = self.weights.read()
+        if odd := [type(tensor).__name__ for tensor in tensors if not trees.is_plain(tensor)]:
+            raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
+        self._watch, self._version = watch, watch.refresh().version
+        _recheck_lean_passes(module)
+        architecture = Architecture(module, hidden)
+        self.snapshot = architecture.snapshot
+        self.global_names = architecture.global_names
+        for container in watch.containers:  # So that one pass over them serves both.
+            self.snapshot.keep(container)
+        self._devices = {tensor.device for tensor in tensors if tensor.ndim}
+        self.is_mixed = len({tensor.device for tensor in tensors}) > 1
+        # The watch follows the storage of parameters and buffers only.
+        registered = set(map(id, (*module.parameters(), *module.buffers())))
+        self._loose = [t for t in self.weights.unjoined if id(t) not in registered]
+        self._loose_formats = list(map(_format, self._loose))
+        self._dtypes = [str(tensor.dtype) for tensor in tensors]
+        self._parts = {
+            "architecture": digest([architecture.structure, self.weights.sharing]),
+            "code": architecture.code,
+            "weight layout": digest([(t.shape, t.stride(), t.is_cpu) for t in tensors]),
+        }
+        self.identity = digest([self._parts, self._dtypes])
+
+    def is_current(self) -> bool:
+        return self._watch.addresses_are_current() and self.is_current_but_for_addresses()
+
+    def is_current_but_for_addresses(self) -> bool:
+        return (
+            self._watch.version == self._version
+            and self.snapshot.is_current()
+            and self._watch.formats_are_current()
+            and (not self._loose or list(map(_format, self._loose)) == self._loose_formats)
+        )
+
+    def loose_addresses(self) -> tuple[int, ...]:
+        return tuple(map(Tensor.data_ptr, self._loose))
+
+    def key_parts(self, argument_dtypes: Sequence[torch.dtype]) -> Key:
+        dtypes = self._dtypes + list(map(str, argument_dtypes))
+        names = sorted({name.removeprefix("torch.") for name in dtypes})
+        return self._parts | {"dtype": f"{', '.join(names)} ({digest(dtypes)[:12]})"}
+
+    def check_gradients(self, arguments: Sequence[Tensor]) -> None:
+        if self.weights.require_gradients() or any(tensor.requires_grad for tensor in arguments):
+            raise NotStatic("needs gradients (call it under torch.no_grad())")
+
+    def device_for(self, arguments: Sequence[Tensor]) -> torch.device:
+        """Scalars may be on the CPU, as schedulers' timesteps are."""
+        devices = self._devices | {t.device for t in arguments if t.ndim or not t.is_cpu}
+        if len(devices) > 1:
+            raise NotStatic("has weights or arguments on several devices")
+        return next(iter(devices), torch.device("cpu"))
+
+
+def _format(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _obstacles(model: nn.Module, watch: Watch) -> Iterator[str]:
+    if is_offloaded(watch.model):
+        yield "is offloaded"
+    for path, module in model.named_modules():
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        # transformers collects hidden states with hooks of its own, which are traced.
+        hooked = any(not _is_from_transformers(hook) for hook in hooks)
+        if module is not model and (hooked or has_foreign_forward(module)):
+            yield f"has a hook on {path}"
+
+
+def _is_from_transformers(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == OUTPUT_CAPTURING
+
+
+def _recheck_lean_passes(model: nn.Module) -> None:
+    """While being traced, a lean pass goes by what it last found."""
+    for module in model.modules():
+        for override in overrides_of(module):
+            if hasattr(override, "obstacle"):
+                override.obstacle()

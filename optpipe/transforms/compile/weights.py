@@ -1,0 +1,98 @@
+"""A model's tensors as inputs of its graph, so that no artifact holds their values."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from optpipe.runtime.override import overrides_of
+from optpipe.runtime.placeholders import EmptyWeight
+from optpipe.transforms.compile.snapshot import put_back
+
+_MAX_NESTING = 4
+
+
+class Weights:
+    """Parameters, buffers, and tensors kept in attributes, lists and dicts. Tied ones count once.
+
+    It holds until the model's `Watch` sees a change.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._groups = [group for group in _joined_groups(model) if group.views()]
+        joined = {id(p) for group in self._groups for p in _parameters_of(group)}
+        self._containers = [c for module in model.modules() for c in _containers(vars(module))]
+        self._places = [
+            (container, name, value)
+            for container in self._containers
+            for name, value in _items(container)
+            if isinstance(value, Tensor) and not isinstance(value, EmptyWeight)
+        ]
+        distinct = {id(tensor): tensor for *_, tensor in self._places}
+        self.unjoined = [tensor for identity, tensor in distinct.items() if identity not in joined]
+        numbers = {identity: number for number, identity in enumerate(distinct)}
+        self.sharing = [(numbers[id(tensor)], id(tensor) in joined) for *_, tensor in self._places]
+        """Which places hold the same tensor, and which a part of a joined one."""
+
+    def read(self) -> list[Tensor]:
+        if not self._groups:
+            return self.unjoined
+        return self.unjoined + [view for group in self._groups for view in group.views()]
+
+    def require_gradients(self) -> bool:
+        return any(tensor.requires_grad for *_, tensor in self._places)
+
+    @contextmanager
+    def replaced_by(self, stand_ins: Sequence[Tensor]) -> Iterator[list[str]]:
+        """Put stand-ins for `read()` into the model. Afterwards, whatever ran, it is as it was.
+
+        On exit, the list holds the names that were assigned to meanwhile.
+        """
+        remaining = iter(stand_ins)
+        by_identity = {id(tensor): next(remaining) for tensor in self.unjoined}
+        originals = [container.copy() for container in self._containers]
+        assigned: list[str] = []
+        try:
+            for group in self._groups:
+                sets = group.parameter_sets()
+                rows = [part.shape[0] for part in sets[0]]
+                group.traced = [next(remaining) for _ in sets]
+                parts = [part for view in group.traced for part in view.split(rows)]
+                by_identity |= zip(map(id, _parameters_of(group)), parts, strict=True)
+            for container, name, tensor in self._places:
+                container[name] = by_identity[id(tensor)]
+            before = [dict(_items(container)) for container in self._containers]
+            yield assigned
+            for container, earlier in zip(self._containers, before, strict=True):
+                now = dict(_items(container))
+                changed = [k for k in now | earlier if now.get(k) is not earlier.get(k)]
+                assigned += [k if isinstance(k, str) else "a list or a hook" for k in changed]
+        finally:
+            for group in self._groups:
+                group.traced = None
+            for container, original in zip(self._containers, originals, strict=True):
+                put_back(container, original)
+
+
+def _joined_groups(model: nn.Module) -> Iterator[Any]:
+    """The `JoinedLayers` of concat_qkv, found without importing diffusers for other models."""
+    for module in model.modules():
+        for override in overrides_of(module):
+            yield from getattr(override, "groups", ())
+
+
+def _parameters_of(group: Any) -> list[Tensor]:
+    return [parameter for parameters in group.parameter_sets() for parameter in parameters]
+
+
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def _containers(container: Any, depth: int = 0) -> Iterator[Any]:
+    yield container
+    for name, value in _items(container):
+        is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
+        if (type(value) in (dict, list) or is_hooks) and depth < _MAX_NESTING:
+            yield from _containers(value, depth + 1)

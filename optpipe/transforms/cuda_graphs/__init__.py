@@ -1,0 +1,1 @@
+"""Capturing and replaying CUDA graphs."""

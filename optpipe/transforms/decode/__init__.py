@@ -1,0 +1,1 @@
+"""Decoding for transformers' `generate`, on a preallocated key-value cache."""

@@ -1,0 +1,256 @@
+"""Making transformers' own `generate` loop decode through `Decoding`.
+
+The loop stays transformers', so sampling, streamers and outputs keep their meaning. It gets one
+more stopping criterion, which never stops it but starts each step, and the model's forward pass
+then collects that step.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from optpipe.families.llama import LeanLlama, LlamaBlocks
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.probe import fingerprint
+from optpipe.runtime.target import override_methods
+from optpipe.runtime.watch import Watch, is_hooked
+from optpipe.transforms.cuda_graphs.graphs import GraphCache
+from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
+from optpipe.transforms.decode.causal import (
+    OwnBlocks,
+    UnusualModel,
+    call_obstacle,
+    position_table_size,
+    ropes_of,
+)
+from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
+from optpipe.transforms.decode.midway import Guard, runs_users_code
+from optpipe.transforms.join_linears import llama_part
+from optpipe.transforms.quantize.layers import build_for_any_rows
+
+_OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
+_LOOP_METHODS = (
+    "_sample",
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+)
+_KNOWN_ARGUMENTS = {
+    *("attention_mask", "position_ids", "inputs_embeds", *CACHE_KEYWORDS),
+    *("use_cache", "logits_to_keep", "streamer"),
+}
+
+
+class _Call(StoppingCriteria):
+    """One call of `generate`. As a stopping criterion, it starts each step ahead of the loop."""
+
+    def __init__(
+        self,
+        begin: Callable[[Guard | None], Decoding],
+        watch: Watch | None,
+        ahead_until: int,
+        cache_is_kept: bool,
+        monitor: Monitor,
+    ) -> None:
+        """With a `watch`, each step is guarded. A text `ahead_until` long starts no step early."""
+        self._begin = begin
+        self._watch = watch
+        self._ahead_until = ahead_until
+        self._cache_is_kept = cache_is_kept
+        self._monitor = monitor
+        self._guard: Guard | None = None
+        self._decoding: Decoding | None = None
+        self._has_token = self._is_closed = False
+
+    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
+        self._has_token = True
+        if input_ids.shape[1] < self._ahead_until:
+            self._attempt(Decoding.start, input_ids[:, -1:])
+        return False
+
+    def collect(self, tokens: Any) -> Tensor | None:
+        """The step's logits, or None if the stock pass must compute them."""
+        return self._attempt(Decoding.finish, tokens) if self._has_token else None
+
+    def after_stock_pass(self) -> None:
+        """The guard dates from the prefill's end, as that may join weights again after a cast."""
+        if self._watch and not self._has_token:
+            self._guard = Guard(self._watch)
+
+    def close(self) -> None:
+        if self._decoding:
+            self._decoding.close(self._cache_is_kept)
+        self._decoding, self._is_closed = None, True
+
+    def _attempt(self, act: Callable[[Decoding, Tensor], Tensor], tokens: Tensor) -> Tensor | None:
+        if self._is_closed:
+            return None
+        try:
+            self._decoding = self._decoding or self._begin(self._guard)
+            return act(self._decoding, tokens)
+        except UnusualModel as error:  # The stock loop goes on from the same cache.
+            self.close()
+            self._monitor.fall_back(f"the model {error}")
+            return None
+
+
+class FastGeneration(Override):
+    """Overrides a causal model's forward pass, and its ways of generating."""
+
+    equivalent = True
+    module: Any
+    graphs: GraphCache | None = None
+    """`cuda_graph` sets it."""
+
+    def __init__(self, model: Any, watch: Watch, monitor: Monitor) -> None:
+        super().__init__(model)
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._watch = watch
+        self._built_for = 0
+        self._monitor = monitor
+        self._stock = type(model)
+        self._calls: dict[int, _Call] = {}
+        """By the id of their caches. A logits processor may call the model, or even `generate`."""
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+
+        @wraps(self._stock._sample)
+        def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._monitor.turn():
+                return self._sample(*args, **kwargs)
+
+        others = {name: self._reporting(name, what) for name, what in _OTHER_LOOPS.items()}
+        override_methods(self.module, journal, _sample=sample, **others)
+
+    def warm_up(self, *args: Any, **kwargs: Any) -> None:
+        """Two tokens run all that a longer call does."""
+        short = {"max_new_tokens": 2, "min_new_tokens": 2, "max_length": None, "streamer": None}
+        self.module.generate(*args, **kwargs | short)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        with self._monitor.turn():
+            cache = cache_among(kwargs)
+            if (call := self._calls.get(id(cache))) is None:
+                return self.inner(*args, **kwargs)
+            if (logits := call.collect(kwargs.get("input_ids"))) is not None:
+                return CausalLMOutputWithPast(logits=logits, **{cache_keyword(): cache})
+            outputs = self.inner(*args, **kwargs)
+            call.after_stock_pass()
+            return outputs
+
+    def _reporting(self, name: str, what: str) -> Callable[..., Any]:
+        @wraps(loop := getattr(self._stock, name))
+        def report_and_run(model: Any, input_ids: Tensor, **kwargs: Any) -> Any:
+            with self._monitor.turn():
+                self._monitor.fall_back(f"{what} decodes the stock way")
+                return loop(model, input_ids, **kwargs)
+
+        return report_and_run
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **arguments: Any,
+    ) -> Any:
+        def run(criteria: Any) -> Any:
+            fixed = input_ids, logits_processor, criteria, generation_config
+            return self._stock._sample(self.module, *fixed, **arguments)
+
+        if (positions := arguments.get("position_ids")) is None or positions.ndim != 2:
+            self._monitor.fall_back("the model does not take one position for each token")
+            return run(stopping_criteria)
+        max_length = stopping_criteria.max_length or generation_config.max_length
+        new_tokens = max_length - input_ids.shape[1]
+        mask, cache = arguments.get("attention_mask"), cache_among(arguments)
+        slots = (positions if mask is None else mask).shape[-1] + new_tokens
+        blocks = self._best_blocks()
+        if obstacle := blocks.obstacle() or self._obstacle(slots, arguments):
+            self._monitor.fall_back(obstacle)
+            return run(stopping_criteria)
+        if self._built_for != self._watch.version:
+            self._built_for = self._watch.version
+            build_for_any_rows(self.module)
+        padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
+
+        def begin(guard: Guard | None) -> Decoding:
+            # RecurrentGemma's other layers keep their state in their own attributes.
+            if isinstance(blocks, OwnBlocks) and not all(x.is_initialized for x in cache.layers):
+                raise UnusualModel("keeps more than keys and values between steps")
+            return Decoding(self._steps(blocks, guard), cache, padding, positions[:, -1:], slots)
+
+        is_kept = generation_config.return_dict_in_generate or hasattr(cache, "_is_user_defined")
+        callbacks = *logits_processor, *stopping_criteria
+        watch = self._watch if runs_users_code(arguments.get("streamer"), callbacks) else None
+        ahead_until = input_ids.shape[1] + self._steps_ahead(new_tokens, positions)
+        with closing(_Call(begin, watch, ahead_until, is_kept, self._monitor)) as call:
+            self._calls[id(cache)] = call
+            try:
+                return run(StoppingCriteriaList([call, *stopping_criteria]))
+            finally:
+                del self._calls[id(cache)]
+
+    def _best_blocks(self) -> Blocks:
+        lean = llama_part(self.module) and find_override(self.module.model, LeanLlama)
+        return LlamaBlocks(self.module, lean) if lean else OwnBlocks(self.module, self._watch)
+
+    def _steps(self, blocks: Blocks, guard: Guard | None) -> Steps:
+        config, device = self.module.config, self.module.device
+        if device.type == "cuda" and self.graphs is not None and device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        key, stream = (self, fingerprint(vars(config))), self._streams.get(device)
+        heads = config.num_attention_heads
+        return Steps(blocks, heads, self.graphs, self._watch, key, stream, guard)
+
+    def _steps_ahead(self, new_tokens: int, positions: Tensor) -> int:
+        """A step that the loop may never ask for must not read past a table of positions."""
+        if (table := position_table_size(self.module.config)) is None:
+            return new_tokens
+        return min(new_tokens, table - int(positions.max()))
+
+    def _obstacle(self, slots: int, arguments: dict[str, Any]) -> str | None:
+        """Why this call must decode the stock way, if it must."""
+        config = self.module.config
+        mask, cache = arguments.get("attention_mask"), cache_among(arguments)
+        options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
+        if obstacle := call_obstacle(config, cache, slots, options):
+            return obstacle
+        if cache is None or not arguments.get("use_cache"):
+            return "use_cache is off"
+        if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            return "the model keeps more than keys and values between steps"
+        if self.module._compiled_call_impl is not None:
+            return "model.compile() is in force"
+        if is_hooked(self.module):
+            return "the model has a hook"
+        if replaced := next(filter(self._is_replaced, _LOOP_METHODS), None):
+            return f"the model has its own {replaced}"
+        for rope in ropes_of(config):
+            if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
+                return f"{kind} rope scaling changes with the length"
+        if mask is not None and not _is_padded_on_the_left(mask):
+            return "the attention mask hides tokens after the first real one (pad on the left)"
+        return None
+
+    def _is_replaced(self, method: str) -> bool:
+        found = vars(self.module).get(method) or getattr(self._stock, method)
+        return not getattr(found, "__module__", "").startswith("transformers.")
+
+
+def _is_padded_on_the_left(mask: Tensor) -> bool:
+    real = (mask != 0).cpu()
+    return real.ndim == 2 and bool(real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all())

@@ -1,0 +1,254 @@
+"""Joined projections for any diffusers attention, whatever its processor, Llama's, and SwiGLU.
+
+Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
+first of them computes the joined product, and the others collect their part of it.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from diffusers.models.attention_processor import Attention
+from torch import Tensor, nn
+from torch.nn import functional
+
+from optpipe.kernels.matmul.linear_beside import linear_into
+from optpipe.kernels.quant.fp8_rows import Fp8Rows
+from optpipe.kernels.quant.scaled_linear import scaled_linear_into
+from optpipe.models.large_dit import RotaryAttention, SwiGLU
+from optpipe.runtime import weights
+from optpipe.runtime.hooks import has_offloaded_layers
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.watch import is_from_library
+from optpipe.transforms.cuda_graphs import cuda
+from optpipe.transforms.quantize.layers import (
+    Fp8Linear,
+    Int8Linear,
+    QuantizedLinear,
+    quantized_linear,
+)
+
+Linear = Callable[..., Tensor]
+QKV = ("to_q", "to_k", "to_v")
+ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+LLAMA_QKV = ("q_proj", "k_proj", "v_proj")
+GATE_AND_UP = ("gate_proj", "up_proj")
+_LLAMA_FORWARD = re.compile(r"transformers\.models\.\w+\.\w+ (?:Llama|Mistral|Qwen2)(\w+)\.forward")
+
+
+def llama_part(module: nn.Module) -> str | None:
+    """Such as "MLP" for a LlamaMLP. By name, since importing the classes takes a second."""
+    forward = type(module).forward
+    found = _LLAMA_FORWARD.fullmatch(f"{forward.__module__} {forward.__qualname__}")
+    return found and found[1]
+
+
+def has_sibling_projections(module: nn.Module) -> bool:
+    known = isinstance(module, Attention | AttentionModuleMixin | RotaryAttention | SwiGLU)
+    return known or llama_part(module) in ("Attention", "MLP")
+
+
+def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
+    """The sets of projections in `attention` that read one input and can share one matrix."""
+    if getattr(attention, "fused_projections", False):
+        return []
+    own = QKV[1:] if getattr(attention, "is_cross_attention", False) else QKV
+    candidates = (own, QKV[1:]), (ADDED_QKV, ADDED_QKV[1:]), (LLAMA_QKV,), (GATE_AND_UP,)
+    groups = []
+    for alternatives in candidates:
+        for names in alternatives:
+            layers: list[Any] = [getattr(attention, name, None) for name in names]
+            layers = [getattr(layer, "base_layer", layer) for layer in layers]  # Under a LoRA.
+            if _can_join(layers):
+                groups.append(layers)
+                break
+    return groups
+
+
+def _can_join(layers: Sequence[Any]) -> bool:
+    if set(map(type, layers)) not in ({nn.Linear}, {Fp8Linear}, {Int8Linear}):
+        return False
+    quantized = isinstance(layers[0], QuantizedLinear)
+    matrices = [layer.codes if quantized else layer.weight for layer in layers]
+    kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
+    return (
+        len(kinds) == 1
+        and len({getattr(layer.bias, "dtype", None) for layer in layers}) == 1
+        and len(set(map(id, matrices))) == len(matrices)
+        and all(quantized or type(matrix) is nn.Parameter for matrix in matrices)
+        and not matrices[0].is_meta
+    )
+
+
+def _kind_of(layer: nn.Module, wide: Linear | None = None) -> tuple[tuple[str, ...], Linear]:
+    """The names of a layer's tensors, and the product that takes them."""
+    if isinstance(layer, QuantizedLinear):
+        return ("codes", "scales", "bias"), quantized_linear
+    return ("weight", "bias"), wide or functional.linear
+
+
+class JoinedLayers:
+    """Linear layers whose weights are consecutive views of one matrix."""
+
+    def __init__(self, layers: Sequence[nn.Linear], model: nn.Module) -> None:
+        self.layers = layers
+        self.model = model
+        self.traced: Sequence[Tensor] | None = None
+        """What stands for `views()` while the `compile` rule traces the model."""
+
+    def parameter_sets(self) -> list[list[Tensor]]:
+        """For each of `views()`, its parts."""
+        names, _ = _kind_of(self.layers[0])
+        sets = [[getattr(layer, name) for layer in self.layers] for name in names]
+        return [parameters for parameters in sets if all(p is not None for p in parameters)]
+
+    def join(self) -> None:
+        for parameters in self.parameter_sets():
+            weights.join(parameters)
+
+    def separate(self) -> None:
+        for parameters in self.parameter_sets():
+            weights.separate(parameters)
+
+    def views(self) -> list[Any] | None:
+        """The joined matrix, then any scales and bias; None if the layers cannot be joined now."""
+        if len({(type(layer), layer.bias is None) for layer in self.layers}) > 1:
+            return None
+        views = [weights.joined_view(parameters) for parameters in self.parameter_sets()]
+        if any(view is None for view in views):
+            # An offloading hook owns the weights' storage, and would undo a join at once.
+            if has_offloaded_layers(self.model) or not _can_join(self.layers):
+                return None
+            self.join()
+            return self.views()
+        return views
+
+    def project(self, x: Tensor, wide: Linear | None = None) -> Sequence[Tensor] | None:
+        """Every layer's output from one product; None if the layers must run on their own."""
+        if torch.is_grad_enabled():
+            return None
+        views = self.traced if torch.compiler.is_compiling() else self.views()
+        if views is None:
+            return None
+        _, linear = _kind_of(self.layers[0], wide)
+        return linear(x, *views).split([part.shape[0] for part in self.parameter_sets()[0]], dim=-1)
+
+
+class _CallState(threading.local):
+    waiting: dict[nn.Module, tuple[Tensor, int, Tensor]] | None = None
+    """By layer: an input, its version, and the output computed for it. None between calls."""
+
+
+class JoinedAttention(Override):
+    equivalent = True
+
+    def __init__(self, attention: nn.Module, model: nn.Module) -> None:
+        super().__init__(attention)
+        self.groups = [JoinedLayers(layers, model) for layers in joinable_layers(attention)]
+        self.call = _CallState()
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+        for group in self.groups:
+            journal.on_undo(group.separate)
+            group.join()
+            cuda.release_if_large(group.parameter_sets()[0][0])
+            for layer in group.layers:
+                _JoinedLayer(layer, group, self.call).install(journal)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.inner(*args, **kwargs)
+        # Custom code might change the input between projections, and `_version` would miss it.
+        caller = getattr(self.module, "processor", self.module)
+        if torch.is_inference_mode_enabled() and not is_from_library(caller):
+            return self.inner(*args, **kwargs)
+        with self.sharing():
+            return self.inner(*args, **kwargs)
+
+    def group_of(self, layers: Sequence[nn.Module]) -> JoinedLayers | None:
+        return next((group for group in self.groups if group.layers == layers), None)
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        self.call.waiting = {}
+        try:
+            yield
+        finally:
+            self.call.waiting = None
+
+
+class _JoinedLayer(Override):
+    equivalent = True
+
+    def __init__(self, layer: nn.Linear, group: JoinedLayers, call: _CallState) -> None:
+        super().__init__(layer)
+        self.group = group
+        self.call = call
+
+    def forward(self, input: Tensor) -> Tensor:
+        waiting = None if torch.compiler.is_dynamo_compiling() else self.call.waiting
+        if waiting is None:
+            return self.inner(input)
+        if self.module in waiting:
+            source, version, output = waiting.pop(self.module)
+            return output if source is input and version == _version(input) else self.inner(input)
+        outputs = self.group.project(input)
+        if outputs is None:
+            return self.inner(input)
+        for layer, output in zip(self.group.layers, outputs, strict=True):
+            waiting[layer] = (input, _version(input), output)
+        return waiting.pop(self.module)[-1]
+
+
+def _version(tensor: Tensor) -> int:
+    """Counts in-place changes, except in inference mode, where tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def layers_of(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    return [getattr(module, name) for name in names]
+
+
+def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
+    """Self-attention's q, k and v, for a family that bypasses the processor."""
+    return project_joined(attention, QKV, x)
+
+
+def project_joined(
+    module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear | None = None
+) -> Sequence[Tensor]:
+    """The outputs of the named layers, from one product if `concat_qkv` has joined them.
+
+    `wide` computes that product, unless the layers are quantized.
+    """
+    layers = layers_of(module, names)
+    joined = (
+        None if torch.compiler.is_dynamo_compiling() else find_override(module, JoinedAttention)
+    )
+    if joined is None:
+        return [layer(x) for layer in layers]
+    if (group := joined.group_of(layers)) and (outputs := group.project(x, wide)):
+        return outputs
+    with joined.sharing():  # Adapters wrap the layers, so each must really be called.
+        return [layer(x) for layer in layers]
+
+
+def project_into(module: nn.Module, names: Sequence[str], x: Any, out: Tensor) -> None:
+    """`project_joined`, with the outputs side by side in `out`. A joined product writes there."""
+    joined = None if torch.compiler.is_compiling() else find_override(module, JoinedAttention)
+    group = joined and joined.group_of(layers_of(module, names))
+    views = group and group.views()
+    if views and isinstance(x, Fp8Rows):
+        scaled_linear_into(out, x, *views)
+    elif views and views[0].dtype == x.dtype:
+        linear_into(out, x, *views)
+    else:
+        parts = project_joined(module, names, x)
+        for place, part in zip(out.chunk(len(parts), -1), parts, strict=True):
+            place.copy_(part)

@@ -1,0 +1,1 @@
+"""Splitting one model across ranks."""

@@ -1,0 +1,1 @@
+"""Linear layers with fp8 or int8 weights."""

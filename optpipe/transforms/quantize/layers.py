@@ -1,0 +1,309 @@
+"""Linear layers whose weight is fp8 or int8 codes, with a scale for each output channel."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from optpipe.errors import InputError
+from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.quant import fp8_rows, int8_weights
+from optpipe.kernels.quant.fp8_rows import Fp8Rows, as_rows
+from optpipe.kernels.quant.int8_linear import FEW_ROWS, int8_linear
+from optpipe.kernels.quant.quantize_rows import quantize_rows
+from optpipe.kernels.quant.scaled_linear import scaled_linear
+from optpipe.kernels.quant.scaled_matmul import scaled_gelu, scaled_parts
+from optpipe.runtime.hooks import holders_of_forward
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.offloading import onloaded
+from optpipe.runtime.placeholders import FREED, NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
+from optpipe.runtime.weights import storing_for
+from optpipe.transforms.cuda_graphs import cuda
+
+CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
+
+
+def quantized_linear(
+    x: Tensor | Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """For fp8 codes, `x` is quantized here, unless the kernel that produced it has done so."""
+    if isinstance(x, Fp8Rows):
+        return scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype)
+    if torch.is_grad_enabled():
+        return _WithoutGradient.apply(x, codes, scales, bias)
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    if codes.dtype == torch.int8:
+        return int8_linear(x.to(dtype), codes, scales, bias)
+    x_codes, x_scales = quantize_rows(x)
+    return scaled_linear(x_codes, x_scales, codes, scales, bias, dtype)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Detaching the result would leave the layers before it with wrong gradients."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        return quantized_linear(*arguments).detach()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise InputError("A quantized layer has no gradient. Undo the profile before training.")
+
+
+@dataclass
+class _Wide:
+    """Not a module, so that the original is neither listed nor moved with the layer's tensors."""
+
+    dtype: torch.dtype
+    original: Tensor | None
+    """In host memory; None if it was freed."""
+
+
+class QuantizedLayer(nn.Module):
+    """What `quantize_layer` makes of a layer, which keeps its identity, bias and hooks."""
+
+    stock: ClassVar[type[nn.Module]]
+    code_dtype: ClassVar[torch.dtype]
+    scales: Tensor
+    bias: nn.Parameter
+    _wide: _Wide
+    _buffers: dict[str, Any]
+    _parameters: dict[str, Any]
+
+    def forward(self, input: Tensor | Fp8Rows) -> Tensor:
+        if not isinstance(self, QuantizedLayer):  # A wrapper kept this method past undo.
+            return type(self).forward(self, input)
+        return quantized_linear(input, self.codes, self.scales, self.bias)
+
+    @staticmethod
+    def orient(matrix: Tensor) -> Tensor:
+        """From the stock weight's order of axes to the codes', or back."""
+        return matrix
+
+    @property
+    def codes(self) -> Tensor:
+        """[outputs, inputs]. `functional_call` swaps a weight unseen, which shows only here."""
+        if torch.compiler.is_compiling() or type(self._parameters["weight"]) is EmptyWeight:
+            return self._buffers["codes"]
+        raise InputError(NO_WRITES)
+
+    @property
+    def weight(self) -> Tensor:
+        """For code that reads the weight itself, as peft does to find its dtype and device."""
+        weight = self.orient((self.codes.float() * self.scales[:, None]).to(self._wide.dtype))
+        return weight if torch.compiler.is_compiling() else weight.as_subclass(Dequantized)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_weight(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _refuse_weight(name)
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _refuse_weight(name)
+        super().register_parameter(name, param)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under accelerate's hook, a listed weight would come from the host for every call."""
+        hooked = "_old_forward" in vars(self)
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            if not (hooked and isinstance(parameter, EmptyWeight)):
+                yield name, parameter
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedLayer:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the stock layer, as `state_dict` does."""
+        if (original := self._wide.original) is None:
+            raise InputError(FREED)
+        weight = nn.Parameter(
+            original.to(self.codes.device), self._parameters["weight"].requires_grad
+        )
+        state = {name: value for name, value in vars(self).items() if name != "_wide"}
+        state["_parameters"] = self._parameters | {"weight": weight}
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in ("codes", "scales")}
+        return object.__new__, (self.stock,), state
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to()` moves the codes and scales, but casts only the parameters and the original."""
+        result = fn(self.scales.new_empty(0, dtype=self._wide.dtype))
+        moved = {name: _move(getattr(self, name), result.device) for name in ("codes", "scales")}
+        self._buffers.update(dict.fromkeys(moved))
+        self._parameters["weight"].__class__ = nn.Parameter
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(moved)
+            self._parameters["weight"].__class__ = EmptyWeight
+        self._wide.dtype = result.dtype
+        if (original := self._wide.original) is not None:
+            with storing_for(original):
+                self._wide.original = original.to(result.dtype)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (original := self._wide.original) is not None:
+            requantize = partial(_requantize, self, original)
+            destination[f"{prefix}weight"] = Guarded.of(original.detach(), requantize)
+        else:  # Saving must fail, but peft lists the keys to load a LoRA.
+            empty = self.scales.new_empty((), dtype=self._wide.dtype).expand(self.codes.shape)
+            destination[f"{prefix}weight"] = self.orient(empty).as_subclass(Absent)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        metadata, _, missing, _, errors = rest
+        key, shape = f"{prefix}weight", self.orient(self.codes).shape
+        others = {name: value for name, value in state_dict.items() if name != key}
+        super()._load_from_state_dict(others, prefix, *rest)
+        if key not in state_dict:
+            return
+        missing.remove(key)
+        if (weight := state_dict[key]).shape != shape:
+            errors.append(f"size mismatch for {key}: {weight.shape}, not {shape}.")
+        else:
+            if metadata.get("assign_to_params_buffers"):
+                self.to(weight.device, weight.dtype)
+            _encode(self.orient(weight.to(self._wide.dtype)), self.codes, self.scales)
+            if (original := self._wide.original) is not None:
+                with storing_for(original):
+                    original.copy_(weight)
+
+
+class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
+    stock = nn.Linear
+
+
+class Fp8Linear(QuantizedLinear):
+    code_dtype = fp8_rows.FP8
+
+    def in_parts(self, x: Tensor | Fp8Rows) -> Parts:
+        rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
+        return scaled_parts(rows, self.codes, self.scales, self.bias)
+
+    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
+        return scaled_gelu(normed, self.codes, self.scales, self.bias)
+
+
+class Int8Linear(QuantizedLinear):
+    code_dtype = torch.int8
+
+
+class Int8Conv1D(QuantizedLayer, Conv1D):
+    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
+
+    stock = Conv1D
+    code_dtype = torch.int8
+
+    @staticmethod
+    def orient(matrix: Tensor) -> Tensor:
+        return matrix.t()
+
+
+def _refuse_weight(name: str) -> None:
+    if name == "weight":
+        raise InputError(NO_WRITES)
+
+
+def build_for_any_rows(model: nn.Module) -> None:
+    """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
+    layers = (layer for layer in model.modules() if isinstance(layer, Int8Linear | Int8Conv1D))
+    kinds = {(layer.codes.shape, layer.bias is None): layer for layer in layers}
+    for layer in kinds.values():
+        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.codes.is_cuda else ():
+            x = layer.scales.new_zeros(rows, layer.codes.shape[1], dtype=layer._wide.dtype)
+            int8_linear(x, layer.codes, layer.scales, layer.bias)
+
+
+def _move(buffer: Tensor, device: torch.device) -> Tensor:
+    """In place, as parameters move, so that no reference to it keeps the old device's memory."""
+    with storing_for(buffer):
+        moved = buffer.to(device)
+        if buffer.is_meta or moved.is_meta:
+            return moved
+        buffer.data = moved
+    return buffer
+
+
+def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """In place, so that joined layers stay joined and CUDA graphs stay valid."""
+    rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
+    is_int8 = codes.dtype == torch.int8
+    quantize = int8_weights.quantize if is_int8 else partial(fp8_rows.quantize, by_length=True)
+    with storing_for(codes):
+        for start in range(0, len(weight), rows):
+            chunk = slice(start, start + rows)
+            codes[chunk], scales[chunk] = quantize(weight[chunk].to(codes.device))
+
+
+def _requantize(layer: nn.Module, written: Tensor) -> None:
+    """After a cast, an old state_dict's tensor is no longer the layer's, as in stock."""
+    if isinstance(layer, QuantizedLayer) and layer._wide.original is written:
+        _encode(layer.orient(written), layer.codes, layer.scales)
+
+
+def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
+    """With a journal, the wide weight waits in host memory for undo. With none, it is freed."""
+    weight = layer.weight
+    with storing_for(weight):
+        codes = weight.new_empty(kind.orient(weight).shape, dtype=kind.code_dtype)
+        scales = weight.new_empty(len(codes), dtype=torch.float32)
+        _encode(kind.orient(weight), codes, scales)
+        layer._wide = _Wide(weight.dtype, weight.data.cpu() if journal else None)
+        # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
+        weight.data = weight.data.new_empty(0, 0)
+    weight.__class__ = EmptyWeight
+    layer.register_buffer("codes", codes, persistent=False)
+    layer.register_buffer("scales", scales, persistent=False)
+    _change_class(layer, kind)
+    if journal:
+        journal.on_undo(lambda: _restore(layer))
+    elif codes.is_cpu:
+        _release_host_memory()
+    cuda.release_if_large(codes)
+
+
+def _release_host_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, until it is asked. Others lack this."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _restore(layer: Any) -> None:
+    with onloaded(layer):
+        _widen(layer)
+
+
+def _widen(layer: Any) -> None:
+    codes, weight = layer.codes, layer._parameters["weight"]
+    weight.__class__ = nn.Parameter
+    with storing_for(weight):
+        weight.data = layer._wide.original.to(codes.device)
+    with storing_for(codes):  # A watch may still hold the buffer.
+        codes.data = codes.new_empty(0)
+    _change_class(layer, layer.stock)
+    del layer.codes, layer.scales, layer._wide
+
+
+def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """An override or a hook may hold the old class's `forward`, bound to this layer."""
+    old_forward = type(layer).forward
+    layer.__class__ = kind
+    for holder in holders_of_forward(layer):
+        for name, value in vars(holder).items():
+            if getattr(value, "__func__", None) is old_forward:
+                vars(holder)[name] = kind.forward.__get__(layer)

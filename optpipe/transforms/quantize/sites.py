@@ -1,0 +1,139 @@
+"""Finding a network's linear layers, and what stands in the way of quantizing each."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from optpipe.errors import InputError
+from optpipe.kernels.quant.fp8_rows import has_fp8
+from optpipe.kernels.quant.scaled_linear import (
+    WIDTH_MULTIPLE,
+    matmul_for,
+    reference,
+    tensorwise_matmul,
+)
+from optpipe.runtime.hooks import has_offloaded_layers
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import has_foreign_forward, overrides_of
+from optpipe.runtime.placeholders import NO_WRITES
+from optpipe.runtime.target import Target
+from optpipe.transforms.quantize.layers import (
+    Fp8Linear,
+    Int8Conv1D,
+    Int8Linear,
+    QuantizedLayer,
+    quantize_layer,
+)
+from optpipe.transforms.quantize.widened import restore_widened
+
+_KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
+    "fp8": {nn.Linear: Fp8Linear},
+    "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    module: Any
+    model: nn.Module
+    format: str
+    device: torch.device
+    group: Any
+    """The `JoinedLayers` that it is one of, if any."""
+    obstacle: str | None
+
+    @property
+    def note(self) -> str:
+        if self.format == "fp8" and matmul_for(self.device) is tensorwise_matmul:
+            return "fp8, scaled in extra passes: this build of PyTorch has no row-wise fp8 matmul"
+        on_cpu = self.device.type == "cpu"
+        return self.format + (", emulated: a CPU saves memory but not time" if on_cpu else "")
+
+    def quantize(self, journal: Journal | None) -> None:
+        quantize_layer(self.module, _KINDS[self.format][type(self.module)], journal)
+        if journal:
+            journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
+        if self.group is not None:
+            self.group.views()  # Joins the codes, once the whole group has them.
+
+
+def guard_fusing(model: Any, journal: Journal) -> None:
+    """A quantized layer refuses to be fused by itself, but by then the wide ones before it are."""
+    # On the instance, since `from_pipe` takes only models of the exact class.
+    if hasattr(model, "fuse_lora") and "fuse_lora" not in vars(model):
+        journal.set(model, "fuse_lora", _FuseLora(model))
+
+
+@dataclass
+class _FuseLora:
+    model: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layers = (getattr(module, "base_layer", None) for module in self.model.modules())
+        if any(isinstance(layer, QuantizedLayer) for layer in layers):
+            raise InputError(NO_WRITES)
+        return type(self.model).fuse_lora(self.model, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FuseLora":
+        return _FuseLora(copy.deepcopy(self.model, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has no quantized layer, and gets the stock method."""
+        return getattr, (self.model, "fuse_lora")
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    if device.type == "cpu" or matmul_for(device) is not reference:
+        return None
+    found = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    if has_fp8(device):
+        return f"this build of PyTorch has no fp8 matmul for {found} (use format: int8)"
+    return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
+
+
+def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> Iterator[Layer]:
+    """A layer under a LoRA goes by the path that it had before."""
+    model = target.models[name]
+    modules: dict[str, Any] = dict(model.named_modules(prefix=name))
+    owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
+    offloaded = has_offloaded_layers(model)
+
+    def obstacle(path: str, layer: Any, format: str) -> str | None:
+        if ".lora_" in path:
+            return "in adapters"
+        if offloaded:
+            return "offloaded"
+        if isinstance(layer, QuantizedLayer):
+            return "quantized already"
+        if type(layer) not in _KINDS[format] or type(layer.weight) is not nn.Parameter:
+            return "of another kind"
+        if has_foreign_forward(layer):
+            return "wrapped by a hook"
+        if owners[id(layer.weight)] > 1:
+            return "tied"
+        if getattr(modules.get(path.removesuffix(".base_layer")), "merged", False):
+            return "under a fused LoRA"
+        if layer.weight.numel() == 0:
+            return "empty"
+        if format == "fp8" and any(size % WIDTH_MULTIPLE for size in layer.weight.shape):
+            return f"not a multiple of {WIDTH_MULTIPLE} in width"
+        return None
+
+    for path, module in modules.items():
+        if isinstance(module, nn.Linear | Conv1D):
+            groups = (getattr(override, "group", None) for override in overrides_of(module))
+            group = next(filter(None, groups), None)
+            device = torch.device("cpu") if offloaded else module.weight.device
+            format = format_of(path)
+            why_not = obstacle(path, module, format)
+            yield Layer(
+                path.removesuffix(".base_layer"), module, model, format, device, group, why_not
+            )

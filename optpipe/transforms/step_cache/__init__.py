@@ -1,0 +1,1 @@
+"""Step caching: skipping most of a denoiser's blocks on some steps."""

@@ -1,0 +1,156 @@
+"""Which candidates to try, and in what order.
+
+Timings are noisy and quality is not, so quality steers wherever it can. Given the same results the
+same candidates follow, which is how a search resumes.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from optpipe.profile import Profile
+from optpipe.rules import Fidelity, Phase
+from optpipe.rules.registry import rule_class
+from optpipe.tune.candidates import STOCK
+from optpipe.tune.records import Candidate, Trial
+from optpipe.tune.trials import Trials
+
+INTERVALS = (2, 3, 4, 6)
+THRESHOLDS = (0.8, 0.4, 0.2, 0.1, 0.05, 0.025)
+MAX_LAYER_GROUPS = 10
+CLEAR_GAIN = 1.05
+"""One trial's timing must be this much better before it steers the search."""
+
+
+def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
+    """What compiles comes last, since it can use up a budget alone."""
+    slow = [p for p in profiles if any(rule.phase is Phase.COMPILE for rule in p.rules)]
+    tried = [trials.of_profile(profile) for profile in profiles if profile not in slow]
+    lossless = [trial for trial in tried if trial and not is_lossy(trial.candidate)]
+    starts = [trial for trial in lossless[:1] if not _is_accurate(trials, trial)]  # That is auto.
+    starts += filter(None, [_best(trials, lossless) or next(iter(lossless), None)])
+    pruned = [_drop_rules(trials, trial) for trial in starts]
+    best = _best(trials, pruned) or next(iter(pruned), None)
+    base = best.candidate if best and _is_accurate(trials, best) else STOCK
+
+    _cache(trials, base)
+    quantized = [trial for format in ("fp8", "int8") for trial in _quantize(trials, base, format)]
+    if (best := _best(trials, quantized)) and _is_worthwhile(trials, best, base):
+        _cache(trials, best.candidate)
+    for profile in slow:
+        trials.of_profile(profile)
+
+
+def is_lossy(candidate: Candidate) -> bool:
+    return any(rule_class(name).fidelity is Fidelity.LOSSY for name in candidate.rules)
+
+
+def _with(candidate: Candidate, rule: str, **options: Any) -> Candidate:
+    return replace(candidate, rules=candidate.rules | {rule: options})
+
+
+def _without(candidate: Candidate, rule: str) -> Candidate:
+    """The rules that need it go too."""
+    kept: dict[str, Any] = {}
+    for name, options in candidate.rules.items():  # A prerequisite always comes first.
+        gone = set(candidate.rules) - set(kept)
+        if name != rule and gone.isdisjoint(rule_class(name).needs):
+            kept[name] = options
+    return replace(candidate, rules=kept)
+
+
+def _best(trials: Trials, among: Sequence[Trial | None]) -> Trial | None:
+    passing = [trial for trial in among if trial and not trials.search.objection(trial)]
+    return max(passing, key=lambda trial: trial.speedup or 0, default=None)
+
+
+def _is_accurate(trials: Trials, trial: Trial | None) -> bool:
+    return bool(trial and trial.quality and trial.quality.meets(trials.search.bound))
+
+
+def _is_worthwhile(trials: Trials, trial: Trial, base: Candidate) -> bool:
+    """Not if it is clearly slower than a `base` that serves."""
+    rival = trials.of(base)
+    if rival and trials.search.objection(rival):
+        return True
+    if not rival and trials.search.max_memory_bytes is not None:
+        return True
+    return (trial.speedup or 0) * CLEAR_GAIN >= ((rival and rival.speedup) or 1)
+
+
+def _drop_rules(trials: Trials, best: Trial) -> Trial:
+    """A lossless rule may slow this machine down, or fail on it."""
+    for rule in reversed(best.candidate.rules):
+        variants = [_without(best.candidate, rule)]
+        if rule == "fuse_kernels" and rule in best.candidate.rules:
+            variants.append(_with(best.candidate, rule, vae=False))
+        for trial in filter(None, map(trials.of, variants)):
+            to_beat = (best.speedup or 0) * CLEAR_GAIN if _is_accurate(trials, best) else 0
+            if _is_accurate(trials, trial) and (trial.speedup or 0) > to_beat:
+                best = trial
+    return best
+
+
+def _cache(trials: Trials, base: Candidate) -> None:
+    steps = trials.search.setup.inputs.get("steps") or 0
+    if steps < 3 or not trials.sites(_with(base, "cache_steps")).get("cache_steps"):
+        return
+    starts = {1, 2, 3, *(steps * eighths // 8 for eighths in range(1, 8))}
+    starts = {start for start in starts if 1 <= start < steps - 1}
+    for interval in INTERVALS:
+        # A later start would skip just what a shorter interval does.
+        distinct = sorted(start for start in starts if start + interval <= steps)
+        ladder = [_with(base, "cache_steps", interval=interval, first_steps=n) for n in distinct]
+        if not _climb(trials, ladder):
+            break
+    _climb(trials, [_with(base, "cache_steps", threshold=limit) for limit in THRESHOLDS])
+
+
+def _climb(trials: Trials, ladder: Sequence[Candidate]) -> bool:
+    """Bisect for the boldest rung that is accurate enough. The boldest of all comes first."""
+    low, high = 0, len(ladder)
+    while low < high:
+        middle = (low + high) // 2
+        if _is_accurate(trials, trials.of(ladder[middle])):
+            high = middle
+        else:
+            low = middle + 1
+    for rung in ladder[high + 1 : high + 4 : 2]:  # To step back to, if unseen inputs are harder.
+        trials.of(rung)
+    return high < len(ladder)
+
+
+def _quantize(trials: Trials, base: Candidate, format: str) -> list[Trial | None]:
+    def attempt(**options: Any) -> Trial | None:
+        return trials.of(_with(base, "quantize", format=format, **options))
+
+    layers = trials.sites(_with(base, "quantize", format=format)).get("quantize")
+    whole = attempt() if layers else None
+    if not (layers and whole and whole.quality and _is_worthwhile(trials, whole, base)):
+        return [whole]
+    # Leaving a group wide may gain accuracy, or time: a small layer is slower in 8 bits.
+    singles = {pattern: attempt(exclude=[pattern]) for pattern in layer_groups(layers)}
+    found = [whole, *singles.values()]
+    if _is_accurate(trials, whole):
+        return [*found, attempt(modulation="int8"), attempt(exclude_sensitive=False)]
+    errors = {
+        trial.key: (trial.quality.size, pattern)
+        for pattern, trial in singles.items()
+        if trial and trial.quality and "quantize" in trial.candidate.rules
+    }
+    ranked = [pattern for _, pattern in sorted(errors.values())]
+    for count in range(2, len(ranked)):
+        found.append(attempt(exclude=ranked[:count]))
+        if _is_accurate(trials, found[-1]):
+            break
+    return found
+
+
+def layer_groups(paths: Sequence[str]) -> list[str]:
+    """Patterns for each kind of layer across the blocks, and for the first and last block."""
+    in_blocks = [found for path in paths if (found := re.fullmatch(r"(.*?\.\d+\.)(.+)", path))]
+    kinds = dict.fromkeys(re.sub(r"^.*\.\d+\.(?=\w+\.\D)", "", found[2]) for found in in_blocks)
+    blocks = list(dict.fromkeys(found[1] for found in in_blocks))
+    ends = [f"^{re.escape(block)}" for block in (blocks[0], blocks[-1])] if blocks[1:] else []
+    return [rf"\.{re.escape(kind)}$" for kind in kinds][: MAX_LAYER_GROUPS - len(ends)] + ends

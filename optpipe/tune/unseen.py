@@ -1,0 +1,69 @@
+"""A bench that also has inputs which the search never sees."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from optpipe.profile import Profile
+from optpipe.runs.execute import prepare
+from optpipe.runs.kinds import kind_for
+from optpipe.runs.media.inputs import fill
+from optpipe.runs.request import Request
+from optpipe.runs.second import other_guidance, other_labels, other_prompts
+from optpipe.tune.bench import Bench, quality_of
+from optpipe.tune.records import Quality
+
+CHECKS = 3
+"""Calls on unseen inputs, each of the search's batch size."""
+
+
+class CheckingBench(Bench):
+    def __init__(self, request: Request, profile: Profile, prompts: tuple[str, ...]) -> None:
+        source = request.source(profile)
+        kind = kind_for(request, source)
+        caller = prepare(request, profile, kind)
+        loaded = caller.pipe, caller.inputs.model
+        # Made now, so that a prompt which the model cannot take is refused before the search.
+        callers: list[Any] = [
+            kind.prepare(other, source, lambda: loaded, None)
+            for other in unseen_requests(request, caller, prompts)
+        ]
+        for other in callers if kind.name == "text" else ():
+            # The first caller took them out of the model's settings.
+            other.inputs = replace(other.inputs, stop_tokens=caller.inputs.stop_tokens)
+        self._benches = [Bench(kind, other) for other in callers]  # While nothing was ever applied.
+        super().__init__(kind, caller)
+
+    def judge(self, profile: Profile) -> Quality:
+        quality = quality_of(self.compare(profile)[0])
+        if "cache_steps" not in self.notes:
+            return quality
+        skipped = re.search(r"skipped (\d+) of", self.notes["cache_steps"])
+        return replace(quality, skipped_steps=int(skipped[1]) if skipped else 0)
+
+    def judge_unseen(self, profile: Profile) -> list[Quality]:
+        """On one application, after the search's own call: a rule may keep something stale."""
+        with self.applying(profile):
+            self.caller.record()
+            return [quality_of(bench.agreement(bench.outputs())) for bench in self._benches]
+
+
+def unseen_requests(request: Request, caller: Any, prompts: tuple[str, ...]) -> list[Request]:
+    """Other seeds, labels or prompts, and once guidance. An image call keeps its shapes."""
+    seen_labels = getattr(caller.inputs, "labels", None) or ()
+    labels = other_labels(caller.pipe, list(seen_labels), request.seed) if seen_labels else []
+    guidance = other_guidance(getattr(caller.inputs, "guidance", None))
+    each, rows = len(request.prompts), len(seen_labels)
+    calls = max(CHECKS, math.ceil(len(prompts) / (each or 1)))
+    prompts = prompts or other_prompts(request.prompts)
+    return [
+        replace(
+            request,
+            seed=(request.seed + 1 + number) % 2**63,
+            guidance=request.guidance if number else guidance,
+            labels=tuple(map(str, fill(labels, rows * calls)[rows * number :][:rows])),
+            prompts=tuple(fill(prompts, each * calls)[each * number :][:each]),
+        )
+        for number in range(calls)
+    ]

@@ -1,0 +1,155 @@
+"""The Llama family's forward pass, against transformers' own."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClassification
+
+import optpipe
+from optpipe.families.llama import LlamaBlocks
+from tests.rules.test_contract import count_calls
+from tests.support.calls import assert_agrees, distance
+from tests.support.llamas import SIZES, assert_same_text, generate, prompts, tiny
+from tests.support.models import randomize
+
+ON_BLOCKS = {"rules": ["concat_qkv", "fuse_kernels", "preallocate_cache"]}
+ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {
+    "llama": {},
+    "ungrouped": {"num_key_value_heads": 4},
+    "wide heads": {"head_dim": 24, "num_key_value_heads": 1},
+    "odd heads": {"head_dim": 6},
+    "tied": {"tie_word_embeddings": True},
+    "biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1},
+    "eager": {"attn_implementation": "eager"},
+    "llama3 rope": {"rope_parameters": ROPE | LLAMA3},
+    "yarn": {"rope_parameters": ROPE | {"rope_type": "yarn"}},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
+    "mistral": {"family": "Mistral", "sliding_window": 11},
+    "qwen2": {"family": "Qwen2"},
+}
+
+
+@torch.no_grad()
+def logits(model, lengths=(7, 3), **options):
+    batch = prompts(lengths, model.device)
+    return model(**batch, **options).logits[batch["attention_mask"].bool()]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_and_generated_text_equal_stock(device, monkeypatch, variant):
+    model = tiny(**VARIANTS[variant]).to(device)
+    expected, text = logits(model), generate(model, (7, 3, 1))
+    calls = count_calls(monkeypatch, LlamaBlocks, "decode")
+    applied = optpipe.optimize(model, ON_BLOCKS, strict=True)
+    assert len(applied.report["concat_qkv"].sites) == 4
+    assert_agrees(logits(model), expected)
+    assert_same_text(generate(model, (7, 3, 1)), text)
+    assert len(calls) == 3
+
+
+def test_the_contract(tmp_path):
+    model, bystander = tiny(), tiny()
+    expected, weights, stock = generate(model), copy.deepcopy(model.state_dict()), type(model)
+    names = [sorted(vars(module)) for module in model.modules()]
+    applied = optpipe.optimize(model, ON_BLOCKS, strict=True)
+    assert optpipe.optimize(model, ON_BLOCKS, strict=True) is applied
+    assert_same_text(generate(model), expected)
+    model.save_pretrained(tmp_path)
+    saved, twin = AutoModelForCausalLM.from_pretrained(tmp_path), copy.deepcopy(model)
+    applied.undo()
+    assert [sorted(vars(module)) for module in model.modules()] == names
+    for other in (model, bystander, saved, twin):
+        assert type(other) is stock
+        torch.testing.assert_close(other.state_dict(), weights, rtol=0, atol=0)
+        torch.testing.assert_close(generate(other).logits, expected.logits, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_the_forward_pass_keeps_its_arguments(device):
+    model = tiny().to(device)
+    tokens = prompts([9], device)["input_ids"]
+    packed = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=device)
+    everything = torch.zeros(1, 1, 9, 9, device=device)
+
+    def outputs():
+        start = model(tokens[:, :4])
+        return [
+            model(tokens, labels=tokens).loss,
+            model(tokens, return_dict=False)[0],
+            model.model(tokens, return_dict=False)[0],
+            model(inputs_embeds=model.model.embed_tokens(tokens), logits_to_keep=2).logits,
+            model(tokens, position_ids=packed, use_cache=False).logits,
+            model(tokens, attention_mask=everything).logits,
+            model(tokens[:, 4:8], past_key_values=start.past_key_values).logits,
+            model(tokens[:, 8:], past_key_values=start.past_key_values).logits,
+        ]
+
+    expected = outputs()
+    optpipe.optimize(model, "llm_fast", strict=True)
+    for actual, stock in zip(outputs(), expected, strict=True):
+        assert_agrees(actual, stock)
+    with pytest.raises(ValueError, match="exactly one of input_ids"):
+        model()
+
+
+@torch.no_grad()
+def test_hidden_states_come_from_the_stock_pass_and_leave_no_trace():
+    model, batch = tiny(), prompts([4])
+    expected = tiny()(**batch, output_hidden_states=True).hidden_states
+    applied = optpipe.optimize(model, "llm_fast")
+    torch.testing.assert_close(model(**batch, output_hidden_states=True).hidden_states, expected)
+    generate(model)
+    assert applied.stats.reasons == {"the call has output_hidden_states": 1}
+
+
+def test_gradients_and_hooks_get_the_stock_pass():
+    model, seen = tiny(), []
+    applied = optpipe.optimize(model, "llm_fast")
+    model(**prompts([4])).logits.sum().backward()
+    assert model.model.layers[0].self_attn.k_proj.weight.grad.any()
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1))
+    generate(model, new=3)
+    assert len(seen) == 3
+    assert applied.stats.fallbacks == 2
+
+
+def test_another_head_on_the_same_blocks():
+    model = randomize(LlamaForSequenceClassification(LlamaConfig(**SIZES)))
+    with torch.no_grad():
+        expected = model(**prompts([6, 2])).logits
+        assert optpipe.optimize(model, {"rules": ["fuse_kernels"]}, strict=True).report[0].sites
+        assert_agrees(model(**prompts([6, 2])).logits, expected)
+
+
+def test_blocks_with_another_activation_are_left_alone():
+    model = tiny(hidden_act="gelu")
+    expected, report = generate(model), optpipe.optimize(model, "llm_fast").report
+    assert "not SiLU" in report["simplify_blocks"].note
+    assert_same_text(generate(model), expected)
+
+
+def test_a_lora_and_new_weights_are_seen():
+    def adapted(model):
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        return get_peft_model(model, config).eval()
+
+    model = tiny()
+    optpipe.optimize(model, "llm_fast", strict=True)
+    plain = generate(model)
+    model.load_state_dict(tiny(seed=1).state_dict())
+    assert_same_text(generate(model), generate(tiny(seed=1)))
+    assert_same_text(tuned := generate(adapted(model)), generate(adapted(tiny(seed=1))))
+    assert distance(tuned.logits[0], plain.logits[0]) > 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bits_are_as_near_to_float32_as_stock_is(triton_device, dtype):
+    model = tiny().to(triton_device, dtype)
+    exact, stock = logits(copy.deepcopy(model).float(), (9, 4)), logits(model, (9, 4))
+    optpipe.optimize(model, ON_BLOCKS, strict=True)
+    assert distance(logits(model, (9, 4)), exact) < 1.5 * distance(stock, exact)

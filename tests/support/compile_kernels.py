@@ -1,0 +1,80 @@
+"""Compiles each Triton program without a GPU, for the arguments that a real model would give it.
+
+The interpreter accepts code that the compiler rejects. It needs a process with no interpreter.
+"""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from optpipe.kernels import (
+    FUSED,
+    adaptive_norm,
+    bias_residual,
+    group_norm,
+    head_norm,
+    rotary,
+    swiglu,
+)
+from optpipe.kernels.attention import cross_attention, self_attention
+from optpipe.kernels.quant import quantize_rows, scaled_matmul
+from optpipe.kernels.quant.fp8_rows import Fp8Rows, quantize
+
+
+def compile_instead(program, grid, *args, **options):
+    constants = {name: options.pop(name) for name in program.arg_names if name in options}
+    values = dict(zip(program.arg_names, args, strict=False))
+    constants |= {name: None for name, value in values.items() if value is None}
+    signature = {
+        name: "constexpr" if name in constants else mangle_type(values[name])
+        for name in program.arg_names
+    }
+    has_fp8 = "*fp8e4nv" in signature.values()
+    for capability in (89 if has_fp8 else 80, 90):
+        source = ASTSource(program, signature, constants)
+        binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        print(program.__name__, capability, len(binary.asm["cubin"]), "bytes of machine code")
+
+
+if __name__ == "__main__":
+    for module in (
+        adaptive_norm,
+        self_attention,
+        bias_residual,
+        cross_attention,
+        group_norm,
+        head_norm,
+        quantize_rows,
+        rotary,
+        scaled_matmul,
+        swiglu,
+    ):
+        module.launch = compile_instead
+    x = torch.empty(2, 256, 1152, dtype=torch.float16)
+    row, heads, channel = x[:, 0], x.unflatten(-1, (16, 72)), x[0, 0]
+    image = x.view(2, 16, 16, 1152).permute(0, 3, 1, 2)
+    FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
+    FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True)
+    adaptive_norm.gated_adaptive_norm_fp8.launcher(x, x, row, row, row, channel, None, 1e-6)
+    quantize_rows.gelu_fp8.launcher(x)
+    quantize_rows.swiglu_fp8.launcher(x[..., :1024], x[..., :1024])
+    FUSED.attention.launcher(heads, heads, heads)
+    FUSED.group_norm_silu.launcher(image, channel, channel, channel, 32, 1e-6)
+    wide = x.new_empty(2, 8, 8, 2560).permute(0, 3, 1, 2)
+    FUSED.group_norm.launcher(wide, x.new_empty(2, 2560), *x.new_empty(2, 2560), 32, 1e-6)
+    FUSED.geglu.launcher(x, x)
+    FUSED.bias_residual.launcher(image, channel, image)
+    norm, table = (channel, channel, 1e-5), rotary.rotary_table(256, 72, x.device)
+    FUSED.norm_rotary.launcher(heads, heads[:, :, :4], *table, *norm, None, None, 0.0)
+    FUSED.swiglu.launcher(x, x)
+    wide, table = x.unflatten(-1, (9, 128)), rotary.rotary_table(256, 128, x.device)
+    FUSED.head_norm.launcher(wide, wide, *table, *wide[0, 0, :4], 7, 1e-6)
+    FUSED.cross_attention.launcher(heads, heads, heads, x[..., 0])
+    FUSED.gated_add.launcher(x, x, row, None)
+    quantize_rows.gelu_beside_fp8.launcher(x, x)
+    rows, (codes, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
+    for with_gelu in (False, True):
+        *_, way = scaled_matmul.contest(with_gelu, codes, rows, scales, channel).ways.values()
+        way(codes, rows, scales, channel)
