@@ -41,6 +41,7 @@ test-newest: setup-newest
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 setup: $(INSTALLED)

@@ -28,7 +28,7 @@ from optpipe.runtime.probe import fingerprint, scheduler_hazard
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import ambient_obstacle, is_hooked, is_offloaded
 from optpipe.transforms.cuda_graphs import cuda
-from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable
+from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable, graphs_of
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
 
 NULL_LABEL = 1000
@@ -141,9 +141,10 @@ class DiTSampler:
             schedule = self._schedule = None
             self.target.monitor.notes["cache_steps"] = NOISY_STEPS
         is_adaptive = schedule and schedule.threshold is not None
-        if self.target.graphs is not None and self.max_loop_steps > 0 and not is_adaptive:
+        graphs = graphs_of(self.target)
+        if graphs is not None and self.max_loop_steps > 0 and not is_adaptive:
             try:
-                return self._sample_in_one_graph(self.target.graphs, noise, *conditions)
+                return self._sample_in_one_graph(graphs, noise, *conditions)
             except NotCapturable as error:
                 self.target.monitor.fall_back(f"no graph of the whole loop, since {error}")
         labels, timesteps, guidance = (tensor.to(noise.device) for tensor in conditions)
@@ -256,7 +257,7 @@ class DiTSampler:
         return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
 
     def _in_a_graph(self, function: Callable[..., Any], *args: Any) -> Any:
-        graphs = self.target.graphs
+        graphs = graphs_of(self.target)
         if graphs is None:
             return function(*args)
         return graphs.step(

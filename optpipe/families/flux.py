@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from optpipe.families.shared import joint
 from optpipe.families.shared.blocks import Stream
-from optpipe.families.shared.fused import Unsupported, is_plain_linear, unexpected_types
+from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.prompted import Conditions, Step
 from optpipe.kernels.matmul.split_k import Parts
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
+from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
 from optpipe.transforms.parallel.context_parallel import SplitStepCache, SplitTokens
 

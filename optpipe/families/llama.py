@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import LeanForward, is_plain_linear
+from optpipe.families.shared.fused import LeanForward
 from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attention
+from optpipe.runtime.override import find_override
+from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import call_obstacle
 from optpipe.transforms.join_linears import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
@@ -132,6 +134,12 @@ class LeanLlama(LeanForward):
 
     def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
         return self.ops.add_norm(h, branch, norm.weight, None, norm.variance_epsilon, True)
+
+
+def decoding_blocks(model: Any) -> "LlamaBlocks | None":
+    """For a causal model whose blocks `simplify_blocks` has rewritten."""
+    lean = llama_part(model) and find_override(model.model, LeanLlama)
+    return LlamaBlocks(model, lean) if lean else None
 
 
 class LlamaBlocks:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple, TypeVar
 
 from optpipe.errors import InputError
-from optpipe.runs import Progress
-from optpipe.tune.records import Saving, Side
 
 MIN_ROUNDS, MAX_ROUNDS = 6, 1000  # With fewer, no result could pass the sign test.
 SIGNIFICANCE = 0.05
@@ -19,6 +18,22 @@ class Visit(NamedTuple):
     memory_bytes: int
 
 
+@dataclass(frozen=True)
+class Saving:
+    amount: float
+    within_noise: bool
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of several profiles that were timed in turns."""
+
+    seconds: float
+    memory_bytes: float
+    round_seconds: list[float]
+    round_bytes: list[int]
+
+
 def check_rounds(rounds: int) -> None:
     if not MIN_ROUNDS <= rounds <= MAX_ROUNDS:
         raise InputError(f"--rounds must be from {MIN_ROUNDS} to {MAX_ROUNDS}, not {rounds}.")
@@ -28,7 +43,7 @@ def interleave(
     subjects: Sequence[Subject],
     visit: Callable[[Subject], Visit],
     rounds: int,
-    progress: Progress,
+    progress: Callable[[str], None],
     earlier: Sequence[Side] = (),
 ) -> list[Side]:
     """Every other round runs backwards, so that a steady drift favours no side."""

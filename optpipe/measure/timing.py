@@ -12,9 +12,7 @@ import torch
 
 from optpipe.errors import InputError
 from optpipe.measure.memory import PeakMemory
-from optpipe.profile import Tolerance
-from optpipe.runs.identity import denoiser_of
-from optpipe.runs.kind import AnyCaller, Kind
+from optpipe.measure.timed import Timed
 from optpipe.runtime.journal import Journal
 
 WARMUP_CALLS = 1
@@ -35,7 +33,7 @@ class Measurement:
 
 
 def time_calls(
-    caller: AnyCaller, repeats: int, warmups: int = WARMUP_CALLS
+    caller: Timed, repeats: int, warmups: int = WARMUP_CALLS
 ) -> tuple[float, list[float]]:
     """The seconds of the first call, and of each timed one."""
     first_call = caller.time()
@@ -45,7 +43,7 @@ def time_calls(
 
 
 def measure(
-    caller: AnyCaller,
+    caller: Timed,
     memory: PeakMemory,
     repeats: int,
     optimized: Any = None,
@@ -60,11 +58,11 @@ def measure(
     )
 
 
-def measure_rival(caller: AnyCaller, optimized: Any, repeats: int) -> Measurement:
+def measure_rival(caller: Timed, optimized: Any, repeats: int) -> Measurement:
     return measure(caller, PeakMemory(caller.device), repeats, optimized)
 
 
-def measure_compiled(caller: AnyCaller, optimized: Any, repeats: int) -> Measurement:
+def measure_compiled(caller: Timed, optimized: Any, repeats: int) -> Measurement:
     memory = PeakMemory(caller.device)
     with caller.compiled():
         return measure(caller, memory, repeats, optimized, COMPILE_WARMUP_CALLS)
@@ -80,9 +78,8 @@ def check_compiler(device: torch.device) -> None:
 
 
 @contextmanager
-def compiled(pipe: Any, device: torch.device) -> Iterator[None]:
+def compiled(denoiser: Any, vae: Any, device: torch.device) -> Iterator[None]:
     mode = "reduce-overhead" if device.type == "cuda" else "default"
-    denoiser, vae = denoiser_of(pipe), getattr(pipe, "vae", None)
     journal = Journal()
     try:
         journal.set(denoiser, "forward", torch.compile(denoiser.forward, mode=mode))
@@ -92,33 +89,3 @@ def compiled(pipe: Any, device: torch.device) -> Iterator[None]:
     finally:
         journal.undo()
         torch.compiler.reset()
-
-
-def summarize(
-    kind: Kind,
-    sides: dict[str, Measurement],
-    baseline: Any,
-    optimize_seconds: float,
-    dtype: str,
-    tolerance: Tolerance,
-) -> dict[str, Any]:
-    """The `benchmark` entry of run.json. `baseline` judges the optimized side."""
-    stock = sides["stock"]
-    summary = {}
-    for name, side in sides.items():
-        expected = baseline if name == "optimized" else stock.outputs
-        agreement, distance = kind.agreement(expected, side.outputs, dtype)
-        summary[name] = {
-            "first_call_seconds": side.first_call + (name == "optimized") * optimize_seconds,
-            "median_seconds": side.median,
-            "min_seconds": min(side.seconds),
-            "max_seconds": max(side.seconds),
-            "seconds": side.seconds,
-            "peak_memory_bytes": side.peak_memory,
-            "speedup": stock.median / side.median,
-            **side.figures,
-            **distance,
-            "identical": agreement.identical,
-            "failures": agreement.failures(tolerance),
-        }
-    return summary

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from optpipe.measure.metrics import psnr
 from optpipe.report.verdict import baseline_texts
 from optpipe.runs.files import to_picture
 from optpipe.runs.folder import open_batches
 from optpipe.runs.media import picture
-from optpipe.runs.media.metrics import psnr
 from optpipe.runs.record import Run
 from optpipe.tune.records import Quality
 

@@ -66,10 +66,10 @@ class CudaGraph(Rule):
         from optpipe.transforms.compile.blocks import blocks_in
         from optpipe.transforms.compile.capture import GraphedAroundBlocks
         from optpipe.transforms.compile.forward import StaticForward
-        from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward
+        from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
 
-        if target.graphs is None:
-            target.graphs = GraphCache(target.monitor, self.max_graphs)
+        if (graphs := graphs_of(target)) is None:
+            graphs = target.graphs = GraphCache(target.monitor, self.max_graphs)
         watch = target.watch(site.path)
         target.journal.on_undo(watch.graphs.clear)
         if hasattr(site.subject, "_reset_stateful_cache"):
@@ -79,17 +79,17 @@ class CudaGraph(Rule):
             HookRegistry.check_if_exists_or_initialize(site.subject)
         is_denoiser = site.path != DECODER_PATH
         if target.generation is not None:
-            target.journal.set(target.generation, "graphs", target.graphs)
+            target.journal.set(target.generation, "graphs", graphs)
         if static := find_override(site.subject, StaticForward):
-            target.journal.set(static, "graphs", target.graphs)  # It records its compiled code.
+            target.journal.set(static, "graphs", graphs)  # It records its compiled code.
         elif staged := find_override(site.subject, StagedForward):
-            target.journal.set(staged, "graphs", target.graphs)
+            target.journal.set(staged, "graphs", graphs)
         elif target.generation is None:
             blocks = blocks_in(site.subject)
             for block in blocks:
-                target.journal.set(block, "graphs", target.graphs)
+                target.journal.set(block, "graphs", graphs)
             graphed = GraphedAroundBlocks if blocks else GraphedForward
-            graphed(site.subject, watch, target.graphs, is_denoiser).install(target.journal)
+            graphed(site.subject, watch, graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
 

@@ -39,9 +39,11 @@ class PreallocateCache(Rule):
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.families.llama import decoding_blocks
         from optpipe.transforms.decode.generation import FastGeneration
 
-        generation = FastGeneration(site.subject, target.watch(site.path), target.monitor)
+        watch = target.watch(site.path)
+        generation = FastGeneration(site.subject, watch, target.monitor, decoding_blocks)
         generation.install(target.journal)
         if target.pipeline in target.models.values():
             target.journal.set(target, "generation", generation)

@@ -18,6 +18,7 @@ from optpipe.measure.memory import PeakMemory
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks, identity
 from optpipe.runs.arguments import split_arguments
+from optpipe.runs.benchmark import summarize
 from optpipe.runs.folder import save_run
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
@@ -139,9 +140,7 @@ class Trial:
             self._progress("Timing torch.compile, whose first call can take minutes")
             sides["compile"] = timing.measure_compiled(self.caller, optimized.outputs, repeats)
         sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
-        self._summary = timing.summarize(
-            self.kind, sides, baseline, seconds, self._dtype, self._tolerance
-        )
+        self._summary = summarize(self.kind, sides, baseline, seconds, self._dtype, self._tolerance)
         self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
         if self._stock_before is not None:
             self._summary["stock"]["median_before_seconds"] = self._stock_before

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from optpipe.errors import InputError
 from optpipe.runtime.call import calling
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from optpipe.runtime.watch import Watch
-    from optpipe.transforms.cuda_graphs.graphs import GraphCache
 
 DENOISER_NAMES = ("transformer", "unet")
 """What diffusers calls a pipeline's main denoiser. `denoisers_in` finds the others too."""
@@ -84,6 +83,13 @@ def count_shards(model: nn.Module) -> int:
     return getattr(model, "_tp_size", None) or 1
 
 
+class Graphs(Protocol):
+    """A pipeline's CUDA graphs."""
+
+    def report(self, capture: str) -> None:
+        """Note how much of the latest call was captured."""
+
+
 class Target:
     """It keeps neither the pipeline nor any network alive; `changes.py` says why."""
 
@@ -107,7 +113,7 @@ class Target:
         self._sampler: weakref.ref[Any] | None = None
         self.generation: Any = None
         """Serves a bare language model's `generate`, once a rule has set it."""
-        self.graphs: GraphCache | None = None
+        self.graphs: Graphs | None = None
         self.split: set[str] = set()
         """The networks that `parallel` runs across ranks, on layers that other rules can read."""
         self._watches: MutableMapping[str, Watch] = weakref.WeakValueDictionary()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from optpipe.runtime.journal import Journal
@@ -90,3 +91,8 @@ def store_channels_last(part: nn.Module, model: nn.Module, journal: Journal) -> 
     # Groups may go to disk through safetensors, which refuses this layout.
     holders = [module for module in model.modules() if not layers.isdisjoint(module.modules())]
     before_group_offloading(holders, restore, journal)
+
+
+def is_plain_linear(layer: object) -> bool:
+    """Whether a kernel may read its weight. torchao keeps the layer's type and changes that."""
+    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor, FakeTensor)

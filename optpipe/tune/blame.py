@@ -8,12 +8,12 @@ import numpy as np
 
 from optpipe import settings
 from optpipe.errors import first_line
+from optpipe.measure.metrics import relative_error
 from optpipe.profile import Profile
 from optpipe.rules import Fidelity, Phase
 from optpipe.runs import Progress
 from optpipe.runs.baseline import setup_of
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.media.metrics import relative_error
 from optpipe.runs.record import Run
 from optpipe.runtime import ranks
 from optpipe.runtime.monitor import each_warning_once

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from optpipe.atomic import write_atomically
 from optpipe.errors import InputError, first_line
+from optpipe.measure.rounds import Saving, Side
 from optpipe.profile import Tolerance
 from optpipe.runs.record import from_data, to_json
 
@@ -69,22 +70,6 @@ class Quality:
         if not self.error:
             return "broken" if self.error is None else "identical"
         return f"KL {self.error:.3g}" if self.psnr is None else f"{self.psnr:.1f} dB"
-
-
-@dataclass(frozen=True)
-class Saving:
-    amount: float
-    within_noise: bool
-
-
-@dataclass(frozen=True)
-class Side:
-    """One of several profiles that were timed in turns."""
-
-    seconds: float
-    memory_bytes: float
-    round_seconds: list[float]
-    round_bytes: list[int]
 
 
 @dataclass(frozen=True)

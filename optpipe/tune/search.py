@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError
-from optpipe.measure.rounds import Visit, interleave, method, saving
+from optpipe.measure.rounds import Side, Visit, interleave, method, saving
 from optpipe.profile import Profile, Tolerance, load_profile, shipped_profiles
 from optpipe.runs import Progress
 from optpipe.runs.folder import RUNS
@@ -18,16 +18,7 @@ from optpipe.runs.kinds import KINDS
 from optpipe.runs.request import Request
 from optpipe.tune import records
 from optpipe.tune.candidates import STOCK, digest, profile_of, title
-from optpipe.tune.records import (
-    FORMAT_VERSION,
-    Candidate,
-    Finalist,
-    Quality,
-    Search,
-    Setup,
-    Side,
-    Trial,
-)
+from optpipe.tune.records import FORMAT_VERSION, Candidate, Finalist, Quality, Search, Setup, Trial
 from optpipe.tune.strategy import CLEAR_GAIN, explore, is_lossy
 from optpipe.tune.trials import Trials, visit_stock
 from optpipe.tune.worker import Failed, OutOfTime, Worker

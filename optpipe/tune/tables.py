@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from optpipe.figures import duration
+from optpipe.measure.rounds import Saving
 from optpipe.tune.candidates import describe, title
-from optpipe.tune.records import Explanation, Saving, Search
+from optpipe.tune.records import Explanation, Search
 
 
 class Table(NamedTuple):

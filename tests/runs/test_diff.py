@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 from skimage.metrics import normalized_root_mse, peak_signal_noise_ratio, structural_similarity
 
 from optpipe.errors import OptpipeError
+from optpipe.measure import metrics
 from optpipe.runs.baseline import NoiseTape
-from optpipe.runs.media import metrics
 from tests.support.cli_harness import break_the_rewrite, cli_fixture, outputs_in  # noqa: F401
 from tests.support.models import tiny_pipeline
 

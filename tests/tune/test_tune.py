@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 
 from optpipe.cli.tune_command import parse_bytes
 from optpipe.errors import InputError, OptpipeError
+from optpipe.measure.rounds import Side
 from optpipe.profile import load_profile, shipped_profiles
 from optpipe.runs.request import Request
 from optpipe.tune import strategy
 from optpipe.tune.command import run_command
-from optpipe.tune.records import Candidate, Finalist, Quality, Side, Trial
+from optpipe.tune.records import Candidate, Finalist, Quality, Trial
 from optpipe.tune.search import _fastest
 from optpipe.tune.unseen import CheckingBench
 from optpipe.tune.worker import Failed, OutOfTime, Worker

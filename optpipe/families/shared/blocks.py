@@ -8,10 +8,11 @@ from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import LeanForward, is_plain_linear, unexpected_types
+from optpipe.families.shared.fused import LeanForward, unexpected_types
 from optpipe.kernels import Operations
 from optpipe.kernels.matmul.split_k import Parts
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
+from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.quantize.layers import Fp8Linear
 from optpipe.transforms.step_cache.cache import Schedule
 

@@ -5,14 +5,14 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
+from torch import nn
 
 from optpipe import kernels
 from optpipe.kernels.matmul.split_k import Parts
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, ambient_obstacle
+from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.quantize.layers import Fp8Linear
 
 
@@ -92,11 +92,6 @@ class LeanForward(Override):
         if isinstance(self.inner, MethodType):
             return MethodType(type(self.module).forward, self.module)
         return self.inner
-
-
-def is_plain_linear(layer: object) -> bool:
-    """Whether a kernel may read its weight. torchao keeps the layer's type and changes that."""
-    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor, FakeTensor)
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from optpipe.families.shared.blocks import Stream, feed_forward_departures
-from optpipe.families.shared.fused import is_plain_linear, unexpected_types
+from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer
 from optpipe.kernels.matmul.split_k import Parts
+from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of, project_into, project_qkv
 
 Modulation = dict[nn.Module, Tensor]

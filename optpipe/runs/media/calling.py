@@ -102,7 +102,7 @@ class Caller:
         return {}
 
     def compiled(self) -> AbstractContextManager[None]:
-        return timing.compiled(self.pipe, self.device)
+        return timing.compiled(denoiser_of(self.pipe), getattr(self.pipe, "vae", None), self.device)
 
     def texts(self, outputs: Outputs) -> None:
         return None

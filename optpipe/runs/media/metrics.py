@@ -4,50 +4,16 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from optpipe.errors import InputError
+from optpipe.measure.metrics import psnr, relative_error, ssim
 from optpipe.profile import Tolerance
 from optpipe.runs.record import Outputs
 
-SSIM_WINDOW = 7
 MAX_STEP_ERROR = 4
 """In nudges: see `Steps`."""
 RARE = 0.05
 """The share of a lossy run's rows, besides one, that a nudge may excuse."""
-
-
-def psnr(baseline: np.ndarray, image: np.ndarray) -> float:
-    """In decibels, for values in 0..1."""
-    mean_square = np.mean(np.square(image.astype(np.float64) - baseline))
-    return math.inf if mean_square == 0 else float(-10 * np.log10(mean_square))
-
-
-def relative_error(baseline: np.ndarray, values: np.ndarray) -> float:
-    """The norm of the difference over the norm of the baseline."""
-    exact = baseline.astype(np.float64)
-    distance = np.linalg.norm(values - exact)
-    return 0.0 if distance == 0 else float(distance / np.linalg.norm(exact))
-
-
-def ssim(baseline: np.ndarray, image: np.ndarray) -> float:
-    """Structural similarity of two CHW images, with scikit-image's default settings."""
-    side = min(SSIM_WINDOW, *baseline.shape[1:])
-    unbiased = side**2 / max(side**2 - 1, 1)
-
-    def local_mean(values: np.ndarray) -> np.ndarray:
-        for axis in (1, 2):
-            values = sliding_window_view(values, side, axis).mean(axis=-1)
-        return values
-
-    x, y = baseline.astype(np.float64), image.astype(np.float64)
-    mean_x, mean_y = local_mean(x), local_mean(y)
-    mean_squares = mean_x**2 + mean_y**2
-    variances = unbiased * (local_mean(x * x + y * y) - mean_squares)
-    covariance = unbiased * (local_mean(x * y) - mean_x * mean_y)
-    luminance = (2 * mean_x * mean_y + 0.01**2) / (mean_squares + 0.01**2)
-    structure = (2 * covariance + 0.03**2) / (variances + 0.03**2)
-    return float(np.mean(luminance * structure))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,16 +16,13 @@ from optpipe.runtime.probe import unprobed
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.blocks import Repeats, find_repeats
-from optpipe.transforms.compile import NotStatic, indices, kv_cache
+from optpipe.transforms.compile import BuildOptions, NotStatic, indices, kv_cache
 from optpipe.transforms.compile.axes import Axes, ranges_inside
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.forward import Built, StaticForward
 from optpipe.transforms.compile.library import Library
 from optpipe.transforms.compile.model import OUTPUT_CAPTURING, ModelState
 from optpipe.transforms.compile.store import Key
-
-if TYPE_CHECKING:
-    from optpipe.rules.compile import Compile
 
 _CACHE = "<an empty key-value cache>"
 
@@ -41,7 +38,7 @@ class BlockForward(StaticForward):
         integers: frozenset[tuple[str, str]],
         built: Built,
         target: Target,
-        options: Compile,
+        options: BuildOptions,
     ) -> None:
         super().__init__(block, path, target, options)
         self.fallbacks = 0
@@ -164,7 +161,7 @@ def plan_blocks(component: nn.Module, path: str) -> tuple[list[Repeats], str]:
 
 
 def install_blocks(
-    component: nn.Module, kinds: list[Repeats], target: Target, options: Compile
+    component: nn.Module, kinds: list[Repeats], target: Target, options: BuildOptions
 ) -> None:
     owners: dict[Hashable, BlockForward] = {}
     for kind in kinds:

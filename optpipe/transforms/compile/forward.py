@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from logging import DEBUG
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +21,13 @@ from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import DECODER_PATH, Target
 from optpipe.runtime.watch import mode_obstacle
-from optpipe.transforms.compile import NotStatic, Untraceable, compiler, key, trees
+from optpipe.transforms.compile import BuildOptions, NotStatic, Untraceable, compiler, key, trees
 from optpipe.transforms.compile.axes import Axes, find_axes, ranges_for
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.library import Library, dump
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.store import Key, Store, digest
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, is_capturing
-
-if TYPE_CHECKING:
-    from optpipe.rules.compile import Compile
 
 _MAX_VARIANTS = 4
 _MAX_CHOICES = 4096
@@ -76,7 +73,7 @@ class StaticForward(Override):
     graphs: GraphCache | None = None
     """Set by `cuda_graph`."""
 
-    def __init__(self, module: nn.Module, path: str, target: Target, options: Compile) -> None:
+    def __init__(self, module: nn.Module, path: str, target: Target, options: BuildOptions) -> None:
         super().__init__(module)
         self.path = path
         self.options = options

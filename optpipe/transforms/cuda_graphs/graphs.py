@@ -17,6 +17,7 @@ from optpipe.errors import StrictError, first_line
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.probe import find_hazard_in_call
+from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
 from optpipe.transforms.cuda_graphs import cuda
 
@@ -291,6 +292,11 @@ class GraphCache:
             self._pool, self._captures_in_pool = cuda.new_pool(), 0
         self._captures_in_pool += 1
         return self._pool
+
+
+def graphs_of(target: Target) -> GraphCache | None:
+    """The cache that `cuda_graph` gave the target, if it ran."""
+    return target.graphs if isinstance(target.graphs, GraphCache) else None
 
 
 def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:

@@ -16,10 +16,9 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from optpipe.families.llama import LeanLlama, LlamaBlocks
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
-from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.override import Override
 from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.target import override_methods
 from optpipe.runtime.watch import Watch, is_hooked
@@ -34,7 +33,6 @@ from optpipe.transforms.decode.causal import (
 )
 from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
-from optpipe.transforms.join_linears import llama_part
 from optpipe.transforms.quantize.layers import build_for_any_rows
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
@@ -111,8 +109,15 @@ class FastGeneration(Override):
     graphs: GraphCache | None = None
     """`cuda_graph` sets it."""
 
-    def __init__(self, model: Any, watch: Watch, monitor: Monitor) -> None:
+    def __init__(
+        self,
+        model: Any,
+        watch: Watch,
+        monitor: Monitor,
+        family_blocks: Callable[[Any], Blocks | None],
+    ) -> None:
         super().__init__(model)
+        self._family_blocks = family_blocks
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._watch = watch
         self._built_for = 0
@@ -178,7 +183,7 @@ class FastGeneration(Override):
         new_tokens = max_length - input_ids.shape[1]
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         slots = (positions if mask is None else mask).shape[-1] + new_tokens
-        blocks = self._best_blocks()
+        blocks = self._family_blocks(self.module) or OwnBlocks(self.module, self._watch)
         if obstacle := blocks.obstacle() or self._obstacle(slots, arguments):
             self._monitor.fall_back(obstacle)
             return run(stopping_criteria)
@@ -203,10 +208,6 @@ class FastGeneration(Override):
                 return run(StoppingCriteriaList([call, *stopping_criteria]))
             finally:
                 del self._calls[id(cache)]
-
-    def _best_blocks(self) -> Blocks:
-        lean = llama_part(self.module) and find_override(self.module.model, LeanLlama)
-        return LlamaBlocks(self.module, lean) if lean else OwnBlocks(self.module, self._watch)
 
     def _steps(self, blocks: Blocks, guard: Guard | None) -> Steps:
         config, device = self.module.config, self.module.device

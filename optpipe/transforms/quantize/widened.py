@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from optpipe.families.shared.fused import is_plain_linear
-from optpipe.runtime.weights import storing_for
+from optpipe.runtime.weights import is_plain_linear, storing_for
 from optpipe.transforms.quantize.layers import QuantizedLayer
 
 
