@@ -27,12 +27,12 @@ CANDIDATES = [
     Tiling(1, 4, 1024, warps=2),
     Tiling(1, 4, 4096, warps=8),
     Tiling(1, 8, 1024, warps=2),
-    Tiling(FEW_ROWS, 16, 512, warps=4, stages=4, parts=4),
-    Tiling(FEW_ROWS, 32, 256, warps=4, stages=5, parts=4),
-    Tiling(FEW_ROWS, 32, 1024, warps=8, stages=3, parts=8),
-    Tiling(FEW_ROWS, 64, 512, warps=4, stages=3, parts=4),
-    Tiling(FEW_ROWS, 64, 256, warps=4, stages=4, parts=4),
-    Tiling(32, 64, 256, warps=4, stages=3, parts=4),
+    Tiling(FEW_ROWS, 16, 512, warps=4, stages=4, splits=4),
+    Tiling(FEW_ROWS, 32, 256, warps=4, stages=5, splits=4),
+    Tiling(FEW_ROWS, 32, 1024, warps=8, stages=3, splits=8),
+    Tiling(FEW_ROWS, 64, 512, warps=4, stages=3, splits=4),
+    Tiling(FEW_ROWS, 64, 256, warps=4, stages=4, splits=4),
+    Tiling(32, 64, 256, warps=4, stages=3, splits=4),
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import optpipe
-from optpipe.families.llama import LeanLlama
+from optpipe.families.llama import FusedLlama
 from optpipe.transforms.decode.cache_keyword import OLD, cache_keyword
 from tests import matrix
 from tests.rules.test_contract import count_calls
@@ -37,7 +37,11 @@ def test_a_cache_may_be_given_by_each_keyword_that_stock_takes(monkeypatch, keyw
         hidden = model.model(tokens[:, 3:5], **{keyword: cache}).last_hidden_state
         return hidden, llamas.generate(model, (6,), **{keyword: cache})
 
-    stock, fast, runs = llamas.tiny(), llamas.tiny(), count_calls(monkeypatch, LeanLlama, "compute")
+    stock, fast, runs = (
+        llamas.tiny(),
+        llamas.tiny(),
+        count_calls(monkeypatch, FusedLlama, "compute"),
+    )
     optpipe.optimize(fast, "llm_fast", strict=True)
     (expected_hidden, expected), (hidden, actual) = continued(stock), continued(fast)
     assert distance(hidden, expected_hidden) < 1e-5

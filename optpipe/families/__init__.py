@@ -4,26 +4,32 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from optpipe.families.dit import LeanDiT
+from optpipe.families.dit import FusedDiT
 from optpipe.families.dit_sampler import DiTSampler
-from optpipe.families.flux import LeanFlux
-from optpipe.families.large_dit import LargeDiTSampler, LeanLargeDiT
-from optpipe.families.llama import LeanLlama
-from optpipe.families.pixart import LeanPixArt
-from optpipe.families.sd3 import LeanSD3
-from optpipe.families.shared.fused import LeanForward
+from optpipe.families.flux import FusedFlux
+from optpipe.families.large_dit import FusedLargeDiT, LargeDiTSampler
+from optpipe.families.llama import FusedLlama
+from optpipe.families.pixart import FusedPixArt
+from optpipe.families.sd3 import FusedSD3
+from optpipe.families.shared.fused import FusedForward
 from optpipe.families.shared.staged import StagedForward
-from optpipe.families.unet import LeanPromptedUNet, LeanUNet
-from optpipe.families.vae import LeanDecoder
+from optpipe.families.unet import FusedPromptedUNet, FusedUNet
+from optpipe.families.vae import FusedDecoder
 from optpipe.runtime.hooks import is_wrapped
 from optpipe.runtime.target import Target, why_only_encodes
 
-Family = type[LeanForward]
+Family = type[FusedForward]
 
-TRANSFORMER_DENOISERS: tuple[Family, ...] = (LeanDiT, LeanLargeDiT, LeanFlux, LeanSD3, LeanPixArt)
-DENOISERS: tuple[Family, ...] = (*TRANSFORMER_DENOISERS, LeanPromptedUNet)
-TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, LeanUNet, LeanLlama)
-DECODERS: tuple[Family, ...] = (LeanDecoder,)
+TRANSFORMER_DENOISERS: tuple[Family, ...] = (
+    FusedDiT,
+    FusedLargeDiT,
+    FusedFlux,
+    FusedSD3,
+    FusedPixArt,
+)
+DENOISERS: tuple[Family, ...] = (*TRANSFORMER_DENOISERS, FusedPromptedUNet)
+TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, FusedUNet, FusedLlama)
+DECODERS: tuple[Family, ...] = (FusedDecoder,)
 SAMPLERS = (DiTSampler, LargeDiTSampler)
 
 

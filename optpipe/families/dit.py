@@ -21,11 +21,11 @@ from optpipe.families.shared.patches import (
     positions_for,
     unpatchify,
 )
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.transforms.join_linears import project_qkv
 
 
-class LeanDiT(ModulatedTransformer):
+class FusedDiT(ModulatedTransformer):
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is DiTTransformer2DModel.forward
@@ -91,6 +91,6 @@ class LeanDiT(ModulatedTransformer):
             return branch.to_q, branch.to_k, branch.to_v
         return (getattr(branch.net[0], "proj", None),)
 
-    def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Parts:
+    def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Partials:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]
-        return self.in_parts(attention.to_out[0], self.ops.attention(*by_head))
+        return self.split_k(attention.to_out[0], self.ops.attention(*by_head))

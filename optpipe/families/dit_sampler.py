@@ -18,7 +18,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from optpipe.families.dit import LeanDiT
+from optpipe.families.dit import FusedDiT
 from optpipe.families.shared.modulated import ModulatedTransformer
 from optpipe.models.labels import checked_labels
 from optpipe.runtime.call import loop_observer
@@ -41,13 +41,13 @@ class DiTSampler:
     """A subclass serves another pipeline with the same loop, but its own labels and guidance."""
 
     pipeline_class: Any = DiTPipeline
-    family: type[ModulatedTransformer] = LeanDiT
+    family: type[ModulatedTransformer] = FusedDiT
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.transformer: Any = target.models["transformer"]
         self.watch = target.watch("transformer")
-        self.lean = find_override(self.transformer, self.family)
+        self.fused = find_override(self.transformer, self.family)
         self.max_loop_steps = 0
         self._schedule: Schedule | None = None
         """Of the steps that the current call skips."""
@@ -119,8 +119,8 @@ class DiTSampler:
         has_moved = next(self.transformer.parameters()).device not in self.watch.devices
         if self._captured_version == self.watch.version and not has_moved:
             return ambient_obstacle()  # The rest is checked after the launch.
-        if self.lean:
-            return self.lean.obstacle()
+        if self.fused:
+            return self.fused.obstacle()
         return self.watch.refresh().obstacle or ambient_obstacle()
 
     def _label_rows_and_null(self) -> tuple[int, int]:
@@ -136,7 +136,7 @@ class DiTSampler:
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""
-        schedule = self._schedule = self.lean.schedule if self.lean else None
+        schedule = self._schedule = self.fused.schedule if self.fused else None
         if schedule and adds_noise(self.pipe.scheduler):
             schedule = self._schedule = None
             self.target.monitor.notes["cache_steps"] = NOISY_STEPS
@@ -230,27 +230,27 @@ class DiTSampler:
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype, step_by_step: bool
     ) -> Iterator[Predictor]:
         """For each step, the function from its latents to the model's output."""
-        lean = self.lean
-        if lean is None or not lean.hoisted or (step_by_step and lean.obstacle()):
+        fused = self.fused
+        if fused is None or not fused.hoisted or (step_by_step and fused.obstacle()):
             for timestep in timesteps:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return
         run = self._in_a_graph if step_by_step else operator.call
-        cache = self._schedule and StepCache(lean)
+        cache = self._schedule and StepCache(fused)
         skipped: list[bool] = []
 
         def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:
             if step_by_step and self.target.graphs is not None:
                 self.watch.refresh()
             if not cache:
-                return run(lean.denoise, latents, *row)
+                return run(fused.denoise, latents, *row)
             output = cache.denoise(len(skipped), len(timesteps), run, latents, row)
             skipped.append(cache.skipped)
             note_skips(self.target.monitor, sum(skipped), len(skipped))
             return output
 
         for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
-            for row in zip(*lean.modulation_table(chunk, labels, dtype), strict=True):
+            for row in zip(*fused.modulation_table(chunk, labels, dtype), strict=True):
                 yield partial(denoise, row)
 
     def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from optpipe.families.shared import joint
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.prompted import Conditions, Step
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
@@ -24,7 +24,7 @@ from optpipe.transforms.parallel.context_parallel import SplitStepCache, SplitTo
 FLOAT16_MAX = 65504
 
 
-class LeanFlux(joint.JointTransformer):
+class FusedFlux(joint.JointTransformer):
     split: SplitTokens | None = None
     """Under `parallel`, the blocks hold only this rank's tokens."""
 
@@ -159,9 +159,9 @@ class LeanFlux(joint.JointTransformer):
             h, x = h[:, unread:], tree_map_only(Tensor, lambda t: t[:, unread:].contiguous(), x)
         if is_plain_linear(up) and is_plain_linear(down):
             hidden = self.ops.linear_gelu(x, up.weight, up.bias)
-            branch = Parts(self.ops.linear_beside(attended, hidden, down.weight, down.bias))
+            branch = Partials(self.ops.linear_beside(attended, hidden, down.weight, down.bias))
         else:
-            branch = self.in_parts(down, self.ops_into(down).gelu_beside(attended, up(x)))
+            branch = self.split_k(down, self.ops_into(down).gelu_beside(attended, up(x)))
         return Stream(h, (branch, gate))
 
     def _clipped(self, stream: Stream) -> Stream:

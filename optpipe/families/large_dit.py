@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from optpipe.families.dit_sampler import DiTSampler
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.modulated import Block, ModulatedTransformer
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.rotary import rotary_table
 from optpipe.models.large_dit import (
     LargeDiTBlock,
@@ -24,7 +24,7 @@ from optpipe.models.large_dit_pipeline import LargeDiTPipeline, for_scheduler, g
 from optpipe.transforms.join_linears import GATE_AND_UP, project_joined, project_qkv
 
 
-class LeanLargeDiT(ModulatedTransformer):
+class FusedLargeDiT(ModulatedTransformer):
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is LargeDiTModel.forward
@@ -75,18 +75,18 @@ class LeanLargeDiT(ModulatedTransformer):
             return branch.to_q, branch.to_k, branch.to_v
         return branch.gate_proj, branch.up_proj
 
-    def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Parts:
+    def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Partials:
         parts = project_qkv(attention, x)
         query, key, value = (part.unflatten(-1, (-1, attention.head_size)) for part in parts)
         norms = *_norm_arguments(attention.norm_q), *_norm_arguments(attention.norm_k)
         query, key = self.ops.norm_rotary(query, key, *positions, *norms)
         key, value = (repeat_heads(part, attention.group_size) for part in (key, value))
-        return self.in_parts(attention.to_out, self.ops.attention(query, key, value))
+        return self.split_k(attention.to_out, self.ops.attention(query, key, value))
 
-    def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Parts:
+    def _feed_forward(self, feed_forward: SwiGLU, x: Tensor) -> Partials:
         gate, up = project_joined(feed_forward, GATE_AND_UP, x)
         down = feed_forward.down_proj
-        return self.in_parts(down, self.ops_into(down).swiglu(gate, up))
+        return self.split_k(down, self.ops_into(down).swiglu(gate, up))
 
 
 def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:
@@ -95,7 +95,7 @@ def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, floa
 
 class LargeDiTSampler(DiTSampler):
     pipeline_class = LargeDiTPipeline
-    family = LeanLargeDiT
+    family = FusedLargeDiT
 
     def _label_rows_and_null(self) -> tuple[int, int]:
         classes = self.pipe.transformer.config.num_classes

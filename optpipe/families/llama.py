@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import LeanForward
+from optpipe.families.shared.fused import FusedForward
 from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attention
 from optpipe.runtime.override import find_override
@@ -22,7 +22,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """From a layer's number, its q, k and v before rotary, and its scale, to [batch, tokens, width]."""
 
 
-class LeanLlama(LeanForward):
+class FusedLlama(FusedForward):
     """Stands for the model without its head, so that logits and losses stay transformers' own."""
 
     @staticmethod
@@ -112,7 +112,7 @@ class LeanLlama(LeanForward):
         return result.to_tuple() if as_dict is False else result
 
     def run_blocks(self, h: Tensor, attend: Attend) -> Tensor:
-        branch, linear = torch.zeros_like(h), self.ops.row_linear
+        branch, linear = torch.zeros_like(h), self.ops.gemv
         for number, layer in enumerate(self.layers):
             attention, mlp = layer.self_attn, layer.mlp
             h, x = self._add_norm(h, branch, layer.input_layernorm)
@@ -129,7 +129,7 @@ class LeanLlama(LeanForward):
         if isinstance(layer, Shard):
             return layer.combine(self.project(layer.base_layer, x))
         if is_plain_linear(layer):
-            return self.ops.row_linear(x, layer.weight, layer.bias)
+            return self.ops.gemv(x, layer.weight, layer.bias)
         return layer(x)
 
     def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
@@ -138,19 +138,19 @@ class LeanLlama(LeanForward):
 
 def decoding_blocks(model: Any) -> "LlamaBlocks | None":
     """For a causal model whose blocks `simplify_blocks` has rewritten."""
-    lean = llama_part(model) and find_override(model.model, LeanLlama)
-    return LlamaBlocks(model, lean) if lean else None
+    fused = llama_part(model) and find_override(model.model, FusedLlama)
+    return LlamaBlocks(model, fused) if fused else None
 
 
 class LlamaBlocks:
-    """Decodes with the lean pass, and rotates inside the attention kernel."""
+    """Decodes with the fused forward, and rotates inside the attention kernel."""
 
-    def __init__(self, model: Any, lean: LeanLlama) -> None:
+    def __init__(self, model: Any, fused: FusedLlama) -> None:
         self._model = model
-        self._lean = lean
+        self._fused = fused
 
     def obstacle(self) -> str | None:
-        return self._lean.obstacle()
+        return self._fused.obstacle()
 
     def decode(
         self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
@@ -163,7 +163,7 @@ class LlamaBlocks:
             where = caches[layer], places[layer]
             return decode_attention(query, key, value, cos, sin, *where, scale)
 
-        return self._lean.project(model.lm_head, self._lean.run_blocks(h, attend))
+        return self._fused.project(model.lm_head, self._fused.run_blocks(h, attend))
 
 
 def _for_sdpa(config: Any) -> Any:

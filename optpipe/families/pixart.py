@@ -22,13 +22,13 @@ from optpipe.families.shared.patches import (
     unpatchify,
 )
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer, Step
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.transforms.join_linears import QKV, layers_of, project_joined, project_qkv
 
 MASKED = -10000.0
 
 
-class LeanPixArt(PromptedTransformer):
+class FusedPixArt(PromptedTransformer):
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is PixArtTransformer2DModel.forward
@@ -116,6 +116,6 @@ class LeanPixArt(PromptedTransformer):
             stream = self._add_feed_forward(Stream(h, (branch, None)), block.norm2, block.ff, *rest)
         return self._settle(stream)
 
-    def _attend(self, attention: Any, kernel: Any, qkv: Sequence[Tensor], *bias: Any) -> Parts:
+    def _attend(self, attention: Any, kernel: Any, qkv: Sequence[Tensor], *bias: Any) -> Partials:
         by_head = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
-        return self.in_parts(attention.to_out[0], kernel(*by_head, *bias))
+        return self.split_k(attention.to_out[0], kernel(*by_head, *bias))

@@ -20,7 +20,7 @@ from optpipe.families.shared.patches import (
 from optpipe.families.shared.prompted import Conditions, Step
 
 
-class LeanSD3(joint.JointTransformer):
+class FusedSD3(joint.JointTransformer):
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         return type(module).forward is SD3Transformer2DModel.forward

@@ -21,7 +21,7 @@ from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import store_channels_last
 
 
-class LeanUNet(StagedForward):
+class FusedUNet(StagedForward):
     module: Any
     keeps_fractions = False
     """Whether the stock pass does, of a timestep that is a Python number."""
@@ -82,7 +82,7 @@ class LeanUNet(StagedForward):
         return torch.full((), int(timestep), device=device)
 
 
-class LeanPromptedUNet(LeanUNet):
+class FusedPromptedUNet(FusedUNet):
     """It has cross-attention, whose keys and values are the same at every step."""
 
     keeps_fractions = True

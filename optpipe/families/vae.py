@@ -9,14 +9,14 @@ from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import LeanForward, unexpected_types
+from optpipe.families.shared.fused import FusedForward, unexpected_types
 from optpipe.families.shared.residual import channels_last, convolve, norm_arguments, residual_block
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import store_channels_last
 
 
-class LeanDecoder(LeanForward):
+class FusedDecoder(FusedForward):
     module: Any
 
     @staticmethod

@@ -28,7 +28,7 @@ from optpipe.kernels.matmul import (
     linear_gelu,
     split_k,
 )
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant import (
     int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
@@ -50,10 +50,10 @@ class Operations:
     head_norm: Callable[..., tuple[Tensor, Tensor]]
     linear_beside: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
-    linear_parts: Callable[..., Parts]
+    split_k_linear: Callable[..., Partials]
     norm_rotary: Callable[..., tuple[Tensor, Tensor]]
     half_rotary: Callable[..., tuple[Tensor, Tensor]]
-    row_linear: Callable[..., Tensor]
+    gemv: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     geglu: Callable[..., Tensor]
     group_norm: Callable[..., Tensor]
@@ -73,7 +73,7 @@ _TRITON_KERNELS = (
     head_norm.head_norm,
     rotary.norm_rotary,
     half_rotary.half_rotary,
-    gemv.row_linear,
+    gemv.gemv,
     swiglu.swiglu,
     swiglu.geglu,
     group_norm.group_norm,
@@ -84,13 +84,13 @@ _TRITON_KERNELS = (
 PLAIN = Operations(
     linear_beside=linear_beside.reference,
     linear_gelu=linear_gelu.reference,
-    linear_parts=split_k.reference,
+    split_k_linear=split_k.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
     linear_beside=linear_beside.linear_beside,
     linear_gelu=linear_gelu.linear_gelu,
-    linear_parts=split_k.linear_parts,
+    split_k_linear=split_k.split_k_linear,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},
 )
 FP8 = replace(

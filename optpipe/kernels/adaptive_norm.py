@@ -1,7 +1,7 @@
 """Layer or RMS norm, with a residual added before it and modulation applied after it.
 
 `x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
-A gated branch may come as `Parts`: several widths side by side, and a bias, all to be summed.
+A gated branch may come as `Partials`: several widths side by side, and a bias, all to be summed.
 The `_fp8` kernels give the normed rows as codes and scales, for a quantized layer.
 """
 
@@ -108,7 +108,7 @@ def _gated_fp8_reference(
     return residual, *quantize(out, by_length=True)
 
 
-def _count_parts(x: Tensor, branch: Tensor | None) -> int:
+def _count_partials(x: Tensor, branch: Tensor | None) -> int:
     return 1 if branch is None else max(branch.shape[-1] // x.shape[-1], 1)
 
 
@@ -128,7 +128,7 @@ def _gated_supports(
         return False
     batch, tokens, width = x.shape
     tensors = x, branch, gate, shift, scale, weight, bias, branch_bias
-    parts = (batch, tokens, _count_parts(x, branch) * width)
+    parts = (batch, tokens, _count_partials(x, branch) * width)
     shapes = [x.shape, parts] + 3 * [(batch, width)] + 3 * [(width,)]
     return all(
         tensor.shape == shape and tensor.stride(-1) == 1 and tensor.dtype == x.dtype
@@ -159,7 +159,7 @@ def _adaptive_norm_program(
     shift_stride: int,
     scale_stride: int,
     eps: float,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -185,7 +185,7 @@ def _adaptive_norm_program(
     if branch_ptr is not None:
         branch_row = branch_ptr + batch * branch_batch_stride + token * branch_token_stride
         branch = tl.load(branch_row + column, inside, 0.0).to(tl.float32)
-        for part in tl.static_range(1, PARTS):
+        for part in tl.static_range(1, SPLITS):
             branch += tl.load(branch_row + part * WIDTH + column, inside, 0.0).to(tl.float32)
         if branch_bias_ptr is not None:
             branch += tl.load(branch_bias_ptr + column, inside, 0.0).to(tl.float32)
@@ -249,7 +249,7 @@ def _gated_launch(
         *((0, 0) if branch is None else branch.stride()[:2]),
         *(0 if vector is None else vector.stride(0) for vector in (gate, shift, scale)),
         eps,
-        PARTS=_count_parts(x, branch),
+        SPLITS=_count_partials(x, branch),
         RMS=rms,
         WIDTH=width,
         BLOCK=block,

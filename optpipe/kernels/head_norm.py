@@ -1,4 +1,4 @@
-"""An RMS norm of each head of q and k, then any rotary positions, read where a product left them.
+"""An RMS norm of each head of q and k, then any rotary positions, read where a matmul left them.
 
 `query` and `key` are [batch, tokens, heads, head size] views. The first `words` tokens take the
 added weights. `cos` and `sin` are float32 [tokens, head size / 2]; adjacent columns form a pair.

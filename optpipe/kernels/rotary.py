@@ -1,4 +1,4 @@
-"""Layer norm and rotary positions for q and k, read where a joined product left them.
+"""Layer norm and rotary positions for q and k, read where a joined matmul left them.
 
 `query` and `key` are [batch, tokens, heads, head size] views, and `key` may have fewer heads. Each
 norm spans all of its heads, and is left out if its weight is None. Adjacent columns form a pair.

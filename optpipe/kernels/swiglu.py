@@ -1,6 +1,6 @@
 """SiLU(gate)·up or GELU(gate)·up in one pass.
 
-Both are [batch, tokens, width] views, such as a joined product's halves.
+Both are [batch, tokens, width] views, such as a joined matmul's halves.
 """
 
 from __future__ import annotations

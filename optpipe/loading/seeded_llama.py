@@ -33,7 +33,7 @@ def fill(empty: Any, device: torch.device) -> Any:
         if parameter.ndim == 1:
             parameter.data.fill_(1)
             continue
-        # A product keeps its input's scale, so the residual stream grows as the root of the depth.
+        # A matmul keeps its input's scale, so the residual stream grows as the root of the depth.
         layer = key.split(".")[-2]
         deviation = 1 if layer == "embed_tokens" else parameter.shape[1] ** -0.5
         bound = 3**0.5 * deviation * _GAINS.get(layer, 1)

@@ -75,7 +75,7 @@ class Compile(Rule):
             return
         static = StaticForward(component, site.path, target, self)
         static.install(target.journal)
-        lean = getattr(target.sampler, "lean", None)
-        if lean is not None and lean.module is component:
+        fused = getattr(target.sampler, "fused", None)
+        if fused is not None and fused.module is component:
             # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
-            target.journal.set(lean, "denoise", partial(static.call, "denoise", lean.denoise))
+            target.journal.set(fused, "denoise", partial(static.call, "denoise", fused.denoise))

@@ -7,7 +7,7 @@ from optpipe.runtime.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class ConcatQkv(Rule):
-    """Compute attention's q, k and v in one matrix product.
+    """Compute attention's q, k and v in one matmul.
 
     In cross-attention it joins k and v, and in Large-DiT, Llama, Mistral and Qwen2 also the gate
     and up projections. It works in those, and in any diffusers attention whose projections are

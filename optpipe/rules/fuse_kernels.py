@@ -11,10 +11,10 @@ class FuseKernels(Rule):
 
     Diffusion transformers get Triton kernels for gated residual + norm + modulation, for qk norm +
     rotary positions, for SwiGLU, and for attention on short sequences and to a prompt; GELU runs
-    inside its matrix product. Llama gets residual + norm, rotary positions, SwiGLU and products of
-    one row. UNets and the decoder run channels-last, with kernels for group norm + SiLU, bias +
-    residual, residual + norm and GEGLU. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is
-    off, each kernel's PyTorch reference stands in.
+    inside its matmul. Llama gets residual + norm, rotary positions, SwiGLU and GEMVs. UNets and the
+    decoder run channels-last, with kernels for group norm + SiLU, bias + residual, residual + norm
+    and GEGLU. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch
+    reference stands in.
     """
 
     name = "fuse_kernels"
@@ -39,8 +39,8 @@ class FuseKernels(Rule):
         from optpipe.runtime.override import find_override
 
         module, family = site.subject
-        lean = find_override(module, family)
-        if lean is None:
-            lean = family(module, target.watch(site.path), target.monitor)
-            lean.install(target.journal)
-        target.journal.set(lean, "ops", kernels.FUSED)
+        fused = find_override(module, family)
+        if fused is None:
+            fused = family(module, target.watch(site.path), target.monitor)
+            fused.install(target.journal)
+        target.journal.set(fused, "ops", kernels.FUSED)

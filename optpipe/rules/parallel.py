@@ -28,12 +28,12 @@ class Parallel(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.flux import LeanFlux
+        from optpipe.families.flux import FusedFlux
         from optpipe.transforms.decode.causal import is_causal_model
 
         found = False
         for name, model in target.models.items():
-            if LeanFlux.recognizes(model):
+            if FusedFlux.recognizes(model):
                 match = partial(_match_tokens, name, model, target)
             elif is_causal_model(model) and model is target.pipeline:
                 match = partial(_match_weights, name, model)

@@ -20,10 +20,10 @@ SENSITIVE = {
 class Quantize(Rule):
     """Store linear layers' weights in 8 bits, with a scale for each output channel. Outputs change.
 
-    `fp8` also multiplies in fp8, which speeds up products of many rows, as in diffusion.
+    `fp8` also multiplies in fp8, which speeds up matmuls of many rows, as in diffusion.
     Activations get a scale for each row, in the kernel that produces them. It needs a card with
     compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
-    are, and speeds up products of few rows, as in decoding text. It runs on any card. On a CPU,
+    are, and speeds up matmuls of few rows, as in decoding text. It runs on any card. On a CPU,
     both save memory but not time.
 
     Embedders, modulation and the layers before and after the repeated blocks stay wide by
@@ -68,7 +68,7 @@ class Quantize(Rule):
         for layer in layers:
             reason = left[layer.module]
             if not reason and layer.group and any(map(left.get, layer.group.layers)):
-                reason = "joined with those"  # The group stays one product.
+                reason = "joined with those"  # The group stays one matmul.
             if layer.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
                 yield Skip(no_fp8)
             elif reason in ("offloaded", "wrapped by a hook"):

@@ -7,13 +7,13 @@ from optpipe.runtime.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class SimplifyBlocks(Rule):
-    """Replace a network's general-purpose blocks with one lean forward pass.
+    """Replace a network's general-purpose blocks with one fused forward.
 
     It drops the branches, casts, copies and module calls that this model does not need, and reads
     the same weights in place. Each block keeps its own embedder, so fine-tunes stay right. A call
     that finds hooks, a custom attention processor, gradients or autocast runs the stock pass and
     counts a fallback. It applies to DiT, Large-DiT, FLUX, SD3, PixArt, Llama, Mistral and Qwen2.
-    A UNet keeps diffusers' own pass around lean, channels-last blocks.
+    A UNet keeps diffusers' own pass around fused, channels-last blocks.
     """
 
     name = "simplify_blocks"

@@ -18,7 +18,7 @@ class Override:
     """Stands in for a module's `forward`. `inner` is what it replaced, so overrides stack."""
 
     equivalent = False
-    """Set this if `forward` computes what `inner` does and has no other effect. A lean pass may
+    """Set this if `forward` computes what `inner` does and has no other effect. A fused forward may
     then bypass it and a graph record it; otherwise it is really called, as a hook would be."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Joined projections for any diffusers attention, whatever its processor, Llama's, and SwiGLU.
 
 Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
-first of them computes the joined product, and the others collect their part of it.
+first of them computes the joined matmul, and the others collect their part of it.
 """
 
 import re
@@ -86,7 +86,7 @@ def _can_join(layers: Sequence[Any]) -> bool:
 
 
 def _kind_of(layer: nn.Module, wide: Linear | None = None) -> tuple[tuple[str, ...], Linear]:
-    """The names of a layer's tensors, and the product that takes them."""
+    """The names of a layer's tensors, and the matmul that takes them."""
     if isinstance(layer, QuantizedLinear):
         return ("codes", "scales", "bias"), quantized_linear
     return ("weight", "bias"), wide or functional.linear
@@ -129,7 +129,7 @@ class JoinedLayers:
         return views
 
     def project(self, x: Tensor, wide: Linear | None = None) -> Sequence[Tensor] | None:
-        """Every layer's output from one product; None if the layers must run on their own."""
+        """Every layer's output from one matmul; None if the layers must run on their own."""
         if torch.is_grad_enabled():
             return None
         views = self.traced if torch.compiler.is_compiling() else self.views()
@@ -223,9 +223,9 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
 def project_joined(
     module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear | None = None
 ) -> Sequence[Tensor]:
-    """The outputs of the named layers, from one product if `concat_qkv` has joined them.
+    """The outputs of the named layers, from one matmul if `concat_qkv` has joined them.
 
-    `wide` computes that product, unless the layers are quantized.
+    `wide` computes that matmul, unless the layers are quantized.
     """
     layers = layers_of(module, names)
     joined = (
@@ -240,7 +240,7 @@ def project_joined(
 
 
 def project_into(module: nn.Module, names: Sequence[str], x: Any, out: Tensor) -> None:
-    """`project_joined`, with the outputs side by side in `out`. A joined product writes there."""
+    """`project_joined`, with the outputs side by side in `out`. A joined matmul writes there."""
     joined = None if torch.compiler.is_compiling() else find_override(module, JoinedAttention)
     group = joined and joined.group_of(layers_of(module, names))
     views = group and group.views()

@@ -97,7 +97,7 @@ def _call(bench: Bench) -> Any:
 
 def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Departure:
     limit = ROUNDING[bench.caller.inputs.model.dtype]
-    # A rule may send a lean pass back to the stock one, whose calls only stock's line up with.
+    # A rule may send a fused forward back to the stock one, whose calls only stock's line up with.
     profiles = [without, with_it]
     if without.rules and all(rule.fidelity is not Fidelity.LOSSY for rule in without.rules):
         profiles.append(replace(without, rules=()))

@@ -1,7 +1,8 @@
 """Watching modules' inputs and outputs, without changing the path that a call takes.
 
-A forward hook would send a lean pass back to the stock one, and so hide the very code in question.
-A tap goes where `nn.Module.compile` puts its function. It sees only the modules that are called.
+A forward hook would send a fused forward back to the stock one, and so hide the very code in
+question. A tap goes where `nn.Module.compile` puts its function. It sees only the modules that are
+called.
 """
 
 from collections import Counter
@@ -68,7 +69,7 @@ def tapped(pipe: Any) -> Iterator[Trace]:
 
 
 def _sample(value: Any) -> Sample | None:
-    """Of the first tensor of wide floats in it."""
+    """Of the first tensor in it whose floats have 16 bits or more."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if type(value) in (list, tuple):

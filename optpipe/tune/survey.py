@@ -72,7 +72,7 @@ def _target(pipe: Any) -> Target:
 def _components(pipe: Any) -> Iterator[Component]:
     found = families.find_sites(_target(pipe), families.TRANSFORMERS + families.DECODERS)
     family = {
-        path.partition(".")[0]: kind.__name__.removeprefix("Lean") for path, _, kind, _ in found
+        path.partition(".")[0]: kind.__name__.removeprefix("Fused") for path, _, kind, _ in found
     }
     for name, model in sorted(models_in(pipe).items()):
         count = sum(parameter.numel() for parameter in model.parameters())

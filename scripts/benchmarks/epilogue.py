@@ -1,4 +1,4 @@
-"""A product, five broadcast adds, a permutation and relu, against torch.compile max-autotune."""
+"""A matmul, five broadcast adds, a permutation and relu, against torch.compile max-autotune."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -23,7 +23,7 @@ Function = Callable[..., Tensor]
 def graph(order: str) -> Function:
     dims = tuple(map(int, order))
 
-    def permuted_product(
+    def permuted_matmul(
         a: Tensor, b: Tensor, bmn: Tensor, bm1: Tensor, b1n: Tensor, m1: Tensor, n1: Tensor
     ) -> Tensor:
         total = a @ b + bmn + bm1 + b1n + m1 + n1
@@ -31,7 +31,7 @@ def graph(order: str) -> Function:
         permuted = total.reshape(batch, m, n // 64, 64).permute(dims)
         return permuted.reshape(batch * n // 64, m, 64).relu()
 
-    return permuted_product
+    return permuted_matmul
 
 
 def suite(options: Options) -> Suite:
@@ -45,7 +45,7 @@ def suite(options: Options) -> Suite:
             sides = [Side(order, name, partial(_ours, options, order, without)) for order in orders]
             jobs.append(Job(f"orders {orders[0]}.. {name}", 30 + 25 * len(orders), sides))
     title = (
-        f"A product's epilogue in each order, (B, M, N, K) = {_sizes(options)}; peer: max-autotune"
+        f"A matmul's epilogue in each order, (B, M, N, K) = {_sizes(options)}; peer: max-autotune"
         "\ndevice: replayed in a CUDA graph; loop: wall clock, called back to back"
     )
     return Suite(title, "peer", jobs)

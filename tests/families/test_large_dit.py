@@ -108,7 +108,7 @@ def test_each_rule_works_alone(device, rule):
         assert_agrees(generate(pipe), expected)
 
 
-def test_a_block_runs_four_products_and_undo_restores_it(device, monkeypatch):
+def test_a_block_runs_four_matmuls_and_undo_restores_it(device, monkeypatch):
     pipe = tiny_large_dit(num_kv_heads=2).to(device)
     model, weights, expected = pipe.transformer, pipe.transformer.state_dict(), generate(pipe)
     weights = copy.deepcopy(weights)

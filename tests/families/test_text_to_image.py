@@ -45,7 +45,7 @@ def check(pipe, call=paint, fallback=None):
     return applied
 
 
-def lean_class(pipe):
+def fused_class(pipe):
     return type(find_override(pipe.transformer, PromptedTransformer))
 
 
@@ -83,7 +83,7 @@ def test_other_members_of_the_families(device, build):
 def test_what_is_constant_is_computed_once_a_call(device, monkeypatch, build):
     pipe = build().to(device)
     optpipe.optimize(pipe, {"rules": ["hoist_conditioning"]}, strict=True)
-    calls = [count_calls(monkeypatch, lean_class(pipe), name) for name in ("encode", "modulate")]
+    calls = [count_calls(monkeypatch, fused_class(pipe), name) for name in ("encode", "modulate")]
     for count in (1, 2):
         paint(pipe, steps=4)
         assert list(map(len, calls)) == [count, count]

@@ -1,4 +1,4 @@
-"""The fp8 kernels and product against PyTorch in float64."""
+"""The fp8 kernels and matmul against PyTorch in float64."""
 
 import pytest
 import torch
@@ -58,7 +58,7 @@ def assert_nearest_codes(codes, scales, exact, order=torch.inf):
 
 def check_activation(name, device, dtype, rows, width):
     kernel = getattr(quantize_rows, name)
-    # Halves of a joined product, with rows of very different sizes.
+    # Halves of a joined matmul, with rows of very different sizes.
     joined = random(device, dtype, 2, rows, 2 * width)
     joined[0] *= 30
     inputs = joined.chunk(2, dim=-1)[: 1 + (name == "swiglu_fp8")]
@@ -110,7 +110,7 @@ def test_rows_of_zeros_extremes_and_nan(triton_device):
 
 
 @pytest.fixture(params=["dispatch", "rowwise", "tensorwise"])
-def product(request, device, monkeypatch):
+def matmul(request, device, monkeypatch):
     """Without a GPU, `_scaled_mm` is a stand-in with the limits of torch 2.11's CUTLASS path."""
     if request.param == "dispatch":
         return scaled_linear.scaled_linear
@@ -139,17 +139,17 @@ def test_the_product(device, product, dtype, biased):
         bias = random(device, dtype, outputs) if biased else None
         wide = (fp8_rows.dequantize(*pair).double() for pair in (x, weight))
         expected = functional.linear(*wide, bias.double() if biased else None)
-        actual = product(*x, *weight, bias, dtype)
+        actual = matmul(*x, *weight, bias, dtype)
         assert actual.dtype == dtype
         assert distance(actual, expected) < 5e-3
 
 
-def test_a_product_that_passes_65504_before_scaling_stays_finite(device, product):
+def test_a_matmul_that_passes_65504_before_scaling_stays_finite(device, matmul):
     x = fp8_rows.quantize(torch.full((4, 256), 2.0, device=device))
     weight = fp8_rows.quantize(torch.full((32, 256), 0.5, device=device))
     assert (x[0].float() @ weight[0].float().t()).min() > 65504
     with torch.autocast(device, torch.float16):
-        out = product(*x, *weight, None, torch.float16)
+        out = matmul(*x, *weight, None, torch.float16)
     assert distance(out, torch.full_like(out, 256)) < 5e-3
 
 

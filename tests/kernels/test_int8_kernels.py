@@ -1,4 +1,4 @@
-"""The int8 product, in each of its ways, against PyTorch in float64."""
+"""The int8 matmul, in each of its ways, against PyTorch in float64."""
 
 import json
 import subprocess
@@ -111,7 +111,7 @@ def test_offsets_past_two_to_the_31(rows):
 
 
 @pytest.mark.parametrize("rows", ROWS_OF_EACH_FORM)
-def test_a_product_that_passes_65504_before_scaling_stays_finite(triton_device, rows):
+def test_a_matmul_that_passes_65504_before_scaling_stays_finite(triton_device, rows):
     x = torch.full((rows, 64), 1000, dtype=torch.float16, device=triton_device)
     codes, scales = int8_weights.quantize(torch.full((8, 64), 0.25, device=triton_device))
     assert x[0, 0].item() * codes[0, 0].item() > 65504

@@ -91,7 +91,7 @@ def sentinels(monkeypatch):
 
 def check_norms(device, dtype, batch, tokens, width, affine, rms):
     torch.manual_seed(tokens)
-    # Views with gaps, as slices of a joined product and of the modulation table are.
+    # Views with gaps, as slices of a joined matmul and of the modulation table are.
     x = random(device, dtype, batch, tokens + 1, width + 3)[:, 1:, 3:]
     branch = random(device, dtype, tokens, batch, width).transpose(0, 1)
     gate, shift, scale = random(device, dtype, batch, 3 * width).chunk(3, dim=1)

@@ -128,7 +128,7 @@ def test_one_row_of_any_shape(triton_device, width, depth, with_bias):
     x, weight = (random(triton_device, torch.float16, rows, depth) for rows in (1, width))
     bias = random(triton_device, torch.float16, width) if with_bias else None
     expected = x.double() @ weight.double().T + (bias if with_bias else 0)
-    assert FUSED.row_linear.supports(x, weight, bias)
+    assert FUSED.gemv.supports(x, weight, bias)
     assert distance(gemv.in_triton(weight, x, bias), expected) < BOUNDS[x.dtype]
 
 

@@ -1,4 +1,4 @@
-"""Every way to compute a product with its epilogue, against PyTorch in float64."""
+"""Every way to compute a matmul with its epilogue, against PyTorch in float64."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Products that leave partial sums or fp8 rows for the next kernel, against float64."""
+"""Matmuls that leave split-K partials or fp8 rows for the next kernel, against float64."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def a_card_with_room(monkeypatch):
 
 
 def summed(result, width):
-    total = result.parts.double().unflatten(-1, (-1, width)).sum(-2)
+    total = result.sums.double().unflatten(-1, (-1, width)).sum(-2)
     return total if result.bias is None else total + result.bias.double()
 
 
@@ -39,7 +39,7 @@ def test_halves_add_up_to_the_layer(device, rows):
         assert distance(summed(way(weight, x, bias), 72), expected) < BOUNDS[torch.float16]
 
 
-def test_only_a_product_that_leaves_room_on_the_card_is_split():
+def test_only_a_matmul_that_leaves_room_on_the_card_is_split():
     down = torch.empty(1152, 4608, device="meta")
     assert split_k.can_split(512, down, 2) and split_k.can_split(512, down, 3)
     assert not split_k.can_split(1024, down, 2)
@@ -47,12 +47,12 @@ def test_only_a_product_that_leaves_room_on_the_card_is_split():
 
 
 @pytest.mark.parametrize("parts", [1, 2, 3])
-def test_the_norm_adds_up_parts_and_their_bias(triton_device, parts):
+def test_the_norm_adds_up_partials_and_their_bias(triton_device, parts):
     for dtype in DTYPES:
         x, branch = (random(triton_device, dtype, 2, 3, n * 40) for n in (1, parts))
         gate, shift, scale, (bias, _) = random(triton_device, dtype, 4, 2, 40)
         arguments = x, branch, gate, shift, scale, None, None, 1e-6, False, bias
-        total = x.double() + gate.double()[:, None] * summed(split_k.Parts(branch, bias), 40)
+        total = x.double() + gate.double()[:, None] * summed(split_k.Partials(branch, bias), 40)
         kernel = FUSED.gated_adaptive_norm
         residual, out = launch(kernel, *arguments)
         assert distance(residual, total) < BOUNDS[dtype]
@@ -61,7 +61,7 @@ def test_the_norm_adds_up_parts_and_their_bias(triton_device, parts):
 
 
 def quantized_layer(x, weight, bias):
-    """The arguments of an fp8 product, and its exact result."""
+    """The arguments of an fp8 matmul, and its exact result."""
     rows, layer = (fp8_rows.quantize(tensor, by_length=True) for tensor in (x, weight))
     wide = (fp8_rows.dequantize(*pair).double() for pair in (rows, layer))
     exact = functional.linear(*wide, None if bias is None else bias.double())
@@ -81,7 +81,7 @@ def check_gelu(arguments, exact):
 @needs_fp8
 @quick
 @given(st.sampled_from([1, 31, 130]), st.sampled_from([48, 144, 160]), st.booleans())
-def test_every_fp8_product(triton_device, rows, width, biased):
+def test_every_fp8_matmul(triton_device, rows, width, biased):
     x, weight = (random(triton_device, torch.float16, *s) for s in [(2, rows, 384), (width, 384)])
     bias = random(triton_device, torch.float16, width) if biased else None
     arguments, exact = quantized_layer(x, weight / 20, bias)
@@ -118,10 +118,10 @@ def test_dit_on_partial_sums(triton_device, monkeypatch, profile, limit):
     monkeypatch.setattr(
         "optpipe.kernels.autotune.Contest._decide", lambda self, *_: [*self.ways.values()][-1]
     )
-    counts, counted = set(), optpipe.kernels.adaptive_norm._count_parts
+    counts, counted = set(), optpipe.kernels.adaptive_norm._count_partials
     monkeypatch.setattr(
         optpipe.kernels.adaptive_norm,
-        "_count_parts",
+        "_count_partials",
         lambda *args: counts.add(n := counted(*args)) or n,
     )
     with torch.no_grad():

@@ -10,7 +10,7 @@ import torch
 from diffusers import DiTPipeline
 
 import optpipe
-from optpipe.families.dit import LeanDiT
+from optpipe.families.dit import FusedDiT
 from optpipe.kernels.dispatch import Kernel
 from optpipe.rules import Fidelity, Phase
 from optpipe.rules.registry import BUILT_IN
@@ -31,8 +31,8 @@ RULES.remove("cache_steps")
 LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {
     "concat_qkv": (JoinedLayers, "project"),
-    "simplify_blocks": (LeanDiT, "_denoise"),
-    "hoist_conditioning": (LeanDiT, "modulation_table"),
+    "simplify_blocks": (FusedDiT, "_denoise"),
+    "hoist_conditioning": (FusedDiT, "modulation_table"),
     "fuse_kernels": (Kernel, "_dispatch"),
     "quantize": (layers, "scaled_linear"),
     "cuda_graph": (GraphCache, "run"),
@@ -159,9 +159,9 @@ def test_rules_combine_in_any_order(device, names):
 
 
 def test_the_comparison_notices_swapped_shift_and_scale(device, monkeypatch):
-    pipe, right = tiny_pipeline().to(device), LeanDiT._add_and_norm
+    pipe, right = tiny_pipeline().to(device), FusedDiT._add_and_norm
     expected = generate(pipe)
-    monkeypatch.setattr(LeanDiT, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
+    monkeypatch.setattr(FusedDiT, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
     optpipe.optimize(pipe, "dit_fast")
     assert distance(generate(pipe), expected) > 0.05
 

@@ -3,7 +3,7 @@
 import torch
 
 FP8_BOUND = 0.08
-"""On the tiny models. A product in e4m3 is about 0.035 from the exact one."""
+"""On the tiny models. A matmul in e4m3 is about 0.035 from the exact one."""
 
 
 def generate(pipe, labels=(3,), steps=3, guidance=4.0, seed=0):

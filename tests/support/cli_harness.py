@@ -59,10 +59,10 @@ def outputs_in(folder):
 
 
 def break_the_rewrite(monkeypatch):
-    """Make the lean forward pass mix up its shifts, scales and gates."""
-    from optpipe.families.dit import LeanDiT
+    """Make the fused forward mix up its shifts, scales and gates."""
+    from optpipe.families.dit import FusedDiT
 
-    correct = LeanDiT.modulation_table
+    correct = FusedDiT.modulation_table
     monkeypatch.setattr(
-        LeanDiT, "modulation_table", lambda *args: [m.roll(48, -1) for m in correct(*args)]
+        FusedDiT, "modulation_table", lambda *args: [m.roll(48, -1) for m in correct(*args)]
     )

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.errors import InputError
-from optpipe.families.flux import LeanFlux
-from optpipe.families.llama import LeanLlama
+from optpipe.families.flux import FusedFlux
+from optpipe.families.llama import FusedLlama
 from optpipe.rules import Phase
 from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime import ranks
@@ -86,17 +86,17 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
     whole, model = load(folder / "llama", None), load(folder / "llama")
     expected = generate(whole)
     assert held(model) < 0.6 * held(whole)
-    lean, steps = (
-        count_calls(monkeypatch, *at) for at in ((LeanLlama, "run_blocks"), (Steps, "run"))
+    fused, steps = (
+        count_calls(monkeypatch, *at) for at in ((FusedLlama, "run_blocks"), (Steps, "run"))
     )
     for name in ("parallel", "concat_qkv", "simplify_blocks", "fuse_kernels", "preallocate_cache"):
-        lean.clear()
+        fused.clear()
         steps.clear()
         profile = {"rules": list({"parallel", name})}
         with logged() as lines, optpipe.optimize(model, profile, strict=True) as applied:
             assert {entry.status for entry in applied.report} == {"applied"}
             llamas.assert_same_text(generate(model), expected)
-        assert bool(lean) == (name in ("simplify_blocks", "fuse_kernels"))
+        assert bool(fused) == (name in ("simplify_blocks", "fuse_kernels"))
         assert bool(steps) == (name == "preallocate_cache")
         assert any("stay split across 2 ranks" in line for line in lines) == (ranks.rank() == 0)
     llamas.assert_same_text(generate(model), expected)
@@ -215,13 +215,13 @@ def draw(pipe, **arguments):
 def tokens_are_split_under_each_rule(folder, monkeypatch):
     pipe = flux()
     expected, attributes = draw(pipe), [sorted(vars(m)) for m in pipe.transformer.modules()]
-    lean = count_calls(monkeypatch, LeanFlux, "deepen")
+    fused = count_calls(monkeypatch, FusedFlux, "deepen")
     for name in ("parallel", *LOSSLESS):
-        lean.clear()
+        fused.clear()
         with optpipe.optimize(pipe, {"rules": list({"parallel", name})}, strict=True) as applied:
             assert {entry.status for entry in applied.report} == {"applied"}
             assert_agrees(draw(pipe), expected)
-        assert bool(lean) == (name in LOSSLESS[1:])
+        assert bool(fused) == (name in LOSSLESS[1:])
     with optpipe.optimize(pipe, ALONE):
         shares = count_calls(monkeypatch, distributed, "all_gather")
         draw(pipe)

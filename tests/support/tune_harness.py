@@ -38,7 +38,7 @@ class Wrong(Rule):
     def rewrite(self, site, target):
         if self.how == "negate":
             Negated(site.subject).install(target.journal)
-        if self.how == "weight":  # No override, so a lean pass still runs.
+        if self.how == "weight":  # No override, so a fused forward still runs.
             weight = site.subject.weight.data
             weight.neg_()
             target.journal.on_undo(weight.neg_)

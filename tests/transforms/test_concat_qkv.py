@@ -20,7 +20,7 @@ from tests.support.models import randomize
 PROFILE = {"rules": ["concat_qkv"]}
 SIZES = {"heads": 2, "dim_head": 8}
 JOINT = {"added_kv_proj_dim": 16, "context_pre_only": False, **SIZES}
-# By name: the attention, the width of its second input if any, and the products saved.
+# By name: the attention, the width of its second input if any, and the matmuls saved.
 KINDS = {
     "self": (lambda: Attention(16, bias=True, **SIZES), None, 2),
     "no bias, qk norm": (lambda: Attention(16, qk_norm="rms_norm", **SIZES), None, 2),
@@ -41,20 +41,20 @@ def stored_bytes(model):
 
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_fewer_products_same_result_same_memory(monkeypatch, kind):
+def test_fewer_matmuls_same_result_same_memory(monkeypatch, kind):
     build, context_width, saved = KINDS[kind]
     attention = randomize(build())
     nested = nn.ModuleDict({"outer": nn.Sequential(nn.Sequential(attention))})
     torch.manual_seed(0)
     inputs = torch.randn(2, 5, 16), context_width and torch.randn(2, 3, context_width)
-    products = count_calls(monkeypatch, functional, "linear")
+    matmuls = count_calls(monkeypatch, functional, "linear")
     expected, keys, size = attention(*inputs), list(nested.state_dict()), stored_bytes(nested)
-    stock_products = len(products)
+    stock_matmuls = len(matmuls)
 
     assert optpipe.optimize(nested, PROFILE).report[0].sites == ("model.outer.0.0",)
-    products.clear()
+    matmuls.clear()
     torch.testing.assert_close(attention(*inputs), expected)
-    assert len(products) == stock_products - saved
+    assert len(matmuls) == stock_matmuls - saved
     assert (list(nested.state_dict()), stored_bytes(nested)) == (keys, size)
 
 

@@ -135,7 +135,7 @@ def test_blame_names_the_rule_and_the_module(cli, device, plug_in):
     assert f"depart: {FEED_FORWARD}" in cli("diff", "--blame", status=1).out
 
 
-def test_blame_follows_a_rule_that_ends_the_lean_pass(cli, device, plug_in, caplog):
+def test_blame_follows_a_rule_that_ends_the_fused_forward(cli, device, plug_in, caplog):
     departure = blamed(cli, device, "fuse_kernels", "hoist_conditioning", "wrong")["departure"]
     assert departure["module"] == FEED_FORWARD
     assert "in stock" in departure["note"]
@@ -157,7 +157,7 @@ def test_a_side_branch_is_not_the_last_to_agree():
     assert (found.module, "after call 1 of embed" in found.note) == ("out", True)
 
 
-def test_blame_sees_a_fault_that_only_the_lean_pass_has(cli, device, monkeypatch):
+def test_blame_sees_a_fault_that_only_the_fused_forward_has(cli, device, monkeypatch):
     """With hooks, the stock pass would run, and no module would depart."""
     break_the_rewrite(monkeypatch)
     found = blamed(cli, device, "hoist_conditioning")

@@ -8,15 +8,15 @@ from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import LeanForward, unexpected_types
+from optpipe.families.shared.fused import FusedForward, unexpected_types
 from optpipe.kernels import Operations
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.quantize.layers import Fp8Linear
 from optpipe.transforms.step_cache.cache import Schedule
 
-Update = tuple[Parts, Tensor | None]
+Update = tuple[Partials, Tensor | None]
 """A branch, and the gate that multiplies it."""
 
 
@@ -27,8 +27,8 @@ class Stream(NamedTuple):
     update: Update | None = None
 
 
-class DiffusionTransformer(LeanForward):
-    """`enter`, `deepen` and `leave` make up a pass, so that `cache_steps` can skip the middle."""
+class DiffusionTransformer(FusedForward):
+    """`enter`, `deepen` and `leave` make up a pass. `cache_steps` skips the middle."""
 
     module: Any
     schedule: Schedule | None = None
@@ -50,7 +50,7 @@ class DiffusionTransformer(LeanForward):
         if stream.update is None:
             return stream.h
         branch, gate = stream.update
-        return self.ops.gated_add(stream.h, branch.parts, gate, branch.bias)
+        return self.ops.gated_add(stream.h, branch.sums, gate, branch.bias)
 
     def _norm(
         self, stream: Stream, norm: nn.Module, shift: Tensor, scale: Tensor, *readers: object
@@ -73,9 +73,9 @@ class DiffusionTransformer(LeanForward):
         if update is None:
             return h, ops.adaptive_norm(h, *modulated_norm)
         branch, gate = update
-        return ops.gated_adaptive_norm(h, branch.parts, gate, *modulated_norm, branch.bias)
+        return ops.gated_adaptive_norm(h, branch.sums, gate, *modulated_norm, branch.bias)
 
-    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Parts:
+    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Partials:
         up, _, down = feed_forward.net
         if type(up) is not GELU or up.approximate != "tanh":
             x = up(x)
@@ -85,7 +85,7 @@ class DiffusionTransformer(LeanForward):
             x = up.proj.with_gelu(x)
         else:
             x = self.ops_into(down).gelu(up.proj(x))
-        return self.in_parts(down, x)
+        return self.split_k(down, x)
 
     def _add_feed_forward(
         self, stream: Stream, norm: nn.Module, feed_forward: FeedForward, *modulation: Tensor

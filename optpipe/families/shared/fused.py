@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from optpipe import kernels
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, ambient_obstacle
@@ -20,7 +20,7 @@ class Unsupported(Exception):
     """`compute` raises it, before it has any effect, for arguments that need the stock pass."""
 
 
-class LeanForward(Override):
+class FusedForward(Override):
     equivalent = True
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
@@ -51,11 +51,11 @@ class LeanForward(Override):
         all_fp8 = all(type(layer) is Fp8Linear for layer in readers)
         return kernels.FP8 if all_fp8 and self.ops is kernels.FUSED else self.ops
 
-    def in_parts(self, layer: Any, x: Any) -> Parts:
+    def split_k(self, layer: Any, x: Any) -> Partials:
         """`layer(x)`, for a norm kernel to finish."""
         if is_plain_linear(layer):
-            return self.ops.linear_parts(x, layer.weight, layer.bias)
-        return layer.in_parts(x) if self.ops_into(layer) is kernels.FP8 else Parts(layer(x))
+            return self.ops.split_k_linear(x, layer.weight, layer.bias)
+        return layer.split_k(x) if self.ops_into(layer) is kernels.FP8 else Partials(layer(x))
 
     def obstacle(self) -> str | None:
         """Why this call needs the stock forward pass, if it does."""
@@ -95,7 +95,7 @@ class LeanForward(Override):
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:
-    """Departures among the modules that a lean pass computes itself rather than calls."""
+    """Departures among the modules that a fused forward computes itself rather than calls."""
     for found, expected in pairs:
         if type(found) is not expected:
             yield f"found {type(found).__name__} in place of {expected.__name__}"

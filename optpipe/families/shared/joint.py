@@ -18,7 +18,7 @@ from torch.nn import functional
 from optpipe.families.shared.blocks import Stream, feed_forward_departures
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of, project_into, project_qkv
 
@@ -78,18 +78,18 @@ class JointTransformer(PromptedTransformer):
             text, block.norm2_context, block.ff_context, *added[3:]
         )
 
-    def _from_slice(self, layer: Any, x: Tensor) -> Parts:
+    def _from_slice(self, layer: Any, x: Tensor) -> Partials:
         """A linear layer would first copy tokens that have gaps between their batches."""
         if x.is_contiguous() or not is_plain_linear(layer):
-            return self.in_parts(layer, x)
-        return Parts(torch.bmm(x, layer.weight.t().expand(x.shape[0], -1, -1)), layer.bias)
+            return self.split_k(layer, x)
+        return Partials(torch.bmm(x, layer.weight.t().expand(x.shape[0], -1, -1)), layer.bias)
 
     def _attend_again(self, block: Any, h: Tensor, *modulation: Tensor) -> Any:
         """SD3.5's second attention, over the image alone."""
         attention, (shift, scale, gate) = block.attn2, modulation
         _, x = self._norm(Stream(h), block.norm1.norm, shift, scale, *layers_of(attention, QKV))
         attended = self._attend(attention, project_qkv(attention, x), (None, None))
-        return self.in_parts(attention.to_out[0], attended), gate
+        return self.split_k(attention.to_out[0], attended), gate
 
     def _attend(
         self, attention: Any, qkv: Sequence[Tensor], rotary: Rotary, words: int = 0, unread: int = 0

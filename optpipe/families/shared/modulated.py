@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from optpipe.families.shared.blocks import DiffusionTransformer, Stream
 from optpipe.families.shared.fused import Unsupported
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 
 
 class Block(NamedTuple):
@@ -76,7 +76,7 @@ class ModulatedTransformer(DiffusionTransformer):
         """The layers that read the input of an attention or a feed-forward."""
         raise NotImplementedError
 
-    def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Parts:
+    def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Partials:
         raise NotImplementedError
 
     def _denoise(self, latents: Tensor, modulations: Iterator[Tensor]) -> Tensor:
@@ -107,7 +107,7 @@ class ModulatedTransformer(DiffusionTransformer):
         modulations: Iterator[Tensor],
         positions: Sequence[Tensor],
     ) -> Stream:
-        pending: tuple[Parts, Tensor] | None = None
+        pending: tuple[Partials, Tensor] | None = None
         for block in blocks:
             modulation = next(modulations).expand(h.shape[0], -1)
             h, branch = self.run_block(block, h, pending, modulation, *positions)
@@ -118,10 +118,10 @@ class ModulatedTransformer(DiffusionTransformer):
         self,
         block: Block,
         h: Tensor,
-        pending: tuple[Parts, Tensor] | None,
+        pending: tuple[Partials, Tensor] | None,
         modulation: Tensor,
         *positions: Tensor,
-    ) -> tuple[Tensor, Parts]:
+    ) -> tuple[Tensor, Partials]:
         """h and the branch still to be added. `pending` is the last block's branch and modulation.
 
         It may read only its arguments: `compile` can run every block through one graph of it.
@@ -135,5 +135,5 @@ class ModulatedTransformer(DiffusionTransformer):
         return h, self._feed_forward(block.feed_forward, x)
 
 
-def _with_last_gate(pending: tuple[Parts, Tensor] | None) -> tuple[Parts, Tensor] | None:
+def _with_last_gate(pending: tuple[Partials, Tensor] | None) -> tuple[Partials, Tensor] | None:
     return pending and (pending[0], pending[1].chunk(6, dim=1)[-1])

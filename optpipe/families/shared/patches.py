@@ -38,7 +38,7 @@ def embed_patches(embedder: PatchEmbed, latents: Tensor, positions: Tensor) -> T
     batch, channels, height, width = latents.shape
     if type(projection) is not nn.Conv2d or height % size or width % size:
         return projection(latents).flatten(2).transpose(1, 2).contiguous().add_(positions)
-    # Patches do not overlap, so the convolution is a product, with tokens already in rows.
+    # Patches do not overlap, so the convolution is a matmul, with tokens already in rows.
     rows, columns = height // size, width // size
     patches = latents.reshape(batch, channels, rows, size, columns, size)
     patches = patches.permute(0, 2, 4, 1, 3, 5).reshape(batch, rows * columns, -1)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optpipe.families.shared.fused import LeanForward
+from optpipe.families.shared.fused import FusedForward
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, is_capturing
 
 
-class StagedForward(LeanForward):
+class StagedForward(FusedForward):
     graphs: GraphCache | None = None
     """`cuda_graph` sets it."""
 

@@ -1,4 +1,4 @@
-"""The parts of a UNet that a lean pass computes itself. Any other module runs as it is."""
+"""The parts of a UNet that a fused forward computes itself. Any other module runs as it is."""
 
 import threading
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Running(threading.local):
 
 
 class Part(Override):
-    """Stock, except inside a lean pass, which has made sure that nothing in the model is hooked."""
+    """Stock, except inside a fused forward, which has made sure that the model has no hook."""
 
     equivalent = True
     module: Any

@@ -1,4 +1,4 @@
-"""Unmasked attention that reads q, k and v where a joined product left them.
+"""Unmasked attention that reads q, k and v where a joined matmul left them.
 
 The inputs are [batch, tokens, heads, head size] views; the result is [batch, tokens, width].
 A head is split into two power-of-two parts, so DiT's 72 costs 64 + 16 columns rather than 128.

@@ -1,4 +1,4 @@
-"""What follows a matrix product: broadcast sums and products, activations, and a new layout.
+"""What follows a matmul: broadcast sums and multiplications, activations, and a new layout.
 
 A product has four axes here: batch, row, group and place, where a column is a place in a group.
 """

@@ -1,4 +1,4 @@
-"""A matrix product that applies its epilogue as it stores, where that beats the library's."""
+"""A matmul that applies its epilogue as it stores, where that beats the library's."""
 
 from __future__ import annotations
 
@@ -195,7 +195,7 @@ def contest(
             if tiling.stages * stage < shared_memory(a.device):
                 ways[str(tiling)] = partial(_fused, tiling, epilogue)
     site = (
-        f"{b.dtype} product by {tuple(b.shape[-2:])} with strides {b.stride()}, "
+        f"{b.dtype} matmul by {tuple(b.shape[-2:])} with strides {b.stride()}, "
         f"{epilogue.description}, in groups of {group_size} and order {order}"
     )
     return Contest(site, a.numel() // a.shape[-1], ways)

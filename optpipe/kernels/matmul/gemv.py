@@ -1,4 +1,4 @@
-"""A 16-bit linear layer on a single row, whose time is that of reading the weight."""
+"""GEMV: a 16-bit linear layer on a single row, whose time is that of reading the weight."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _supports(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 
 @jit
-def _row_program(
+def _gemv_program(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -55,7 +55,7 @@ def in_triton(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     width, depth = weight.shape
     out = x.new_empty(*x.shape[:-1], width)
     launch(
-        _row_program,
+        _gemv_program,
         (blocks_needed(width, COLUMNS),),
         *(x, weight, bias, out, width),
         depth if x.is_cuda else tl.constexpr(depth),  # The interpreter loops only up to constants.
@@ -78,4 +78,4 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return contest(weight)(weight, x, bias)
 
 
-row_linear = Kernel("row_linear", reference, _supports, _launch)
+gemv = Kernel("gemv", reference, _supports, _launch)

@@ -1,4 +1,4 @@
-"""Products whose input or result is part of a larger tensor, without the copy that joins them."""
+"""Matmuls whose input or result is part of a larger tensor, without the copy that joins them."""
 
 import torch
 from torch import Tensor

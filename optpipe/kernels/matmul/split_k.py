@@ -1,6 +1,6 @@
-"""A linear layer as partial sums, for a norm kernel to add up.
+"""A linear layer as split-K partials, for a norm kernel to add up.
 
-With few rows and a narrow result, a product has too few tiles for the card. Splitting its depth
+With few rows and a narrow result, a matmul has too few tiles for the card. Splitting its depth
 makes more, and the sum costs nothing in a kernel that reads the result anyway.
 """
 
@@ -18,24 +18,24 @@ TILE = 128
 MIN_DEPTH = 1024
 
 
-class Parts(NamedTuple):
-    """A layer's result is the sum of the `parts`, and of any `bias`."""
+class Partials(NamedTuple):
+    """Split-K partials: a layer's result is the total of the `sums`, and of any `bias`."""
 
-    parts: Tensor
-    """[..., parts * width]"""
+    sums: Tensor
+    """[..., splits * width]"""
     bias: Tensor | None = None
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Parts:
-    return Parts(functional.linear(x, weight, bias))
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Partials:
+    return Partials(functional.linear(x, weight, bias))
 
 
-def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Parts:
+def split_k_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Partials:
     rows = x.numel() // x.shape[-1]
     if torch.compiler.is_dynamo_compiling() or x.itemsize != 2 or not can_split(rows, weight, 2):
         return reference(x, weight, bias)
     if torch.compiler.is_compiling():  # A graph cannot wait for a timing to know its shapes.
-        return Parts(_operator(x, weight), bias)
+        return Partials(_operator(x, weight), bias)
     return _contest(x, weight, bias)(weight, x, bias)
 
 
@@ -45,11 +45,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 0
 
 
-def can_split(rows: int, weight: Tensor, parts: int) -> bool:
-    """Whether the card has room for all the parts' tiles at once, at the fewest rows allowed."""
+def can_split(rows: int, weight: Tensor, splits: int) -> bool:
+    """Whether the card has room for all the splits' tiles at once, at the fewest rows allowed."""
     width, depth = weight.shape
-    most_rows = multiprocessors(weight.device) // (parts * blocks_needed(width, TILE)) * TILE
-    if depth < MIN_DEPTH or depth % (parts * 64) or not weight.is_contiguous():
+    most_rows = multiprocessors(weight.device) // (splits * blocks_needed(width, TILE)) * TILE
+    if depth < MIN_DEPTH or depth % (splits * 64) or not weight.is_contiguous():
         return False
     if isinstance(rows, int):
         return 0 < rows <= most_rows
@@ -73,7 +73,7 @@ def in_halves(x: Tensor, weight: Tensor) -> Tensor:
 def _contest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Contest:
     ways = {
         "cublas": lambda weight, x, bias: reference(x, weight, bias),
-        "cublas in halves": lambda weight, x, bias: Parts(in_halves(x, weight), bias),
+        "cublas in halves": lambda weight, x, bias: Partials(in_halves(x, weight), bias),
     }
     return Contest(f"{x.dtype} layer {tuple(weight.shape)}", x.numel() // x.shape[-1], ways)
 

@@ -41,12 +41,12 @@ class Tiling(NamedTuple):
     step: int
     warps: int
     stages: int = 1
-    parts: int = 1
+    splits: int = 1
     """Of each step, one for each warp. A narrow tile has no other way to keep them all busy."""
 
     def __str__(self) -> str:
         size = f"{self.rows}x{self.columns}x{self.step}"
-        return f"triton {size}, {self.warps} warps, {self.stages} stages, {self.parts} parts"
+        return f"triton {size}, {self.warps} warps, {self.stages} stages, {self.splits} splits"
 
     @property
     def shared_bytes(self) -> int:
@@ -55,14 +55,14 @@ class Tiling(NamedTuple):
 
 # Each costs a compilation on first use. scripts/time_int8.py compares them with others.
 ONE_ROW_TILING = Tiling(1, 4, 2048, warps=4)
-FEW_ROW_TILING = Tiling(FEW_ROWS, 32, 512, warps=4, stages=3, parts=4)
-MANY_ROW_TILING = Tiling(32, 32, 256, warps=4, stages=4, parts=4)
+FEW_ROW_TILING = Tiling(FEW_ROWS, 32, 512, warps=4, stages=3, splits=4)
+MANY_ROW_TILING = Tiling(32, 32, 256, warps=4, stages=4, splits=4)
 
 
 def _in_chunks(
     widen: Callable[..., Tensor], codes: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """The library's product, on some rows of the weight at a time."""
+    """The library's matmul, on some rows of the weight at a time."""
     most = CPU_CHUNK if x.is_cpu else CARD_CHUNK
     size = max(most // power_of_two_above(codes.shape[1]), 1)  # cuBLAS is slow on odd sizes.
     outputs = []
@@ -74,7 +74,7 @@ def _in_chunks(
 
 
 def reference(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    # Most CPUs have no fast 16-bit product.
+    # Most CPUs have no fast 16-bit matmul.
     return _in_chunks(dequantize, codes, x.float() if x.is_cpu else x, scales, bias).to(x.dtype)
 
 
@@ -143,7 +143,7 @@ def _tile_program(
     depth: int,
     rows: int,
     ROWS: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     ON_CARD: tl.constexpr,
@@ -155,10 +155,10 @@ def _tile_program(
     column = (tile // tl.cdiv(rows, ROWS) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     read = tl.minimum(column, width - 1)
     scale, bias = _load_scale_and_bias(scales_ptr, bias_ptr, read)
-    # A batch of products, which Triton deals out to the warps. A single product would run on
+    # A batch of matmuls, which Triton deals out to the warps. A single matmul would run on
     # Hopper's asynchronous instructions, which gave wrong sums of these codes (Triton 3.6).
-    k = tl.arange(0, PARTS)[:, None] * (STEP // PARTS) + tl.arange(0, STEP // PARTS)
-    total = tl.zeros((PARTS, COLUMNS, ROWS), tl.float32)
+    k = tl.arange(0, SPLITS)[:, None] * (STEP // SPLITS) + tl.arange(0, STEP // SPLITS)
+    total = tl.zeros((SPLITS, COLUMNS, ROWS), tl.float32)
     across, down = tl.expand_dims(k, -2), tl.expand_dims(k, -1)
     codes_tile, x_tile = codes_ptr + read.to(tl.int64) * depth + across, x_ptr + row * depth + down
     for start in range(0, depth, STEP):
@@ -175,7 +175,7 @@ def in_tiles(
 ) -> Tensor:
     width, depth = codes.shape
     out, rows = x.new_empty(*x.shape[:-1], width), x.numel() // depth
-    tile = {"rows": rows, "ROWS": tiling.rows, "PARTS": tiling.parts} if tiling.rows > 1 else {}
+    tile = {"rows": rows, "ROWS": tiling.rows, "SPLITS": tiling.splits} if tiling.rows > 1 else {}
     launch(
         _tile_program if tile else _one_row_program,
         (blocks_needed(rows, tiling.rows) * blocks_needed(width, tiling.columns),),

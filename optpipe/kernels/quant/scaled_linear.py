@@ -138,7 +138,7 @@ def tensorwise_matmul(
 
 
 def _zero_bias(like: Tensor) -> Tensor:
-    """Kept, since filling one for each product would add a launch to each."""
+    """Kept, since filling one for each matmul would add a launch to each."""
     key = len(like), like.device
     if key in _zero_biases:
         return _zero_biases[key]
@@ -148,9 +148,9 @@ def _zero_bias(like: Tensor) -> Tensor:
     return _zero_biases.setdefault(key, zeros)
 
 
-def _by_dtype_name(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _by_dtype_name(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A static graph of torch 2.11 would hand an operator the wrong dtype: float64 for float32."""
-    return lambda *args: product(*args[:-1], getattr(torch, args[-1]))
+    return lambda *args: matmul(*args[:-1], getattr(torch, args[-1]))
 
 
 _operator = torch.library.custom_op(

@@ -1,4 +1,4 @@
-"""fp8 products in Triton, for what the library's cannot do: partial sums, and GELU into codes.
+"""fp8 matmuls in Triton, for what the library's cannot do: split-K partials, and GELU into codes.
 
 Arguments are as `scaled_linear`'s. Each function uses the library wherever that is faster.
 """
@@ -22,7 +22,7 @@ from optpipe.kernels.dispatch import (
     tl,
     why_no_triton,
 )
-from optpipe.kernels.matmul.split_k import Parts, can_split
+from optpipe.kernels.matmul.split_k import Partials, can_split
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, empty_rows, triton_can_store
 from optpipe.kernels.quant.quantize_rows import gelu_fp8
 from optpipe.kernels.quant.scaled_linear import WIDTH_MULTIPLE, scaled_linear
@@ -37,16 +37,16 @@ class Tiling(NamedTuple):
     stages: int
     tail: int = 0
     """More columns, since a tile's sizes are powers of two: 128 + 16 divides DiT's widths."""
-    parts: int = 1
+    splits: int = 1
 
     def __str__(self) -> str:
-        return f"triton {self.rows}x{self.columns + self.tail}, {self.parts} parts"
+        return f"triton {self.rows}x{self.columns + self.tail}, {self.splits} splits"
 
 
 PART_TILINGS = (
     Tiling(64, 128, warps=4, stages=6),
     Tiling(128, 128, warps=8, stages=6),
-    Tiling(128, 128, warps=8, stages=4, parts=3),
+    Tiling(128, 128, warps=8, stages=4, splits=3),
 )
 GELU_TILINGS = (Tiling(128, 128, warps=8, stages=3), Tiling(128, 128, warps=8, stages=4, tail=16))
 
@@ -99,7 +99,7 @@ def _scaled_program(
     rows: int,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TAIL: tl.constexpr,
@@ -108,13 +108,13 @@ def _scaled_program(
     # Neighbours share their weights, which come from main memory.
     tile = tl.program_id(0)
     row = tile % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
-    part = tile // tl.cdiv(rows, ROWS) % PARTS
-    first_column = tile // tl.cdiv(rows, ROWS) // PARTS * (COLUMNS + TAIL)
+    part = tile // tl.cdiv(rows, ROWS) % SPLITS
+    first_column = tile // tl.cdiv(rows, ROWS) // SPLITS * (COLUMNS + TAIL)
     real_row = row < rows
     x_scale = tl.load(x_scale_ptr + row, real_row, 0.0)
 
     # Rows and columns past the end read real ones, and are not stored.
-    k = part * (DEPTH // PARTS) + tl.arange(0, STEP)
+    k = part * (DEPTH // SPLITS) + tl.arange(0, STEP)
     x_tile = x_ptr + tl.minimum(row, rows - 1)[:, None] * DEPTH + k[None, :]
     column = first_column + tl.arange(0, COLUMNS)
     weight_tile = weight_ptr + (column % WIDTH)[None, :] * DEPTH + k[:, None]
@@ -123,7 +123,7 @@ def _scaled_program(
         tail_column = first_column + COLUMNS + tl.arange(0, TAIL)
         tail_tile = weight_ptr + (tail_column % WIDTH)[None, :] * DEPTH + k[:, None]
         tail_total = tl.zeros((ROWS, TAIL), tl.float32)
-    for start in range(0, DEPTH // PARTS, STEP):
+    for start in range(0, DEPTH // SPLITS, STEP):
         x = tl.load(x_tile + start)
         total = tl.dot(x, tl.load(weight_tile + start), total)
         if TAIL > 0:
@@ -135,7 +135,7 @@ def _scaled_program(
         bound = _bound(x_scale, weight_scale_ptr, bias_ptr, WIDTH)
         out_scale = tl.maximum(bound, 1e-12, tl.PropagateNan.ALL) / 448.0
         tl.store(out_scale_ptr + row, out_scale, real_row & (first_column == 0))
-    out_rows = out_ptr + (row * PARTS + part) * WIDTH
+    out_rows = out_ptr + (row * SPLITS + part) * WIDTH
     by_row = real_row, x_scale, out_rows, out_scale
     _store_columns(total, column, by_row, weight_scale_ptr, bias_ptr, part, WIDTH)
     if TAIL > 0:
@@ -147,11 +147,11 @@ def _launch(tiling: Tiling, outputs: Any, codes: Tensor, x: Fp8Rows, *scales_and
     across = blocks_needed(width, tiling.columns + tiling.tail)
     launch(
         _scaled_program,
-        (blocks_needed(rows, tiling.rows) * tiling.parts * across,),
+        (blocks_needed(rows, tiling.rows) * tiling.splits * across,),
         *(x.codes, x.scales, codes, *scales_and_bias, *outputs, rows),
         WIDTH=width,
         DEPTH=depth,
-        PARTS=tiling.parts,
+        SPLITS=tiling.splits,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         TAIL=tiling.tail,
@@ -161,18 +161,18 @@ def _launch(tiling: Tiling, outputs: Any, codes: Tensor, x: Fp8Rows, *scales_and
     )
 
 
-def _library_parts(codes: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None) -> Parts:
-    return Parts(scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype))
+def _library_partials(codes: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None) -> Partials:
+    return Partials(scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype))
 
 
-def _triton_parts(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Parts:
-    out = codes.new_empty(*x.scales.shape, tiling.parts * len(codes), dtype=x.dtype)
+def _triton_partials(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Partials:
+    out = codes.new_empty(*x.scales.shape, tiling.splits * len(codes), dtype=x.dtype)
     _launch(tiling, (out, None), codes, x, *rest)
-    return Parts(out)
+    return Partials(out)
 
 
 def _library_gelu(codes: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
-    out_codes, out_scales = gelu_fp8(_library_parts(codes, x, *rest).parts)
+    out_codes, out_scales = gelu_fp8(_library_partials(codes, x, *rest).sums)
     return Fp8Rows(out_codes, out_scales, x.dtype)
 
 
@@ -188,17 +188,19 @@ def _fits(tiling: Tiling, codes: Tensor, x: Fp8Rows, *vectors: Tensor | None) ->
     return (
         triton_can_store(codes)
         and all(t is None or t.is_contiguous() for t in (codes, x.codes, x.scales, *vectors))
-        and width % WIDTH_MULTIPLE == depth % (tiling.parts * STEP) == 0
+        and width % WIDTH_MULTIPLE == depth % (tiling.splits * STEP) == 0
         and rows > 0
-        and max(rows, width) * max(width * tiling.parts, depth) < 2**31
-        and (tiling.parts == 1 or can_split(rows, codes, tiling.parts))
+        and max(rows, width) * max(width * tiling.splits, depth) < 2**31
+        and (tiling.splits == 1 or can_split(rows, codes, tiling.splits))
         and tiling.stages * stage < shared_memory(codes.device)
     )
 
 
 @per_layout
 def contest(with_gelu: bool, codes: Tensor, x: Fp8Rows, *rest: Any) -> Contest:
-    library, ours = (_library_gelu, _triton_gelu) if with_gelu else (_library_parts, _triton_parts)
+    library, ours = (
+        (_library_gelu, _triton_gelu) if with_gelu else (_library_partials, _triton_partials)
+    )
     ways: dict[str, Way] = {"cublas": library}
     for tiling in GELU_TILINGS if with_gelu else PART_TILINGS:
         if _fits(tiling, codes, x, *rest):
@@ -208,13 +210,13 @@ def contest(with_gelu: bool, codes: Tensor, x: Fp8Rows, *rest: Any) -> Contest:
 
 
 def _run(with_gelu: bool, codes: Tensor, *rest: Any) -> Any:
-    library = _library_gelu if with_gelu else _library_parts
+    library = _library_gelu if with_gelu else _library_partials
     if torch.compiler.is_compiling() or why_no_triton(codes.device):
         return library(codes, *rest)
-    return or_else("fp8 product", contest(with_gelu, codes, *rest), library, codes, *rest)
+    return or_else("fp8 matmul", contest(with_gelu, codes, *rest), library, codes, *rest)
 
 
-def scaled_parts(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Parts:
+def scaled_split_k(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Partials:
     return _run(False, codes, x, scales, bias)
 
 

@@ -152,9 +152,9 @@ def _being_collected() -> set[str]:
 
 def plan_blocks(component: nn.Module, path: str) -> tuple[list[Repeats], str]:
     """The component's repeated blocks, and a note for the report. With none, it stays whole."""
-    lean = _lean_pass(component)
-    if lean is not None and not hasattr(lean, "run_block"):
-        return [], f"{path} is compiled whole, as its lean pass calls no blocks"
+    fused = _fused_forward(component)
+    if fused is not None and not hasattr(fused, "run_block"):
+        return [], f"{path} is compiled whole, as its fused forward calls no blocks"
     if repeats := find_repeats(component, path):
         return repeats, f"{path} repeats {', '.join(map(str, repeats))}"
     return [], f"{path} is compiled whole, as it repeats no block"
@@ -170,18 +170,18 @@ def install_blocks(
             static = BlockForward(block, place, kind.path, integers, built, target, options)
             static.install(target.journal)
             owners |= dict.fromkeys(block.children(), static)
-    if (lean := _lean_pass(component)) is None:
+    if (fused := _fused_forward(component)) is None:
         return
-    uncompiled = lean.run_block
+    uncompiled = fused.run_block
 
     def run_block(layers: Any, *arguments: Any) -> Any:
-        """A lean pass runs a block's layers itself, and never calls its `forward`."""
+        """A fused forward runs a block's layers itself, and never calls its `forward`."""
         if static := owners.get(layers.attention):
             return static.call("run_block", partial(uncompiled, layers), *arguments)
         target.monitor.fall_back("a block is like no other, or is new (call optimize again)")
         return uncompiled(layers, *arguments)
 
-    target.journal.set(lean, "run_block", run_block)
+    target.journal.set(fused, "run_block", run_block)
 
 
 def blocks_in(component: nn.Module) -> list[BlockForward]:
@@ -189,5 +189,5 @@ def blocks_in(component: nn.Module) -> list[BlockForward]:
     return [override for override in found if isinstance(override, BlockForward)]
 
 
-def _lean_pass(component: nn.Module) -> Any:
+def _fused_forward(component: nn.Module) -> Any:
     return next((found for found in overrides_of(component) if hasattr(found, "obstacle")), None)

@@ -27,7 +27,7 @@ class ModelState:
         if odd := [type(tensor).__name__ for tensor in tensors if not trees.is_plain(tensor)]:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
-        _recheck_lean_passes(module)
+        _recheck_fused_forwards(module)
         architecture = Architecture(module, hidden)
         self.snapshot = architecture.snapshot
         self.global_names = architecture.global_names
@@ -97,8 +97,8 @@ def _is_from_transformers(hook: object) -> bool:
     return getattr(hook, "__module__", None) == OUTPUT_CAPTURING
 
 
-def _recheck_lean_passes(model: nn.Module) -> None:
-    """While being traced, a lean pass goes by what it last found."""
+def _recheck_fused_forwards(model: nn.Module) -> None:
+    """While being traced, a fused forward goes by what it last found."""
     for module in model.modules():
         for override in overrides_of(module):
             if hasattr(override, "obstacle"):

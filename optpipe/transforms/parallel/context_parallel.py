@@ -1,7 +1,7 @@
 """FLUX with its tokens split across ranks. Only attention needs them all: diffusers' Ulysses
 attention trades each rank's tokens of every head for every token of some heads, and back.
 
-diffusers' `enable_parallelism` would split with hooks, which rule out the lean pass, and would
+diffusers' `enable_parallelism` would split with hooks, which rule out the fused forward, and would
 leave ControlNet's residuals whole.
 """
 
@@ -31,7 +31,7 @@ _BY_TOKEN = (
 
 
 class SplitTokens(Override):
-    """The stock pass on this rank's tokens. The lean pass bypasses it, and uses its methods."""
+    """The stock pass on this rank's tokens. The fused forward bypasses it, and uses its methods."""
 
     equivalent = True
     module: Any

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from optpipe.errors import InputError
-from optpipe.kernels.matmul.split_k import Parts
+from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant import fp8_rows, int8_weights
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, as_rows
 from optpipe.kernels.quant.int8_linear import FEW_ROWS, int8_linear
 from optpipe.kernels.quant.quantize_rows import quantize_rows
 from optpipe.kernels.quant.scaled_linear import scaled_linear
-from optpipe.kernels.quant.scaled_matmul import scaled_gelu, scaled_parts
+from optpipe.kernels.quant.scaled_matmul import scaled_gelu, scaled_split_k
 from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import onloaded
@@ -191,9 +191,9 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
 class Fp8Linear(QuantizedLinear):
     code_dtype = fp8_rows.FP8
 
-    def in_parts(self, x: Tensor | Fp8Rows) -> Parts:
+    def split_k(self, x: Tensor | Fp8Rows) -> Partials:
         rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
-        return scaled_parts(rows, self.codes, self.scales, self.bias)
+        return scaled_split_k(rows, self.codes, self.scales, self.bias)
 
     def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
         return scaled_gelu(normed, self.codes, self.scales, self.bias)

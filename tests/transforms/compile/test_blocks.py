@@ -181,7 +181,7 @@ def test_custom_code_around_the_blocks_is_not_captured(device, traced_only):
     assert (applied.stats.compiles, applied.stats.captures) == (1, 0)
 
 
-def test_a_lean_pass_runs_its_blocks_through_their_graph(device, traced_only, monkeypatch):
+def test_a_fused_forward_runs_its_blocks_through_their_graph(device, traced_only, monkeypatch):
     fake_graphs.see_libraries(monkeypatch)
     pipe = tiny_pipeline(num_layers=4).to(device)
     expected = generate(pipe), denoise(pipe.transformer)
@@ -204,7 +204,7 @@ def test_a_component_without_blocks_is_compiled_whole_and_says_so(monkeypatch):
     assert applied.report["compile"].note == "model is compiled whole, as it repeats no block"
     assert applied.stats.reasons == {"model would be built": 1}
     applied = optpipe.optimize(tiny_pipeline(), {"extends": "dit_static", "rules": [BLOCKS]})
-    assert "vae.decoder is compiled whole, as its lean" in applied.report["compile"].note
+    assert "vae.decoder is compiled whole, as its fused" in applied.report["compile"].note
 
 
 def test_the_outermost_repeats_are_found_across_lists():

@@ -91,11 +91,11 @@ def test_a_gate_and_a_residual_are_fused(halves):
     assert fused(block, *inputs) == ["matmul_epilogue"]
 
 
-def test_swiglu_is_fused_into_one_of_its_products(halves):
+def test_swiglu_is_fused_into_one_of_its_matmuls(halves):
     def swiglu(x, gate, up):
         return functional.silu(x @ gate) * (x @ up)
 
-    inputs = halves((6, 16), (16, 32), (16, 32))  # So small that a GPU would join the products.
+    inputs = halves((6, 16), (16, 32), (16, 32))  # So small that a GPU would join the matmuls.
     left = fused(swiglu, *inputs, deleted=["join_sibling_products"])
     assert left == ["matmul", "matmul_epilogue"]
 
@@ -119,12 +119,12 @@ def test_what_the_epilogue_would_not_speed_up_or_compute_is_left(halves, functio
     assert "matmul_epilogue" not in fused(function, *halves((2, 6, 16), (16, 32), [32]))
 
 
-def test_a_product_of_one_number_may_become_a_scalar(halves):
+def test_a_matmul_of_one_number_may_become_a_scalar(halves):
     inputs = halves((1, 16), (16, 1), [1])
     assert fused(lambda x, w, b: (x @ w + b).view(()), *inputs) == ["matmul_epilogue"]
 
 
-def test_a_product_of_no_terms_is_left(halves):
+def test_a_matmul_of_no_terms_is_left(halves):
     inputs = halves((2, 6, 0), (0, 16), [16])
     assert fused(lambda x, w, b: (x @ w + b).view(-1, 16), *inputs) == ["matmul", "add"]
 
@@ -164,7 +164,7 @@ def test_a_residual_and_its_norm_become_one_operator(halves, shape, keeps_sum, n
     [
         pytest.param(lambda x, w: functional.layer_norm(x @ w + w[0], [16]), id="broadcast"),
         pytest.param(lambda x, w: functional.layer_norm(x @ w + x, [6, 16]), id="two axes"),
-        pytest.param(lambda x, w: functional.layer_norm(x.sin() + x, [16]), id="no product"),
+        pytest.param(lambda x, w: functional.layer_norm(x.sin() + x, [16]), id="no matmul"),
         pytest.param(lambda x, w: functional.layer_norm(x @ w + x, [16]) * 2, id="more follows"),
     ],
 )

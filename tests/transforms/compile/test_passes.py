@@ -184,19 +184,19 @@ def attend(x, *weights):
 
 
 @pytest.mark.parametrize(
-    ("batch", "declared", "products"),
+    ("batch", "declared", "matmuls"),
     [(64, None, 1), (63, None, 3), (64, Dim("b", min=64, max=99), 1), (64, Dim("b", max=99), 3)],
 )
-def test_products_are_joined_only_if_always_tall(batch, declared, products):
+def test_matmuls_are_joined_only_if_always_tall(batch, declared, matmuls):
     weights = [noise(16, 4, seed=seed) for seed in range(3)]
     program, changed = rewritten(attend, noise(batch, 16, 4), *weights, rows=declared, exact=False)
-    assert (count(program, "linear"), changed[JOINS]) == (products, products == 1)
+    assert (count(program, "linear"), changed[JOINS]) == (matmuls, matmuls == 1)
     if declared:
         inputs = [noise(99, 16, 4), *(weight * 2 for weight in weights)]
         torch.testing.assert_close(program.module()(inputs), attend(*inputs))
 
 
-PRODUCTS = [
+MATMULS = [
     (1, lambda x, matrix, bias: x @ matrix),
     (0, lambda x, matrix, bias: functional.linear(x, matrix)),
     (0, functional.linear),
@@ -204,13 +204,13 @@ PRODUCTS = [
 
 
 @quick
-@given(st.lists(st.sampled_from([8, 16, 24]), min_size=2, max_size=3), st.sampled_from(PRODUCTS))
-def test_joined_products_agree_and_their_strides_are_recorded(widths, kind):
-    width_axis, product = kind
+@given(st.lists(st.sampled_from([8, 16, 24]), min_size=2, max_size=3), st.sampled_from(MATMULS))
+def test_joined_matmuls_agree_and_their_strides_are_recorded(widths, kind):
+    width_axis, matmul = kind
 
     def function(x, *weights):
         pairs = zip(weights[::2], weights[1::2], strict=True)
-        return [product(x, *pair).view(32, 32, -1).relu() for pair in pairs]
+        return [matmul(x, *pair).view(32, 32, -1).relu() for pair in pairs]
 
     weights = []
     for seed, width in enumerate(widths):
@@ -237,7 +237,7 @@ def test_joined_products_agree_and_their_strides_are_recorded(widths, kind):
     ],
     ids=["returned", "flattened", "strided", "unaligned", "wide"],
 )
-def test_products_stay_apart_where_slices_would_not_do(use, width):
+def test_matmuls_stay_apart_where_slices_would_not_do(use, width):
     inputs = noise(1024, 4), noise(4, width), noise(4, width, seed=1)
     program, changed = rewritten(lambda x, a, b: (use(x @ a), use(x @ b)), *inputs)
     assert (changed[JOINS], count(program, "cat")) == (0, 0)

@@ -18,7 +18,7 @@ from tests.support.models import randomize, tiny_large_dit, tiny_pipeline, tiny_
 from tests.transforms.quantize.test_quantize import bytes_held
 
 INT8_BOUND = 0.03
-"""On the tiny models. A product by int8 weights is about 0.006 from the exact one."""
+"""On the tiny models. A matmul by int8 weights is about 0.006 from the exact one."""
 
 
 def int8(extends="stock", *more, **options):
@@ -159,13 +159,13 @@ def test_a_pipeline_generates_and_is_undone(device, build, profile, dtype):
 
 
 @pytest.mark.parametrize(("build", "up"), [(tiny_pipeline, 192), (tiny_large_dit, 160)])
-def test_a_block_is_four_products_in_triton(triton_device, monkeypatch, build, up):
+def test_a_block_is_four_matmuls_in_triton(triton_device, monkeypatch, build, up):
     model = build(num_layers=1).transformer.to(triton_device, torch.float16)
     expected = denoise(model)
     optpipe.optimize(model, int8("stock", "concat_qkv", "fuse_kernels"), strict=True)
-    products = count_calls(monkeypatch, layers.int8_linear, "launcher")
+    matmuls = count_calls(monkeypatch, layers.int8_linear, "launcher")
     assert_agrees(denoise(model), expected, INT8_BOUND)
-    assert [len(call[1]) for call in products] == [144, 48, up, 48]
+    assert [len(call[1]) for call in matmuls] == [144, 48, up, 48]
 
 
 def test_a_lora_runs_unfused_and_fusing_is_refused(device):

@@ -86,15 +86,15 @@ def test_16_bit_models(device, dtype, config):
     assert_agrees(denoise(model), expected, FP8_BOUND)
 
 
-def test_a_block_is_four_products_and_one_separate_quantization(triton_device, monkeypatch):
+def test_a_block_is_four_matmuls_and_one_separate_quantization(triton_device, monkeypatch):
     model = tiny_transformer(num_layers=1).to(triton_device)
     expected = denoise(model)
     optpipe.optimize(model, {"rules": ["quantize", "concat_qkv", "fuse_kernels"]}, strict=True)
-    products = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
+    matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
     separate = count_calls(monkeypatch, layers, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quant.quantize_rows, "launch")
     assert_agrees(denoise(model), expected, FP8_BOUND)
-    assert [len(call[2]) for call in products] == [144, 48, 192, 48]
+    assert [len(call[2]) for call in matmuls] == [144, 48, 192, 48]
     assert (len(separate), len(launches)) == (1, 2)
 
 
@@ -104,11 +104,11 @@ def test_large_dit_runs_the_same_way(triton_device, monkeypatch):
     profile = {"extends": "large_dit_turbo", "rules": [{"cuda_graph": {"enabled": False}}]}
     entry = optpipe.optimize(pipe, profile, strict=True).report["quantize"]
     assert len(entry.sites) == 7
-    products = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
+    matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
     separate = count_calls(monkeypatch, layers, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quant.quantize_rows, "launch")
     assert_agrees(denoise(pipe.transformer), expected, FP8_BOUND)
-    assert [len(call[2]) for call in products] == [144, 48, 160, 48]
+    assert [len(call[2]) for call in matmuls] == [144, 48, 160, 48]
     assert (len(separate), len(launches)) == (1, 2)
 
 

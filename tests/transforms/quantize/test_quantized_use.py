@@ -129,9 +129,9 @@ def test_codes_that_moved_are_joined_again(device, monkeypatch):
     expected = denoise(model)
     layer = model.transformer_blocks[0].attn1.to_k
     layer.codes, layer.scales = layer.codes.clone(), layer.scales.clone()
-    products = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
+    matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
     assert torch.equal(denoise(model), expected)
-    assert len(products) == 4
+    assert len(matmuls) == 4
 
 
 @pytest.mark.parametrize("keep", [True, False])

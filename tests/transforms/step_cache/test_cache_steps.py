@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import optpipe
-from optpipe.families.flux import LeanFlux
+from optpipe.families.flux import FusedFlux
 from optpipe.transforms.step_cache.cache import StepCache
 from tests.rules.test_contract import count_calls
 from tests.support.calls import assert_agrees, distance, generate
@@ -133,7 +133,7 @@ def test_options_that_make_no_sense_are_refused(options):
 def test_a_controlnet_pipeline_skips_though_it_makes_its_guidance_anew(device, monkeypatch):
     pipe = with_controlnet(tiny_flux()).to(device)
     applied = caching(pipe)
-    tables = count_calls(monkeypatch, LeanFlux, "modulate")
+    tables = count_calls(monkeypatch, FusedFlux, "modulate")
     paint(pipe, steps=6, control_image=torch.rand(1, 3, 16, 16))
     assert "skipped 1 of 6 steps" in applied.report["cache_steps"].note
     assert len(tables) == 1

@@ -17,9 +17,9 @@ __all__ = ["INDUCTOR_PASSES", "OWN_PASSES", "check_names", "inductor_options", "
 OWN_PASSES = {
     "remove_redundant_casts": "Drop casts that change no value.",
     "fold_constants": "Compute once the small tensors that depend on no input or weight.",
-    "join_sibling_products": "Make one product of several that share an input.",
+    "join_sibling_products": "Make one matmul of several that share an input.",
     "fuse_add_norm": "Make one kernel of a residual sum and the norm after it.",
-    "fuse_epilogue": "Apply sums, gates, activations and a new layout inside a product.",
+    "fuse_epilogue": "Apply sums, gates, activations and a new layout inside a matmul.",
 }
 """In running order. Each is a module here, whose `run(program)` counts the places it changed."""
 _WITH_KERNELS = ("fuse_add_norm", "fuse_epilogue")

@@ -1,4 +1,4 @@
-"""Fuse a matrix product with the elementwise steps and the change of layout that follow it."""
+"""Fuse a matmul with the elementwise steps and the change of layout that follow it."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from optpipe.kernels.matmul.epilogue import VECTOR
 from optpipe.kernels.matmul.fused_matmul import matmul_epilogue
 from optpipe.transforms.compile.passes.kernel_sites import (
-    PRODUCTS,
+    MATMULS,
     is_stored_anyway,
     takes_a_kernel,
 )
@@ -40,7 +40,7 @@ _TANH_GELU = ("mul", ("mul", ..., 0.5), ("add", ("tanh", ("mul", _CUBIC, (2 / ma
 
 @dataclass(frozen=True)
 class Chain:
-    """A product and some of what follows. Its last node holds the kernel's result, reshaped."""
+    """A matmul and some of what follows. Its last node holds the kernel's result, reshaped."""
 
     nodes: tuple[Node, ...]
     a: Node
@@ -62,13 +62,13 @@ class Chain:
         return list(self.order) != sorted(self.order)
 
     @property
-    def has_product_axes(self) -> bool:
+    def has_matmul_axes(self) -> bool:
         return not (self.group_size or self.is_permuted) and self.final_shape is None
 
 
 def run(program: ExportedProgram, replayed: bool) -> int:
     fused = 0
-    for node in [node for node in program.graph.nodes if node.target in PRODUCTS]:
+    for node in [node for node in program.graph.nodes if node.target in MATMULS]:
         if (start := _start(node)) and takes_a_kernel(node, replayed):
             endings = [start] if _is_ragged(start) else []
             endings += [chain for chain in _extensions(start) if _pays(chain, start)]
@@ -78,21 +78,21 @@ def run(program: ExportedProgram, replayed: bool) -> int:
     return fused
 
 
-def _start(product: Node) -> Chain | None:
-    arguments: list[Any] = [argument for argument in product.args if argument is not None]
-    if product.target is aten.addmm.default:
+def _start(matmul: Node) -> Chain | None:
+    arguments: list[Any] = [argument for argument in matmul.args if argument is not None]
+    if matmul.target is aten.addmm.default:
         arguments.append(arguments.pop(0))
     a, b, *bias = arguments
     left, right = value_of(a), value_of(b)
     fits = (
-        not product.kwargs
+        not matmul.kwargs
         and left.dtype in (torch.float16, torch.bfloat16)
         and 2 <= right.ndim <= left.ndim <= 3
         and (right.ndim == 2 or _same(right.shape[0], left.shape[0]))
         and all(isinstance(size, int) and size > 0 for size in right.shape[-2:])
     )
     order = tuple(range(left.ndim))
-    return Chain((product,), a, b, ("add",) * len(bias), tuple(bias), order) if fits else None
+    return Chain((matmul,), a, b, ("add",) * len(bias), tuple(bias), order) if fits else None
 
 
 def _extensions(chain: Chain) -> Iterator[Chain]:
@@ -135,7 +135,7 @@ def _extend(chain: Chain) -> Chain | None:
     if node.target in _UNARY:
         is_tanh = node.kwargs.get("approximate") == "tanh"
         return replace(longer, steps=(*chain.steps, _UNARY[node.target] + "_tanh" * is_tanh))
-    if node.target in _BINARY and chain.has_product_axes:
+    if node.target in _BINARY and chain.has_matmul_axes:
         return _with_operand(longer, chain.end)
     if node.target in _RESHAPES:
         return _reshaped(longer, before)
@@ -166,7 +166,7 @@ def _reshaped(chain: Chain, before: Tensor) -> Chain:
     rows_are_alike = value_of(chain.b).ndim == 2 and all(
         value_of(operand).ndim <= 1 for operand in chain.operands
     )
-    for column_dims in (1, 2) if chain.has_product_axes else ():
+    for column_dims in (1, 2) if chain.has_matmul_axes else ():
         rows, columns = after[:-column_dims], after[-column_dims:]
         if len(rows) not in (1, 2) or not all(isinstance(size, int) for size in columns):
             continue

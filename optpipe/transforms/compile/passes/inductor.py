@@ -19,9 +19,9 @@ INDUCTOR_PASSES = {
     "constant_fold_uniform_value": InductorPass(
         "Fold tensors that hold a single value.", "joint_graph_constant_folding"
     ),
-    "pass_pattern_0": InductorPass("First round of patterns: attention, padded products, views."),
-    "pass_pattern_1": InductorPass("Second round of patterns: softmax, sums of products, joins."),
-    "pass_pattern_2": InductorPass("Third round of patterns: a product with its bias, splits."),
+    "pass_pattern_0": InductorPass("First round of patterns: attention, padded matmuls, views."),
+    "pass_pattern_1": InductorPass("Second round of patterns: softmax, sums of matmuls, joins."),
+    "pass_pattern_2": InductorPass("Third round of patterns: a matmul with its bias, splits."),
     "reorder_for_locality": InductorPass(
         "Move operations next to their users.", "reorder_for_locality"
     ),

@@ -1,4 +1,4 @@
-"""Make one product of several that share an input, such as q, k and v.
+"""Make one matmul of several that share an input, such as q, k and v.
 
 Weights are inputs of the graph, so they are concatenated at every call. That is done only where
 it pays: on a GPU, small weights; on a CPU, an input that is tall for every shape allowed.
@@ -44,13 +44,13 @@ def run(program: ExportedProgram) -> int:
     return sum(_join(siblings) for siblings in groups.values() if _pays(siblings))
 
 
-def _weights(product: Node) -> list[Any]:
+def _weights(matmul: Node) -> list[Any]:
     """The matrix, and the bias if there is one."""
-    return [argument for argument in product.args[1:] if argument is not None]
+    return [argument for argument in matmul.args[1:] if argument is not None]
 
 
-def _width(product: Node) -> int:
-    return value_of(product).shape[-1]
+def _width(matmul: Node) -> int:
+    return value_of(matmul).shape[-1]
 
 
 def _is_joinable(node: Node) -> bool:

@@ -9,11 +9,11 @@ from optpipe.transforms.compile.passes.nodes import aten, is_view, value_of
 MIN_ELEMENTS = 2**23
 """Of a result, outside CUDA graphs. The graph launches our kernels through Python."""
 
-PRODUCTS = (
+MATMULS = (
     *(aten.linear.default, aten.addmm.default),
     *(aten.matmul.default, aten.mm.default, aten.bmm.default),
 )
-_LIBRARY_CALLS = (*PRODUCTS, aten.conv2d.default, aten.scaled_dot_product_attention.default)
+_LIBRARY_CALLS = (*MATMULS, aten.conv2d.default, aten.scaled_dot_product_attention.default)
 
 
 def takes_a_kernel(node: Node, replayed: bool) -> bool:
