@@ -54,7 +54,7 @@ def main() -> None:
     stock = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     stock.to(options.device)
     head = stock.get_output_embeddings()
-    head.weight = nn.Parameter(head.weight.clone())  # A tied head would stay wide.
+    head.weight = nn.Parameter(head.weight.clone())  # A tied head would stay unquantized.
 
     print(f"{options.model}, {len(tokens)} tokens of {options.text}")
     for title, more in CASES.items():

@@ -15,7 +15,7 @@ from optpipe.kernels.matmul import epilogue, fused_matmul
 B, M, N, K = 16, 512, 1536, 512
 SHAPES = (B, M, K), (B, K, N), (B, M, N), (B, M, 1), (B, 1, N), (M, 1), (1, N)
 ORDERS = [0, 2, 1, 3], [0, 2, 3, 1], [1, 2, 3, 0]
-WAYS = "cublas and a kernel", str(fused_matmul.TILINGS[0])
+CANDIDATES = "cublas and a kernel", str(fused_matmul.TILINGS[0])
 
 
 @contextmanager
@@ -25,9 +25,13 @@ def without(*hints: str) -> Iterator[None]:
         yield
 
 
-def microseconds(inputs: list[list[torch.Tensor]], order: list[int], way: str) -> float | None:
+def microseconds(
+    inputs: list[list[torch.Tensor]], order: list[int], candidate: str
+) -> float | None:
     a, b, *terms = inputs[0]
-    call = fused_matmul.contest(a, b, terms, "add " * len(terms) + "relu", 64, order).ways.get(way)
+    call = fused_matmul.autotuner(
+        a, b, terms, "add " * len(terms) + "relu", 64, order
+    ).candidates.get(candidate)
     if call is None:
         return None
     turns = cycle(inputs)
@@ -49,8 +53,12 @@ def main() -> None:
         epilogue._epilogue_program.device_caches.clear()
         with without(*hints) if hints else nullcontext():
             for order in ORDERS:
-                times = {way: microseconds(inputs, order, way) for way in WAYS}
-                shown = ", ".join(f"{way}: {time:.1f} us" for way, time in times.items() if time)
+                times = {
+                    candidate: microseconds(inputs, order, candidate) for candidate in CANDIDATES
+                }
+                shown = ", ".join(
+                    f"{candidate}: {time:.1f} us" for candidate, time in times.items() if time
+                )
                 print(f"without {' and '.join(hints) or 'nothing'}, order {order}: {shown}")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.autotune import Way, time_on_device
+from optpipe.kernels.autotune import Candidate, time_on_device
 from optpipe.kernels.dispatch import shared_memory
 from optpipe.kernels.quant import int8_linear
 from optpipe.kernels.quant.int8_linear import FEW_ROWS, Tiling
@@ -38,37 +38,46 @@ CANDIDATES = [
 
 @cache
 def layer(shape: tuple[int, int]) -> tuple[list[Tensor], Tensor]:
-    """Copies of the codes, so that each call reads main memory, and the scales."""
-    codes = torch.randint(-127, 128, shape, dtype=torch.int8, device="cuda")
-    copies = [codes, *(codes.clone() for _ in range(COLD_BYTES // codes.nbytes))]
-    return copies, (1 + torch.rand(len(codes), device="cuda")) / 4096
+    """Copies of the weights, so that each call reads main memory, and the scales."""
+    weight_q = torch.randint(-127, 128, shape, dtype=torch.int8, device="cuda")
+    copies = [weight_q, *(weight_q.clone() for _ in range(COLD_BYTES // weight_q.nbytes))]
+    return copies, (1 + torch.rand(len(weight_q), device="cuda")) / 4096
 
 
 def form(rows: int) -> int:
     return (rows > 1) + (rows > FEW_ROWS)
 
 
-def seconds(way: Way, weights: list[Tensor], *rest: Tensor | None) -> float:
+def seconds(candidate: Candidate, weights: list[Tensor], *rest: Tensor | None) -> float:
     turns = cycle(weights)
-    return time_on_device(lambda: way(next(turns), *rest))
+    return time_on_device(lambda: candidate(next(turns), *rest))
 
 
 def measure(
     x: Tensor, shape: tuple[int, int], more: Sequence[Tiling]
 ) -> dict[str, tuple[float, int, float]]:
-    """For each way: its seconds, the bytes of its weights, and its error."""
+    """For each candidate: its seconds, the bytes of its weights, and its error."""
     copies, scales = layer(shape)
     exact = functional.linear(x.double(), copies[0].double()) * scales
 
-    def result(way: Way, weights: list[Tensor], *rest: Tensor | None) -> tuple[float, int, float]:
-        error = (way(weights[0], x, *rest) - exact).norm() / exact.norm()
-        return seconds(way, weights, x, *rest), weights[0].nbytes, error.item()
+    def result(
+        candidate: Candidate, weights: list[Tensor], *rest: Tensor | None
+    ) -> tuple[float, int, float]:
+        error = (candidate(weights[0], x, *rest) - exact).norm() / exact.norm()
+        return seconds(candidate, weights, x, *rest), weights[0].nbytes, error.item()
 
-    wide = [(codes * scales[:, None]).to(x.dtype) for codes in copies]
-    results = {"cublas on 16-bit weights": result(lambda w, x: functional.linear(x, w), wide)}
-    ways = {f"* {name}": way for name, way in int8_linear.contest(x, copies[0]).ways.items()}
-    ways |= {str(tiling): partial(int8_linear.in_tiles, tiling) for tiling in more}
-    return results | {name: result(way, copies, scales, None) for name, way in ways.items()}
+    unquantized = [(weight_q * scales[:, None]).to(x.dtype) for weight_q in copies]
+    results = {
+        "cublas on 16-bit weights": result(lambda w, x: functional.linear(x, w), unquantized)
+    }
+    candidates = {
+        f"* {name}": candidate
+        for name, candidate in int8_linear.autotuner(x, copies[0]).candidates.items()
+    }
+    candidates |= {str(tiling): partial(int8_linear.in_tiles, tiling) for tiling in more}
+    return results | {
+        name: result(candidate, copies, scales, None) for name, candidate in candidates.items()
+    }
 
 
 def print_table(dtype: torch.dtype, rows: int, candidates: Sequence[Tiling]) -> bool:

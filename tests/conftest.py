@@ -23,7 +23,7 @@ if not torch.cuda.is_available():
 
 needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
-    reason="this card has no fp8",
+    reason="this GPU has no fp8",
 )
 
 

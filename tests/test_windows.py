@@ -82,8 +82,8 @@ def test_the_autotuner_needs_no_triton(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(autotune, "_cold_copies", lambda weights: [weights])
     monkeypatch.setattr(autotune, "time_on_device", lambda run: run())
-    contest = autotune.Contest("a site", 64, {"whole": lambda _: 2, "in halves": lambda _: 1})
-    assert contest.recall_or_measure(None) == "in halves"
+    autotuner = autotune.Autotuner("a site", 64, {"whole": lambda _: 2, "in halves": lambda _: 1})
+    assert autotuner.recall_or_measure(None) == "in halves"
 
 
 @pytest.mark.parametrize("family", ["DiT", "FLUX", "SD, SDXL", "Llama"])

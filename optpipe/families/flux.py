@@ -114,9 +114,13 @@ class FusedFlux(joint.JointTransformer):
         image, text = self._joint_blocks(state[0], state[1], conditions, slice(1, None))
         modulation, rotary = self._modulation(conditions), conditions.encoded[1]
         blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
-        stream, words, patches = Stream(torch.cat([text, image], 1)), text.shape[1], image.shape[1]
+        stream, text_tokens, patches = (
+            Stream(torch.cat([text, image], 1)),
+            text.shape[1],
+            image.shape[1],
+        )
         for index, block in enumerate(blocks):
-            unread = words if block is blocks[-1] and not self.split else 0
+            unread = text_tokens if block is blocks[-1] and not self.split else 0
             stream = self._clipped(self._single_block(block, stream, modulation, rotary, unread))
             if controls is not None:
                 stream = Stream(self._settle(stream))

@@ -60,7 +60,7 @@ class Operations:
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
     gelu: Callable[..., Tensor] = _tanh_gelu
-    gelu_beside: Callable[..., Tensor] = quantize_rows.wide_gelu_beside
+    gelu_beside: Callable[..., Tensor] = quantize_rows.plain_gelu_beside
 
 
 _TRITON_KERNELS = (

@@ -2,7 +2,7 @@
 
 `x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
 A gated branch may come as `Partials`: several widths side by side, and a bias, all to be summed.
-The `_fp8` kernels give the normed rows as codes and scales, for a quantized layer.
+The `_fp8` kernels give the normed rows in fp8 with their scales, for a quantized layer.
 """
 
 from __future__ import annotations
@@ -237,8 +237,8 @@ def _gated_launch(
 ) -> tuple[Any, ...]:
     batch, tokens, width = x.shape
     residual = x.new_empty(x.shape) if branch is not None and keep_sum else None
-    wide = x.new_empty(x.shape) if norm and not fp8 else None
-    out, out_scales = empty_rows(x.shape, x.device) if fp8 else (wide, None)
+    unquantized = x.new_empty(x.shape) if norm and not fp8 else None
+    out, out_scales = empty_rows(x.shape, x.device) if fp8 else (unquantized, None)
     block = power_of_two_above(width)
     launch(
         _adaptive_norm_program,

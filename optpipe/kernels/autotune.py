@@ -1,4 +1,4 @@
-"""Choosing between ways to compute one result: by measurement, once for each card and shape."""
+"""Autotuning: timing the candidates for a result, once for each GPU and shape."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
@@ -22,37 +22,38 @@ _LAUNCHES, _ROUNDS = 12, 3
 _CYCLES_PER_SECOND = 2e9
 _MAX_PLANS = 4096
 
-Way = Callable[..., Any]
+Candidate = Callable[..., Any]
 """Takes weights, which timing replaces with copies, and then the rest. It changes none of them."""
 
 _built: set[tuple[str, torch.device]] = set()
 
 
-class Contest:
-    """Ways to compute one result for arguments of one shape. The library's comes first."""
+class Autotuner:
+    """Candidates for one result, on arguments of one shape. The library's comes first."""
 
-    def __init__(self, site: str, rows: int, ways: Mapping[str, Way]) -> None:
-        self.site = f"{site}: {', '.join(ways)}"
+    def __init__(self, site: str, rows: int, candidates: Mapping[str, Candidate]) -> None:
+        self.site = f"{site}: {', '.join(candidates)}"
         """All that matters of the arguments but their number of rows."""
         self.rows = min(max(power_of_two_above(rows), ROW_BUCKETS[0]), ROW_BUCKETS[1])
-        self.ways = ways
-        self._winner: Way | None = None
+        self.candidates = candidates
+        self._winner: Candidate | None = None
 
     def __call__(self, weights: Tensor, *rest: Any) -> Any:
         return (self._winner or self._decide(weights, *rest))(weights, *rest)
 
-    def _decide(self, weights: Tensor, *rest: Any) -> Way:
-        library, *ours = self.ways.values()
+    def _decide(self, weights: Tensor, *rest: Any) -> Candidate:
+        library, *ours = self.candidates.values()
         if not weights.is_cuda or not ours:  # Triton's interpreter is there to test our kernels.
             return ours[-1] if ours else library
         with torch.cuda.device(weights.device):
             if torch.cuda.is_current_stream_capturing():
                 return library
             if (self.site, weights.device) not in _built:
-                for way in self.ways.values():  # Now, so that no later size waits for the compiler.
-                    way(weights, *rest)
+                # Now, so that no later size waits for the compiler.
+                for candidate in self.candidates.values():
+                    candidate(weights, *rest)
                 _built.add((self.site, weights.device))
-            self._winner = self.ways[self.recall_or_measure(weights, *rest)]
+            self._winner = self.candidates[self.recall_or_measure(weights, *rest)]
         return self._winner
 
     def recall_or_measure(self, weights: Tensor, *rest: Any) -> str:
@@ -62,13 +63,15 @@ class Contest:
         digest = hashlib.sha256(question.encode()).hexdigest()[:32]
         file = settings.cache_dir() / "kernels" / f"{digest}.txt"
         with suppress(OSError, ValueError):
-            if (name := file.read_text("utf-8").partition("\n")[0]) in self.ways:
+            if (name := file.read_text("utf-8").partition("\n")[0]) in self.candidates:
                 return name
 
         copies = cycle(_cold_copies(weights))
         seconds = {
-            name: time_on_device(partial(lambda way: way(next(copies), *rest), way))
-            for name, way in self.ways.items()
+            name: time_on_device(
+                partial(lambda candidate: candidate(next(copies), *rest), candidate)
+            )
+            for name, candidate in self.candidates.items()
         }
         library, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
         winner = fastest if seconds[fastest] < MARGIN * seconds[library] else library
@@ -78,18 +81,18 @@ class Contest:
         return winner
 
 
-def per_layout(plan: Callable[..., Contest]) -> Callable[..., Contest]:
+def per_layout(plan: Callable[..., Autotuner]) -> Callable[..., Autotuner]:
     """Remember `plan`'s result by its arguments' shapes, strides and types, to spare the host."""
-    plans: dict[Hashable, Contest] = {}
+    plans: dict[Hashable, Autotuner] = {}
 
     @wraps(plan)
-    def remembered(*args: Any) -> Contest:
+    def remembered(*args: Any) -> Autotuner:
         key = _layouts(args)
-        if (contest := plans.get(key)) is None:
+        if (autotuner := plans.get(key)) is None:
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            contest = plans[key] = plan(*args)
-        return contest
+            autotuner = plans[key] = plan(*args)
+        return autotuner
 
     return remembered
 
@@ -113,7 +116,7 @@ def _cold_copies(weights: Tensor) -> list[Tensor]:
 
 
 def time_on_device(run: Callable[[], Any]) -> float:
-    """Seconds a call. The card spins while calls are queued, so Python's time does not count."""
+    """Seconds a call. The GPU spins while calls are queued, so Python's time does not count."""
     started = perf_counter()
     run()
     spin = int(2 * _LAUNCHES * min(perf_counter() - started, 1e-3) * _CYCLES_PER_SECOND)

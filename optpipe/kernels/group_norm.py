@@ -23,7 +23,7 @@ from optpipe.kernels.dispatch import (
     tl,
 )
 
-CHUNKS = 256  # Pixels are summed in this many parts at most, to fill the card at batch 1.
+CHUNKS = 256  # Pixels are summed in this many parts at most, to fill the GPU at batch 1.
 MIN_GROUP, MAX_GROUP_SIZE = 16, 128
 TILE_PIXELS, TILE_CHANNELS = 32, 128
 
@@ -178,7 +178,7 @@ def _launch(
     tiles = blocks_needed(pixels, TILE_PIXELS)
     group_size = channels // groups
     group = max(power_of_two_above(group_size), MIN_GROUP)
-    # A group's sums must fit in registers. Wide images fill the card with their columns instead.
+    # A group's sums must fit in registers. Wide images fill the GPU with their columns instead.
     max_chunks = max(CHUNKS * MIN_GROUP // group, 1)
     chunk_size = blocks_needed(tiles, max_chunks) * TILE_PIXELS
     chunks = blocks_needed(pixels, chunk_size)

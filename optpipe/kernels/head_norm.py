@@ -1,6 +1,6 @@
 """An RMS norm of each head of q and k, then any rotary positions, read where a matmul left them.
 
-`query` and `key` are [batch, tokens, heads, head size] views. The first `words` tokens take the
+`query` and `key` are [batch, tokens, heads, head size] views. The first `text_tokens` take the
 added weights. `cos` and `sin` are float32 [tokens, head size / 2]; adjacent columns form a pair.
 """
 
@@ -28,13 +28,13 @@ def _reference(
     key_weight: Tensor,
     added_query_weight: Tensor,
     added_key_weight: Tensor,
-    words: int,
+    text_tokens: int,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    is_word = torch.arange(query.shape[1], device=query.device)[:, None, None] < words
+    is_text = torch.arange(query.shape[1], device=query.device)[:, None, None] < text_tokens
 
     def prepare(x: Tensor, weight: Tensor, added_weight: Tensor) -> Tensor:
-        x = functional.rms_norm(x, x.shape[-1:], None, eps) * added_weight.where(is_word, weight)
+        x = functional.rms_norm(x, x.shape[-1:], None, eps) * added_weight.where(is_text, weight)
         return x if cos is None or sin is None else rotate(x, cos, sin)
 
     return (
@@ -83,7 +83,7 @@ def _prepare(
     return tl.reshape(out, (heads, size)).to(x.dtype)
 
 
-@jit(do_not_specialize=["tokens", "words"])
+@jit(do_not_specialize=["tokens", "text_tokens"])
 def _head_norm_program(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -95,7 +95,7 @@ def _head_norm_program(
     key_weight_ptr: tl.tensor,
     added_query_weight_ptr: tl.tensor,
     added_key_weight_ptr: tl.tensor,
-    words: int,
+    text_tokens: int,
     eps: float,
     tokens: int,
     batch_stride: int,
@@ -114,7 +114,7 @@ def _head_norm_program(
     start = batch * batch_stride + token * token_stride
     query = tl.load(query_ptr + start + within_row, inside, 0.0)
     key = tl.load(key_ptr + start + within_row, inside, 0.0)
-    if token < words:
+    if token < text_tokens:
         query_weight = tl.load(added_query_weight_ptr + column)
         key_weight = tl.load(added_key_weight_ptr + column)
     else:

@@ -22,13 +22,13 @@ def check_memory(empty: nn.Module, source: Source, options: Options, shards: int
     else:
         return
     needed = sum(parameter.nbytes for parameter in empty.parameters())
-    cards = shards if options.device.type == "cuda" else 1
-    if cards == 1 and shards > 1:  # The ranks of one machine share its memory.
+    gpus = shards if options.device.type == "cuda" else 1
+    if gpus == 1 and shards > 1:  # The ranks of one machine share its memory.
         needed = needed * ranks.local_size() // shards
-    if needed > total * cards:
-        place = f"{cards} such cards have" if cards > 1 else f"{options.device} has"
+    if needed > total * gpus:
+        place = f"{gpus} such GPUs have" if gpus > 1 else f"{options.device} has"
         fix = "fewer layers= (--layers)" if most_layers(source) else "a larger device"
         raise InputError(
             f"{source.name} takes {needed / 2**30:.0f} GiB in {dtype_name(options.dtype)}, and "
-            f"{place} {total * cards / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
+            f"{place} {total * gpus / 2**30:.0f} GiB. Use a 16-bit dtype, or {fix}."
         )

@@ -61,7 +61,7 @@ def device_of_rank(chosen: torch.device) -> torch.device:
     if chosen.index not in (None, own.index):
         raise InputError(
             f"Under the parallel rule, rank {ranks.rank()} runs on {own}, not {chosen}. "
-            "Use the device auto, and choose the cards with CUDA_VISIBLE_DEVICES."
+            "Use the device auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     return own
 

@@ -21,13 +21,14 @@ class Quantize(Rule):
     """Store linear layers' weights in 8 bits, with a scale for each output channel. Outputs change.
 
     `fp8` also multiplies in fp8, which speeds up matmuls of many rows, as in diffusion.
-    Activations get a scale for each row, in the kernel that produces them. It needs a card with
+    Activations get a scale for each row, in the kernel that produces them. It needs a GPU with
     compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
-    are, and speeds up matmuls of few rows, as in decoding text. It runs on any card. On a CPU,
+    are, and speeds up matmuls of few rows, as in decoding text. It runs on any GPU. On a CPU,
     both save memory but not time.
 
-    Embedders, modulation and the layers before and after the repeated blocks stay wide by
-    default. The wide weights wait in host memory for `undo()`, unless `keep_originals=False`.
+    Embedders, modulation and the layers before and after the repeated blocks stay unquantized by
+    default. The unquantized weights wait in host memory for `undo()`, unless
+    `keep_originals=False`.
     """
 
     name = "quantize"
@@ -36,11 +37,11 @@ class Quantize(Rule):
 
     format: Literal["fp8", "int8"] = option("fp8", "fp8 weights and activations, or int8 weights.")
     exclude: list[str] = option(
-        [], "Regular expressions for layers to leave wide, sought in their paths."
+        [], "Regular expressions for layers to leave unquantized, sought in their paths."
     )
     exclude_sensitive: bool = option(True, "Leave embedders, modulation, first and last layers.")
     modulation: Literal["wide", "int8"] = option(
-        "wide", "int8 narrows the modulation's weights, where exclude_sensitive would leave them."
+        "wide", "int8 quantizes the modulation's weights, where exclude_sensitive would leave them."
     )
     components: list[str] = option(
         [], "Networks such as text_encoder; by default every denoiser, or a bare model."
@@ -82,7 +83,7 @@ class Quantize(Rule):
             counts["stacks of experts"] = stacks
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
-            yield Skip("left wide: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
+            yield Skip("left unquantized: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
 
     def _networks(self, target: Target) -> list[str]:
         known = models_in(target.pipeline)

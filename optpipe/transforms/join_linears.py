@@ -74,7 +74,7 @@ def _can_join(layers: Sequence[Any]) -> bool:
     if set(map(type, layers)) not in ({nn.Linear}, {Fp8Linear}, {Int8Linear}):
         return False
     quantized = isinstance(layers[0], QuantizedLinear)
-    matrices = [layer.codes if quantized else layer.weight for layer in layers]
+    matrices = [layer.weight_q if quantized else layer.weight for layer in layers]
     kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
     return (
         len(kinds) == 1
@@ -85,11 +85,13 @@ def _can_join(layers: Sequence[Any]) -> bool:
     )
 
 
-def _kind_of(layer: nn.Module, wide: Linear | None = None) -> tuple[tuple[str, ...], Linear]:
+def _kind_of(
+    layer: nn.Module, plain_linear: Linear | None = None
+) -> tuple[tuple[str, ...], Linear]:
     """The names of a layer's tensors, and the matmul that takes them."""
     if isinstance(layer, QuantizedLinear):
-        return ("codes", "scales", "bias"), quantized_linear
-    return ("weight", "bias"), wide or functional.linear
+        return ("weight_q", "scales", "bias"), quantized_linear
+    return ("weight", "bias"), plain_linear or functional.linear
 
 
 class JoinedLayers:
@@ -128,14 +130,14 @@ class JoinedLayers:
             return self.views()
         return views
 
-    def project(self, x: Tensor, wide: Linear | None = None) -> Sequence[Tensor] | None:
+    def project(self, x: Tensor, plain_linear: Linear | None = None) -> Sequence[Tensor] | None:
         """Every layer's output from one matmul; None if the layers must run on their own."""
         if torch.is_grad_enabled():
             return None
         views = self.traced if torch.compiler.is_compiling() else self.views()
         if views is None:
             return None
-        _, linear = _kind_of(self.layers[0], wide)
+        _, linear = _kind_of(self.layers[0], plain_linear)
         return linear(x, *views).split([part.shape[0] for part in self.parameter_sets()[0]], dim=-1)
 
 
@@ -221,11 +223,11 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
 
 
 def project_joined(
-    module: nn.Module, names: Sequence[str], x: Tensor, wide: Linear | None = None
+    module: nn.Module, names: Sequence[str], x: Tensor, plain_linear: Linear | None = None
 ) -> Sequence[Tensor]:
     """The outputs of the named layers, from one matmul if `concat_qkv` has joined them.
 
-    `wide` computes that matmul, unless the layers are quantized.
+    `plain_linear` computes that matmul, unless the layers are quantized.
     """
     layers = layers_of(module, names)
     joined = (
@@ -233,7 +235,7 @@ def project_joined(
     )
     if joined is None:
         return [layer(x) for layer in layers]
-    if (group := joined.group_of(layers)) and (outputs := group.project(x, wide)):
+    if (group := joined.group_of(layers)) and (outputs := group.project(x, plain_linear)):
         return outputs
     with joined.sharing():  # Adapters wrap the layers, so each must really be called.
         return [layer(x) for layer in layers]

@@ -90,7 +90,7 @@ class Bench:
             while sum(seconds) < VISIT_SECONDS and len(seconds) < VISIT_CALLS:
                 seconds.append(self.caller.time())
             peak = memory.read()
-            # The process also holds the libraries, and the wide weights that undo needs.
+            # The process also holds the libraries, and the unquantized weights that undo needs.
             on_host = _weight_bytes(self.caller.pipe) + peak.get("resident", 0) - resident_before
         return Visit(median(seconds), peak.get("allocated", on_host))
 

@@ -129,7 +129,7 @@ def _quantize(trials: Trials, base: Candidate, format: str) -> list[Trial | None
     whole = attempt() if layers else None
     if not (layers and whole and whole.quality and _is_worthwhile(trials, whole, base)):
         return [whole]
-    # Leaving a group wide may gain accuracy, or time: a small layer is slower in 8 bits.
+    # Leaving a group unquantized may gain accuracy, or time: a small layer is slower in 8 bits.
     singles = {pattern: attempt(exclude=[pattern]) for pattern in layer_groups(layers)}
     found = [whole, *singles.values()]
     if _is_accurate(trials, whole):

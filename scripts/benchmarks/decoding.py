@@ -77,7 +77,7 @@ def _caller(options: Options, name: str) -> TextCaller:
 
 
 def _stock_file(name: str) -> Path:
-    """Stock's worker leaves its results here: the card has no room for a copy in each worker."""
+    """Stock's worker leaves its results here: the GPU has no room for a copy in each worker."""
     return Path(os.environ["OPTPIPE_CACHE_DIR"]).with_name(f"stock-{name}.npz")
 
 

@@ -13,9 +13,9 @@ _subjects: dict[tuple[str, str], Subject] = {}
 
 def describe_machine(device: str) -> str:
     torch.ones(1, device=device)
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    gpu = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     libraries = ("torch", "triton", "transformers", "diffusers")
-    return ", ".join([card, *(f"{name} {version(name)}" for name in libraries)])
+    return ", ".join([gpu, *(f"{name} {version(name)}" for name in libraries)])
 
 
 def set_up(job: Job, device: str) -> None:

@@ -76,7 +76,7 @@ class Runner:
             self._in_every_worker(self._check)
             if self._options.kernels:  # Last, as a process that has been profiled stays slower.
                 self._say("Profiling")
-                for entry in self._working(self._entries):  # In turn, or they share the card.
+                for entry in self._working(self._entries):  # In turn, or they share the GPU.
                     with self._attempt(entry):
                         self._profile(entry)
         finally:

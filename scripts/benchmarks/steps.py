@@ -31,7 +31,7 @@ ALWAYS = 1e9
 
 
 def suite(common: Options) -> Suite:
-    """The lossless sides of a model share its weights, since the card has no room for copies."""
+    """The lossless sides of a model share its weights, since the GPU has no room for copies."""
     options, jobs = replace(common, gpu_dtype="bfloat16"), []
     for name in options.denoisers:
         builders: dict[str, Any] = {"stock": _stock, "ours": partial(_ours, "auto"), "peer": _peer}

@@ -28,7 +28,7 @@ def seeded():
 
 @pytest.fixture
 def sentinels(monkeypatch):
-    """Surrounds the codes and scales with known bytes, and checks that nothing wrote there."""
+    """Surrounds the values and scales with known bytes, and checks that nothing wrote there."""
     margins = []
 
     def guarded(like):
@@ -45,15 +45,15 @@ def sentinels(monkeypatch):
     assert all((margin == 0x55).all() for margin in margins)
 
 
-def assert_nearest_codes(codes, scales, exact, order=torch.inf):
+def assert_nearest_values(values, scales, exact, order=torch.inf):
     """Each value is within half a step of the e4m3 grid that its row's norm sets."""
-    assert (codes.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
-    assert (codes.shape, scales.shape) == (exact.shape, exact.shape[:-1])
+    assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
+    assert (values.shape, scales.shape) == (exact.shape, exact.shape[:-1])
     unit = exact.norm(order, -1, True) / 448
     torch.testing.assert_close(scales.double()[..., None], unit, rtol=1e-4, atol=1e-9)
     wanted = exact / scales.double()[..., None]
     step = 2 ** (wanted.abs().clamp_min(2**-6).log2().floor() - 3)
-    assert ((codes.float().double() - wanted).abs() <= step / 2 + 2e-3).all()
+    assert ((values.float().double() - wanted).abs() <= step / 2 + 2e-3).all()
 
 
 def check_activation(name, device, dtype, rows, width):
@@ -63,8 +63,8 @@ def check_activation(name, device, dtype, rows, width):
     joined[0] *= 30
     inputs = joined.chunk(2, dim=-1)[: 1 + (name == "swiglu_fp8")]
     exact = ACTIVATIONS[name](*(x.double() for x in inputs))
-    assert_nearest_codes(*launch(kernel, *inputs), exact)
-    assert_nearest_codes(*kernel.reference(*inputs), exact)
+    assert_nearest_values(*launch(kernel, *inputs), exact)
+    assert_nearest_values(*kernel.reference(*inputs), exact)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -88,13 +88,13 @@ def test_norms_give_fp8_rows(triton_device, sentinels, tokens, width, rms):
         x, branch = random(triton_device, dtype, 2, 2, tokens, width)
         gate, shift, scale = random(triton_device, dtype, 2, 3 * width).chunk(3, dim=1)
         norm = shift, scale, *random(triton_device, dtype, 2, width), 0.01, rms
-        assert_nearest_codes(
+        assert_nearest_values(
             *launch(adaptive_norm.adaptive_norm_fp8, x, *norm), modulated(x, *norm), order=2
         )
         arguments = x, branch, gate, *norm
         residual, *rows = launch(adaptive_norm.gated_adaptive_norm_fp8, *arguments)
         assert distance(residual, x.double() + gate.double()[:, None] * branch.double()) < 5e-3
-        assert_nearest_codes(*rows, modulated(residual, *norm), order=2)
+        assert_nearest_values(*rows, modulated(residual, *norm), order=2)
         _, *rows = adaptive_norm.gated_adaptive_norm_fp8.reference(*arguments)
         assert distance(fp8_rows.dequantize(*rows), modulated(residual, *norm)) < 0.04
 
@@ -137,8 +137,8 @@ def test_the_product(device, product, dtype, biased):
         x = fp8_rows.quantize(random(device, dtype, *rows, inputs))
         weight = fp8_rows.quantize(random(device, dtype, outputs, inputs) / inputs**0.5)
         bias = random(device, dtype, outputs) if biased else None
-        wide = (fp8_rows.dequantize(*pair).double() for pair in (x, weight))
-        expected = functional.linear(*wide, bias.double() if biased else None)
+        unquantized = (fp8_rows.dequantize(*pair).double() for pair in (x, weight))
+        expected = functional.linear(*unquantized, bias.double() if biased else None)
         actual = matmul(*x, *weight, bias, dtype)
         assert actual.dtype == dtype
         assert distance(actual, expected) < 5e-3

@@ -1,4 +1,4 @@
-"""The int8 matmul, in each of its ways, against PyTorch in float64."""
+"""The int8 matmul, by each candidate, against PyTorch in float64."""
 
 import json
 import subprocess
@@ -21,14 +21,14 @@ from tests.support.calls import distance
 ROWS_OF_EACH_FORM = [1, 5, 33]
 
 
-def every_result(x, codes, scales, bias=None):
-    ways = kernel.contest(x, codes).ways
-    results = {name: way(codes, x, scales, bias) for name, way in ways.items()}
-    return results | {"reference": kernel.reference(x, codes, scales, bias)}
+def every_result(x, weight_q, scales, bias=None):
+    candidates = kernel.autotuner(x, weight_q).candidates
+    results = {name: candidate(weight_q, x, scales, bias) for name, candidate in candidates.items()}
+    return results | {"reference": kernel.reference(x, weight_q, scales, bias)}
 
 
-def exact(x, codes, scales, bias=None):
-    weight = codes.double() * scales.double()[:, None]
+def exact(x, weight_q, scales, bias=None):
+    weight = weight_q.double() * scales.double()[:, None]
     return functional.linear(x.double(), weight, None if bias is None else bias.double())
 
 
@@ -42,12 +42,12 @@ def check(device, dtype, rows, width, depth, biased=True):
         assert distance(result, expected) < BOUNDS[dtype], name
 
 
-def test_codes_are_the_nearest_and_nothing_is_clipped(device):
+def test_quantized_weights_are_the_nearest_and_nothing_is_clipped(device):
     weight = random(device, torch.float32, 6, 37)
     weight[0], weight[1], weight[2], weight[3, 7] = 0, weight[1] * 1e-20, 3e38, -90
-    codes, scales = int8_weights.quantize(weight)
-    assert codes.abs().amax(1).tolist() == [0, 127, 127, 127, 127, 127]
-    assert ((weight.double() / scales[:, None] - codes).abs() <= 0.5001).all()
+    weight_q, scales = int8_weights.quantize(weight)
+    assert weight_q.abs().amax(1).tolist() == [0, 127, 127, 127, 127, 127]
+    assert ((weight.double() / scales[:, None] - weight_q).abs() <= 0.5001).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From NumPy.
@@ -62,20 +62,20 @@ def test_nan_and_infinity_are_not_hidden(triton_device, rows):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", ROWS_OF_EACH_FORM)
 def test_every_code_converts_exactly_in_every_place(triton_device, dtype, rows):
-    """A card converts codes by moving their bits, four at a time."""
+    """A GPU converts int8 by moving their bits, four at a time."""
     count = 256 if triton_device == "cuda" else 8
-    codes = (torch.arange(count)[:, None] + 17 * torch.arange(16)).to(triton_device, torch.int8)
+    weight_q = (torch.arange(count)[:, None] + 17 * torch.arange(16)).to(triton_device, torch.int8)
     scales = torch.ones(count, device=triton_device)
     for first in range(4):
         places = (first + torch.arange(rows, device=triton_device)) % 16
         x = functional.one_hot(places, 16).to(dtype)
-        for name, result in every_result(x, codes, scales).items():
-            assert torch.equal(result, codes.t()[places].to(dtype)), name
+        for name, result in every_result(x, weight_q, scales).items():
+            assert torch.equal(result, weight_q.t()[places].to(dtype)), name
 
 
 @pytest.mark.usefixtures("sentinels")
 @pytest.mark.parametrize("rows", [1, 2, 16, 17, 130])
-def test_every_way(triton_device, rows):
+def test_every_candidate(triton_device, rows):
     for dtype in DTYPES:
         check(triton_device, dtype, rows, 67, 2096 if rows == 1 else 592)
 
@@ -103,19 +103,19 @@ def test_real_layers(dtype, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", ROWS_OF_EACH_FORM)
 def test_offsets_past_two_to_the_31(rows):
-    codes = torch.randint(-127, 128, (2**17 + 64, 2**14), dtype=torch.int8, device="cuda")
-    x, scales = random("cuda", torch.float16, rows, 2**14), torch.rand(len(codes)).cuda() / 1000
-    expected = exact(x, codes[-64:], scales[-64:])
-    for name, result in every_result(x, codes, scales).items():
+    weight_q = torch.randint(-127, 128, (2**17 + 64, 2**14), dtype=torch.int8, device="cuda")
+    x, scales = random("cuda", torch.float16, rows, 2**14), torch.rand(len(weight_q)).cuda() / 1000
+    expected = exact(x, weight_q[-64:], scales[-64:])
+    for name, result in every_result(x, weight_q, scales).items():
         assert distance(result[:, -64:], expected) < BOUNDS[x.dtype], name
 
 
 @pytest.mark.parametrize("rows", ROWS_OF_EACH_FORM)
 def test_a_matmul_that_passes_65504_before_scaling_stays_finite(triton_device, rows):
     x = torch.full((rows, 64), 1000, dtype=torch.float16, device=triton_device)
-    codes, scales = int8_weights.quantize(torch.full((8, 64), 0.25, device=triton_device))
-    assert x[0, 0].item() * codes[0, 0].item() > 65504
-    for name, result in every_result(x, codes, scales).items():
+    weight_q, scales = int8_weights.quantize(torch.full((8, 64), 0.25, device=triton_device))
+    assert x[0, 0].item() * weight_q[0, 0].item() > 65504
+    for name, result in every_result(x, weight_q, scales).items():
         assert (result == 16000).all(), name
 
 
@@ -130,14 +130,14 @@ def test_views_no_rows_and_a_wrong_width(triton_device):
 
 
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
-def test_without_triton_a_weight_is_never_wide_at_once(device, monkeypatch, dtype):
+def test_without_triton_a_weight_is_never_unquantized_at_once(device, monkeypatch, dtype):
     monkeypatch.setenv("INFERENCE_OPTIMIZE_TRITON", "0")
-    monkeypatch.setattr(kernel, "CPU_CHUNK" if device == "cpu" else "CARD_CHUNK", 8 * 32)
+    monkeypatch.setattr(kernel, "CPU_CHUNK" if device == "cpu" else "GPU_CHUNK", 8 * 32)
     chunks = count_calls(monkeypatch, kernel, "dequantize")
     x, weight, bias = (random(device, dtype, *shape) for shape in [(2, 3, 17), (19, 17), [19]])
     arguments = x, *int8_weights.quantize(weight), bias
     assert distance(int8_linear(*arguments), exact(*arguments)) < BOUNDS[dtype]
-    assert [len(codes) for codes, *_ in chunks] == [8, 8, 3]
+    assert [len(weight_q) for weight_q, *_ in chunks] == [8, 8, 3]
 
 
 def test_one_binary_for_each_tiling_serves_every_size_with_no_slow_conversion():

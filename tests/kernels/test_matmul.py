@@ -26,14 +26,14 @@ ACTIVATIONS = {
 }
 
 
-def check_every_way(expected, a, b, *epilogue):
+def check_every_candidate(expected, a, b, *epilogue):
     assert matmul_epilogue.supports(a, b, *epilogue)
-    ways = fused_matmul.contest(a, b, *epilogue).ways
-    for name, run in ways.items():
+    candidates = fused_matmul.autotuner(a, b, *epilogue).candidates
+    for name, run in candidates.items():
         actual = run(b, a, epilogue[0])
         assert actual.shape == expected.shape and actual.is_contiguous(), name
         assert distance(actual, expected) < BOUNDS[a.dtype], name
-    return list(ways)
+    return list(candidates)
 
 
 @pytest.mark.parametrize("order", list(permutations(range(4))), ids=str)
@@ -43,8 +43,10 @@ def test_each_order_of_the_axes(triton_device, order):
     a, b, *terms = (random(triton_device, torch.float16, *shape) for shape in shapes)
     total = a.double() @ b.double() + sum(term.double() for term in terms)
     expected = total.reshape(3, 24, 3, 16).permute(order).relu()
-    ways = check_every_way(expected, a, b, terms, "add add add add add relu", 16, list(order))
-    assert any("triton" in way for way in ways) == (order[-1] in (1, 3))
+    candidates = check_every_candidate(
+        expected, a, b, terms, "add add add add add relu", 16, list(order)
+    )
+    assert any("triton" in candidate for candidate in candidates) == (order[-1] in (1, 3))
 
 
 @settings(quick, max_examples=16)
@@ -72,7 +74,7 @@ def test_a_gated_layer_of_odd_sizes(
     if transposed:
         order, expected = order[::-1], expected.permute(order[::-1])
     steps = f"add {activation} mul add"
-    check_every_way(expected, x, weight.t(), [bias, gate, residual], steps, 0, order)
+    check_every_candidate(expected, x, weight.t(), [bias, gate, residual], steps, 0, order)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -82,13 +84,13 @@ def test_a_layer_with_its_activation(triton_device, activation):
         random(triton_device, torch.float16, *s) for s in [(3, 50, 128), (128, 64), [64]]
     )
     expected = ACTIVATIONS[activation](x.double() @ weight.double() + bias.double())
-    check_every_way(expected, x, weight, [bias], f"add {activation}", 0, [0, 1, 2])
+    check_every_candidate(expected, x, weight, [bias], f"add {activation}", 0, [0, 1, 2])
 
 
 def test_relu_keeps_nan(triton_device):
     a, b = torch.ones(2, 16, 16, dtype=torch.float16, device=triton_device)
     a[3, 0] = torch.nan
-    for run in fused_matmul.contest(a, b, [], "relu", 0, [0, 1]).ways.values():
+    for run in fused_matmul.autotuner(a, b, [], "relu", 0, [0, 1]).candidates.values():
         assert run(b, a, []).isnan().sum(1).tolist() == [0, 0, 0, 16] + [0] * 12
 
 
@@ -102,7 +104,7 @@ def test_nothing_is_stored_outside_the_result(triton_device, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty", in_the_arena)
     for order in ([0, 2, 1, 3], [3, 2, 0, 1], [1, 3, 2, 0], [0, 1, 3, 2]):
-        for run in fused_matmul.contest(a, b, [], "", 17, order).ways.values():
+        for run in fused_matmul.autotuner(a, b, [], "", 17, order).candidates.values():
             arena.fill_(torch.inf)
             run(b, a, [])
             assert arena[0::2].isinf().all() and arena[1].isfinite().all()
@@ -124,14 +126,14 @@ def test_stores_are_vectors_in_every_layout_and_run_along_unaligned_rows():
 
 @pytest.fixture
 def winner(monkeypatch):
-    """Holds a contest between ways that take the given times."""
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    """Autotunes candidates that take the given times."""
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(autotune, "_cold_copies", lambda weights: [weights])
     monkeypatch.setattr(autotune, "time_on_device", lambda run: run())
 
     def decide(rows=512, **seconds):
-        ways = {name: lambda _, time=time: time for name, time in seconds.items()}
-        return autotune.Contest("a site", rows, ways).recall_or_measure(None)
+        candidates = {name: lambda _, time=time: time for name, time in seconds.items()}
+        return autotune.Autotuner("a site", rows, candidates).recall_or_measure(None)
 
     return decide
 
@@ -141,11 +143,11 @@ def test_ours_is_chosen_only_where_it_wins(winner):
     assert winner(library=10, close=9.9) == "library"
 
 
-def test_a_choice_is_remembered_for_its_card_and_shape(winner, monkeypatch):
+def test_a_choice_is_remembered_for_its_gpu_and_shape(winner, monkeypatch):
     assert winner(library=10, ours=8) == "ours"
     assert winner(library=1, ours=8) == winner(500, library=1, ours=8) == "ours"
     assert winner(1024, library=1, ours=8) == "library"
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another GPU")
     assert winner(library=1, ours=8) == "library"
 
 
@@ -172,4 +174,4 @@ def test_weights_that_overflow_the_cache(triton_device, monkeypatch):
     monkeypatch.setattr(fused_matmul, "CACHED_ELEMENTS", 0)
     torch.manual_seed(0)
     a, b = (random(triton_device, torch.float16, *s) for s in [(2, 130, 16), (2, 16, 257)])
-    check_every_way(a.double() @ b.double(), a, b, [a], "", 0, [0, 1, 2])
+    check_every_candidate(a.double() @ b.double(), a, b, [a], "", 0, [0, 1, 2])

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From NumPy.
 
 
 @pytest.fixture(autouse=True)
-def a_card_with_room(monkeypatch):
+def a_gpu_with_room(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(split_k, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(split_k, "MIN_DEPTH", 128)
@@ -35,11 +35,11 @@ def summed(result, width):
 def test_halves_add_up_to_the_layer(device, rows):
     x, weight, bias = (random(device, torch.float16, *s) for s in [(*rows, 256), (72, 256), [72]])
     expected = functional.linear(x.double(), weight.double(), bias.double())
-    for way in split_k._contest(x, weight, bias).ways.values():
-        assert distance(summed(way(weight, x, bias), 72), expected) < BOUNDS[torch.float16]
+    for candidate in split_k._autotuner(x, weight, bias).candidates.values():
+        assert distance(summed(candidate(weight, x, bias), 72), expected) < BOUNDS[torch.float16]
 
 
-def test_only_a_matmul_that_leaves_room_on_the_card_is_split():
+def test_only_a_matmul_that_leaves_room_on_the_gpu_is_split():
     down = torch.empty(1152, 4608, device="meta")
     assert split_k.can_split(512, down, 2) and split_k.can_split(512, down, 3)
     assert not split_k.can_split(1024, down, 2)
@@ -63,17 +63,17 @@ def test_the_norm_adds_up_partials_and_their_bias(triton_device, parts):
 def quantized_layer(x, weight, bias):
     """The arguments of an fp8 matmul, and its exact result."""
     rows, layer = (fp8_rows.quantize(tensor, by_length=True) for tensor in (x, weight))
-    wide = (fp8_rows.dequantize(*pair).double() for pair in (rows, layer))
-    exact = functional.linear(*wide, None if bias is None else bias.double())
+    unquantized = (fp8_rows.dequantize(*pair).double() for pair in (rows, layer))
+    exact = functional.linear(*unquantized, None if bias is None else bias.double())
     return (layer[0], Fp8Rows(*rows, x.dtype), layer[1], bias), exact
 
 
 def check_gelu(arguments, exact):
-    ways = scaled_matmul.contest(True, *arguments).ways
-    assert len(ways) == 3
-    for name, way in ways.items():
-        result = way(*arguments)
-        actual = fp8_rows.dequantize(result.codes, result.scales)
+    candidates = scaled_matmul.autotuner(True, *arguments).candidates
+    assert len(candidates) == 3
+    for name, candidate in candidates.items():
+        result = candidate(*arguments)
+        actual = fp8_rows.dequantize(result.values, result.scales)
         # Rounding to three bits of mantissa costs 2.7% on average.
         assert distance(actual, functional.gelu(exact, approximate="tanh")) < 0.04, name
 
@@ -85,10 +85,10 @@ def test_every_fp8_matmul(triton_device, rows, width, biased):
     x, weight = (random(triton_device, torch.float16, *s) for s in [(2, rows, 384), (width, 384)])
     bias = random(triton_device, torch.float16, width) if biased else None
     arguments, exact = quantized_layer(x, weight / 20, bias)
-    ways = scaled_matmul.contest(False, *arguments).ways
-    assert len(ways) == 4
-    for name, way in ways.items():
-        assert distance(summed(way(*arguments), width), exact) < 5e-3, name
+    candidates = scaled_matmul.autotuner(False, *arguments).candidates
+    assert len(candidates) == 4
+    for name, candidate in candidates.items():
+        assert distance(summed(candidate(*arguments), width), exact) < 5e-3, name
     check_gelu(arguments, exact)
 
 
@@ -116,7 +116,8 @@ def test_dit_on_partial_sums(triton_device, monkeypatch, profile, limit):
         *torch.ones(2, 2).to(triton_device).long(),
     )
     monkeypatch.setattr(
-        "optpipe.kernels.autotune.Contest._decide", lambda self, *_: [*self.ways.values()][-1]
+        "optpipe.kernels.autotune.Autotuner._decide",
+        lambda self, *_: [*self.candidates.values()][-1],
     )
     counts, counted = set(), optpipe.kernels.adaptive_norm._count_partials
     monkeypatch.setattr(

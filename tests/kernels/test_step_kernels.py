@@ -24,16 +24,16 @@ from tests.kernels.test_large_dit_kernels import rotated
 from tests.support.calls import distance
 
 
-def check_head_norm(device, dtype, batch, tokens, heads, head_size, words, with_rotary):
+def check_head_norm(device, dtype, batch, tokens, heads, head_size, text_tokens, with_rotary):
     query, key, _ = random(device, dtype, batch, tokens, 3, heads, head_size).unbind(2)
     weights = random(device, dtype, 4, head_size)
     table = rotary_table(tokens, head_size, query.device) if with_rotary else (None, None)
-    arguments = query, key, *table, *weights, words, 0.01
+    arguments = query, key, *table, *weights, text_tokens, 0.01
     results = launch(FUSED.head_norm, *arguments), PLAIN.head_norm(*arguments)
     for n, x in enumerate((query, key)):
         exact = functional.rms_norm(x.double(), (head_size,), eps=0.01)
-        exact[:, :words] *= weights[2 + n]
-        exact[:, words:] *= weights[n]
+        exact[:, :text_tokens] *= weights[2 + n]
+        exact[:, text_tokens:] *= weights[n]
         exact = rotated(exact, *table) if with_rotary else exact
         assert distance(results[0][n], exact) < BOUNDS[dtype]
         assert distance(results[1][n], exact) < 2 * BOUNDS[dtype]  # It rounds thrice.
@@ -60,11 +60,11 @@ def check_attention(device, dtype, batch, queries, keys, heads, head_size, maske
     dtype=st.sampled_from(DTYPES),
     sizes=st.tuples(st.integers(1, 2), st.integers(1, 5), st.sampled_from([1, 3, 9])),
     head_size=st.sampled_from([16, 128]),
-    words=st.integers(0, 5),
+    text_tokens=st.integers(0, 5),
     with_rotary=st.booleans(),
 )
-def test_head_norm(triton_device, dtype, sizes, head_size, words, with_rotary):
-    check_head_norm(triton_device, dtype, *sizes, head_size, words, with_rotary)
+def test_head_norm(triton_device, dtype, sizes, head_size, text_tokens, with_rotary):
+    check_head_norm(triton_device, dtype, *sizes, head_size, text_tokens, with_rotary)
 
 
 @quick

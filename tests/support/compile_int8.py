@@ -12,8 +12,8 @@ binaries = {}
 
 
 def compile_instead(program, grid, *args, **options):
-    args = (getattr(argument, "value", argument) for argument in args)  # Sizes, as on a card.
-    binary = program.warmup(*args, grid=grid, **options | {"ON_CARD": True})
+    args = (getattr(argument, "value", argument) for argument in args)  # Sizes, as on a GPU.
+    binary = program.warmup(*args, grid=grid, **options | {"ON_GPU": True})
     ptx = binary.asm["ptx"]
     binaries[binary.hash] = {
         "program": program.__name__,
@@ -22,12 +22,12 @@ def compile_instead(program, grid, *args, **options):
     }
 
 
-def compile_every_way(dtype, shape, row_counts):
-    codes, scales = torch.empty(shape, dtype=torch.int8), torch.empty(shape[0])
+def compile_every_candidate(dtype, shape, row_counts):
+    weight_q, scales = torch.empty(shape, dtype=torch.int8), torch.empty(shape[0])
     for rows in row_counts:
         x = torch.empty(rows, shape[1], dtype=dtype)
-        for way in int8_linear.contest(x, codes).ways.values():
-            way(codes, x, scales, None)
+        for candidate in int8_linear.autotuner(x, weight_q).candidates.values():
+            candidate(weight_q, x, scales, None)
 
 
 if __name__ == "__main__":
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     for capability, dtype in (80, torch.bfloat16), (90, torch.float16):
         compile_for(capability)
         for shape in (64, 4096), (48, 11008):
-            compile_every_way(dtype, shape, [1, 2, 16, 17, 32])
+            compile_every_candidate(dtype, shape, [1, 2, 16, 17, 32])
     print(json.dumps(list(binaries.values())))

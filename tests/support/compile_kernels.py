@@ -74,7 +74,9 @@ if __name__ == "__main__":
     FUSED.cross_attention.launcher(heads, heads, heads, x[..., 0])
     FUSED.gated_add.launcher(x, x, row, None)
     quantize_rows.gelu_beside_fp8.launcher(x, x)
-    rows, (codes, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
+    rows, (weight_q, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
     for with_gelu in (False, True):
-        *_, way = scaled_matmul.contest(with_gelu, codes, rows, scales, channel).ways.values()
-        way(codes, rows, scales, channel)
+        *_, candidate = scaled_matmul.autotuner(
+            with_gelu, weight_q, rows, scales, channel
+        ).candidates.values()
+        candidate(weight_q, rows, scales, channel)

@@ -14,7 +14,7 @@ binaries = {}
 
 
 def compile_instead(program, grid, *args, **options):
-    args = (getattr(argument, "value", argument) for argument in args)  # Sizes, as on a card.
+    args = (getattr(argument, "value", argument) for argument in args)  # Sizes, as on a GPU.
     binary = program.warmup(*args, grid=grid, **options)
     loads = re.findall(r"ld\.global\S*", binary.asm["ptx"])
     wide = sum(".v4.b32" in load for load in loads)

@@ -12,7 +12,7 @@ from optpipe.kernels.matmul import epilogue, fused_matmul
 
 
 def compile_for(capability):
-    """Triton specializes on the arguments as it would on that card."""
+    """Triton specializes on the arguments as it would on that GPU."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: capability,
@@ -36,13 +36,15 @@ def print_threads(program, grid, *args, **options):
 def compile_unaligned():
     a, b = torch.zeros(512, 64).half(), torch.zeros(1025, 64).half().t()
     fused_matmul.launch = print_threads
-    fused_matmul.contest(a, b, [], "", 0, [0, 1]).ways[str(fused_matmul.TILINGS[0])](b, a, [])
+    fused_matmul.autotuner(a, b, [], "", 0, [0, 1]).candidates[str(fused_matmul.TILINGS[0])](
+        b, a, []
+    )
 
 
 def compile_both(order):
     a, b = torch.zeros(8, 24, 64).half(), torch.zeros(64, 24 * 8).half()
-    ways = fused_matmul.contest(a, b, [b[0]], "add relu", 8, list(order)).ways
-    for run in list(ways.values())[:2]:
+    candidates = fused_matmul.autotuner(a, b, [b[0]], "add relu", 8, list(order)).candidates
+    for run in list(candidates.values())[:2]:
         run(b, a, [b[0]])
 
 

@@ -35,7 +35,7 @@ def work(rank, port, folder, checks):
         TORCHELASTIC_USE_AGENT_STORE="True",
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
-        NCCL_HOSTID=f"rank{rank}",  # nccl refuses two ranks on one card of one host.
+        NCCL_HOSTID=f"rank{rank}",  # nccl refuses two ranks on one GPU of one host.
     )
     torch.set_num_threads(1)  # A pool made before the fork would be rebuilt in a race.
     torch.backends.cudnn.allow_tf32 = False

@@ -61,19 +61,23 @@ class JointTransformer(PromptedTransformer):
             text, block.norm1_context.norm, *added[:2], *layers_of(attention, ADDED_QKV)
         )
 
-        words = t.shape[1]
-        qkv = h.new_empty(h.shape[0], words + h.shape[1], 3 * attention.inner_dim)
-        project_into(attention, ADDED_QKV, y, qkv[:, :words])
-        project_into(attention, QKV, x, qkv[:, words:])
-        attended = self._attend(attention, qkv.chunk(3, -1), rotary, words)
+        text_tokens = t.shape[1]
+        qkv = h.new_empty(h.shape[0], text_tokens + h.shape[1], 3 * attention.inner_dim)
+        project_into(attention, ADDED_QKV, y, qkv[:, :text_tokens])
+        project_into(attention, QKV, x, qkv[:, text_tokens:])
+        attended = self._attend(attention, qkv.chunk(3, -1), rotary, text_tokens)
 
-        image = Stream(h, (self._from_slice(attention.to_out[0], attended[:, words:]), own[2]))
+        image = Stream(
+            h, (self._from_slice(attention.to_out[0], attended[:, text_tokens:]), own[2])
+        )
         if type(block.norm1) is SD35AdaLayerNormZeroX:
             image = Stream(self._settle(image), self._attend_again(block, h, *own[6:]))
         image = self._add_feed_forward(image, block.norm2, block.ff, *own[3:6])
         if is_last:
             return image, Stream(t)
-        text = Stream(t, (self._from_slice(attention.to_add_out, attended[:, :words]), added[2]))
+        text = Stream(
+            t, (self._from_slice(attention.to_add_out, attended[:, :text_tokens]), added[2])
+        )
         return image, self._add_feed_forward(
             text, block.norm2_context, block.ff_context, *added[3:]
         )
@@ -92,14 +96,25 @@ class JointTransformer(PromptedTransformer):
         return self.split_k(attention.to_out[0], attended), gate
 
     def _attend(
-        self, attention: Any, qkv: Sequence[Tensor], rotary: Rotary, words: int = 0, unread: int = 0
+        self,
+        attention: Any,
+        qkv: Sequence[Tensor],
+        rotary: Rotary,
+        text_tokens: int = 0,
+        unread: int = 0,
     ) -> Tensor:
-        """The first `words` tokens have the added norms, and the first `unread` get no result."""
+        """The first `text_tokens` have the added norms, and the first `unread` get no result."""
         q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
         if attention.norm_q is not None:
             own = attention.norm_q.weight, attention.norm_k.weight
-            added = (attention.norm_added_q.weight, attention.norm_added_k.weight) if words else own
-            q, k = self.ops.head_norm(q, k, *rotary, *own, *added, words, attention.norm_q.eps)
+            added = (
+                (attention.norm_added_q.weight, attention.norm_added_k.weight)
+                if text_tokens
+                else own
+            )
+            q, k = self.ops.head_norm(
+                q, k, *rotary, *own, *added, text_tokens, attention.norm_q.eps
+            )
         return self._softmax_attention(attention, q[:, unread:], k, v)
 
     def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -177,7 +177,7 @@ def _combine_program(
 
 
 def count_splits(device: torch.device, pairs: int) -> int:
-    """Enough to fill the card, for that many pairs of a row and a kv head."""
+    """Enough to fill the GPU, for that many pairs of a row and a kv head."""
     programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device)
     return min(max(programs // pairs, 1), MAX_SPLITS) if programs else 3
 

@@ -134,7 +134,7 @@ def _launch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     batch, tokens, heads, head_size = query.shape
     out = query.new_empty(batch, tokens, heads * head_size)
     main, tail = split_head(head_size)
-    # Taller tiles read the keys half as often, and pay once there are enough to fill the card.
+    # Taller tiles read the keys half as often, and pay once there are enough to fill the GPU.
     tall = tokens % (2 * TILE) == 0 and batch * heads * tokens >= TALL_TILE_ROWS
     queries = 2 * TILE if tall else TILE
     launch(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optpipe.kernels.autotune import Contest, Way, per_layout
+from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, shared_memory, tl
 from optpipe.kernels.matmul.epilogue import (
     PLACE,
@@ -175,34 +175,34 @@ def _with_library_epilogue(is_gelu: bool, b: Tensor, a: Tensor, operands: list[T
 
 
 @per_layout
-def contest(
+def autotuner(
     a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
-) -> Contest:
-    """Each of its ways takes `b`, `a` and `operands`."""
+) -> Autotuner:
+    """Each of its candidates takes `b`, `a` and `operands`."""
     shape = *a.shape[:-1], b.shape[-1]
     epilogue = Epilogue(shape, operands, steps, group_size, order, may_stack=b.ndim == 2)
-    ways: dict[str, Way] = {}
+    candidates: dict[str, Candidate] = {}
     is_layer = b.ndim == 2 and not group_size and order == sorted(order)
     # Off CUDA that operator computes the erf form of GELU.
     is_in_library = a.is_cuda and steps in ("add gelu_tanh", "add relu")
     if is_layer and is_in_library and operands[0].shape == shape[-1:]:
-        ways["cublas"] = partial(_with_library_epilogue, "gelu" in steps)
-    ways["cublas and a kernel"] = partial(_separate, epilogue)
+        candidates["cublas"] = partial(_with_library_epilogue, "gelu" in steps)
+    candidates["cublas and a kernel"] = partial(_separate, epilogue)
     # A tile holds one batch and few groups, so it has no runs to store along those axes.
     if epilogue.layout.inner in (ROW, PLACE):
         for tiling in TILINGS:
             stage = (tiling.rows + tiling.columns) * tiling.depth * a.itemsize
             if tiling.stages * stage < shared_memory(a.device):
-                ways[str(tiling)] = partial(_fused, tiling, epilogue)
+                candidates[str(tiling)] = partial(_fused, tiling, epilogue)
     site = (
         f"{b.dtype} matmul by {tuple(b.shape[-2:])} with strides {b.stride()}, "
         f"{epilogue.description}, in groups of {group_size} and order {order}"
     )
-    return Contest(site, a.numel() // a.shape[-1], ways)
+    return Autotuner(site, a.numel() // a.shape[-1], candidates)
 
 
 def _launch(a: Tensor, b: Tensor, operands: list[Tensor], *rest: Any) -> Tensor:
-    return contest(a, b, operands, *rest)(b, a, operands)
+    return autotuner(a, b, operands, *rest)(b, a, operands)
 
 
 matmul_epilogue = Kernel("matmul_epilogue", _reference, _supports, _launch)

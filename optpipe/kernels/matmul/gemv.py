@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.autotune import Contest, Way, per_layout
+from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl
 
 COLUMNS, STEP, WARPS = 4, 2048, 8
@@ -68,14 +68,16 @@ def in_triton(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @per_layout
-def contest(weight: Tensor) -> Contest:
-    ways: dict[str, Way] = {"cublas": lambda weight, x, bias: reference(x, weight, bias)}
-    ways["triton"] = in_triton
-    return Contest(f"one row by {weight.dtype} layer {tuple(weight.shape)}", 1, ways)
+def autotuner(weight: Tensor) -> Autotuner:
+    candidates: dict[str, Candidate] = {
+        "cublas": lambda weight, x, bias: reference(x, weight, bias)
+    }
+    candidates["triton"] = in_triton
+    return Autotuner(f"one row by {weight.dtype} layer {tuple(weight.shape)}", 1, candidates)
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return contest(weight)(weight, x, bias)
+    return autotuner(weight)(weight, x, bias)
 
 
 gemv = Kernel("gemv", reference, _supports, _launch)

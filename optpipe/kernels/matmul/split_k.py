@@ -1,6 +1,6 @@
 """A linear layer as split-K partials, for a norm kernel to add up.
 
-With few rows and a narrow result, a matmul has too few tiles for the card. Splitting its depth
+With few rows and a narrow result, a matmul has too few tiles for the GPU. Splitting its depth
 makes more, and the sum costs nothing in a kernel that reads the result anyway.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.autotune import Contest, per_layout
+from optpipe.kernels.autotune import Autotuner, per_layout
 from optpipe.kernels.dispatch import blocks_needed
 
 TILE = 128
@@ -36,7 +36,7 @@ def split_k_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Partials:
         return reference(x, weight, bias)
     if torch.compiler.is_compiling():  # A graph cannot wait for a timing to know its shapes.
         return Partials(_operator(x, weight), bias)
-    return _contest(x, weight, bias)(weight, x, bias)
+    return _autotuner(x, weight, bias)(weight, x, bias)
 
 
 @cache
@@ -46,7 +46,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def can_split(rows: int, weight: Tensor, splits: int) -> bool:
-    """Whether the card has room for all the splits' tiles at once, at the fewest rows allowed."""
+    """Whether the GPU has room for all the splits' tiles at once, at the fewest rows allowed."""
     width, depth = weight.shape
     most_rows = multiprocessors(weight.device) // (splits * blocks_needed(width, TILE)) * TILE
     if depth < MIN_DEPTH or depth % (splits * 64) or not weight.is_contiguous():
@@ -70,12 +70,12 @@ def in_halves(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @per_layout
-def _contest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Contest:
-    ways = {
+def _autotuner(x: Tensor, weight: Tensor, bias: Tensor | None) -> Autotuner:
+    candidates = {
         "cublas": lambda weight, x, bias: reference(x, weight, bias),
         "cublas in halves": lambda weight, x, bias: Partials(in_halves(x, weight), bias),
     }
-    return Contest(f"{x.dtype} layer {tuple(weight.shape)}", x.numel() // x.shape[-1], ways)
+    return Autotuner(f"{x.dtype} layer {tuple(weight.shape)}", x.numel() // x.shape[-1], candidates)
 
 
 _operator = torch.library.custom_op("optpipe::linear_halves", in_halves, mutates_args=())

@@ -1,11 +1,11 @@
-"""Rows as e4m3 codes with a float32 scale each: a row is about `codes * scale`.
+"""Rows in e4m3 with a float32 scale each: a row is about `values * scale`.
 
-The scale maps a row's largest magnitude to 448, the largest code, so nothing is clipped. A row
-that holds NaN or infinity gets NaN codes. References end with `quantize`, and Triton
+The scale maps a row's largest magnitude to 448, the largest in e4m3, so nothing is clipped. A row
+that holds NaN or infinity gets NaN values. References end with `quantize`, and Triton
 programs with `store_scale`.
 
-Weights and the results of norms map a row's length to 448 instead. Codes are floats, so they lose
-next to nothing by it, and a product of two such rows has a bound that is known beforehand.
+Weights and the results of norms map a row's length to 448 instead. The values are floats, so they
+lose next to nothing by it, and a product of two such rows has a bound that is known beforehand.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ FP8 = torch.float8_e4m3fn
 
 
 class Fp8Rows(NamedTuple):
-    codes: Tensor
+    values: Tensor
     """[..., width]"""
     scales: Tensor
     """[...]"""
@@ -31,18 +31,18 @@ class Fp8Rows(NamedTuple):
 
 
 def as_rows(kernel: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
-    """`kernel`, with the codes and scales that end its result made into one `Fp8Rows`."""
+    """`kernel`, with the values and scales that end its result made into one `Fp8Rows`."""
 
     def call(x: Tensor, *rest: Any) -> Any:
-        *others, codes, scales = kernel(x, *rest)
-        rows = Fp8Rows(codes, scales, x.dtype)
+        *others, values, scales = kernel(x, *rest)
+        rows = Fp8Rows(values, scales, x.dtype)
         return (*others, rows) if others else rows
 
     return call
 
 
 def has_fp8(device: torch.device) -> bool:
-    """Whether the device is a card that multiplies e4m3."""
+    """Whether the device is a GPU that multiplies e4m3."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
@@ -59,18 +59,18 @@ def quantize(x: Tensor, by_length: bool = False) -> tuple[Tensor, Tensor]:
     return (x / scales[..., None]).to(FP8), scales
 
 
-def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    return codes.float() * scales[..., None]
+def dequantize(values: Tensor, scales: Tensor) -> Tensor:
+    return values.float() * scales[..., None]
 
 
 def empty_rows(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    codes = torch.empty(shape, dtype=FP8, device=device)
-    return codes, torch.empty(shape[:-1], dtype=torch.float32, device=device)
+    values = torch.empty(shape, dtype=FP8, device=device)
+    return values, torch.empty(shape[:-1], dtype=torch.float32, device=device)
 
 
 @jit
 def store_scale(scale_ptr: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Store the scale that maps a row's `size` to 448. Returns the factor for its codes."""
+    """Store the scale that maps a row's `size` to 448. Returns the factor for its values."""
     scale = tl.maximum(size, 1e-12) / 448.0
     tl.store(scale_ptr, scale)
     return 1.0 / scale

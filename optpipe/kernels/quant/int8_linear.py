@@ -1,9 +1,9 @@
-"""A linear layer on int8 weights: (x · codesᵀ) · scales + bias.
+"""A linear layer on int8 weights: (x · weight_qᵀ) · scales + bias.
 
-`x` is [..., depth], `codes` [width, depth] and `scales` [width]. The product of `x` and the codes
-easily passes float16's range, so it is summed and scaled in float32.
+`x` is [..., depth], `weight_q` [width, depth] and `scales` [width]. The product of `x` and
+`weight_q` easily passes float16's range, so it is summed and scaled in float32.
 
-With few rows, the time is that of reading the codes. Sizes are not constants of the programs, so
+With few rows, the time is that of reading the weights. Sizes are not constants of the programs, so
 one binary for each tiling serves every layer.
 """
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.autotune import Contest, Way, per_layout
+from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import (
     FLOAT_DTYPES,
     Kernel,
@@ -31,8 +31,8 @@ from optpipe.kernels.dispatch import (
 from optpipe.kernels.quant.int8_weights import dequantize, dequantize_in_triton, to_float
 
 FEW_ROWS = 16
-CPU_CHUNK, CARD_CHUNK = 2**19, 2**27
-"""The most weights that are wide at once. A CPU's stay in its cache."""
+CPU_CHUNK, GPU_CHUNK = 2**19, 2**27
+"""The most weights that are unquantized at once. A CPU's stay in its cache."""
 
 
 class Tiling(NamedTuple):
@@ -60,30 +60,30 @@ MANY_ROW_TILING = Tiling(32, 32, 256, warps=4, stages=4, splits=4)
 
 
 def _in_chunks(
-    widen: Callable[..., Tensor], codes: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
+    widen: Callable[..., Tensor], weight_q: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The library's matmul, on some rows of the weight at a time."""
-    most = CPU_CHUNK if x.is_cpu else CARD_CHUNK
-    size = max(most // power_of_two_above(codes.shape[1]), 1)  # cuBLAS is slow on odd sizes.
+    most = CPU_CHUNK if x.is_cpu else GPU_CHUNK
+    size = max(most // power_of_two_above(weight_q.shape[1]), 1)  # cuBLAS is slow on odd sizes.
     outputs = []
-    for start in range(0, len(codes), size):
+    for start in range(0, len(weight_q), size):
         chunk = slice(start, start + size)
         offset = None if bias is None else bias[chunk].to(x.dtype)
-        outputs.append(functional.linear(x, widen(codes[chunk], scales[chunk], x.dtype), offset))
+        outputs.append(functional.linear(x, widen(weight_q[chunk], scales[chunk], x.dtype), offset))
     return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
 
 
-def reference(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def reference(x: Tensor, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     # Most CPUs have no fast 16-bit matmul.
-    return _in_chunks(dequantize, codes, x.float() if x.is_cpu else x, scales, bias).to(x.dtype)
+    return _in_chunks(dequantize, weight_q, x.float() if x.is_cpu else x, scales, bias).to(x.dtype)
 
 
-def _supports(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> bool:
-    layer = (codes, scales) if bias is None else (codes, scales, bias)
+def _supports(x: Tensor, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> bool:
+    layer = (weight_q, scales) if bias is None else (weight_q, scales, bias)
     return (
         x.dtype in FLOAT_DTYPES
         and (x.is_cuda or x.dtype != torch.bfloat16)  # Triton's interpreter gets that wrong.
-        and x.shape[-1] == codes.shape[1]
+        and x.shape[-1] == weight_q.shape[1]
         and all(tensor.is_contiguous() and tensor.device == x.device for tensor in layer)
     )
 
@@ -106,7 +106,7 @@ def _load_in_runs(x_ptr: tl.tensor, size: tl.tensor, STEP: tl.constexpr) -> tl.t
 @jit
 def _one_row_program(
     x_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
+    weight_q_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -114,19 +114,21 @@ def _one_row_program(
     depth: int,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    ON_CARD: tl.constexpr,
+    ON_GPU: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     read = tl.minimum(column, width - 1)  # Columns past the end are not stored.
     scale, bias = _load_scale_and_bias(scales_ptr, bias_ptr, read)
     k = tl.arange(0, STEP)[None, :]
-    codes_tile = codes_ptr + read.to(tl.int64)[:, None] * depth + k
-    # A thread loads a run of 16 codes from each column, and keeps one sum for each.
+    weight_q_tile = weight_q_ptr + read.to(tl.int64)[:, None] * depth + k
+    # A thread loads a run of 16 weights from each column, and keeps one sum for each.
     total = tl.zeros((COLUMNS, STEP // 16), tl.float32)
     for start in range(0, depth, STEP):
-        codes = tl.load(codes_tile + start, k < depth - start, 0, eviction_policy="evict_first")
+        weight_q = tl.load(
+            weight_q_tile + start, k < depth - start, 0, eviction_policy="evict_first"
+        )
         x = _load_in_runs(x_ptr + start, depth - start, STEP)
-        runs = to_float(codes, tl.float32, ON_CARD).reshape(COLUMNS, STEP // 16, 16)
+        runs = to_float(weight_q, tl.float32, ON_GPU).reshape(COLUMNS, STEP // 16, 16)
         total += tl.sum(runs * x, 2)
     out = tl.sum(total, 1) * scale + bias
     tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), column < width)
@@ -135,7 +137,7 @@ def _one_row_program(
 @jit(do_not_specialize=["rows"])
 def _tile_program(
     x_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
+    weight_q_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -146,7 +148,7 @@ def _tile_program(
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    ON_CARD: tl.constexpr,
+    ON_GPU: tl.constexpr,
 ) -> None:
     """Computes the tile transposed: tensor cores take their left operand from registers."""
     # Neighbours share their weights, which come from main memory.
@@ -156,35 +158,38 @@ def _tile_program(
     read = tl.minimum(column, width - 1)
     scale, bias = _load_scale_and_bias(scales_ptr, bias_ptr, read)
     # A batch of matmuls, which Triton deals out to the warps. A single matmul would run on
-    # Hopper's asynchronous instructions, which gave wrong sums of these codes (Triton 3.6).
+    # Hopper's asynchronous instructions, which gave wrong sums of these weights (Triton 3.6).
     k = tl.arange(0, SPLITS)[:, None] * (STEP // SPLITS) + tl.arange(0, STEP // SPLITS)
     total = tl.zeros((SPLITS, COLUMNS, ROWS), tl.float32)
     across, down = tl.expand_dims(k, -2), tl.expand_dims(k, -1)
-    codes_tile, x_tile = codes_ptr + read.to(tl.int64) * depth + across, x_ptr + row * depth + down
+    weight_q_tile, x_tile = (
+        weight_q_ptr + read.to(tl.int64) * depth + across,
+        x_ptr + row * depth + down,
+    )
     for start in range(0, depth, STEP):
-        codes = tl.load(codes_tile + start, across < depth - start, 0)
+        weight_q = tl.load(weight_q_tile + start, across < depth - start, 0)
         x = tl.load(x_tile + start, (down < depth - start) & (row < rows), 0.0)
-        total = tl.dot(to_float(codes, x.dtype, ON_CARD), x, total)
+        total = tl.dot(to_float(weight_q, x.dtype, ON_GPU), x, total)
     out = tl.sum(total, 0) * scale + bias
     real = (row < rows) & (column < width)
     tl.store(out_ptr + row * width + column, out.to(out_ptr.dtype.element_ty), real)
 
 
 def in_tiles(
-    tiling: Tiling, codes: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
+    tiling: Tiling, weight_q: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    width, depth = codes.shape
+    width, depth = weight_q.shape
     out, rows = x.new_empty(*x.shape[:-1], width), x.numel() // depth
     tile = {"rows": rows, "ROWS": tiling.rows, "SPLITS": tiling.splits} if tiling.rows > 1 else {}
     launch(
         _tile_program if tile else _one_row_program,
         (blocks_needed(rows, tiling.rows) * blocks_needed(width, tiling.columns),),
-        *(x, codes, scales, bias, out, width),
+        *(x, weight_q, scales, bias, out, width),
         depth if x.is_cuda else tl.constexpr(depth),  # The interpreter loops only up to constants.
         **tile,
         COLUMNS=tiling.columns,
         STEP=tiling.step,
-        ON_CARD=x.is_cuda,
+        ON_GPU=x.is_cuda,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -192,24 +197,24 @@ def in_tiles(
 
 
 @per_layout
-def contest(x: Tensor, codes: Tensor) -> Contest:
-    """Each of its ways takes `codes`, `x`, `scales` and `bias`."""
+def autotuner(x: Tensor, weight_q: Tensor) -> Autotuner:
+    """Each of its candidates takes `weight_q`, `x`, `scales` and `bias`."""
     rows = x.numel() // x.shape[-1]
     tiling = (ONE_ROW_TILING, FEW_ROW_TILING, MANY_ROW_TILING)[(rows > 1) + (rows > FEW_ROWS)]
     is_pipelined = x.itemsize == 2 and x.shape[-1] % 16 == 0
     fits = rows == 1 or (is_pipelined and tiling.shared_bytes <= shared_memory(x.device))
-    ways: dict[str, Way] = {}
+    candidates: dict[str, Candidate] = {}
     if rows > FEW_ROWS or not fits:  # Moving five times the bytes, it needs many rows to win.
-        ways["cublas"] = partial(_in_chunks, dequantize_in_triton)
+        candidates["cublas"] = partial(_in_chunks, dequantize_in_triton)
     if fits:
-        ways[str(tiling)] = partial(in_tiles, tiling)
-    return Contest(f"{x.dtype} by int8 layer {tuple(codes.shape)}", rows, ways)
+        candidates[str(tiling)] = partial(in_tiles, tiling)
+    return Autotuner(f"{x.dtype} by int8 layer {tuple(weight_q.shape)}", rows, candidates)
 
 
-def _launch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def _launch(x: Tensor, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     if not x.is_contiguous() or x.data_ptr() % 16:  # Loads are of 16 bytes.
         x = x.clone(memory_format=torch.contiguous_format)
-    return contest(x, codes)(codes, x, scales, bias)
+    return autotuner(x, weight_q)(weight_q, x, scales, bias)
 
 
 int8_linear = Kernel("int8_linear", reference, _supports, _launch)

@@ -1,4 +1,4 @@
-"""Weights as int8 codes with a float32 scale for each row: a row is about `codes * scale`.
+"""Weights in int8 with a float32 scale for each row: a row is about `weight_q * scale`.
 
 The scale maps a row's largest magnitude to 127, so nothing is clipped. A row that holds NaN or
 infinity gets such a scale.
@@ -13,8 +13,8 @@ from optpipe.kernels.dispatch import at_compile_time, blocks_needed, jit, launch
 
 BLOCK = 2048
 
-# Cards convert integers to floats about as slowly as they read them. So each of these takes four
-# codes, puts each in the low bits of a float whose last bit is worth 1, and subtracts the rest.
+# GPUs convert integers to floats about as slowly as they read them. So each of these takes four
+# weights, puts each in the low bits of a float whose last bit is worth 1, and subtracts the rest.
 _TO_FLOAT32 = """{
     .reg .b32 biased;
     xor.b32 biased, $4, 0x80808080;
@@ -49,8 +49,8 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return codes.to(dtype).mul_(scales[:, None])
+def dequantize(weight_q: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight_q.to(dtype).mul_(scales[:, None])
 
 
 @at_compile_time
@@ -59,37 +59,46 @@ def _assembly(dtype: tl.dtype) -> str:
 
 
 @jit
-def to_float(codes: tl.tensor, dtype: tl.constexpr, ON_CARD: tl.constexpr) -> tl.tensor:
-    """Exactly `codes.to(dtype)`, which is all that Triton's interpreter can run."""
-    if ON_CARD:
+def to_float(weight_q: tl.tensor, dtype: tl.constexpr, ON_GPU: tl.constexpr) -> tl.tensor:
+    """Exactly `weight_q.to(dtype)`, which is all that Triton's interpreter can run."""
+    if ON_GPU:
         registers: tl.constexpr = "=f,=f,=f,=f,r" if dtype == tl.float32 else "=r,=r,r"
         floats = tl.inline_asm_elementwise(
-            _assembly(dtype), registers, [codes], dtype.value, True, 4
+            _assembly(dtype), registers, [weight_q], dtype.value, True, 4
         )
     else:
-        floats = codes.to(dtype)
+        floats = weight_q.to(dtype)
     return floats
 
 
 @jit
 def _dequantize_program(
-    codes_ptr: tl.tensor,
+    weight_q_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     depth: int,
     BLOCK: tl.constexpr,
-    ON_CARD: tl.constexpr,
+    ON_GPU: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     # In runs of 8, a warp's stores fill whole sectors.
     k = tl.max_contiguous(tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), 8)
-    codes = tl.load(codes_ptr + row * depth + k, k < depth, 0)
-    out = to_float(codes, tl.float32, ON_CARD) * tl.load(scales_ptr + row)
+    weight_q = tl.load(weight_q_ptr + row * depth + k, k < depth, 0)
+    out = to_float(weight_q, tl.float32, ON_GPU) * tl.load(scales_ptr + row)
     tl.store(out_ptr + row * depth + k, out.to(out_ptr.dtype.element_ty), k < depth)
 
 
-def dequantize_in_triton(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    out, (width, depth) = codes.new_empty(codes.shape, dtype=dtype), codes.shape
+def dequantize_in_triton(weight_q: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    out, (width, depth) = weight_q.new_empty(weight_q.shape, dtype=dtype), weight_q.shape
     grid = width, blocks_needed(depth, BLOCK)
-    launch(_dequantize_program, grid, codes, scales, out, depth, BLOCK=BLOCK, ON_CARD=codes.is_cuda)
+    launch(
+        _dequantize_program,
+        grid,
+        weight_q,
+        scales,
+        out,
+        depth,
+        BLOCK=BLOCK,
+        ON_GPU=weight_q.is_cuda,
+    )
     return out

@@ -28,12 +28,12 @@ def _swiglu_reference(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     return quantize(functional.silu(x.float()) * up.float())
 
 
-def wide_gelu_beside(left: Tensor, x: Tensor) -> Tensor:
+def plain_gelu_beside(left: Tensor, x: Tensor) -> Tensor:
     return torch.cat([left, functional.gelu(x, approximate="tanh")], -1)
 
 
 def _beside_reference(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    return quantize(wide_gelu_beside(left.float(), x.float()))
+    return quantize(plain_gelu_beside(left.float(), x.float()))
 
 
 def _beside_supports(left: Tensor, x: Tensor) -> bool:
@@ -71,7 +71,7 @@ def _quantize_rows_program(
     x_ptr: tl.tensor,
     up_ptr: tl.tensor,
     left_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
+    values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     x_stride: int,
     up_stride: int,
@@ -84,7 +84,7 @@ def _quantize_rows_program(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     x_row, up_row = x_ptr + row * x_stride, up_ptr + row * up_stride
-    codes_row = codes_ptr + row * (LEFT + WIDTH) + LEFT
+    values_row = values_ptr + row * (LEFT + WIDTH) + LEFT
 
     # Blocks are powers of two. Two of them cover DiT's 4,608 columns, where one would need 8,192.
     head_column = tl.arange(0, HEAD)
@@ -102,12 +102,12 @@ def _quantize_rows_program(
         largest = tl.maximum(largest, tl.max(tl.abs(tail)))
 
     factor = store_scale(scales_ptr + row, largest)
-    tl.store(codes_row + head_column, (head * factor).to(tl.float8e4nv))
+    tl.store(values_row + head_column, (head * factor).to(tl.float8e4nv))
     if TAIL > 0:
-        tl.store(codes_row + tail_column, (tail * factor).to(tl.float8e4nv), tail_column < WIDTH)
+        tl.store(values_row + tail_column, (tail * factor).to(tl.float8e4nv), tail_column < WIDTH)
     if LEFT > 0:
-        left_codes = (left * factor).to(tl.float8e4nv)
-        tl.store(codes_row - LEFT + left_column, left_codes, left_column < LEFT)
+        left_fp8 = (left * factor).to(tl.float8e4nv)
+        tl.store(values_row - LEFT + left_column, left_fp8, left_column < LEFT)
 
 
 def _launch(
@@ -117,12 +117,12 @@ def _launch(
     width, left_width = x.shape[-1], 0 if left is None else left.shape[-1]
     rows = x.reshape(-1, width)
     up_rows = rows if up is None else up.reshape(-1, width)
-    codes, scales = empty_rows((*x.shape[:-1], left_width + width), x.device)
+    values, scales = empty_rows((*x.shape[:-1], left_width + width), x.device)
     head = 1 << (width.bit_length() - 1)
     launch(
         _quantize_rows_program,
         (len(rows),),
-        *(rows, up_rows, left, codes, scales, rows.stride(0), up_rows.stride(0)),
+        *(rows, up_rows, left, values, scales, rows.stride(0), up_rows.stride(0)),
         LEFT=left_width,
         LEFT_BLOCK=power_of_two_above(left_width),
         WIDTH=width,
@@ -131,7 +131,7 @@ def _launch(
         ACTIVATION=activation,
         num_warps=min(max(head // COLUMNS_PER_WARP, 1), 16),
     )
-    return codes, scales
+    return values, scales
 
 
 def _beside_launch(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
-"""A linear layer on fp8 codes: (x · weightᵀ) · x_scale · weight_scale + bias.
+"""A linear layer in fp8: (x · weightᵀ) · x_scale · weight_scale + bias.
 
 `x_fp8` is [..., in] and `x_scale` [...]; `weight_fp8` is [out, in] and `weight_scale` [out]. The
-product of the codes easily passes float16's range, so it is scaled before it is narrowed.
+product of fp8 values easily passes float16's range, so it is scaled before it is narrowed.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, empty_rows, has_fp8
 
 WIDTH_MULTIPLE = 16
-"""Cards multiply fp8 only if both of the weight's sizes are multiples of this."""
+"""GPUs multiply fp8 only if both of the weight's sizes are multiples of this."""
 
 _zero_biases: dict[tuple[int, torch.device], Tensor] = {}
 
@@ -50,10 +50,10 @@ def scaled_linear_into(
 ) -> None:
     """`out` is [batch, tokens, width], with gaps between its batches."""
     if bias is None or out.itemsize != 2 or matmul_for(out.device) is not rowwise_matmul:
-        out.copy_(scaled_linear(x.codes, x.scales, weight_fp8, weight_scale, bias, out.dtype))
+        out.copy_(scaled_linear(x.values, x.scales, weight_fp8, weight_scale, bias, out.dtype))
         return
-    for codes, scales, place in zip(x.codes, x.scales, out, strict=True):
-        operands = codes, weight_fp8.t(), _aligned(scales).view(-1, 1), weight_scale.view(1, -1)
+    for values, scales, place in zip(x.values, x.scales, out, strict=True):
+        operands = values, weight_fp8.t(), _aligned(scales).view(-1, 1), weight_scale.view(1, -1)
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=place)
 
 
@@ -125,7 +125,7 @@ def tensorwise_matmul(
     bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """cuBLAS multiplies the codes as they are, into bfloat16 for its range. The scales follow."""
+    """cuBLAS multiplies the unscaled values, into bfloat16 for its range. The scales follow."""
     one = weight_scale.new_ones(())
     operands = x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(), weight_fp8.t(), one, one
     with torch.autocast(x_fp8.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""fp8 matmuls in Triton, for what the library's cannot do: split-K partials, and GELU into codes.
+"""fp8 matmuls in Triton, for what the library's cannot do: split-K partials, and GELU into fp8.
 
 Arguments are as `scaled_linear`'s. Each function uses the library wherever that is faster.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optpipe.kernels.activations import tanh_gelu
-from optpipe.kernels.autotune import Contest, Way, per_layout
+from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import (
     blocks_needed,
     jit,
@@ -55,7 +55,7 @@ GELU_TILINGS = (Tiling(128, 128, warps=8, stages=3), Tiling(128, 128, warps=8, s
 def _bound(
     x_scale: tl.tensor, weight_scale_ptr: tl.tensor, bias_ptr: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Of each row of the result. Rows of codes are 448 long, or a sixteenth more once rounded."""
+    """Of each row of the result. Quantized rows are 448 long, or a sixteenth more once rounded."""
     scales, biases = tl.zeros((2048,), tl.float32), tl.zeros((2048,), tl.float32)
     for start in tl.static_range(0, WIDTH, 2048):
         column = start + tl.arange(0, 2048)
@@ -142,13 +142,15 @@ def _scaled_program(
         _store_columns(tail_total, tail_column, by_row, weight_scale_ptr, bias_ptr, part, WIDTH)
 
 
-def _launch(tiling: Tiling, outputs: Any, codes: Tensor, x: Fp8Rows, *scales_and_bias: Any) -> None:
-    rows, (width, depth) = x.scales.numel(), codes.shape
+def _launch(
+    tiling: Tiling, outputs: Any, weight_q: Tensor, x: Fp8Rows, *scales_and_bias: Any
+) -> None:
+    rows, (width, depth) = x.scales.numel(), weight_q.shape
     across = blocks_needed(width, tiling.columns + tiling.tail)
     launch(
         _scaled_program,
         (blocks_needed(rows, tiling.rows) * tiling.splits * across,),
-        *(x.codes, x.scales, codes, *scales_and_bias, *outputs, rows),
+        *(x.values, x.scales, weight_q, *scales_and_bias, *outputs, rows),
         WIDTH=width,
         DEPTH=depth,
         SPLITS=tiling.splits,
@@ -161,65 +163,67 @@ def _launch(tiling: Tiling, outputs: Any, codes: Tensor, x: Fp8Rows, *scales_and
     )
 
 
-def _library_partials(codes: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None) -> Partials:
-    return Partials(scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype))
+def _library_partials(
+    weight_q: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None
+) -> Partials:
+    return Partials(scaled_linear(x.values, x.scales, weight_q, scales, bias, x.dtype))
 
 
-def _triton_partials(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Partials:
-    out = codes.new_empty(*x.scales.shape, tiling.splits * len(codes), dtype=x.dtype)
-    _launch(tiling, (out, None), codes, x, *rest)
+def _triton_partials(tiling: Tiling, weight_q: Tensor, x: Fp8Rows, *rest: Any) -> Partials:
+    out = weight_q.new_empty(*x.scales.shape, tiling.splits * len(weight_q), dtype=x.dtype)
+    _launch(tiling, (out, None), weight_q, x, *rest)
     return Partials(out)
 
 
-def _library_gelu(codes: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
-    out_codes, out_scales = gelu_fp8(_library_partials(codes, x, *rest).sums)
-    return Fp8Rows(out_codes, out_scales, x.dtype)
+def _library_gelu(weight_q: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
+    out_fp8, out_scales = gelu_fp8(_library_partials(weight_q, x, *rest).sums)
+    return Fp8Rows(out_fp8, out_scales, x.dtype)
 
 
-def _triton_gelu(tiling: Tiling, codes: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
-    outputs = empty_rows((*x.scales.shape, len(codes)), codes.device)
-    _launch(tiling, outputs, codes, x, *rest)
+def _triton_gelu(tiling: Tiling, weight_q: Tensor, x: Fp8Rows, *rest: Any) -> Fp8Rows:
+    outputs = empty_rows((*x.scales.shape, len(weight_q)), weight_q.device)
+    _launch(tiling, outputs, weight_q, x, *rest)
     return Fp8Rows(*outputs, x.dtype)
 
 
-def _fits(tiling: Tiling, codes: Tensor, x: Fp8Rows, *vectors: Tensor | None) -> bool:
-    rows, (width, depth) = x.scales.numel(), codes.shape
+def _fits(tiling: Tiling, weight_q: Tensor, x: Fp8Rows, *vectors: Tensor | None) -> bool:
+    rows, (width, depth) = x.scales.numel(), weight_q.shape
     stage = (tiling.rows + tiling.columns + tiling.tail) * STEP
     return (
-        triton_can_store(codes)
-        and all(t is None or t.is_contiguous() for t in (codes, x.codes, x.scales, *vectors))
+        triton_can_store(weight_q)
+        and all(t is None or t.is_contiguous() for t in (weight_q, x.values, x.scales, *vectors))
         and width % WIDTH_MULTIPLE == depth % (tiling.splits * STEP) == 0
         and rows > 0
         and max(rows, width) * max(width * tiling.splits, depth) < 2**31
-        and (tiling.splits == 1 or can_split(rows, codes, tiling.splits))
-        and tiling.stages * stage < shared_memory(codes.device)
+        and (tiling.splits == 1 or can_split(rows, weight_q, tiling.splits))
+        and tiling.stages * stage < shared_memory(weight_q.device)
     )
 
 
 @per_layout
-def contest(with_gelu: bool, codes: Tensor, x: Fp8Rows, *rest: Any) -> Contest:
+def autotuner(with_gelu: bool, weight_q: Tensor, x: Fp8Rows, *rest: Any) -> Autotuner:
     library, ours = (
         (_library_gelu, _triton_gelu) if with_gelu else (_library_partials, _triton_partials)
     )
-    ways: dict[str, Way] = {"cublas": library}
+    candidates: dict[str, Candidate] = {"cublas": library}
     for tiling in GELU_TILINGS if with_gelu else PART_TILINGS:
-        if _fits(tiling, codes, x, *rest):
-            ways[str(tiling)] = partial(ours, tiling)
-    site = f"fp8 layer {tuple(codes.shape)} into {'GELU' if with_gelu else x.dtype}"
-    return Contest(site, x.scales.numel(), ways)
+        if _fits(tiling, weight_q, x, *rest):
+            candidates[str(tiling)] = partial(ours, tiling)
+    site = f"fp8 layer {tuple(weight_q.shape)} into {'GELU' if with_gelu else x.dtype}"
+    return Autotuner(site, x.scales.numel(), candidates)
 
 
-def _run(with_gelu: bool, codes: Tensor, *rest: Any) -> Any:
+def _run(with_gelu: bool, weight_q: Tensor, *rest: Any) -> Any:
     library = _library_gelu if with_gelu else _library_partials
-    if torch.compiler.is_compiling() or why_no_triton(codes.device):
-        return library(codes, *rest)
-    return or_else("fp8 matmul", contest(with_gelu, codes, *rest), library, codes, *rest)
+    if torch.compiler.is_compiling() or why_no_triton(weight_q.device):
+        return library(weight_q, *rest)
+    return or_else("fp8 matmul", autotuner(with_gelu, weight_q, *rest), library, weight_q, *rest)
 
 
-def scaled_split_k(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Partials:
-    return _run(False, codes, x, scales, bias)
+def scaled_split_k(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Partials:
+    return _run(False, weight_q, x, scales, bias)
 
 
-def scaled_gelu(x: Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Fp8Rows:
+def scaled_gelu(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Fp8Rows:
     """A layer and its tanh GELU. Both `x` and the weight must have been quantized by length."""
-    return _run(True, codes, x, scales, bias)
+    return _run(True, weight_q, x, scales, bias)

@@ -53,6 +53,6 @@ def peak_bandwidth(device: torch.device) -> float | None:
     """In bytes a second. Only a CUDA device states it."""
     if device.type != "cuda":
         return None
-    card = torch.cuda.get_device_properties(device)
-    kilohertz, bits = (getattr(card, name, 0) for name in ("memory_clock_rate", "memory_bus_width"))
+    gpu = torch.cuda.get_device_properties(device)
+    kilohertz, bits = (getattr(gpu, name, 0) for name in ("memory_clock_rate", "memory_bus_width"))
     return 2 * kilohertz * 1000 * bits / 8 or None  # Two transfers a cycle.

@@ -1,4 +1,4 @@
-"""Linear layers whose weight is fp8 or int8 codes, with a scale for each output channel."""
+"""Linear layers whose weight is fp8 or int8, with a scale for each output channel."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at 
 
 
 def quantized_linear(
-    x: Tensor | Fp8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None = None
+    x: Tensor | Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """For fp8 codes, `x` is quantized here, unless the kernel that produced it has done so."""
+    """For fp8 weights, `x` is quantized here, unless the kernel that produced it has done so."""
     if isinstance(x, Fp8Rows):
-        return scaled_linear(x.codes, x.scales, codes, scales, bias, x.dtype)
+        return scaled_linear(x.values, x.scales, weight_q, scales, bias, x.dtype)
     if torch.is_grad_enabled():
-        return _WithoutGradient.apply(x, codes, scales, bias)
+        return _WithoutGradient.apply(x, weight_q, scales, bias)
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    if codes.dtype == torch.int8:
-        return int8_linear(x.to(dtype), codes, scales, bias)
-    x_codes, x_scales = quantize_rows(x)
-    return scaled_linear(x_codes, x_scales, codes, scales, bias, dtype)
+    if weight_q.dtype == torch.int8:
+        return int8_linear(x.to(dtype), weight_q, scales, bias)
+    x_fp8, x_scales = quantize_rows(x)
+    return scaled_linear(x_fp8, x_scales, weight_q, scales, bias, dtype)
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -61,7 +61,7 @@ class _WithoutGradient(torch.autograd.Function):
 
 
 @dataclass
-class _Wide:
+class _StockWeight:
     """Not a module, so that the original is neither listed nor moved with the layer's tensors."""
 
     dtype: torch.dtype
@@ -73,34 +73,34 @@ class QuantizedLayer(nn.Module):
     """What `quantize_layer` makes of a layer, which keeps its identity, bias and hooks."""
 
     stock: ClassVar[type[nn.Module]]
-    code_dtype: ClassVar[torch.dtype]
+    weight_q_dtype: ClassVar[torch.dtype]
     scales: Tensor
     bias: nn.Parameter
-    _wide: _Wide
+    _stock: _StockWeight
     _buffers: dict[str, Any]
     _parameters: dict[str, Any]
 
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
         if not isinstance(self, QuantizedLayer):  # A wrapper kept this method past undo.
             return type(self).forward(self, input)
-        return quantized_linear(input, self.codes, self.scales, self.bias)
+        return quantized_linear(input, self.weight_q, self.scales, self.bias)
 
     @staticmethod
     def orient(matrix: Tensor) -> Tensor:
-        """From the stock weight's order of axes to the codes', or back."""
+        """From the stock weight's order of axes to `weight_q`'s, or back."""
         return matrix
 
     @property
-    def codes(self) -> Tensor:
+    def weight_q(self) -> Tensor:
         """[outputs, inputs]. `functional_call` swaps a weight unseen, which shows only here."""
         if torch.compiler.is_compiling() or type(self._parameters["weight"]) is EmptyWeight:
-            return self._buffers["codes"]
+            return self._buffers["weight_q"]
         raise InputError(NO_WRITES)
 
     @property
     def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
-        weight = self.orient((self.codes.float() * self.scales[:, None]).to(self._wide.dtype))
+        weight = self.orient((self.weight_q.float() * self.scales[:, None]).to(self._stock.dtype))
         return weight if torch.compiler.is_compiling() else weight.as_subclass(Dequantized)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -129,20 +129,22 @@ class QuantizedLayer(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the stock layer, as `state_dict` does."""
-        if (original := self._wide.original) is None:
+        if (original := self._stock.original) is None:
             raise InputError(FREED)
         weight = nn.Parameter(
-            original.to(self.codes.device), self._parameters["weight"].requires_grad
+            original.to(self.weight_q.device), self._parameters["weight"].requires_grad
         )
-        state = {name: value for name, value in vars(self).items() if name != "_wide"}
+        state = {name: value for name, value in vars(self).items() if name != "_stock"}
         state["_parameters"] = self._parameters | {"weight": weight}
-        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in ("codes", "scales")}
+        state["_buffers"] = {
+            k: v for k, v in self._buffers.items() if k not in ("weight_q", "scales")
+        }
         return object.__new__, (self.stock,), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` moves the codes and scales, but casts only the parameters and the original."""
-        result = fn(self.scales.new_empty(0, dtype=self._wide.dtype))
-        moved = {name: _move(getattr(self, name), result.device) for name in ("codes", "scales")}
+        """`.to()` moves `weight_q` and scales, but casts only the parameters and the original."""
+        result = fn(self.scales.new_empty(0, dtype=self._stock.dtype))
+        moved = {name: _move(getattr(self, name), result.device) for name in ("weight_q", "scales")}
         self._buffers.update(dict.fromkeys(moved))
         self._parameters["weight"].__class__ = nn.Parameter
         try:
@@ -150,24 +152,24 @@ class QuantizedLayer(nn.Module):
         finally:
             self._buffers.update(moved)
             self._parameters["weight"].__class__ = EmptyWeight
-        self._wide.dtype = result.dtype
-        if (original := self._wide.original) is not None:
+        self._stock.dtype = result.dtype
+        if (original := self._stock.original) is not None:
             with storing_for(original):
-                self._wide.original = original.to(result.dtype)
+                self._stock.original = original.to(result.dtype)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (original := self._wide.original) is not None:
+        if (original := self._stock.original) is not None:
             requantize = partial(_requantize, self, original)
             destination[f"{prefix}weight"] = Guarded.of(original.detach(), requantize)
         else:  # Saving must fail, but peft lists the keys to load a LoRA.
-            empty = self.scales.new_empty((), dtype=self._wide.dtype).expand(self.codes.shape)
+            empty = self.scales.new_empty((), dtype=self._stock.dtype).expand(self.weight_q.shape)
             destination[f"{prefix}weight"] = self.orient(empty).as_subclass(Absent)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         metadata, _, missing, _, errors = rest
-        key, shape = f"{prefix}weight", self.orient(self.codes).shape
+        key, shape = f"{prefix}weight", self.orient(self.weight_q).shape
         others = {name: value for name, value in state_dict.items() if name != key}
         super()._load_from_state_dict(others, prefix, *rest)
         if key not in state_dict:
@@ -178,8 +180,8 @@ class QuantizedLayer(nn.Module):
         else:
             if metadata.get("assign_to_params_buffers"):
                 self.to(weight.device, weight.dtype)
-            _encode(self.orient(weight.to(self._wide.dtype)), self.codes, self.scales)
-            if (original := self._wide.original) is not None:
+            _encode(self.orient(weight.to(self._stock.dtype)), self.weight_q, self.scales)
+            if (original := self._stock.original) is not None:
                 with storing_for(original):
                     original.copy_(weight)
 
@@ -189,25 +191,25 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
 
 
 class Fp8Linear(QuantizedLinear):
-    code_dtype = fp8_rows.FP8
+    weight_q_dtype = fp8_rows.FP8
 
     def split_k(self, x: Tensor | Fp8Rows) -> Partials:
         rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
-        return scaled_split_k(rows, self.codes, self.scales, self.bias)
+        return scaled_split_k(rows, self.weight_q, self.scales, self.bias)
 
     def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
-        return scaled_gelu(normed, self.codes, self.scales, self.bias)
+        return scaled_gelu(normed, self.weight_q, self.scales, self.bias)
 
 
 class Int8Linear(QuantizedLinear):
-    code_dtype = torch.int8
+    weight_q_dtype = torch.int8
 
 
 class Int8Conv1D(QuantizedLayer, Conv1D):
     """GPT-2's linear layer, whose weight is [inputs, outputs]."""
 
     stock = Conv1D
-    code_dtype = torch.int8
+    weight_q_dtype = torch.int8
 
     @staticmethod
     def orient(matrix: Tensor) -> Tensor:
@@ -222,11 +224,11 @@ def _refuse_weight(name: str) -> None:
 def build_for_any_rows(model: nn.Module) -> None:
     """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
     layers = (layer for layer in model.modules() if isinstance(layer, Int8Linear | Int8Conv1D))
-    kinds = {(layer.codes.shape, layer.bias is None): layer for layer in layers}
+    kinds = {(layer.weight_q.shape, layer.bias is None): layer for layer in layers}
     for layer in kinds.values():
-        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.codes.is_cuda else ():
-            x = layer.scales.new_zeros(rows, layer.codes.shape[1], dtype=layer._wide.dtype)
-            int8_linear(x, layer.codes, layer.scales, layer.bias)
+        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.weight_q.is_cuda else ():
+            x = layer.scales.new_zeros(rows, layer.weight_q.shape[1], dtype=layer._stock.dtype)
+            int8_linear(x, layer.weight_q, layer.scales, layer.bias)
 
 
 def _move(buffer: Tensor, device: torch.device) -> Tensor:
@@ -239,42 +241,42 @@ def _move(buffer: Tensor, device: torch.device) -> Tensor:
     return buffer
 
 
-def _encode(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
+def _encode(weight: Tensor, weight_q: Tensor, scales: Tensor) -> None:
     """In place, so that joined layers stay joined and CUDA graphs stay valid."""
     rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
-    is_int8 = codes.dtype == torch.int8
+    is_int8 = weight_q.dtype == torch.int8
     quantize = int8_weights.quantize if is_int8 else partial(fp8_rows.quantize, by_length=True)
-    with storing_for(codes):
+    with storing_for(weight_q):
         for start in range(0, len(weight), rows):
             chunk = slice(start, start + rows)
-            codes[chunk], scales[chunk] = quantize(weight[chunk].to(codes.device))
+            weight_q[chunk], scales[chunk] = quantize(weight[chunk].to(weight_q.device))
 
 
 def _requantize(layer: nn.Module, written: Tensor) -> None:
     """After a cast, an old state_dict's tensor is no longer the layer's, as in stock."""
-    if isinstance(layer, QuantizedLayer) and layer._wide.original is written:
-        _encode(layer.orient(written), layer.codes, layer.scales)
+    if isinstance(layer, QuantizedLayer) and layer._stock.original is written:
+        _encode(layer.orient(written), layer.weight_q, layer.scales)
 
 
 def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
-    """With a journal, the wide weight waits in host memory for undo. With none, it is freed."""
+    """With a journal, the original weight waits in host memory for undo. Otherwise it is freed."""
     weight = layer.weight
     with storing_for(weight):
-        codes = weight.new_empty(kind.orient(weight).shape, dtype=kind.code_dtype)
-        scales = weight.new_empty(len(codes), dtype=torch.float32)
-        _encode(kind.orient(weight), codes, scales)
-        layer._wide = _Wide(weight.dtype, weight.data.cpu() if journal else None)
+        weight_q = weight.new_empty(kind.orient(weight).shape, dtype=kind.weight_q_dtype)
+        scales = weight.new_empty(len(weight_q), dtype=torch.float32)
+        _encode(kind.orient(weight), weight_q, scales)
+        layer._stock = _StockWeight(weight.dtype, weight.data.cpu() if journal else None)
         # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
         weight.data = weight.data.new_empty(0, 0)
     weight.__class__ = EmptyWeight
-    layer.register_buffer("codes", codes, persistent=False)
+    layer.register_buffer("weight_q", weight_q, persistent=False)
     layer.register_buffer("scales", scales, persistent=False)
     _change_class(layer, kind)
     if journal:
         journal.on_undo(lambda: _restore(layer))
-    elif codes.is_cpu:
+    elif weight_q.is_cpu:
         _release_host_memory()
-    cuda.release_if_large(codes)
+    cuda.release_if_large(weight_q)
 
 
 def _release_host_memory() -> None:
@@ -289,14 +291,14 @@ def _restore(layer: Any) -> None:
 
 
 def _widen(layer: Any) -> None:
-    codes, weight = layer.codes, layer._parameters["weight"]
+    weight_q, weight = layer.weight_q, layer._parameters["weight"]
     weight.__class__ = nn.Parameter
     with storing_for(weight):
-        weight.data = layer._wide.original.to(codes.device)
-    with storing_for(codes):  # A watch may still hold the buffer.
-        codes.data = codes.new_empty(0)
+        weight.data = layer._stock.original.to(weight_q.device)
+    with storing_for(weight_q):  # A watch may still hold the buffer.
+        weight_q.data = weight_q.new_empty(0)
     _change_class(layer, layer.stock)
-    del layer.codes, layer.scales, layer._wide
+    del layer.weight_q, layer.scales, layer._stock
 
 
 def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:

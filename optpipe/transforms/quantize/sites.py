@@ -62,11 +62,11 @@ class Layer:
         if journal:
             journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
-            self.group.views()  # Joins the codes, once the whole group has them.
+            self.group.views()  # Joins the quantized weights, once the whole group has them.
 
 
 def guard_fusing(model: Any, journal: Journal) -> None:
-    """A quantized layer refuses to be fused by itself, but by then the wide ones before it are."""
+    """A quantized layer refuses to be fused by itself, but by then the plain ones before it are."""
     # On the instance, since `from_pipe` takes only models of the exact class.
     if hasattr(model, "fuse_lora") and "fuse_lora" not in vars(model):
         journal.set(model, "fuse_lora", _FuseLora(model))
@@ -96,7 +96,7 @@ def why_no_fp8(device: torch.device) -> str | None:
     found = torch.cuda.get_device_name(device) if device.type == "cuda" else device
     if has_fp8(device):
         return f"this build of PyTorch has no fp8 matmul for {found} (use format: int8)"
-    return f"fp8 needs an NVIDIA card of compute capability 8.9 or newer, and this is {found}"
+    return f"fp8 needs an NVIDIA GPU of compute capability 8.9 or newer, and this is {found}"
 
 
 def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> Iterator[Layer]:

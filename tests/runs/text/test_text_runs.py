@@ -237,20 +237,20 @@ def test_weights_count_as_they_are_stored_and_once():
     everything = 4 * model.num_parameters() + sum(buffer.nbytes for buffer in model.buffers())
     assert speed.weight_bytes(model) == everything
     model.lm_head = nn.Module()
-    model.lm_head.register_buffer("codes", torch.zeros(300, 32, dtype=torch.int8))
-    model.lm_head.register_buffer("view", model.lm_head.codes[100:200])
+    model.lm_head.register_buffer("weight_q", torch.zeros(300, 32, dtype=torch.int8))
+    model.lm_head.register_buffer("view", model.lm_head.weight_q[100:200])
     assert speed.weight_bytes(model) == everything - 3 * 300 * 32
 
 
 def test_the_peak_bandwidth_of_an_h100(monkeypatch):
-    card = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    gpu = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     assert speed.peak_bandwidth(torch.device("cuda")) == pytest.approx(3.35e12, rel=0.001)
     assert speed.peak_bandwidth(torch.device("cpu")) is None
 
 
 @pytest.mark.gpu
-def test_a_card_states_its_bandwidth_and_a_random_llama_runs_on_it(cli):
+def test_a_gpu_states_its_bandwidth_and_a_random_llama_runs_on_it(cli):
     assert 1e11 < speed.peak_bandwidth(torch.device("cuda")) < 2e13
     cli.run("--model", "random:llama-2-7b", "--device", "cuda", "--benchmark", "--repeats", 1)
     cli("diff", "--reference", "float32")

@@ -287,8 +287,10 @@ def test_int8_decodes_as_its_rounded_weights_would(graph_device):
     applied = optpipe.optimize(fast, "llm_int8", strict=True)
     assert len(applied.report["quantize"].sites) == 7
     for path in applied.report["quantize"].sites:
-        wide, narrow = (model.get_submodule(path.removeprefix("model.")) for model in (stock, fast))
-        wide.weight.data = narrow.codes * narrow.scales[:, None]
+        unquantized, narrow = (
+            model.get_submodule(path.removeprefix("model.")) for model in (stock, fast)
+        )
+        unquantized.weight.data = narrow.weight_q * narrow.scales[:, None]
     assert_same_text(generate(fast, (2,), 3), generate(stock, (2,), 3))
     assert applied.stats.captures == 1
 

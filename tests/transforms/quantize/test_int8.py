@@ -54,17 +54,17 @@ def with_rounded_weights(stock, paths):
 @pytest.mark.parametrize(("build", "count"), [(llama, 14), (gpt2, 8)])
 def test_a_language_model_is_stock_with_rounded_weights(device, build, count):
     model = build().to(device)
-    wide, names = logits(model), list(model.state_dict())
+    unquantized, names = logits(model), list(model.state_dict())
     with optpipe.optimize(model, int8(), strict=True) as applied:
         entry = applied.report["quantize"]
         assert len(entry.sites) == count and "1 outside the repeated blocks" in entry.note
         oracle = with_rounded_weights(build().to(device), entry.sites)
         assert_agrees(logits(model), logits(oracle))
-        assert 1e-3 < distance(logits(model), wide) < INT8_BOUND
+        assert 1e-3 < distance(logits(model), unquantized) < INT8_BOUND
         prompt = torch.tensor([[5, 6, 7]], device=device)
         texts = (m.generate(prompt, max_new_tokens=4, do_sample=False) for m in (model, oracle))
         assert torch.equal(*texts)
-    assert torch.equal(logits(model), wide) and list(model.state_dict()) == names
+    assert torch.equal(logits(model), unquantized) and list(model.state_dict()) == names
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -49,7 +49,10 @@ def test_the_blocks_are_quantized_and_the_rest_is_reported(device):
     entry = optpipe.optimize(pipe, turbo(exclude=[])).report["quantize"]
     paths = [f"transformer.transformer_blocks.{n}.{name}" for n in (0, 1) for name in IN_A_BLOCK]
     assert (entry.fidelity, list(entry.sites)) == ("lossy", paths)
-    assert "left wide: 4 in embedders, 2 in modulation, 2 outside the repeated blocks" in entry.note
+    assert (
+        "left unquantized: 4 in embedders, 2 in modulation, 2 outside the repeated blocks"
+        in entry.note
+    )
     assert ("emulated" in entry.note) == (device == "cpu")
     modules = pipe.transformer.named_modules(prefix="transformer")
     assert [path for path, module in modules if isinstance(module, QuantizedLinear)] == paths
@@ -67,11 +70,15 @@ def test_a_layer_rounds_its_weight_by_channel_and_its_input_by_row(device, monke
     layer.weight[1], x[1] = 0, 0
     layer.weight[2] *= 1e-6
     x[2] *= 1e-6
-    expected, wide = rounded(x, torch.inf) @ rounded(layer.weight, 2).t(), layer(x)
+    expected, unquantized = rounded(x, torch.inf) @ rounded(layer.weight, 2).t(), layer(x)
     optpipe.optimize(layer, EVERY_LAYER)
     actual = layer(x)
     for part in (slice(None), 2, (slice(None), 2)):
-        assert distance(actual[part], expected[part]) < 5e-3 < distance(wide[part], expected[part])
+        assert (
+            distance(actual[part], expected[part])
+            < 5e-3
+            < distance(unquantized[part], expected[part])
+        )
     assert not actual[1].any() and not actual[:, 1].any()
 
 
@@ -138,7 +145,7 @@ def test_exclusions(device):
 
 
 @pytest.mark.parametrize("pattern", [r"net\.0", r"net\.2"])
-def test_half_of_a_feed_forward_may_stay_wide(device, pattern):
+def test_half_of_a_feed_forward_may_stay_unquantized(device, pattern):
     model = tiny_transformer().to(device)
     expected = denoise(model)
     optpipe.optimize(model, turbo(exclude=[pattern]), strict=True)
@@ -171,7 +178,7 @@ def test_layers_that_cannot_be_quantized_are_left(device):
     assert "2 tied, 2 not a multiple of 16 in width" in entry.note
 
 
-def test_a_card_without_fp8_is_skipped(monkeypatch):
+def test_a_gpu_without_fp8_is_skipped(monkeypatch):
     pipe = tiny_pipeline()
     ask = sites.why_no_fp8
     monkeypatch.setattr(sites, "matmul_for", sites.matmul_for.__wrapped__)
@@ -196,7 +203,7 @@ def test_only_profiles_that_say_so_are_lossy():
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_the_wide_weights_leave_the_device(device, keep):
+def test_the_unquantized_weights_leave_the_device(device, keep):
     model = tiny_transformer().to(device)
     before = bytes_held(model)
     weight = model.transformer_blocks[0].ff.net[2].weight
@@ -222,13 +229,13 @@ def test_quantizing_needs_little_more_than_the_model(keep):
 
 
 @pytest.mark.gpu
-def test_moving_to_the_host_leaves_no_codes_on_the_card():
+def test_moving_to_the_host_leaves_no_weights_on_the_gpu():
     model = tiny_transformer().cuda()
     optpipe.optimize(model, "dit_turbo")
     denoise(model)
-    codes = model.transformer_blocks[0].ff.net[2].codes
+    weight_q = model.transformer_blocks[0].ff.net[2].weight_q
     model.cpu()
-    assert codes.is_cpu
+    assert weight_q.is_cpu
 
 
 def test_it_compiles(device, monkeypatch, tmp_path):
@@ -239,7 +246,7 @@ def test_it_compiles(device, monkeypatch, tmp_path):
     applied = optpipe.optimize(model, profile, strict=True, keep_originals=False)
     assert_agrees(denoise(model), expected, FP8_BOUND)
     graph = next(tmp_path.glob("*.graph.txt")).read_text()
-    assert graph.count("= torch.ops.optpipe.scaled_linear") == 3  # to_out stays wide.
+    assert graph.count("= torch.ops.optpipe.scaled_linear") == 3  # to_out stays unquantized.
     model.load_state_dict(other.state_dict())
     assert_agrees(denoise(model), expected_other, FP8_BOUND)
     assert applied.stats.captures == 1

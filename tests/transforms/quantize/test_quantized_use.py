@@ -102,33 +102,35 @@ def test_loaded_weights_are_quantized(device, keep, assign):
 def test_loading_reports_missing_and_misshapen_weights():
     layer = nn.Linear(16, 16)
     optpipe.optimize(layer, EVERY_LAYER)
-    assert layer.load_state_dict({"codes": layer.codes}, strict=False) == (
+    assert layer.load_state_dict({"weight_q": layer.weight_q}, strict=False) == (
         ["weight", "bias"],
-        ["codes"],
+        ["weight_q"],
     )
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         layer.load_state_dict(nn.Linear(32, 16).state_dict())
 
 
-def test_a_cast_keeps_the_codes_and_undo_gives_the_cast_weights(device):
+def test_a_cast_keeps_the_quantized_weights_and_undo_gives_the_cast_weights(device):
     model, stock = tiny_transformer(), tiny_transformer().to(device, torch.float16)
     applied = optpipe.optimize(model, "dit_turbo")  # On the CPU, wherever it then goes.
     layer = model.transformer_blocks[0].attn1.to_k
-    codes, scales = layer.codes.float(), layer.scales.clone()
+    weight_q, scales = layer.weight_q.float(), layer.scales.clone()
     model.to(device, torch.float16)
     assert_agrees(denoise(model), denoise(stock), FP8_BOUND)
-    assert torch.equal(layer.codes.float().cpu(), codes) and torch.equal(layer.scales.cpu(), scales)
-    assert layer.codes.element_size() == 1 and layer.codes.device.type == device
+    assert torch.equal(layer.weight_q.float().cpu(), weight_q) and torch.equal(
+        layer.scales.cpu(), scales
+    )
+    assert layer.weight_q.element_size() == 1 and layer.weight_q.device.type == device
     applied.undo()
     assert torch.equal(denoise(model), denoise(stock))
 
 
-def test_codes_that_moved_are_joined_again(device, monkeypatch):
+def test_quantized_weights_that_moved_are_joined_again(device, monkeypatch):
     model = tiny_transformer(num_layers=1).to(device)
     optpipe.optimize(model, {"rules": ["concat_qkv", "quantize"]})
     expected = denoise(model)
     layer = model.transformer_blocks[0].attn1.to_k
-    layer.codes, layer.scales = layer.codes.clone(), layer.scales.clone()
+    layer.weight_q, layer.scales = layer.weight_q.clone(), layer.scales.clone()
     matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
     assert torch.equal(denoise(model), expected)
     assert len(matmuls) == 4
@@ -157,7 +159,7 @@ def test_a_lora_runs_unfused_and_fusing_is_refused(device, keep):
     assert applied.stats.fallbacks == 0
 
 
-def test_a_fused_lora_keeps_its_layers_wide_so_that_it_can_be_unfused():
+def test_a_fused_lora_keeps_its_layers_unquantized_so_that_it_can_be_unfused():
     pipe = tiny_pipeline()
     add_adapter("first", ["net.2"])(pipe)
     on_adapters("merge")(pipe)

@@ -182,7 +182,7 @@ def test_accelerate_moves_the_layer_without_its_original(keep):
     before = offloaded(X)
     assert torch.equal(cpu_offload(offloaded, torch.device("cpu"))(X), before)
     add_hook_to_module(dispatched, AlignDevicesHook("meta", place_submodules=True))
-    assert dispatched[0].codes.is_meta and next(dispatched.parameters()).numel() == 0
+    assert dispatched[0].weight_q.is_meta and next(dispatched.parameters()).numel() == 0
 
 
 @pytest.mark.parametrize("keep", [True, False])
