@@ -46,8 +46,8 @@ def find_sites(
             elif is_wrapped(module):
                 yield path, module, family, target.describe_hooks(path)
             else:
-                departure = next(family.departures(module), None)
-                yield path, module, family, departure and f"{path}: {departure}"
+                unsupported = next(family.unsupported_reasons(module), None)
+                yield path, module, family, unsupported and f"{path}: {unsupported}"
 
 
 def sampler_class(target: Target) -> type[DiTSampler] | None:

@@ -12,14 +12,17 @@ from diffusers.models.normalization import AdaLayerNormZero
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.shared.blocks import feed_forward_departures, plain_attention_departures
+from optpipe.families.shared.blocks import (
+    unsupported_in_feed_forward,
+    unsupported_in_plain_attention,
+)
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.modulated import Block, ModulatedTransformer
 from optpipe.families.shared.patches import (
     embed_patches,
-    patch_departures,
     positions_for,
     unpatchify,
+    unsupported_in_patch,
 )
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.transforms.join_linears import project_qkv
@@ -31,8 +34,8 @@ class FusedDiT(ModulatedTransformer):
         return type(module).forward is DiTTransformer2DModel.forward
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
-        yield from patch_departures(model.pos_embed)
+    def unsupported_reasons(model: Any) -> Iterator[str]:
+        yield from unsupported_in_patch(model.pos_embed)
         yield from unexpected_types((model.norm_out, nn.LayerNorm))
         for block in model.transformer_blocks:
             yield from unexpected_types((block, BasicTransformerBlock))
@@ -47,8 +50,8 @@ class FusedDiT(ModulatedTransformer):
                 (block.pos_embed, type(None)),
             )
             yield from unexpected_types((block.norm1.emb.time_proj, Timesteps))
-            yield from plain_attention_departures(block.attn1)
-            yield from feed_forward_departures(block, block.ff)
+            yield from unsupported_in_plain_attention(block.attn1)
+            yield from unsupported_in_feed_forward(block, block.ff)
             if block.norm_type != "ada_norm_zero":
                 yield "a block has other layers than DiT's"
 

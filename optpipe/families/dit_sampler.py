@@ -24,9 +24,9 @@ from optpipe.models.labels import checked_labels
 from optpipe.runtime.call import loop_observer
 from optpipe.runtime.noise import adds_noise
 from optpipe.runtime.override import find_override
-from optpipe.runtime.probe import fingerprint, scheduler_hazard
+from optpipe.runtime.probe import fingerprint, uncapturable_in_scheduler
 from optpipe.runtime.target import Target
-from optpipe.runtime.watch import ambient_obstacle, is_hooked, is_offloaded
+from optpipe.runtime.watch import is_hooked, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable, graphs_of
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
@@ -82,8 +82,8 @@ class DiTSampler:
     ) -> Any:
         pipe, config = self.pipe, self.transformer.config
         labels = checked_labels(class_labels, *self._label_rows_and_null(), guidance_scale > 1)
-        if obstacle := self._obstacle():
-            self.target.monitor.fall_back(obstacle)
+        if unsupported := self._unsupported_reason():
+            self.target.monitor.fall_back(unsupported)
             if self.target.graphs is not None:
                 self.target.graphs.report("eager")  # Until a graph of a step says otherwise.
             return self.target.call_stock(
@@ -109,7 +109,7 @@ class DiTSampler:
         images = _convert(pipe, (images / 2 + 0.5).clamp(0, 1), output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
-    def _obstacle(self) -> str | None:
+    def _unsupported_reason(self) -> str | None:
         if self.pipe.transformer is not self.transformer:
             return "transformer was replaced (call optimize again)"
         if is_offloaded(self.transformer):
@@ -118,10 +118,10 @@ class DiTSampler:
             return "transformer has a hook"
         has_moved = next(self.transformer.parameters()).device not in self.watch.devices
         if self._captured_version == self.watch.version and not has_moved:
-            return ambient_obstacle()  # The rest is checked after the launch.
+            return unsupported_context()  # The rest is checked after the launch.
         if self.fused:
-            return self.fused.obstacle()
-        return self.watch.refresh().obstacle or ambient_obstacle()
+            return self.fused.unsupported_reason()
+        return self.watch.refresh().unsupported_reason or unsupported_context()
 
     def _label_rows_and_null(self) -> tuple[int, int]:
         return self.pipe.transformer.config.num_embeds_ada_norm + 1, NULL_LABEL
@@ -173,15 +173,15 @@ class DiTSampler:
         if trace is None:
             self._latest_key = key()
             self.watch.refresh()
-            if obstacle := self._obstacle():
-                raise NotCapturable(obstacle)
+            if unsupported := self._unsupported_reason():
+                raise NotCapturable(unsupported)
             trace = graphs.run(
                 self._latest_key,
                 self.watch,
                 function=partial(self._trace, scheduler, None),
                 warm_up=partial(self._trace, scheduler, 2),
                 inputs=inputs,
-                hazard=lambda: scheduler_hazard(scheduler, inputs[0]),
+                uncapturable_reason=lambda: uncapturable_in_scheduler(scheduler, inputs[0]),
             )
             self._captured_version = self.watch.version
         graphs.report("whole loop")
@@ -231,7 +231,7 @@ class DiTSampler:
     ) -> Iterator[Predictor]:
         """For each step, the function from its latents to the model's output."""
         fused = self.fused
-        if fused is None or not fused.hoisted or (step_by_step and fused.obstacle()):
+        if fused is None or not fused.hoisted or (step_by_step and fused.unsupported_reason()):
             for timestep in timesteps:
                 yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
             return

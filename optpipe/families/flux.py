@@ -38,19 +38,19 @@ class FusedFlux(joint.JointTransformer):
         return type(module).forward is stock.FluxTransformer2DModel.forward
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         if not model.transformer_blocks:
             yield "it has no joint blocks"
-        yield from joint.adaptive_norm_departures(model.norm_out)
+        yield from joint.unsupported_in_adaptive_norm(model.norm_out)
         for block in model.transformer_blocks:
             yield from unexpected_types((block, stock.FluxTransformerBlock))
-            yield from _attention_departures(block.attn)
-            yield from joint.joint_block_departures(block)
+            yield from _unsupported_in_attention(block.attn)
+            yield from joint.unsupported_in_joint_block(block)
         for block in model.single_transformer_blocks:
             yield from unexpected_types((block, stock.FluxSingleTransformerBlock))
-            yield from _attention_departures(block.attn)
-            yield from joint.adaptive_norm_departures(block.norm)
-            yield from joint.head_norm_departures(block.attn, "q", "k")
+            yield from _unsupported_in_attention(block.attn)
+            yield from joint.unsupported_in_adaptive_norm(block.norm)
+            yield from joint.unsupported_in_head_norm(block.attn, "q", "k")
             if type(block.act_mlp) is not nn.GELU or block.act_mlp.approximate != "tanh":
                 yield "a single block has another activation than GELU"
 
@@ -71,7 +71,7 @@ class FusedFlux(joint.JointTransformer):
     ) -> Any:
         controls = controlnet_block_samples, controlnet_single_block_samples
         if self.split:
-            if reason := self.split.obstacle():
+            if reason := self.split.unsupported_reason():
                 raise Unsupported(reason)
             self.split.check(
                 hidden_states=hidden_states,
@@ -105,12 +105,14 @@ class FusedFlux(joint.JointTransformer):
         yield from super()._adaptive_norms()
         yield from (block.norm for block in self.module.single_transformer_blocks)
 
-    def enter(self, latents: Tensor, conditions: Conditions) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def first_block(
+        self, latents: Tensor, conditions: Conditions
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         latents = self.split.own(latents) if self.split else latents
         h, text = self.module.x_embedder(latents), conditions.encoded[0]
         return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
 
-    def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
+    def other_blocks(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
         image, text = self._joint_blocks(state[0], state[1], conditions, slice(1, None))
         modulation, rotary = self._modulation(conditions), conditions.encoded[1]
         blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
@@ -127,7 +129,7 @@ class FusedFlux(joint.JointTransformer):
                 stream.h[:, -patches:] += controls[index // math.ceil(len(blocks) / len(controls))]
         return self._settle(stream)[:, -patches:]
 
-    def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
+    def head(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
         tokens = self._output_tokens(h, conditions)
         return self.split.whole(tokens) if self.split else tokens
 
@@ -187,7 +189,7 @@ def _active_backend() -> str:
     return attention_dispatch._AttentionBackendRegistry._active_backend.value
 
 
-def _attention_departures(attention: Any) -> Iterator[str]:
+def _unsupported_in_attention(attention: Any) -> Iterator[str]:
     yield from unexpected_types((attention, stock.FluxAttention))
     yield from unexpected_types((attention.processor, stock.FluxAttnProcessor))
     if attention.fused_projections:

@@ -30,7 +30,7 @@ class FusedLargeDiT(ModulatedTransformer):
         return type(module).forward is LargeDiTModel.forward
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unexpected_types((model.norm_out, nn.LayerNorm))
         for block in model.blocks:
             yield from unexpected_types((block, LargeDiTBlock))

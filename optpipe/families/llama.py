@@ -14,7 +14,7 @@ from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attentio
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
-from optpipe.transforms.decode.causal import call_obstacle
+from optpipe.transforms.decode.causal import unsupported_in_call
 from optpipe.transforms.join_linears import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
 from optpipe.transforms.parallel.tensor_parallel import Shard
 
@@ -30,7 +30,7 @@ class FusedLlama(FusedForward):
         return llama_part(module) == "Model"
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         parts = [(model.norm, "RMSNorm"), (model.rotary_emb, "RotaryEmbedding")]
         for layer in model.layers:
             parts.append((layer, "DecoderLayer"))
@@ -80,8 +80,8 @@ class FusedLlama(FusedForward):
         if len(given) != 1 or given[0].ndim < 2 or isinstance(attention_mask, dict):
             return stock()  # It explains a mistake.
         seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
-        if obstacle := call_obstacle(model.config, cache, seen + tokens, options):
-            self.monitor.fall_back(obstacle)
+        if unsupported := unsupported_in_call(model.config, cache, seen + tokens, options):
+            self.monitor.fall_back(unsupported)
             return stock()
 
         h = model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -149,8 +149,8 @@ class LlamaBlocks:
         self._model = model
         self._fused = fused
 
-    def obstacle(self) -> str | None:
-        return self._fused.obstacle()
+    def unsupported_reason(self) -> str | None:
+        return self._fused.unsupported_reason()
 
     def decode(
         self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]

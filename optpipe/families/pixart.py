@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from optpipe.families.shared.blocks import (
     Stream,
-    feed_forward_departures,
-    plain_attention_departures,
+    unsupported_in_feed_forward,
+    unsupported_in_plain_attention,
 )
 from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.patches import (
     embed_patches,
-    patch_departures,
     positions_for,
     unpatchify,
+    unsupported_in_patch,
 )
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer, Step
 from optpipe.kernels.matmul.split_k import Partials
@@ -34,15 +34,15 @@ class FusedPixArt(PromptedTransformer):
         return type(module).forward is PixArtTransformer2DModel.forward
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
-        yield from patch_departures(model.pos_embed)
+    def unsupported_reasons(model: Any) -> Iterator[str]:
+        yield from unsupported_in_patch(model.pos_embed)
         yield from unexpected_types((model.norm_out, nn.LayerNorm))
         for block in model.transformer_blocks:
             yield from unexpected_types((block, BasicTransformerBlock))
             yield from unexpected_types((block.norm1, nn.LayerNorm), (block.norm2, nn.LayerNorm))
-            yield from plain_attention_departures(block.attn1)
-            yield from plain_attention_departures(block.attn2)
-            yield from feed_forward_departures(block, block.ff)
+            yield from unsupported_in_plain_attention(block.attn1)
+            yield from unsupported_in_plain_attention(block.attn2)
+            yield from unsupported_in_feed_forward(block, block.ff)
             if block.only_cross_attention or block.pos_embed is not None:
                 yield "a block has other layers than PixArt's"
 
@@ -89,14 +89,16 @@ class FusedPixArt(PromptedTransformer):
         modules = *self.module.transformer_blocks, self.module
         return ((module, module.scale_shift_table.numel()) for module in modules)
 
-    def enter(self, latents: Tensor, conditions: Conditions) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def first_block(
+        self, latents: Tensor, conditions: Conditions
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         h = embed_patches(self.module.pos_embed, latents, conditions.encoded[2])
         return h, (self._blocks(h, conditions, slice(1)),)
 
-    def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
+    def other_blocks(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
         return self._blocks(state[0], conditions, slice(1, None))
 
-    def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
+    def head(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
         model = self.module
         _, x = self._norm(
             Stream(h), model.norm_out, *self._modulation(conditions)[model].chunk(2, 1)

@@ -13,9 +13,9 @@ from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.patches import (
     embed_patches,
-    patch_departures,
     positions_for,
     unpatchify,
+    unsupported_in_patch,
 )
 from optpipe.families.shared.prompted import Conditions, Step
 
@@ -26,16 +26,16 @@ class FusedSD3(joint.JointTransformer):
         return type(module).forward is SD3Transformer2DModel.forward
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
-        yield from patch_departures(model.pos_embed)
-        yield from joint.adaptive_norm_departures(model.norm_out)
+    def unsupported_reasons(model: Any) -> Iterator[str]:
+        yield from unsupported_in_patch(model.pos_embed)
+        yield from joint.unsupported_in_adaptive_norm(model.norm_out)
         for block in model.transformer_blocks:
             yield from unexpected_types((block, JointTransformerBlock))
             for attention in filter(None, (block.attn, block.attn2)):
                 yield from unexpected_types((attention, Attention))
                 yield from unexpected_types((attention.processor, JointAttnProcessor2_0))
-                yield from joint.head_norm_departures(attention, "q", "k")
-            yield from joint.joint_block_departures(block)
+                yield from joint.unsupported_in_head_norm(attention, "q", "k")
+            yield from joint.unsupported_in_joint_block(block)
 
     def compute(
         self,
@@ -60,15 +60,17 @@ class FusedSD3(joint.JointTransformer):
     def modulate(self, timestep: Tensor, *vectors: Any) -> Tensor:
         return self._modulate_by(self.module.time_text_embed(timestep, *vectors))
 
-    def enter(self, latents: Tensor, conditions: Conditions) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def first_block(
+        self, latents: Tensor, conditions: Conditions
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         text, positions = conditions.encoded
         h = embed_patches(self.module.pos_embed, latents, positions)
         return h, self._joint_blocks(h, text.expand(h.shape[0], -1, -1), conditions, slice(1))
 
-    def deepen(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
+    def other_blocks(self, state: tuple[Tensor, ...], conditions: Conditions) -> Tensor:
         return self._joint_blocks(state[0], state[1], conditions, slice(1, None))[0]
 
-    def leave(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
+    def head(self, h: Tensor, conditions: Conditions, size: tuple[int, ...]) -> Tensor:
         return unpatchify(self._output_tokens(h, conditions), self.module.config.patch_size, *size)
 
     def _joint_blocks(

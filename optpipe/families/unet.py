@@ -31,7 +31,7 @@ class FusedUNet(StagedForward):
         return type(module) is UNet2DModel
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from ()  # Each part decides for itself.
 
     def install(self, journal: Journal) -> None:

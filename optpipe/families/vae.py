@@ -29,7 +29,7 @@ class FusedDecoder(FusedForward):
             store_channels_last(self.module, self.watch.model, journal)
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unexpected_types(
             (model.mid_block, UNetMidBlock2D),
             (model.conv_norm_out, nn.GroupNorm),

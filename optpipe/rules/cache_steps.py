@@ -42,10 +42,10 @@ class CacheSteps(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families import TRANSFORMER_DENOISERS, find_sites, why_no_steps
 
-        for path, module, family, obstacle in find_sites(target, TRANSFORMER_DENOISERS):
+        for path, module, family, unsupported in find_sites(target, TRANSFORMER_DENOISERS):
             if any(rule.phase is Phase.COMPILE for rule in target.rules):
                 yield Skip("compile runs the denoiser in one piece")
-            elif reason := obstacle or why_no_steps(target, family):
+            elif reason := unsupported or why_no_steps(target, family):
                 yield Skip(reason)
             else:
                 yield Site(path, (module, family))

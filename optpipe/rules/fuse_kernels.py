@@ -29,10 +29,10 @@ class FuseKernels(Rule):
         from optpipe.kernels.dispatch import why_no_triton
 
         families = TRANSFORMERS + DECODERS if self.vae else TRANSFORMERS
-        for path, module, family, obstacle in find_sites(target, families):
+        for path, module, family, unsupported in find_sites(target, families):
             reason = why_no_triton(next(module.parameters()).device)
             note = f"PyTorch references: {reason}" if reason else "Triton kernels"
-            yield Skip(obstacle) if obstacle else Site(path, (module, family), note)
+            yield Skip(unsupported) if unsupported else Site(path, (module, family), note)
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe import kernels

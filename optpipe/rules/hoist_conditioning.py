@@ -24,9 +24,9 @@ class HoistConditioning(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families import DENOISERS, find_sites, why_no_steps
 
-        for path, module, family, obstacle in find_sites(target, DENOISERS):
+        for path, module, family, unsupported in find_sites(target, DENOISERS):
             loops = "block loop only" if why_no_steps(target, family) else "block and step loops"
-            yield Skip(obstacle) if obstacle else Site(path, (module, family), loops)
+            yield Skip(unsupported) if unsupported else Site(path, (module, family), loops)
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.families import install_sampler

@@ -108,12 +108,12 @@ def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
             f"parallel cannot divide {heads} attention heads among {count} ranks. {fix}."
         )
     if is_offloaded(model) or has_foreign_forward(model):
-        obstacle: str | None = "it is offloaded, or wrapped by a hook"
+        unsupported: str | None = "it is offloaded, or wrapped by a hook"
     else:
-        obstacle = why_whole(model, target.watch(name))
-    if obstacle:
+        unsupported = why_whole(model, target.watch(name))
+    if unsupported:
         raise ProfileError(
-            f"parallel cannot split {name}, as {obstacle}. Change that, or remove the rule."
+            f"parallel cannot split {name}, as {unsupported}. Change that, or remove the rule."
         )
     return Site(name, model, f"tokens split across {count} ranks")
 

@@ -63,7 +63,8 @@ class Quantize(Rule):
         ]
         self._check_patterns([layer.path for layer in layers])
         left = {
-            layer.module: self._reason_to_leave(layer.path) or layer.obstacle for layer in layers
+            layer.module: self._reason_to_leave(layer.path) or layer.unsupported_reason
+            for layer in layers
         }
         counts: Counter[str] = Counter()
         for layer in layers:

@@ -23,8 +23,8 @@ class SimplifyBlocks(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families import TRANSFORMERS, find_sites
 
-        for path, module, family, obstacle in find_sites(target, TRANSFORMERS):
-            yield Skip(obstacle) if obstacle else Site(path, (module, family))
+        for path, module, family, unsupported in find_sites(target, TRANSFORMERS):
+            yield Skip(unsupported) if unsupported else Site(path, (module, family))
 
     def rewrite(self, site: Site, target: Target) -> None:
         module, family = site.subject

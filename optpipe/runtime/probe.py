@@ -25,7 +25,7 @@ _READS_ON_HOST = frozenset(
 )
 
 
-class _Hazard(Exception):
+class _Uncapturable(Exception):
     pass
 
 
@@ -39,29 +39,29 @@ class _Probe(TorchDispatchMode):
         on_device = any(not tensor.is_cpu for tensor in tensors)
         # Attention is tagged as random for the sake of its dropout.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
-            raise _Hazard("draws random numbers")
+            raise _Uncapturable("draws random numbers")
         if on_device and name in _READS_ON_HOST:
-            raise _Hazard("waits for values from the GPU")
+            raise _Uncapturable("waits for values from the GPU")
         sides = {tensor.is_cpu for tensor in tensors if tensor.ndim > 0 or name == "copy_"}
         if name in ("_to_copy", "to"):
             targets = [leaf for leaf in (*args, kwargs.get("device")) if type(leaf) is torch.device]
             sides = {args[0].is_cpu, *(target.type == "cpu" for target in targets)}
         if len(sides) > 1 or (on_device and name == "lift_fresh" and args[0].numel()):
-            raise _Hazard("copies values between the host and the GPU")
+            raise _Uncapturable("copies values between the host and the GPU")
         return func(*args, **kwargs)
 
 
-def find_hazard(function: Callable[[], object]) -> str | None:
+def find_uncapturable(function: Callable[[], object]) -> str | None:
     """What `function` does that rules out capture, as a verb phrase; None if nothing."""
     try:
         with _Probe():
             function()
-    except _Hazard as hazard:
-        return str(hazard)
+    except _Uncapturable as reason:
+        return str(reason)
     return None
 
 
-def find_hazard_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:
+def uncapturable_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:
     """The same, or a write to an argument, such as a cache: a graph writes only to its own copy."""
 
     def snapshot() -> Counter[Hashable]:
@@ -69,7 +69,7 @@ def find_hazard_in_call(function: Callable[..., object], args: Any, kwargs: Any)
         return Counter((id(x), x._version if isinstance(x, Tensor) else 0) for x in leaves)
 
     before = snapshot()
-    found = find_hazard(lambda: function(*args, **kwargs))
+    found = find_uncapturable(lambda: function(*args, **kwargs))
     # Using up a list leaves nothing for the caller to read: a UNet pops an adapter's residuals.
     return found or ("changes its arguments" if snapshot() - before else None)
 
@@ -86,11 +86,11 @@ class _HostTensorsProbe(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (torch.tensor, torch.as_tensor) and not result.is_cpu:
-            raise _Hazard("copies values between the host and the GPU")
+            raise _Uncapturable("copies values between the host and the GPU")
         return result
 
 
-def scheduler_hazard(scheduler: Any, sample: Tensor) -> str | None:
+def uncapturable_in_scheduler(scheduler: Any, sample: Tensor) -> str | None:
     """Rehearse a copy of the scheduler on meta tensors, which stand in for the GPU's."""
     name = type(scheduler).__name__
     if not is_from_known_package(scheduler) or any(map(callable, vars(scheduler).values())):
@@ -105,10 +105,10 @@ def scheduler_hazard(scheduler: Any, sample: Tensor) -> str | None:
                 latents = rehearsal.step(latents, timestep, latents).prev_sample
 
     try:
-        hazard = find_hazard(step_through)
+        reason = find_uncapturable(step_through)
     except Exception as error:  # Meta tensors have no values, so code that needs one raises.
-        hazard = f"needs the values of its tensors ({first_line(error)})"
-    return hazard and f"{name} {hazard}"
+        reason = f"needs the values of its tensors ({first_line(error)})"
+    return reason and f"{name} {reason}"
 
 
 def fingerprint(value: Any) -> Hashable:

@@ -35,9 +35,9 @@ class Watch:
         self.model = model
         self.name = name
         self.version = 0
-        self.obstacle: str | None = None
+        self.unsupported_reason: str | None = None
         """Why the model's inner modules must really be called, if they must."""
-        self.users_obstacle: str | None = None
+        self.unsupported_in_users_code: str | None = None
         """The same, for code that knows what transformers' modules do."""
         self.graphs: dict[Hashable, Any] = {}
         self.refusals: dict[Hashable, str] = {}
@@ -101,11 +101,13 @@ class Watch:
         self._formats = self._read_formats()
         self._code = {place: getattr(*place) for place in _entry_points(self.model)}
         self.devices = {tensor.device for tensor in self._tensors}
-        self.obstacle = next(self._obstacles(is_from_known_package), None)
-        self.users_obstacle = self.obstacle and next(self._obstacles(is_from_library), None)
+        self.unsupported_reason = next(self._unsupported_reasons(is_from_known_package), None)
+        self.unsupported_in_users_code = self.unsupported_reason and next(
+            self._unsupported_reasons(is_from_library), None
+        )
         self.version += 1
 
-    def _obstacles(self, is_known: Callable[[object], bool]) -> Iterator[str]:
+    def _unsupported_reasons(self, is_known: Callable[[object], bool]) -> Iterator[str]:
         for owner, name in filter(_is_patched, self._code):
             yield f"{owner.__name__}.{name} was replaced"
         for path, module in self.model.named_modules(prefix=self.name):
@@ -206,14 +208,14 @@ def _differs_in_training(module: nn.Module) -> bool:
     )
 
 
-def ambient_obstacle() -> str | None:
+def unsupported_context() -> str | None:
     """Why the caller's context rules out every fast path, if it does."""
     if torch.is_grad_enabled():
         return "gradients are enabled (call it under torch.no_grad())"
-    return mode_obstacle()
+    return unsupported_mode()
 
 
-def mode_obstacle() -> str | None:
+def unsupported_mode() -> str | None:
     """The same, for a path that may turn gradients off."""
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         return "autocast is on (cast the model instead)"

@@ -215,7 +215,7 @@ def draw(pipe, **arguments):
 def tokens_are_split_under_each_rule(folder, monkeypatch):
     pipe = flux()
     expected, attributes = draw(pipe), [sorted(vars(m)) for m in pipe.transformer.modules()]
-    fused = count_calls(monkeypatch, FusedFlux, "deepen")
+    fused = count_calls(monkeypatch, FusedFlux, "other_blocks")
     for name in ("parallel", *LOSSLESS):
         fused.clear()
         with optpipe.optimize(pipe, {"rules": list({"parallel", name})}, strict=True) as applied:

@@ -30,7 +30,7 @@ def outcomes(entries):
     }
 
 
-def assert_foretold(found, pipe):
+def assert_predicted(found, pipe):
     counts = {part["name"]: part["parameters"] for part in found["components"]}
     for name, model in models_in(pipe).items():
         assert counts[name] == sum(parameter.numel() for parameter in model.parameters())
@@ -40,12 +40,12 @@ def assert_foretold(found, pipe):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_configs_alone_foretell_what_optimize_does(models, device, name):
+def test_configs_alone_predict_what_optimize_does(models, device, name):
     shutil.copytree(models.folder(name), "configs", ignore=WEIGHTS)
     found, pipe = models("inspect", "configs", "--json").json, BUILDERS[name]().to(device)
     pipe.to(getattr(torch, found["dtype"]))
     assert found["type"] == type(pipe).__name__
-    assert_foretold(found, pipe)
+    assert_predicted(found, pipe)
     (int8,) = [rule for rule in found["rules"] if rule["options"] == {"format": "int8"}]
     report = optpipe.optimize(pipe, {"rules": [{"quantize": {"format": "int8"}}]}).report
     assert outcomes([int8]) == outcomes(map(vars, report))
@@ -69,7 +69,7 @@ def test_a_safety_checker_is_counted(models):
     pipe = BUILDERS["sd"]()
     pipe.register_modules(safety_checker=checker.eval(), feature_extractor=CLIPImageProcessor())
     pipe.save_pretrained("checked")
-    assert_foretold(models("inspect", "checked", "--device", "cpu", "--json").json, pipe)
+    assert_predicted(models("inspect", "checked", "--device", "cpu", "--json").json, pipe)
 
 
 def test_a_checkpoint_file_is_loaded(models):
@@ -77,7 +77,7 @@ def test_a_checkpoint_file_is_loaded(models):
     torch.save(pipe.transformer.state_dict(), "dit.pt")
     tiny_vae().save_pretrained("vae")
     flags = "--heads", 2, "--vae", "vae", "--device", "cpu", "--json"
-    assert_foretold(models("inspect", "dit.pt", *flags).json, pipe)
+    assert_predicted(models("inspect", "dit.pt", *flags).json, pipe)
 
 
 @pytest.mark.parametrize(

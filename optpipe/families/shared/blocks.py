@@ -28,21 +28,21 @@ class Stream(NamedTuple):
 
 
 class DiffusionTransformer(FusedForward):
-    """`enter`, `deepen` and `leave` make up a pass. `cache_steps` skips the middle."""
+    """`first_block`, `other_blocks` and `head` make up a pass. `cache_steps` skips the middle."""
 
     module: Any
     schedule: Schedule | None = None
     """`cache_steps` sets it."""
 
-    def enter(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def first_block(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The image's tokens before the first block; then those after it, with any other state."""
         raise NotImplementedError
 
-    def deepen(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
+    def other_blocks(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
         """The image's tokens after the other blocks."""
         raise NotImplementedError
 
-    def leave(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
+    def head(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
         """The model's output. `size` is the end of the latents' shape."""
         raise NotImplementedError
 
@@ -95,7 +95,7 @@ class DiffusionTransformer(FusedForward):
         return Stream(h, (self._feed_forward(feed_forward, x), gate))
 
 
-def feed_forward_departures(block: Any, feed_forward: Any) -> Iterator[str]:
+def unsupported_in_feed_forward(block: Any, feed_forward: Any) -> Iterator[str]:
     yield from unexpected_types((feed_forward, FeedForward))
     yield from unexpected_types((feed_forward.net[1], nn.Dropout))
     if len(feed_forward.net) != 3:
@@ -104,7 +104,7 @@ def feed_forward_departures(block: Any, feed_forward: Any) -> Iterator[str]:
         yield "feed-forward chunking is on"
 
 
-def plain_attention_departures(attention: Any) -> Iterator[str]:
+def unsupported_in_plain_attention(attention: Any) -> Iterator[str]:
     yield from unexpected_types((attention, Attention))
     yield from unexpected_types(
         (attention.processor, AttnProcessor2_0), (attention.to_out[1], nn.Dropout)

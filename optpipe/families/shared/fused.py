@@ -11,7 +11,7 @@ from optpipe import kernels
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
-from optpipe.runtime.watch import Watch, ambient_obstacle
+from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.quantize.layers import Fp8Linear
 
@@ -31,14 +31,14 @@ class FusedForward(Override):
         self.monitor = monitor
         self.ops = kernels.PLAIN
         self._checked_version = 0
-        self._model_obstacle = self._inspect()
+        self._unsupported_in_model = self._inspect()
 
     @staticmethod
     def recognizes(module: nn.Module) -> bool:
         raise NotImplementedError
 
     @staticmethod
-    def departures(model: Any) -> Iterator[str]:
+    def unsupported_reasons(model: Any) -> Iterator[str]:
         """The ways in which `model` computes something other than `compute` does."""
         raise NotImplementedError
 
@@ -57,31 +57,33 @@ class FusedForward(Override):
             return self.ops.split_k_linear(x, layer.weight, layer.bias)
         return layer.split_k(x) if self.ops_into(layer) is kernels.FP8 else Partials(layer(x))
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why this call needs the stock forward pass, if it does."""
         self.watch.refresh()
         if self._checked_version != self.watch.version:
-            self._model_obstacle = self._inspect()
-        return self._model_obstacle or ambient_obstacle()
+            self._unsupported_in_model = self._inspect()
+        return self._unsupported_in_model or unsupported_context()
 
     def _inspect(self) -> str | None:
         self._checked_version = self.watch.refresh().version
-        return self.watch.users_obstacle or next(self.departures(self.module), None)
+        return self.watch.unsupported_in_users_code or next(
+            self.unsupported_reasons(self.module), None
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The compiler's own guards watch the model.
-            blocked = self._model_obstacle or torch.is_grad_enabled()
+            blocked = self._unsupported_in_model or torch.is_grad_enabled()
             try:
                 return (self.inner if blocked else self.compute)(*args, **kwargs)
             except Unsupported:
                 return self.inner(*args, **kwargs)
         with self.monitor.turn():
             try:
-                if not (obstacle := self.obstacle()):
+                if not (unsupported := self.unsupported_reason()):
                     return self.compute(*args, **kwargs)
             except Unsupported as reason:
-                obstacle = str(reason)
-            return self.run_stock(obstacle, *args, **kwargs)
+                unsupported = str(reason)
+            return self.run_stock(unsupported, *args, **kwargs)
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)
@@ -95,7 +97,7 @@ class FusedForward(Override):
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:
-    """Departures among the modules that a fused forward computes itself rather than calls."""
+    """Among the modules that a fused forward computes itself rather than calls."""
     for found, expected in pairs:
         if type(found) is not expected:
             yield f"found {type(found).__name__} in place of {expected.__name__}"

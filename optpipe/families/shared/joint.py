@@ -15,7 +15,7 @@ from diffusers.models.normalization import (
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.shared.blocks import Stream, feed_forward_departures
+from optpipe.families.shared.blocks import Stream, unsupported_in_feed_forward
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer
 from optpipe.kernels.matmul.split_k import Partials
@@ -121,25 +121,25 @@ class JointTransformer(PromptedTransformer):
         return self.ops.attention(q, k, v)
 
 
-def joint_block_departures(block: Any) -> Iterator[str]:
+def unsupported_in_joint_block(block: Any) -> Iterator[str]:
     for norm in (block.norm1, block.norm1_context):
-        yield from adaptive_norm_departures(norm)
+        yield from unsupported_in_adaptive_norm(norm)
     yield from unexpected_types((block.norm2, nn.LayerNorm), (block.attn.to_out[1], nn.Dropout))
-    yield from feed_forward_departures(block, block.ff)
+    yield from unsupported_in_feed_forward(block, block.ff)
     if type(block.norm1_context) is not AdaLayerNormContinuous:
         yield from unexpected_types((block.norm2_context, nn.LayerNorm))
-        yield from feed_forward_departures(block, block.ff_context)
-    yield from head_norm_departures(block.attn, "q", "k", "added_q", "added_k")
+        yield from unsupported_in_feed_forward(block, block.ff_context)
+    yield from unsupported_in_head_norm(block.attn, "q", "k", "added_q", "added_k")
 
 
-def adaptive_norm_departures(norm: Any) -> Iterator[str]:
+def unsupported_in_adaptive_norm(norm: Any) -> Iterator[str]:
     kinds = AdaLayerNormZero, AdaLayerNormZeroSingle, AdaLayerNormContinuous, SD35AdaLayerNormZeroX
     if type(norm) not in kinds or getattr(norm, "emb", None) is not None:
         yield f"found {type(norm).__name__} in place of an adaptive norm"
     yield from unexpected_types((norm.norm, nn.LayerNorm), (norm.silu, nn.SiLU))
 
 
-def head_norm_departures(attention: Any, *names: str) -> Iterator[str]:
+def unsupported_in_head_norm(attention: Any, *names: str) -> Iterator[str]:
     norms = [getattr(attention, f"norm_{name}") for name in names]
     if all(norm is None for norm in norms):
         return

@@ -84,16 +84,16 @@ class ModulatedTransformer(DiffusionTransformer):
         stream = self._run_blocks(self._blocks(), h, modulations, positions)
         return self._output(stream, next(modulations), latents.shape[2:])
 
-    def enter(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def first_block(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
         h, *positions = self._embed(latents)
         stream = self._run_blocks(islice(self._blocks(), 1), h, iter(conditions), positions)
         return h, (self._settle(stream), *positions)
 
-    def deepen(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
+    def other_blocks(self, state: tuple[Tensor, ...], conditions: Any) -> Tensor:
         blocks = islice(self._blocks(), 1, None)
         return self._settle(self._run_blocks(blocks, state[0], iter(conditions[1:]), state[1:]))
 
-    def leave(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
+    def head(self, h: Tensor, conditions: Any, size: tuple[int, ...]) -> Tensor:
         return self._output(Stream(h), conditions[-1], size)
 
     def _output(self, stream: Stream, modulation: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from optpipe.families.shared.fused import unexpected_types
 
 
-def patch_departures(embedder: Any) -> Iterator[str]:
+def unsupported_in_patch(embedder: Any) -> Iterator[str]:
     yield from unexpected_types((embedder, PatchEmbed))
     if embedder.layer_norm or not embedder.flatten or embedder.pos_embed is None:
         yield "the patches are normed, or have no positions"

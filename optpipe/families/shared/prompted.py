@@ -126,8 +126,8 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         return self._all_blocks(step.latents, Conditions(encoded, modulation, step.extras))
 
     def _all_blocks(self, latents: Tensor, conditions: Conditions) -> Tensor:
-        h = self.deepen(self.enter(latents, conditions)[1], conditions)
-        return self.leave(h, conditions, tuple(latents.shape[2:]))
+        h = self.other_blocks(self.first_block(latents, conditions)[1], conditions)
+        return self.head(h, conditions, tuple(latents.shape[2:]))
 
     def _hoisted(
         self, step: Step, timeline: Timeline, notes: dict[Any, Any] | None, lora_scale: float

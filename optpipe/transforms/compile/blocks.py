@@ -190,4 +190,6 @@ def blocks_in(component: nn.Module) -> list[BlockForward]:
 
 
 def _fused_forward(component: nn.Module) -> Any:
-    return next((found for found in overrides_of(component) if hasattr(found, "obstacle")), None)
+    return next(
+        (found for found in overrides_of(component) if hasattr(found, "unsupported_reason")), None
+    )

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 
-from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch, is_from_library
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.blocks import blocks_in
@@ -42,8 +42,9 @@ class GraphedAroundBlocks(GraphedForward):
                 self.watch,
                 lambda *inputs: _split_result(call, inputs),
                 call.tensors,
-                hazard=lambda: (
-                    (found := self._hazard(call, state)) and f"{self.watch.name} {found}"
+                uncapturable_reason=lambda: (
+                    (found := self._uncapturable_reason(call, state))
+                    and f"{self.watch.name} {found}"
                 ),
                 checked=True,
             )
@@ -51,7 +52,7 @@ class GraphedAroundBlocks(GraphedForward):
             raise NotCapturable(f"{self.watch.name} {error}") from None
         return join(iter(tensors))
 
-    def _hazard(self, call: Call, state: ModelState) -> str | None:
+    def _uncapturable_reason(self, call: Call, state: ModelState) -> str | None:
         blocks = blocks_in(self.module)
         compiled = {module for block in blocks for module in block.module.modules()}
         for module in (module for module in self.module.modules() if module not in compiled):
@@ -65,7 +66,7 @@ class GraphedAroundBlocks(GraphedForward):
         device = next(iter(self.watch.devices))
         inputs = [tensor.to(device, copy=True) for tensor in call.tensors]
         fallbacks = sum(block.fallbacks for block in blocks)
-        if found := find_hazard(lambda: _split_result(call, inputs)):
+        if found := find_uncapturable(lambda: _split_result(call, inputs)):
             return found
         if sum(block.fallbacks for block in blocks) > fallbacks:
             return "has blocks that are not compiled"

@@ -20,7 +20,7 @@ from optpipe.errors import first_line
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import DECODER_PATH, Target
-from optpipe.runtime.watch import mode_obstacle
+from optpipe.runtime.watch import unsupported_mode
 from optpipe.transforms.compile import BuildOptions, NotStatic, Untraceable, compiler, key, trees
 from optpipe.transforms.compile.axes import Axes, find_axes, ranges_for
 from optpipe.transforms.compile.compiler import Call
@@ -133,8 +133,8 @@ class StaticForward(Override):
         state = self._current_state()
         if torch.is_grad_enabled():
             state.check_gradients(call.tensors)
-        if obstacle := mode_obstacle():
-            raise NotStatic(f"is not compiled while {obstacle}")
+        if unsupported := unsupported_mode():
+            raise NotStatic(f"is not compiled while {unsupported}")
         settings = key.torch_settings()
         if not choice or choice.state is not state or choice.settings != settings:
             device = state.device_for(call.tensors)
@@ -172,13 +172,15 @@ class StaticForward(Override):
         def run(*arguments: Tensor) -> list[Tensor]:
             return library.run([*arguments, *state.weights.read()])
 
-        def hazard() -> str | None:
+        def uncapturable_reason() -> str | None:
             return f"{self.path} keeps a tensor on the host" if state.is_mixed else None
 
         name = choice.graph_key()
         with torch.no_grad():
             return graphs.step(
-                replay=lambda: graphs.run(name, self._watch, run, tensors, hazard, checked=True),
+                replay=lambda: graphs.run(
+                    name, self._watch, run, tensors, uncapturable_reason, checked=True
+                ),
                 eager=lambda: run(*tensors),
                 reported=self.path != DECODER_PATH,
             )

@@ -19,8 +19,8 @@ OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 
 class ModelState:
     def __init__(self, module: nn.Module, watch: Watch, hidden: Sequence[Place] = ()) -> None:
-        if obstacle := next(_obstacles(module, watch), None):
-            raise NotStatic(obstacle)
+        if unsupported := next(_unsupported_reasons(module, watch), None):
+            raise NotStatic(unsupported)
         self.name = getattr(module, "function_name", type(module).__name__)
         self.weights = Weights(module)
         tensors = self.weights.read()
@@ -82,7 +82,7 @@ def _format(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _obstacles(model: nn.Module, watch: Watch) -> Iterator[str]:
+def _unsupported_reasons(model: nn.Module, watch: Watch) -> Iterator[str]:
     if is_offloaded(watch.model):
         yield "is offloaded"
     for path, module in model.named_modules():
@@ -101,5 +101,5 @@ def _recheck_fused_forwards(model: nn.Module) -> None:
     """While being traced, a fused forward goes by what it last found."""
     for module in model.modules():
         for override in overrides_of(module):
-            if hasattr(override, "obstacle"):
-                override.obstacle()
+            if hasattr(override, "unsupported_reason"):
+                override.unsupported_reason()

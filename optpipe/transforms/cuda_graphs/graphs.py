@@ -16,9 +16,9 @@ from optpipe import settings
 from optpipe.errors import StrictError, first_line
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
-from optpipe.runtime.probe import find_hazard_in_call
+from optpipe.runtime.probe import uncapturable_in_call
 from optpipe.runtime.target import Target
-from optpipe.runtime.watch import Watch, ambient_obstacle, is_offloaded
+from optpipe.runtime.watch import Watch, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
 
 _MAX_REFUSALS = 256
@@ -107,15 +107,15 @@ class GraphCache:
         watch: Watch,
         function: Callable[..., Any],
         inputs: Sequence[Tensor],
-        hazard: Callable[[], str | None] = lambda: None,
+        uncapturable_reason: Callable[[], str | None] = lambda: None,
         checked: bool = False,
         warm_up: Callable[..., Any] | None = None,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
         `key` must cover every Python value that `function` reads, apart from the model's, which
-        the freshly refreshed `watch` covers. `hazard` may veto a capture, and is asked only once.
-        If `checked`, the caller answers for the model's hooks and custom modules.
+        the freshly refreshed `watch` covers. `uncapturable_reason` may veto a capture, and is asked
+        only once. If `checked`, the caller answers for the model's hooks and custom modules.
         `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
         """
         with self.monitor.turn():
@@ -127,7 +127,7 @@ class GraphCache:
                 self._drop_stale(watch)
                 self._order.wait_for_earlier_use(device)
                 graph = self._capture(
-                    key, watch, device, function, warm_up or function, inputs, hazard
+                    key, watch, device, function, warm_up or function, inputs, uncapturable_reason
                 )
                 watch.graphs[key] = graph
                 self._watches.add(watch)
@@ -156,15 +156,15 @@ class GraphCache:
             call_args, call_kwargs = arguments(inputs)
             return function(*call_args, **call_kwargs)
 
-        def hazard() -> str | None:
+        def uncapturable_reason() -> str | None:
             if not probe:
                 return None
             device = next(iter(watch.devices))
             inputs = [tensor.to(device, copy=True) for tensor in tensors]
-            found = find_hazard_in_call(function, *arguments(inputs))
+            found = uncapturable_in_call(function, *arguments(inputs))
             return found and f"{watch.name} {found}"
 
-        return self.run((function, structure, constants), watch, call, tensors, hazard)
+        return self.run((function, structure, constants), watch, call, tensors, uncapturable_reason)
 
     def run_ahead(
         self,
@@ -183,7 +183,7 @@ class GraphCache:
             graph = watch.graphs.get(self._full_key(key, inputs))
             if graph is None or graph.version != watch.version:
                 return None
-            if ambient_obstacle() or not watch.addresses_are_current():
+            if unsupported_context() or not watch.addresses_are_current():
                 return None
             outputs = self._replay(graph, inputs)
             valid = numeric_settings() == self._latest_settings and is_current()
@@ -226,7 +226,7 @@ class GraphCache:
         elif cuda.why_no_graphs(device):
             problem = f"{watch.name} has moved to {device}"
         else:
-            problem = (None if checked else watch.obstacle) or ambient_obstacle() or ""
+            problem = (None if checked else watch.unsupported_reason) or unsupported_context() or ""
         if problem:
             self._drop_stale(watch)
             raise NotCapturable(problem)
@@ -245,7 +245,7 @@ class GraphCache:
         function: Callable[..., Any],
         warm_up: Callable[..., Any],
         inputs: Sequence[Tensor],
-        hazard: Callable[[], str | None],
+        uncapturable_reason: Callable[[], str | None],
     ) -> _Graph:
         refusal = watch.refusals.get((key, watch.version))
         if refusal and not self.monitor.is_warming_up():
@@ -254,7 +254,7 @@ class GraphCache:
         try:
             # The buffers must stay writable outside the caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                if refusal := hazard():
+                if refusal := uncapturable_reason():
                     raise NotCapturable(refusal)
                 self.monitor.before_capture()
                 buffers = [tensor.to(device, copy=True) for tensor in inputs]

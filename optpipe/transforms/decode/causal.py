@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.kernels.attention.decode_attention import decode_attention
-from optpipe.runtime.watch import Watch, ambient_obstacle
+from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.cache_keyword import cache_keyword
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
@@ -40,7 +40,9 @@ def is_causal_model(module: nn.Module) -> bool:
     return is_causal and forward.__module__.startswith("transformers.")
 
 
-def call_obstacle(config: Any, cache: Any, tokens: int, options: dict[str, Any]) -> str | None:
+def unsupported_in_call(
+    config: Any, cache: Any, tokens: int, options: dict[str, Any]
+) -> str | None:
     """Why a call that reaches so many tokens needs the stock pass, if it does."""
     from transformers import DynamicCache
 
@@ -112,8 +114,8 @@ class OwnBlocks:
 
         return twin_of(self._model)
 
-    def obstacle(self) -> str | None:
-        return self._watch.refresh().users_obstacle or ambient_obstacle()
+    def unsupported_reason(self) -> str | None:
+        return self._watch.refresh().unsupported_in_users_code or unsupported_context()
 
     def decode(
         self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]

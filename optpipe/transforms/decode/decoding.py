@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from optpipe.kernels.attention.decode_attention import locate, why_no_kernel
 from optpipe.kernels.dispatch import blocks_needed, power_of_two_above
-from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable
 from optpipe.transforms.decode.causal import UnusualModel
@@ -27,7 +27,7 @@ LEAST_ROOM = 256
 
 
 class Blocks(Protocol):
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why the model's own forward pass must run, if it must."""
 
     def decode(
@@ -105,9 +105,9 @@ class Steps:
             self.check()  # Or a new hook would be called for a step that is then discarded.
             return eager(*inputs)
 
-        def hazard() -> str | None:
+        def uncapturable_reason() -> str | None:
             self.check()
-            found = find_hazard(partial(eager, *inputs))
+            found = find_uncapturable(partial(eager, *inputs))
             return found and f"the model {found}"
 
         def replay(graphs: GraphCache) -> Tensor:
@@ -115,7 +115,9 @@ class Steps:
                 raise NotCapturable(f"the decoding kernel cannot run ({reason})")
             if self.guard:
                 self.guard.check_addresses()
-            return graphs.run(self.key, self.watch, eager, inputs, hazard, checked=True)
+            return graphs.run(
+                self.key, self.watch, eager, inputs, uncapturable_reason, checked=True
+            )
 
         if self.graphs is None:
             return checked_eager()

@@ -27,9 +27,9 @@ from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among,
 from optpipe.transforms.decode.causal import (
     OwnBlocks,
     UnusualModel,
-    call_obstacle,
     position_table_size,
     ropes_of,
+    unsupported_in_call,
 )
 from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
@@ -184,8 +184,8 @@ class FastGeneration(Override):
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         slots = (positions if mask is None else mask).shape[-1] + new_tokens
         blocks = self._family_blocks(self.module) or OwnBlocks(self.module, self._watch)
-        if obstacle := blocks.obstacle() or self._obstacle(slots, arguments):
-            self._monitor.fall_back(obstacle)
+        if unsupported := blocks.unsupported_reason() or self._unsupported_reason(slots, arguments):
+            self._monitor.fall_back(unsupported)
             return run(stopping_criteria)
         if self._built_for != self._watch.version:
             self._built_for = self._watch.version
@@ -223,13 +223,13 @@ class FastGeneration(Override):
             return new_tokens
         return min(new_tokens, table - int(positions.max()))
 
-    def _obstacle(self, slots: int, arguments: dict[str, Any]) -> str | None:
+    def _unsupported_reason(self, slots: int, arguments: dict[str, Any]) -> str | None:
         """Why this call must decode the stock way, if it must."""
         config = self.module.config
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
         options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
-        if obstacle := call_obstacle(config, cache, slots, options):
-            return obstacle
+        if unsupported := unsupported_in_call(config, cache, slots, options):
+            return unsupported
         if cache is None or not arguments.get("use_cache"):
             return "use_cache is off"
         if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:

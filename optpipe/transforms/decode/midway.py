@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 
-from optpipe.runtime.watch import Watch, ambient_obstacle
+from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.causal import UnusualModel
 
 _writes_to = operator.attrgetter("_version")
@@ -44,7 +44,7 @@ class Guard:
         self._require(
             self._watch.refresh().version == self._version
             and list(map(_writes_to, self._weights)) == self._writes
-            and not ambient_obstacle()
+            and not unsupported_context()
         )
 
     def _require(self, unchanged: bool) -> None:

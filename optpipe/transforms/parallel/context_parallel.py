@@ -50,12 +50,12 @@ class SplitTokens(Override):
         )
         self.config.setup(self._rank, self._ranks, module.device, mesh=mesh)
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why this pass cannot be split, if it cannot."""
         if self._checked_version != self._watch.refresh().version:
             self._checked_version = self._watch.version
             self._attentions = _attentions_of(self.module)
-        return _why_no_ulysses(self._attentions) or self._watch.obstacle
+        return _why_no_ulysses(self._attentions) or self._watch.unsupported_reason
 
     def own(self, tokens: Any) -> Any:
         """This rank's share of a tensor whose last axis but one is tokens, or of each of a list."""
@@ -92,9 +92,9 @@ class SplitTokens(Override):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self.__signature__.bind(*args, **kwargs).arguments
         options = (given.get("joint_attention_kwargs") or {}).keys() - {"scale"}
-        obstacle = f"the attention was given {', '.join(sorted(options))}" if options else None
-        if obstacle := obstacle or self.obstacle():
-            self._monitor.fall_back(f"every rank computes every token, as {obstacle}")
+        unsupported = f"the attention was given {', '.join(sorted(options))}" if options else None
+        if unsupported := unsupported or self.unsupported_reason():
+            self._monitor.fall_back(f"every rank computes every token, as {unsupported}")
             return self.inner(*args, **kwargs)
         self.check(**given)
         shares = {name: self.own(given.get(name)) for name in _BY_TOKEN}
@@ -118,7 +118,7 @@ class SplitTokens(Override):
 
 def why_whole(model: nn.Module, watch: Watch) -> str | None:
     """Why the tokens cannot be split now. A hook, say, may count on seeing them all."""
-    return _why_no_ulysses(_attentions_of(model)) or watch.refresh().obstacle
+    return _why_no_ulysses(_attentions_of(model)) or watch.refresh().unsupported_reason
 
 
 def _attentions_of(model: nn.Module) -> list[Any]:

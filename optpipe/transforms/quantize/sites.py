@@ -48,7 +48,7 @@ class Layer:
     device: torch.device
     group: Any
     """The `JoinedLayers` that it is one of, if any."""
-    obstacle: str | None
+    unsupported_reason: str | None
 
     @property
     def note(self) -> str:
@@ -106,7 +106,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
     owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
     offloaded = has_offloaded_layers(model)
 
-    def obstacle(path: str, layer: Any, format: str) -> str | None:
+    def unsupported_reason(path: str, layer: Any, format: str) -> str | None:
         if ".lora_" in path:
             return "in adapters"
         if offloaded:
@@ -133,7 +133,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             group = next(filter(None, groups), None)
             device = torch.device("cpu") if offloaded else module.weight.device
             format = format_of(path)
-            why_not = obstacle(path, module, format)
+            why_not = unsupported_reason(path, module, format)
             yield Layer(
                 path.removesuffix(".base_layer"), module, model, format, device, group, why_not
             )

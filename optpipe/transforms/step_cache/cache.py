@@ -1,4 +1,4 @@
-"""Skipping all blocks but the first, on steps where what they add can be foretold."""
+"""Step caching: run only the first block on some steps, and extrapolate the others' residual."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,9 @@ from torch import Tensor
 
 Run = Callable[..., Any]
 """Calls its first argument with the others, perhaps through a graph."""
-NOISY_STEPS = "latest call: nothing skipped, as its scheduler adds noise that cannot be foretold"
+NOISY_STEPS = (
+    "latest call: nothing skipped, as its scheduler adds noise that cannot be extrapolated"
+)
 
 
 class Schedule(NamedTuple):
@@ -47,7 +49,7 @@ class StepCache:
         self._first_residual: Tensor | None = None
 
     def denoise(self, step: int, steps: int, run: Run, latents: Tensor, conditions: Any) -> Tensor:
-        embedded, state = run(self.model.enter, latents, conditions)
+        embedded, state = run(self.model.first_block, latents, conditions)
         first_residual = None if self.schedule.threshold is None else state[0] - embedded
         if self._residuals and step <= self._residuals[-1][0]:  # The schedule has begun again.
             self._residuals = []
@@ -57,14 +59,14 @@ class StepCache:
             and self._changed_little(first_residual)
         )
         if self.skipped:
-            h = state[0] + self._foretell(step)
+            h = state[0] + self._extrapolate(step)
             if h.dtype == torch.float16:  # FLUX's values reach the end of its range.
                 h = h.nan_to_num(nan=torch.nan)
         else:
-            h = run(self.model.deepen, state, conditions)
+            h = run(self.model.other_blocks, state, conditions)
             self._residuals = [*self._residuals[-1:], (step, h - state[0])]
             self._first_residual = first_residual
-        return run(self.model.leave, h, conditions, tuple(latents.shape[2:]))
+        return run(self.model.head, h, conditions, tuple(latents.shape[2:]))
 
     def _changed_little(self, now: Tensor | None) -> bool:
         before, threshold = self._first_residual, self.schedule.threshold
@@ -76,7 +78,7 @@ class StepCache:
     def _over_all_tokens(self, sizes: Tensor) -> Tensor:
         return sizes
 
-    def _foretell(self, step: int) -> Tensor:
+    def _extrapolate(self, step: int) -> Tensor:
         """On the line through the last two residuals: far nearer than the last one alone."""
         if len(self._residuals) == 1:
             return self._residuals[-1][1]

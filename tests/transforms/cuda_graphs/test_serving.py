@@ -9,7 +9,7 @@ from diffusers import DDIMPipeline, DDIMScheduler, DDPMScheduler, DiTPipeline, U
 
 import optpipe
 from optpipe.kernels import FUSED
-from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.probe import find_uncapturable
 from optpipe.transforms.cuda_graphs import cuda
 from tests.support.calls import assert_agrees, denoise, generate
 from tests.support.models import randomize, tiny_pipeline
@@ -235,7 +235,7 @@ def test_a_unet_pipeline_is_captured_step_by_step(device):
 
 
 @pytest.mark.parametrize(
-    ("operation", "hazard"),
+    ("operation", "reason"),
     [
         (lambda x: x * torch.tensor(2.0) + x.sum(), None),
         (lambda x: torch.ones(3).tolist(), None),
@@ -246,9 +246,9 @@ def test_a_unet_pipeline_is_captured_step_by_step(device):
         (lambda x: x[torch.tensor([0, 1])], "copies values between the host and the GPU"),
     ],
 )
-def test_the_probe_names_what_a_graph_cannot_replay(operation, hazard):
+def test_the_probe_names_what_a_graph_cannot_replay(operation, reason):
     x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "meta")
-    assert find_hazard(lambda: operation(x)) == hazard
+    assert find_uncapturable(lambda: operation(x)) == reason
 
 
 def test_a_capture_that_fails_falls_back_and_is_not_tried_again(stock, pipe, monkeypatch):

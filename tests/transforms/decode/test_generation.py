@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 import optpipe
 from optpipe.families.llama import LlamaBlocks
 from optpipe.loading.seeded_llama import stand_in_tokenizer
-from optpipe.runtime.probe import find_hazard
+from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.decode import causal, decoding
 from optpipe.transforms.decode.causal import OwnBlocks
@@ -314,7 +314,7 @@ def test_a_step_of_gpt2_reads_nothing_on_the_host():
     )
     caches = torch.empty(2, 1, 2, 4, 5, 16, device="meta").unbind()
     blocks = OwnBlocks(model, Watch(model, "model"))
-    assert find_hazard(lambda: blocks.decode(tokens, tokens, places, caches)) is None
+    assert find_uncapturable(lambda: blocks.decode(tokens, tokens, places, caches)) is None
 
 
 def test_int8_reports_experts_and_lets_go_of_the_checkpoint(tmp_path):
