@@ -46,7 +46,7 @@ def clean_environment(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def device(monkeypatch):
-    """The GPU if there is one. Otherwise the CPU, where a stand-in records and replays graphs."""
+    """The GPU if there is one. Otherwise the CPU, where a fake records and replays graphs."""
     if torch.cuda.is_available():
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         return "cuda"

@@ -50,14 +50,14 @@ class FunctionModule(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         replaced = self.tensors and self.written is self.function and is_tracing()
-        function = self._with_stand_ins() if replaced else self.function
+        function = self._with_placeholders() if replaced else self.function
         return function(*self.owner, *args, **kwargs)
 
     def _cells(self) -> dict[str, CellType]:
         names = self.written.__code__.co_freevars
         return dict(zip(names, self.written.__closure__ or (), strict=True))
 
-    def _with_stand_ins(self) -> FunctionType:
+    def _with_placeholders(self) -> FunctionType:
         """A copy of the function that reads `tensors`, where the tracer has put its own."""
         written, tensors = self.written, self.tensors
         cells = [CellType(tensors[n]) if n in tensors else c for n, c in self._cells().items()]

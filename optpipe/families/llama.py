@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from optpipe.families.shared.fused import FusedForward
 from optpipe.kernels.attention.decode_attention import decode_attention
-from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attention
+from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
@@ -104,7 +104,7 @@ class FusedLlama(FusedForward):
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             if cache is not None:
                 key, value = cache.update(key, value, layer)
-            return prompt_attention(query, key, value, bias, scale).transpose(1, 2).flatten(2)
+            return prefill_attention(query, key, value, bias, scale).transpose(1, 2).flatten(2)
 
         output: Any = BaseModelOutputWithPast
         result = output(self.run_blocks(h, attend), cache if use_cache else None)

@@ -102,7 +102,7 @@ def _is_causal(config: Any) -> bool:
 def load_tokenizer(source: Source) -> Any:
     config = load_config(source)
     if source.kind is Kind.RANDOM:
-        return seeded_llama.stand_in_tokenizer(config.vocab_size)
+        return seeded_llama.placeholder_tokenizer(config.vocab_size)
     files = hub.list_files(source)
     if not any(map(_VOCABULARY.fullmatch, files)):  # transformers would make an empty tokenizer.
         raise InputError(f"{source.name} has no tokenizer.json. Save its tokenizer beside it.")

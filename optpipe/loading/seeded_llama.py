@@ -44,7 +44,7 @@ def fill(empty: Any, device: torch.device) -> Any:
     return model.eval()
 
 
-def stand_in_tokenizer(size: int) -> Any:
+def placeholder_tokenizer(size: int) -> Any:
     """It reads one token for each byte of UTF-8, and writes the other tokens as their numbers."""
     names = [f"<0x{n:02X}>" if n < 256 else f" #{n}" for n in range(size)]
     bytewise = Tokenizer(

@@ -37,7 +37,7 @@ def seeded_prompt(
     denoiser = getattr(pipe, "transformer", None) or pipe.unet
     kind = type(denoiser).__name__
     arguments = _embed(denoiser, prompts)
-    # FLUX is distilled: it reads a negative prompt only for true guidance.
+    # FLUX is distilled: it reads a negative prompt only for CFG.
     if negative_prompts or kind != "FluxTransformer2DModel":
         texts = negative_prompts or [""] * len(prompts)
         negative = _embed(denoiser, texts, _NEGATIVE_TOKENS.get(kind))

@@ -13,8 +13,8 @@ class CacheSteps(Rule):
     default every other step is skipped, and DiT's loop stays one graph. With a `threshold`, a step
     is skipped only if the first block's result has changed little for every image of the batch,
     which costs a wait for the GPU at each step. Nothing is kept between calls, or shared between
-    the calls of true guidance. Nothing is skipped under a sampler that adds noise, such as an
-    ancestral one. It applies to DiT, Large-DiT, FLUX, SD3 and PixArt pipelines.
+    the calls of classifier-free guidance (CFG). Nothing is skipped under a sampler that adds noise,
+    such as an ancestral one. It applies to DiT, Large-DiT, FLUX, SD3 and PixArt pipelines.
     """
 
     name = "cache_steps"

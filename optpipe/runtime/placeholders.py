@@ -1,4 +1,4 @@
-"""Tensors that stand in for a quantized weight, and refuse what would go wrong without a word."""
+"""Placeholders for a quantized weight, which refuse what would otherwise go wrong silently."""
 
 from collections.abc import Callable
 from typing import Any

@@ -111,7 +111,7 @@ def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Depart
     traces = []
     for profile, unwatched in zip(profiles, outputs, strict=True):
         try:
-            with bench.applying(profile), recorders.tapped(bench.caller.pipe) as trace:
+            with bench.applying(profile), recorders.recording(bench.caller.pipe) as trace:
                 watched = _call(bench)
         except Exception as error:  # The rule's name is still worth having.
             return Departure(network, f"Its modules cannot be watched: {first_line(error)}.")

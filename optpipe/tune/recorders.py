@@ -1,8 +1,8 @@
 """Watching modules' inputs and outputs, without changing the path that a call takes.
 
 A forward hook would send a fused forward back to the stock one, and so hide the very code in
-question. A tap goes where `nn.Module.compile` puts its function. It sees only the modules that are
-called.
+question. A recorder goes where `nn.Module.compile` puts its function. It sees only the modules that
+are called.
 """
 
 from collections import Counter
@@ -42,11 +42,11 @@ class Trace:
 
 
 @contextmanager
-def tapped(pipe: Any) -> Iterator[Trace]:
+def recording(pipe: Any) -> Iterator[Trace]:
     trace, journal = Trace(), Journal()
 
-    def tap_on(path: str, module: nn.Module) -> Any:
-        def tap(*args: Any, **kwargs: Any) -> Any:
+    def recorder_for(path: str, module: nn.Module) -> Any:
+        def recorder(*args: Any, **kwargs: Any) -> Any:
             number = trace.counts[path] = trace.counts[path] + 1
             if number > MAX_CALLS:
                 return module._call_impl(*args, **kwargs)
@@ -55,14 +55,14 @@ def tapped(pipe: Any) -> Iterator[Trace]:
             trace.calls[path, number] = Call(given, _sample(result), returned)
             return result
 
-        return tap
+        return recorder
 
     try:
         for name, network in models_in(pipe).items():
             for path, module in network.named_modules(prefix=name):
-                # Decoding would take a tap on a language model's root for `model.compile()`.
+                # Decoding would take a recorder on a language model's root for `model.compile()`.
                 if module is not pipe:
-                    journal.set(module, "_compiled_call_impl", tap_on(path, module))
+                    journal.set(module, "_compiled_call_impl", recorder_for(path, module))
         yield trace
     finally:
         journal.undo()

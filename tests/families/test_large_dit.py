@@ -23,7 +23,7 @@ VARIANTS = {
 
 
 def denoiser_kernels_on(device):
-    """The CPU's stand-in for graphs cannot record Triton's interpreter."""
+    """The CPU's fake for graphs cannot record Triton's interpreter."""
     rules = [{"fuse_kernels": {"vae": False}}, {"cuda_graph": {"enabled": device == "cuda"}}]
     return {"extends": "large_dit_fast", "rules": rules}
 

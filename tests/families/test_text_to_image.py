@@ -100,7 +100,7 @@ def test_a_scheduler_that_repeats_timesteps(device):
     check(pipe)
 
 
-def test_true_guidance_calls_the_denoiser_twice(device):
+def test_cfg_calls_the_denoiser_twice(device):
     pipe = tiny_flux().to(device)
     assert distance(paint(pipe, true_cfg_scale=3.0), paint(pipe)) > 0.05
     assert check(pipe, partial(paint, true_cfg_scale=3.0)).stats.captures == 2

@@ -111,7 +111,7 @@ def test_rows_of_zeros_extremes_and_nan(triton_device):
 
 @pytest.fixture(params=["dispatch", "rowwise", "tensorwise"])
 def matmul(request, device, monkeypatch):
-    """Without a GPU, `_scaled_mm` is a stand-in with the limits of torch 2.11's CUTLASS path."""
+    """Without a GPU, `_scaled_mm` is a fake with the limits of torch 2.11's CUTLASS path."""
     if request.param == "dispatch":
         return scaled_linear.scaled_linear
     if request.param == "tensorwise":

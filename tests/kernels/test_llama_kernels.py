@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.attention import decode_attention
-from optpipe.kernels.attention.prefill_attention import as_bias, prompt_attention
+from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
 from optpipe.kernels.matmul import gemv
 from tests.kernels.test_kernels import (
     BOUNDS,
@@ -108,12 +108,12 @@ def test_decoding_with_more_blocks_than_splits(device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (19, 0), (19, 4)])
-def test_prompt_attention(device, dtype, tokens, padding):
+def test_prefill_attention(device, dtype, tokens, padding):
     query, key, value = packed_heads(device, dtype, 1, tokens, 4, 2, 16)
     mask = torch.ones(1, 1, tokens, tokens, dtype=torch.bool, device=device).tril()
     mask[..., :padding] = False
     bias = as_bias(mask if padding else None, dtype)
-    out = prompt_attention(*(x.transpose(1, 2) for x in (query, key, value)), bias, 0.25)
+    out = prefill_attention(*(x.transpose(1, 2) for x in (query, key, value)), bias, 0.25)
     assert out.isfinite().all()
     for token in range(padding, tokens):
         past = (x[:, padding : token + 1].repeat_interleave(2, 2) for x in (key, value))

@@ -214,7 +214,7 @@ def test_80_random_layers_stay_far_inside_float16(monkeypatch):
     assert 1 < result.logits.std() < 4
 
 
-def test_the_stand_in_tokenizer_takes_any_text_and_any_token():
+def test_the_placeholder_tokenizer_takes_any_text_and_any_token():
     tokenizer = language.load_tokenizer(find("random:llama-2-7b"))
     text = "né #300 <0x41>\n🙂"
     assert tokenizer.encode(text) == list(text.encode())

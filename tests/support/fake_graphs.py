@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on the CPU, with their pitfalls.
+"""A fake for CUDA graphs on the CPU, with their pitfalls.
 
 A replay runs no Python from the recorded function. It reads and writes the very memory seen while
 recording, and keeps every Python number as it was then.

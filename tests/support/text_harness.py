@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from optpipe.loading import sources
-from optpipe.loading.seeded_llama import stand_in_tokenizer
+from optpipe.loading.seeded_llama import placeholder_tokenizer
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, option
 from optpipe.rules.registry import BUILT_IN
 from tests.support.cli_harness import Cli
@@ -33,7 +33,7 @@ def tiny_llama(seed=0, **config):
 
 def save_llama(folder, model=None, chat_template=None):
     (model or tiny_llama()).save_pretrained(folder)
-    tokenizer = stand_in_tokenizer(SIZES["vocab_size"])
+    tokenizer = placeholder_tokenizer(SIZES["vocab_size"])
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     return folder

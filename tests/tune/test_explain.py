@@ -170,7 +170,7 @@ def test_blame_sees_a_fault_that_only_the_fused_forward_has(cli, device, monkeyp
     ("path", "network"), [(FEED_FORWARD, "transformer"), ("vae.decoder.conv_in", "vae.decoder")]
 )
 def test_blame_admits_that_graphs_hide_modules(cli, plug_in, path, network):
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # The stand-in for graphs is slow.
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # The fake for graphs is slow.
     found = blamed(cli, device, "cuda_graph", {"wrong_last": {"how": "weight", "path": path}})
     assert (found["rule"], found["departure"]["module"]) == ("wrong_last", network)
     assert "nothing deeper" in found["departure"]["note"]

@@ -13,7 +13,7 @@ class Timeline:
         self.first = self.index
         """Image-to-image pipelines run only the end of the schedule."""
         self.earlier_passes = 0
-        """At this timestep. True guidance makes two."""
+        """At this timestep. CFG makes two."""
         self._values: list[float] = []
 
     def arrive(self, timestep: Tensor) -> bool:

@@ -20,7 +20,7 @@ def as_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
 
 
-def prompt_attention(
+def prefill_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
     """All are [batch, heads, tokens, head size]. With no `bias`, the mask is causal."""

@@ -82,7 +82,7 @@ class Caller:
 
     def _record(self, followed: Trace | None) -> tuple[Outputs, float]:
         steps = StepRecorder(self.inputs.batch, followed)
-        with _tapped_latents(self.pipe) as tapped, steps.watching(self.pipe):
+        with _recording_latents(self.pipe) as recorded, steps.watching(self.pipe):
             result, seconds = self._call("np")
         images = getattr(result, "images", None)
         batch = self.inputs.batch
@@ -91,7 +91,7 @@ class Caller:
                 f"{type(self.pipe).__name__} did not return {batch} images, so `optpipe run` "
                 "cannot save it. Use optpipe.optimize() from Python."
             )
-        latents = torch.cat(tapped).cpu().numpy() if sum(map(len, tapped)) == batch else None
+        latents = torch.cat(recorded).cpu().numpy() if sum(map(len, recorded)) == batch else None
         images = images.transpose(0, 3, 1, 2).astype(np.float32)
         return Outputs(images, latents, steps.trace()), seconds
 
@@ -166,23 +166,23 @@ def _with_embeddings(pipe: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _tapped_latents(pipe: Any) -> Iterator[list[torch.Tensor]]:
+def _recording_latents(pipe: Any) -> Iterator[list[torch.Tensor]]:
     """Catch the latents on their way into the VAE: DiTPipeline has no way to return them."""
-    tapped: list[torch.Tensor] = []
+    recorded: list[torch.Tensor] = []
     vae = getattr(pipe, "vae", None)
     if vae is None:
-        yield tapped
+        yield recorded
         return
     decode = vae.decode
     scale, shift = vae.config.get("scaling_factor") or 1, vae.config.get("shift_factor") or 0
 
-    def tap(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        tapped.append((latents.detach().float() - shift) * scale)
+    def recorder(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        recorded.append((latents.detach().float() - shift) * scale)
         return decode(latents, *args, **kwargs)
 
     journal = Journal()
-    journal.set(vae, "decode", tap)
+    journal.set(vae, "decode", recorder)
     try:
-        yield tapped
+        yield recorded
     finally:
         journal.undo()

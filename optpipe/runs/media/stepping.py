@@ -80,14 +80,14 @@ def _replace_step(scheduler: Any, around: Callable[..., Any], journal: Journal) 
     step = scheduler.step
 
     @functools.wraps(step)  # Pipelines read its signature.
-    def tapped(*args: Any, **kwargs: Any) -> Any:
+    def recording_step(*args: Any, **kwargs: Any) -> Any:
         if args:
             return around(lambda output: step(output, *args[1:], **kwargs), args[0])
         given = kwargs.get("model_output")
         return around(lambda output: step(**kwargs | {"model_output": output}), given)
 
     if "step" in vars(scheduler):
-        journal.set(scheduler, "step", tapped)
+        journal.set(scheduler, "step", recording_step)
         return
     # On the instance it would count as custom code, and cost the call its graph of the whole loop.
     owner = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
@@ -95,7 +95,9 @@ def _replace_step(scheduler: Any, around: Callable[..., Any], journal: Journal) 
 
     @functools.wraps(plain)
     def by_instance(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return tapped(*args, **kwargs) if self is scheduler else plain(self, *args, **kwargs)
+        return (
+            recording_step(*args, **kwargs) if self is scheduler else plain(self, *args, **kwargs)
+        )
 
     journal.set(owner, "step", by_instance)
 

@@ -60,7 +60,8 @@ class BlockForward(StaticForward):
         ]
         self._collected = set(_collected_inside(self.module))
         state = ModelState(self.module, self._watch, self._hidden)
-        if self._hidden and "type" in state.global_names:  # No stand-in can notice `type(index)`.
+        # No placeholder can notice `type(index)`.
+        if self._hidden and "type" in state.global_names:
             self._integers = frozenset()
             return self._describe_model()
         self._variety = self._variety or state.identity
@@ -103,9 +104,9 @@ class BlockForward(StaticForward):
         writes: list[kv_cache.Write] = []
         if any(map(_is_cache_marker, (*args, *kwargs.values()))):
             args, kwargs = _substitute(args, kwargs, _is_cache_marker, kv_cache.recorder(writes))
-        with indices.hidden(self._hidden) as stand_ins:
+        with indices.hidden(self._hidden) as placeholders:
             result = function(*args, **kwargs)
-        which = {id(stand_in): [n] for n, stand_in in enumerate(stand_ins)}
+        which = {id(placeholder): [n] for n, placeholder in enumerate(placeholders)}
         return result, [(keys, values, which.get(id(at), at)) for keys, values, at in writes]
 
     def _store_writes(self, cache: Any, writes: list[Any]) -> None:

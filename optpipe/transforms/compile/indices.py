@@ -33,15 +33,15 @@ def hidden(places: Sequence[Place]) -> Iterator[list[Any]]:
     """Put an opaque object in each place, and yield them. Raises `UsesIndex` if one is used."""
     used: list[bool] = []
     opaque = _opaque(used)
-    stand_ins = [opaque() for _ in places]
+    placeholders = [opaque() for _ in places]
     values = [vars(module)[name] for module, name in places]
-    for (module, name), stand_in in zip(places, stand_ins, strict=True):
-        vars(module)[name] = stand_in
+    for (module, name), placeholder in zip(places, placeholders, strict=True):
+        vars(module)[name] = placeholder
     try:
-        yield stand_ins
+        yield placeholders
     finally:
-        for (module, name), stand_in, value in zip(places, stand_ins, values, strict=True):
-            if vars(module).get(name) is not stand_in:
+        for (module, name), placeholder, value in zip(places, placeholders, values, strict=True):
+            if vars(module).get(name) is not placeholder:
                 used.append(True)
             vars(module)[name] = value
         if used:

@@ -37,17 +37,17 @@ def recorder(writes: list[Write]) -> Any:
         writes.append((key_states, value_states, layer_idx))
         return key_states, value_states
 
-    stand_in: Any = object.__new__(_recorder_class())
-    stand_in.update = update
-    return stand_in
+    placeholder: Any = object.__new__(_recorder_class())
+    placeholder.update = update
+    return placeholder
 
 
 @cache
 def _recorder_class() -> type:
-    def attribute(stand_in: object, name: str) -> Any:
+    def attribute(placeholder: object, name: str) -> Any:
         if name not in ("update", "__class__"):
             raise NotStatic(f"reads its key-value cache ({name})")
-        return object.__getattribute__(stand_in, name)
+        return object.__getattribute__(placeholder, name)
 
     real = sys.modules[CACHE_MODULE].DynamicCache
     return type(real.__name__, (real,), {"__getattribute__": attribute})

@@ -44,12 +44,12 @@ class Weights:
         return any(tensor.requires_grad for *_, tensor in self._places)
 
     @contextmanager
-    def replaced_by(self, stand_ins: Sequence[Tensor]) -> Iterator[list[str]]:
-        """Put stand-ins for `read()` into the model. Afterwards, whatever ran, it is as it was.
+    def replaced_by(self, placeholders: Sequence[Tensor]) -> Iterator[list[str]]:
+        """Put placeholders for `read()` into the model. Afterwards, whatever ran, it is as it was.
 
         On exit, the list holds the names that were assigned to meanwhile.
         """
-        remaining = iter(stand_ins)
+        remaining = iter(placeholders)
         by_identity = {id(tensor): next(remaining) for tensor in self.unjoined}
         originals = [container.copy() for container in self._containers]
         assigned: list[str] = []

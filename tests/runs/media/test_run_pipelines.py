@@ -90,7 +90,7 @@ def test_arguments_reach_the_pipeline_and_the_baseline(models):
     assert "negative_prompt: no against the default" in models("diff", "a", "b", status=2).err
 
 
-def test_true_guidance_and_several_images_without_a_text_encoder(models):
+def test_cfg_and_several_images_without_a_text_encoder(models):
     arguments = "negative_prompt=dark", "true_cfg_scale=2", "num_images_per_prompt=2"
     models.run("flux", *(f"--arg={argument}" for argument in arguments), "--out", "run")
     pipe = BUILDERS["flux"]()

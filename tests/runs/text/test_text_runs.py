@@ -12,7 +12,7 @@ from torch import nn
 from transformers import LlamaForCausalLM
 
 from optpipe.cli import terminal
-from optpipe.loading.seeded_llama import stand_in_tokenizer
+from optpipe.loading.seeded_llama import placeholder_tokenizer
 from optpipe.runs import execute
 from optpipe.runs.text import outputs, speed
 from optpipe.transforms.decode.cache_keyword import cache_among
@@ -46,7 +46,7 @@ def test_each_row_of_a_padded_batch_is_what_stock_writes_alone(cli):
         assert saved["tokens"][row].tolist() == tokens
         np.testing.assert_allclose(saved["logits"][row], logits, atol=1e-4)
         (path,) = Path("run").glob(f"00{row}-*.txt")
-        assert path.read_bytes().decode() == stand_in_tokenizer(300).decode(tokens)
+        assert path.read_bytes().decode() == placeholder_tokenizer(300).decode(tokens)
     assert "1: A longer prompt" in result.out and "Saved 3 texts" in result.out
 
 
@@ -73,7 +73,7 @@ def test_a_row_ends_at_its_stop_token_and_no_hidden_penalty_applies(cli):
     saved = outputs_in("run")
     assert saved["tokens"][0].tolist() == tokens[:3] + [-1] * 5
     assert saved["tokens"][1].tolist() == stock_generate(tiny_llama(), "bc", 8)[0]
-    assert record["texts"][0] == stand_in_tokenizer(300).decode(tokens[:2])
+    assert record["texts"][0] == placeholder_tokenizer(300).decode(tokens[:2])
     cli.run("--out", "timed", "--benchmark", "--repeats", 1, prompts=["a", "bc"])
     assert cli("diff", "run", "timed", "--json").json["identical"]
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 
 import optpipe
 from optpipe.families.llama import LlamaBlocks
-from optpipe.loading.seeded_llama import stand_in_tokenizer
+from optpipe.loading.seeded_llama import placeholder_tokenizer
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.decode import causal, decoding
@@ -188,7 +188,7 @@ def test_what_the_fast_path_cannot_do_runs_the_stock_way_and_says_so_once(
 def test_stop_strings_take_the_fast_path(pair):
     options = {
         "stop_strings": [chr(n) for n in range(65, 90)],
-        "tokenizer": stand_in_tokenizer(256),
+        "tokenizer": placeholder_tokenizer(256),
     }
     assert_same_text(*(generate(model, (4,), 9, **options) for model in pair))
 

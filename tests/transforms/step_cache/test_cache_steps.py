@@ -80,11 +80,11 @@ def test_a_threshold_that_nothing_passes_gives_stock_results(device, build, call
     assert applied.stats.captures == 4  # The first block, the rest, the output and the decoder.
 
 
-@pytest.mark.parametrize("true_guidance", [1.0, 3.0])
-def test_a_threshold_skips_the_steps_that_diffusers_skips(device, monkeypatch, true_guidance):
+@pytest.mark.parametrize("cfg", [1.0, 3.0])
+def test_a_threshold_skips_the_steps_that_diffusers_skips(device, monkeypatch, cfg):
     """diffusers repeats the last residual where we extrapolate, so that is made the same."""
     monkeypatch.setattr(StepCache, "_extrapolate", lambda self, step: self._residuals[-1][1])
-    call = partial(paint, steps=12, true_cfg_scale=true_guidance)
+    call = partial(paint, steps=12, true_cfg_scale=cfg)
     pipe, theirs = tiny_flux().to(device), tiny_flux().to(device)
     theirs.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.8))
     applied = caching(pipe, threshold=0.8, first_steps=1, last_steps=0)
