@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from optpipe.engine import Applied, optimize
 from optpipe.profile import Profile
+from optpipe.runtime.compat import is_tracing
 from optpipe.transforms.compile.architecture import OWNED_FUNCTIONS, global_names
-from optpipe.transforms.compile.compiler import is_tracing
 
 
 class FunctionModule(nn.Module):

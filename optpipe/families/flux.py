@@ -8,13 +8,13 @@ import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from optpipe.families.shared import joint
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.prompted import Conditions, Step
 from optpipe.kernels.matmul.split_k import Partials
+from optpipe.runtime.compat import tree_map_only
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from optpipe.runtime.compat import clear_cublas_workspaces
+
 
 class PeakMemory:
     """Measures from when it is made, after releasing what earlier work left behind."""
@@ -16,7 +18,7 @@ class PeakMemory:
         gc.collect()
         if device.type == "cuda":
             # cuBLAS keeps a workspace for each stream, which would count against the next side.
-            getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+            clear_cublas_workspaces()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         elif device.type == "cpu":

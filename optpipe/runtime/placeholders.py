@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optpipe.errors import InputError
+from optpipe.runtime.compat import (
+    DisableTorchFunctionSubclass,
+    is_alias_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 NO_WRITES = (
     "A quantized weight cannot be changed in place, so a LoRA cannot be fused into it. Leave the "
@@ -22,7 +26,6 @@ _METADATA = {"shape", "size", "ndim", "dim", "numel", "dtype", "device"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Absent(Tensor):
@@ -39,7 +42,7 @@ class Absent(Tensor):
             return args[0]
         if name not in _METADATA:
             raise InputError(FREED)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -72,11 +75,11 @@ class Guarded(Tensor):
 
         def guard_if_view(tensor: Tensor) -> Tensor:
             for source in sources:
-                if type(tensor) is Tensor and _is_alias(tensor, source):
+                if type(tensor) is Tensor and is_alias_of(tensor, source):
                     return source.of(tensor, source.after_write)
             return tensor
 
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func == Tensor.data.__set__ and _rebinds_a_weight(*args):  # type: ignore[attr-defined]
                 raise InputError(NO_WRITES)
             result = func(*args, **kwargs)

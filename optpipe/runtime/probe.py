@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode,
-)
-from torch.utils._pytree import tree_leaves
 
 from optpipe.errors import first_line
+from optpipe.runtime.compat import (
+    TorchDispatchMode,
+    disable_current_modes,
+    get_current_dispatch_mode,
+    tree_leaves,
+)
 from optpipe.runtime.watch import is_from_known_package
 
 _READS_ON_HOST = frozenset(
@@ -76,8 +76,8 @@ def uncapturable_in_call(function: Callable[..., object], args: Any, kwargs: Any
 
 def unprobed() -> AbstractContextManager[Any]:
     """For compiled code, of which a probe would see only some inner workings."""
-    is_probing = isinstance(_get_current_dispatch_mode(), _Probe)
-    return _disable_current_modes() if is_probing else nullcontext()
+    is_probing = isinstance(get_current_dispatch_mode(), _Probe)
+    return disable_current_modes() if is_probing else nullcontext()
 
 
 class _HostTensorsProbe(torch.overrides.TorchFunctionMode):

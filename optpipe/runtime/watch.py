@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_registry
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from optpipe.runtime.compat import OUTPUT_CAPTURING, BatchNorm, is_traceable_wrapper_subclass
 from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.placeholders import EmptyWeight
@@ -178,7 +178,7 @@ def is_from_library(instance: object) -> bool:
 def is_hooked(module: nn.Module) -> bool:
     """transformers leaves hooks behind that do nothing unless a call asks for inner outputs."""
     owners = {getattr(hook, "__module__", None) for hook in module._forward_hooks.values()}
-    hooked = owners - {"transformers.utils.output_capturing"} or module._forward_pre_hooks
+    hooked = owners - {OUTPUT_CAPTURING} or module._forward_pre_hooks
     return bool(hooked) or has_foreign_forward(module)
 
 
@@ -203,9 +203,7 @@ def only_device(models: Iterable[nn.Module]) -> torch.device | None:
 def _differs_in_training(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) or bool(
-        getattr(module, "dropout_prob", 0)
-    )
+    return isinstance(module, BatchNorm) or bool(getattr(module, "dropout_prob", 0))
 
 
 def unsupported_context() -> str | None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from optpipe.runtime.compat import FakeTensor, is_traceable_wrapper_subclass
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import before_group_offloading, copies_of_weight
 

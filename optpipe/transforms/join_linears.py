@@ -21,6 +21,7 @@ from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.kernels.quant.scaled_linear import scaled_linear_into
 from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import weights
+from optpipe.runtime.compat import version_of
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
@@ -199,18 +200,13 @@ class _JoinedLayer(Override):
             return self.inner(input)
         if self.module in waiting:
             source, version, output = waiting.pop(self.module)
-            return output if source is input and version == _version(input) else self.inner(input)
+            return output if source is input and version == version_of(input) else self.inner(input)
         outputs = self.group.project(input)
         if outputs is None:
             return self.inner(input)
         for layer, output in zip(self.group.layers, outputs, strict=True):
-            waiting[layer] = (input, _version(input), output)
+            waiting[layer] = (input, version_of(input), output)
         return waiting.pop(self.module)[-1]
-
-
-def _version(tensor: Tensor) -> int:
-    """Counts in-place changes, except in inference mode, where tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def layers_of(module: nn.Module, names: Sequence[str]) -> list[Any]:

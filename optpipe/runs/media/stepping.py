@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from optpipe.runs.record import Trace
 from optpipe.runtime.call import loop_observer
+from optpipe.runtime.compat import tree_map_only
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.target import denoisers_in
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from optpipe.runtime.compat import tree_leaves
 from optpipe.transforms.compile import trees
 
 _ROUNDING = {torch.float16: 0.03, torch.int8: 0.03, torch.bfloat16: 0.15, torch.float8_e4m3fn: 0.15}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optpipe.runtime.compat import is_output_capturing, outputs_being_captured
 from optpipe.runtime.override import overrides_of
 from optpipe.runtime.probe import unprobed
 from optpipe.runtime.target import Target
@@ -21,7 +21,7 @@ from optpipe.transforms.compile.axes import Axes, ranges_inside
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.forward import Built, StaticForward
 from optpipe.transforms.compile.library import Library
-from optpipe.transforms.compile.model import OUTPUT_CAPTURING, ModelState
+from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.store import Key
 
 _CACHE = "<an empty key-value cache>"
@@ -69,7 +69,7 @@ class BlockForward(StaticForward):
 
     def _current_state(self) -> ModelState:
         state = super()._current_state()
-        if self._collected and self._collected & _being_collected():
+        if self._collected and self._collected & outputs_being_captured():
             raise NotStatic("has inner outputs that transformers is collecting")
         return state
 
@@ -143,12 +143,8 @@ def _collected_inside(block: nn.Module) -> Iterator[str]:
     """What transformers' hooks gather from a block's layers. A graph would not hand it over."""
     for module in block.modules():
         for hook in module._forward_hooks.values():
-            if module is not block and getattr(hook, "__module__", None) == OUTPUT_CAPTURING:
+            if module is not block and is_output_capturing(hook):
                 yield inspect.getclosurevars(hook).nonlocals["key"]
-
-
-def _being_collected() -> set[str]:
-    return set(sys.modules[OUTPUT_CAPTURING]._active_collector.get() or ())
 
 
 def plan_blocks(component: nn.Module, path: str) -> tuple[list[Repeats], str]:

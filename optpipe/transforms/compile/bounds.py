@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from optpipe.runtime.compat import HigherOrderOperator, OpOverload, pytree
 from optpipe.transforms.compile.passes.nodes import aten, inserting, is_view, value_of
 
 _INDEX_TYPES = (torch.int32, torch.int64)

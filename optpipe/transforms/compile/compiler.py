@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from optpipe.errors import OptpipeError, abridge, first_line
+from optpipe.runtime.compat import disable_current_modes
 from optpipe.transforms.compile import NotStatic, Untraceable, trees, workarounds
 from optpipe.transforms.compile.agreement import rounding_of
 from optpipe.transforms.compile.axes import Axes
@@ -59,13 +59,6 @@ def require_compiler() -> None:
         )
 
 
-def is_tracing() -> bool:
-    """Whether this thread is; `torch.compiler.is_compiling` answers for all of them."""
-    return torch._C._len_torch_dispatch_stack() > 0 and (
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
-
-
 def build(
     call: Call,
     model: ModelState,
@@ -85,7 +78,7 @@ def build(
     with (
         _build_lock,
         cuda.capture_lock,  # Tuning kernels draws random inputs.
-        _disable_current_modes(),
+        disable_current_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.random.fork_rng(gpus),

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.errors import first_line
+from optpipe.runtime.compat import is_tracing
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import DECODER_PATH, Target
@@ -91,7 +92,7 @@ class StaticForward(Override):
 
     def call(self, entry: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`function`, which reads only this module and its arguments, through its graph."""
-        if torch.compiler.is_dynamo_compiling() or compiler.is_tracing() or torch.jit.is_tracing():
+        if torch.compiler.is_dynamo_compiling() or is_tracing() or torch.jit.is_tracing():
             return function(*args, **kwargs)
         with self.monitor.turn():
             known = len(self._built.libraries)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optpipe.runtime.compat import is_output_capturing
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.watch import Watch, is_offloaded
 from optpipe.transforms.compile import NotStatic, trees
@@ -13,8 +14,6 @@ from optpipe.transforms.compile.architecture import Architecture
 from optpipe.transforms.compile.indices import Place
 from optpipe.transforms.compile.store import Key, digest
 from optpipe.transforms.compile.weights import Weights
-
-OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 
 
 class ModelState:
@@ -88,13 +87,9 @@ def _unsupported_reasons(model: nn.Module, watch: Watch) -> Iterator[str]:
     for path, module in model.named_modules():
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         # transformers collects hidden states with hooks of its own, which are traced.
-        hooked = any(not _is_from_transformers(hook) for hook in hooks)
+        hooked = any(not is_output_capturing(hook) for hook in hooks)
         if module is not model and (hooked or has_foreign_forward(module)):
             yield f"has a hook on {path}"
-
-
-def _is_from_transformers(hook: object) -> bool:
-    return getattr(hook, "__module__", None) == OUTPUT_CAPTURING
 
 
 def _recheck_fused_forwards(model: nn.Module) -> None:

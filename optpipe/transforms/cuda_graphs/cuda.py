@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from optpipe.runtime.compat import clear_cublas_workspaces
+
 _OWN_SEGMENT_BYTES = 10 * 2**20  # The allocator packs smaller tensors together.
 
 capture_lock = threading.RLock()
@@ -42,7 +44,7 @@ def record(
     graph = torch.cuda.CUDAGraph()
     with capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
         # cuBLAS's workspace must come from this graph's pool: torch.compile frees the shared one.
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
         collecting = gc.isenabled()
         gc.disable()  # Collecting a discarded pipeline's graph would invalidate this capture.
         try:
@@ -54,7 +56,7 @@ def record(
         finally:
             if collecting:
                 gc.enable()
-            torch._C._cuda_clearCublasWorkspaces()
+            clear_cublas_workspaces()
     return graph.replay, outputs
 
 

@@ -10,10 +10,10 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from optpipe import settings
 from optpipe.errors import StrictError, first_line
+from optpipe.runtime.compat import pytree
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.probe import uncapturable_in_call

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
+from optpipe.runtime.compat import DisableAutocast, OpOverload, tree_leaves
 from optpipe.transforms.compile.passes.nodes import (
     erase_if_unused,
     is_view,
@@ -46,7 +45,7 @@ def _evaluate(program: ExportedProgram) -> dict[Node, Any]:
         if all(n in values for n in node.all_input_nodes) and _is_pure(node) and _is_small(node):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             try:
-                with torch._C._DisableAutocast():
+                with DisableAutocast():
                     values[node] = node.target(*args, **kwargs)
             except (RuntimeError, IndexError):
                 continue  # The call itself will raise this, as it does in eager.

@@ -10,12 +10,11 @@ from collections import defaultdict
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from optpipe.runtime.compat import OpOverload, tree_leaves
 from optpipe.transforms.compile.passes.nodes import (
     aten,
     inserting,

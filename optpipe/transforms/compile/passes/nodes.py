@@ -9,10 +9,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from optpipe.runtime.compat import HigherOrderOperator, OpOverload, enable_python_dispatcher
 
 aten = torch.ops.aten
 
@@ -43,7 +43,7 @@ def is_returned(node: Node) -> bool:
     """Whether the caller may get this node's memory, and so could write to it."""
     return any(
         user.op == "output"
-        or isinstance(user.target, torch._ops.HigherOrderOperator)
+        or isinstance(user.target, HigherOrderOperator)
         or (is_view(user) and is_returned(user))
         for user in node.users
     )

@@ -1,0 +1,51 @@
+"""Private names of torch and transformers, gathered so that a new release is mended here.
+
+Most are aliases, which cost a call nothing. What patches the compiler is in
+`transforms/compile/workarounds.py`, and a kernel names its own private operators.
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode as get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DisableAutocast = torch._C._DisableAutocast
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+OUTPUT_CAPTURING = "transformers.utils.output_capturing"
+"""The module of the hooks by which transformers collects hidden states and attentions."""
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts in-place changes, except in inference mode, where tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_tracing() -> bool:
+    """Whether this thread is; `torch.compiler.is_compiling` answers for all of them."""
+    return torch._C._len_torch_dispatch_stack() > 0 and (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def is_output_capturing(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == OUTPUT_CAPTURING
+
+
+def outputs_being_captured() -> set[str]:
+    """What the running call has asked those hooks for."""
+    return set(sys.modules[OUTPUT_CAPTURING]._active_collector.get() or ())
