@@ -10,8 +10,7 @@ from diffusers import DiTPipeline
 
 import optpipe
 from optpipe.rules import Fidelity, Phase, Rule, Site, registry
-from tests.rules.test_contract import structure_of
-from tests.support.calls import assert_agrees, generate
+from tests.support.calls import assert_agrees, generate, structure_of
 from tests.support.models import tiny_pipeline, tiny_transformer
 
 

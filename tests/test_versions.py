@@ -10,9 +10,8 @@ import optpipe
 from optpipe.families.llama import FusedLlama
 from optpipe.transforms.decode.cache_keyword import OLD, cache_keyword
 from tests import matrix
-from tests.rules.test_contract import count_calls
 from tests.support import fake_graphs, llamas
-from tests.support.calls import distance
+from tests.support.calls import count_calls, distance
 
 
 @pytest.mark.parametrize("family", matrix.FAMILIES)

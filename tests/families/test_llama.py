@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClas
 
 import optpipe
 from optpipe.families.llama import LlamaBlocks
-from tests.rules.test_contract import count_calls
-from tests.support.calls import assert_agrees, distance
+from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.llamas import SIZES, assert_same_text, generate, prompts, tiny
 from tests.support.models import randomize
 

@@ -14,9 +14,8 @@ import optpipe
 from optpipe.families.shared.joint import JointTransformer
 from optpipe.families.shared.prompted import PromptedTransformer
 from optpipe.runtime.override import find_override
-from tests.rules.test_contract import count_calls
 from tests.support import text_to_image
-from tests.support.calls import assert_agrees, distance
+from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.models import randomize
 from tests.support.text_to_image import paint, prompt_for, tiny_flux, tiny_pixart, tiny_sd3
 

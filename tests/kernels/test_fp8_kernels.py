@@ -9,8 +9,8 @@ from torch.nn import functional
 from optpipe.kernels import adaptive_norm
 from optpipe.kernels.quant import fp8_rows, quantize_rows, scaled_linear
 from tests.conftest import needs_fp8
-from tests.kernels.test_kernels import DTYPES, launch, modulated, quick, random
 from tests.support.calls import distance
+from tests.support.kernels import DTYPES, launch, modulated, quick, random
 
 pytestmark = [needs_fp8, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # From NumPy.
 ALL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -14,9 +14,14 @@ from torch.nn import functional
 from optpipe.kernels.quant import int8_linear as kernel
 from optpipe.kernels.quant import int8_weights
 from optpipe.kernels.quant.int8_linear import int8_linear
-from tests.kernels.test_kernels import BOUNDS, DTYPES, launch, quick, random, seeded, sentinels  # noqa: F401
-from tests.rules.test_contract import count_calls
-from tests.support.calls import distance
+from tests.support.calls import count_calls, distance
+from tests.support.kernels import (
+    BOUNDS,
+    DTYPES,
+    launch,
+    quick,
+    random,
+)
 
 ROWS_OF_EACH_FORM = [1, 5, 33]
 

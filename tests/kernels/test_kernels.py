@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -13,80 +13,25 @@ import optpipe
 from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.attention.self_attention import MAX_TOKENS
 from tests.support.calls import distance
-
-BOUNDS = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
-DTYPES = list(BOUNDS) if torch.cuda.is_available() else [torch.float32, torch.float16]
-quick = settings(
-    max_examples=8,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+from tests.support.kernels import (
+    BOUNDS,
+    DTYPES,
+    attended,
+    launch,
+    modulated,
+    normed,
+    quick,
+    random,
 )
-
-
-def launch(kernel, *args):
-    """The Triton side itself: the dispatch could fall back and hide a fault."""
-    assert kernel.supports(*args)
-    return kernel.launcher(*args)
-
-
-def random(device, dtype, *shape):
-    return torch.randn(shape).to(device, dtype)
 
 
 def image(device, dtype, *shape):
     return random(device, dtype, *shape).contiguous(memory_format=torch.channels_last)
 
 
-def normed(x, weight=None, bias=None, eps=1e-6, rms=False):
-    x = x.double() if rms else x.double() - x.double().mean(-1, True)
-    x = x / (x.square().mean(-1, True) + eps).sqrt()
-    return x if weight is None else x * weight.double() + bias.double()
-
-
-def modulated(x, shift, scale, *norm):
-    return normed(x, *norm) * (1 + scale.double()[:, None]) + shift.double()[:, None]
-
-
-def attended(query, key, value):
-    scores = torch.einsum("bqhd,bkhd->bhqk", query.double(), key.double()) / query.shape[-1] ** 0.5
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value.double()).flatten(2)
-
-
 def group_normed(x, offset, weight, bias, groups, activation=functional.silu):
     x = x.double().contiguous() + (0 if offset is None else offset.double()[..., None, None])
     return activation(functional.group_norm(x, groups, weight.double(), bias.double(), 1e-6))
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def sentinels(monkeypatch):
-    """Surrounds each new output with NaN, and checks afterwards that nothing wrote there."""
-    margins = []
-
-    def guarded(like, shape, dtype=None):
-        buffer = like.new_full((torch.Size(shape).numel() + 512,), torch.nan, dtype=dtype)
-        margins.extend([buffer[:256], buffer[-256:]])
-        return buffer[256:-256].view(shape)
-
-    def new_empty(like, *shape, dtype=None, device=None):
-        if device is not None:  # The interpreter's own use.
-            return torch.empty(*shape, dtype=like.dtype, device=device)
-        return guarded(like, shape[0] if len(shape) == 1 else shape, dtype)
-
-    def empty_like(like, memory_format):
-        return guarded(like, like.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(torch, "empty_like", empty_like)
-    yield
-    assert margins
-    assert all(margin.isnan().all() for margin in margins)
 
 
 def check_norms(device, dtype, batch, tokens, width, affine, rms):

@@ -7,18 +7,8 @@ from hypothesis import strategies as st
 
 from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.rotary import rotary_table
-from tests.kernels.test_kernels import (
-    BOUNDS,
-    DTYPES,
-    attended,
-    launch,
-    normed,
-    quick,
-    random,
-    seeded,  # noqa: F401
-    sentinels,  # noqa: F401
-)
 from tests.support.calls import distance
+from tests.support.kernels import BOUNDS, DTYPES, attended, launch, normed, quick, random
 
 NO_NORMS = (None, None, 0.0) * 2
 

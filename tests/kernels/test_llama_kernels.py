@@ -14,18 +14,9 @@ from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
 from optpipe.kernels.matmul import gemv
-from tests.kernels.test_kernels import (
-    BOUNDS,
-    DTYPES,
-    attended,
-    launch,
-    quick,
-    random,
-    seeded,  # noqa: F401
-    sentinels,  # noqa: F401
-)
 from tests.kernels.test_large_dit_kernels import packed_heads
 from tests.support.calls import distance
+from tests.support.kernels import BOUNDS, DTYPES, attended, launch, quick, random
 
 
 def tables(device, dtype, batch, tokens, head_size):

@@ -14,8 +14,8 @@ from optpipe.kernels import autotune
 from optpipe.kernels.matmul import fused_matmul
 from optpipe.kernels.matmul.epilogue import Epilogue
 from optpipe.kernels.matmul.fused_matmul import matmul_epilogue
-from tests.kernels.test_kernels import BOUNDS, quick, random
 from tests.support.calls import distance
+from tests.support.kernels import BOUNDS, quick, random
 
 DTYPES = [torch.float16, torch.bfloat16] if torch.cuda.is_available() else [torch.float16]
 ACTIVATIONS = {

@@ -13,8 +13,8 @@ from optpipe.kernels.matmul import split_k
 from optpipe.kernels.quant import fp8_rows, scaled_matmul
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from tests.conftest import needs_fp8
-from tests.kernels.test_kernels import BOUNDS, DTYPES, launch, modulated, quick, random
 from tests.support.calls import distance
+from tests.support.kernels import BOUNDS, DTYPES, launch, modulated, quick, random
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From NumPy.
 

@@ -11,17 +11,9 @@ from optpipe.kernels.quant.fp8_rows import dequantize
 from optpipe.kernels.quant.quantize_rows import gelu_beside_fp8
 from optpipe.kernels.rotary import rotary_table
 from tests.conftest import needs_fp8
-from tests.kernels.test_kernels import (
-    BOUNDS,
-    DTYPES,
-    launch,
-    quick,
-    random,
-    seeded,  # noqa: F401
-    sentinels,  # noqa: F401
-)
 from tests.kernels.test_large_dit_kernels import rotated
 from tests.support.calls import distance
+from tests.support.kernels import BOUNDS, DTYPES, launch, quick, random
 
 
 def check_head_norm(device, dtype, batch, tokens, heads, head_size, text_tokens, with_rotary):

@@ -13,9 +13,11 @@ from optpipe.loading import large_dit, seeded
 from optpipe.models import LargeDiTPipeline
 from optpipe.models.large_dit_pipeline import guide
 from tests.families.test_large_dit import denoiser_kernels_on
-from tests.loading.test_loading import hub_cache, remapping  # noqa: F401 (keeps these tests offline too)
 from tests.support.calls import distance, generate
 from tests.support.cli_harness import cli_fixture  # noqa: F401
+from tests.support.loading import (
+    remapping,
+)
 from tests.support.models import tiny_large_dit, tiny_vae
 
 ORACLE = Path(__file__).parents[1] / "data/large_dit"

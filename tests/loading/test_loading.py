@@ -1,38 +1,27 @@
 """Folders, hub ids, `demo` and `random:`. diffusers' own loader is the oracle."""
 
-import json
 import logging
 import re
-import shutil
 from pathlib import Path
 
 import diffusers
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import optpipe
-from optpipe.errors import InputError
 from optpipe.loading import canonical_source, is_random, seeded
+from tests.support.loading import (
+    WEIGHTS,
+    assert_same_network,
+    edit_json,
+    edit_weights,
+    images,
+    load,
+    refused,
+    remapping,
+)
 from tests.support.models import randomize, tiny_pipeline, tiny_vae
-
-WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-
-
-@pytest.fixture(autouse=True)
-def hub_cache(monkeypatch, tmp_path):
-    """Takes the hub offline. Call it to put a folder into its cache under a hub id."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-
-    def add(repo, folder):
-        root = tmp_path / "hub" / f"models--{repo.replace('/', '--')}"
-        shutil.copytree(folder, root / "snapshots" / ("a" * 40))
-        (root / "refs").mkdir()
-        (root / "refs/main").write_text("a" * 40)
-
-    return add
 
 
 @pytest.fixture
@@ -58,39 +47,6 @@ def published(tmp_path):
     rename = re.compile("|".join(old_names)).sub
     torch.save({rename(lambda m: old_names[m[0]], k): v for k, v in torch.load(vae).items()}, vae)
     return folder
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(path, edit):
-    save_file({key: value.clone() for key, value in edit(load_file(path)).items()}, path)
-
-
-def load(source=None, **options):
-    return optpipe.load(source, **{"device": "cpu", **options})
-
-
-def remapping(**options):
-    return {"rules": [{"remap_keys": options}]}
-
-
-def refused(message):
-    return pytest.raises(InputError, match=re.escape(message))
-
-
-def images(pipe):
-    generator = torch.Generator().manual_seed(0)
-    return pipe([3], num_inference_steps=2, generator=generator, output_type="pt").images
-
-
-def assert_same_network(actual, expected):
-    assert type(actual) is type(expected)
-    assert not any(module.training for module in actual.modules())
-    for tensors in ("named_parameters", "named_buffers"):
-        pair = (dict(getattr(model, tensors)()) for model in (actual, expected))
-        torch.testing.assert_close(*pair, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,14 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import optpipe
-from tests.loading.test_loading import (
-    assert_same_network,
-    hub_cache,  # noqa: F401 (keeps these tests offline too)
-    images,
-    refused,
-    remapping,
-)
 from tests.support.cli_harness import cli_fixture  # noqa: F401
+from tests.support.loading import assert_same_network, images, refused, remapping
 from tests.support.models import tiny_pipeline, tiny_transformer, tiny_vae
 
 ORACLE = Path(__file__).parents[1] / "data/dit"
@@ -173,7 +167,7 @@ def test_a_small_label_table_keeps_its_null_row(load, original):
 
 
 @pytest.mark.parametrize(("args", "flavour"), [(None, "ema"), (Namespace(vae="mse"), "mse")])
-def test_the_default_vae(load, original, hub_cache, tmp_path, args, flavour):  # noqa: F811
+def test_the_default_vae(load, original, hub_cache, tmp_path, args, flavour):
     with refused("Name another with vae= (--vae)"):
         load({"ema": original, "args": args}, "first.pt", vae=None)
     tiny_vae(seed=7).save_pretrained(tmp_path / flavour)

@@ -10,7 +10,9 @@ import torch
 
 import optpipe
 from optpipe import loading
-from tests.loading.test_loading import edit_json, hub_cache  # noqa: F401
+from tests.support.loading import (
+    edit_json,
+)
 from tests.support.models import tiny_pipeline, tiny_transformer
 from tests.support.saved_pipelines import BUILDERS
 from tests.support.text_harness import tiny_llama
@@ -29,7 +31,7 @@ def auto(monkeypatch):
 
 
 @pytest.mark.parametrize("safetensors", [True, False])
-def test_a_pipeline_that_stores_bfloat16(auto, tmp_path, hub_cache, safetensors):  # noqa: F811
+def test_a_pipeline_that_stores_bfloat16(auto, tmp_path, hub_cache, safetensors):
     pipe, folder = tiny_pipeline(), tmp_path / "dit"
     pipe.save_pretrained(folder, safe_serialization=safetensors, variant="fp32")
     assert auto(folder) == torch.float16

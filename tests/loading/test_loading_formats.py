@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 
 from optpipe.loading.variants import choose_variant, weight_files
 from optpipe.runtime.target import models_in
-from tests.loading.test_loading import (
+from tests.support.loading import (
     WEIGHTS,
     assert_same_network,
     edit_json,
     edit_weights,
-    hub_cache,  # noqa: F401
     load,
     refused,
     remapping,
@@ -74,7 +73,7 @@ def test_no_network_may_lack_a_weight(tmp_path, component):
 
 
 @pytest.mark.parametrize("shard_size", [None, "100KB"])
-def test_the_only_variant_is_chosen(tmp_path, hub_cache, shard_size):  # noqa: F811
+def test_the_only_variant_is_chosen(tmp_path, hub_cache, shard_size):
     folder = tmp_path / "sd"
     BUILDERS["sd"]().save_pretrained(folder, variant="fp16", max_shard_size=shard_size)
     hub_cache("someone/sd", folder)

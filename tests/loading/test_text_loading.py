@@ -20,11 +20,10 @@ from transformers import (
 
 from optpipe.loading import is_language_model, language, seeded_llama
 from optpipe.loading.sources import find
-from tests.loading.test_loading import (  # noqa: F401
+from tests.support.loading import (
     assert_same_network,
     edit_json,
     edit_weights,
-    hub_cache,
     load,
     refused,
     remapping,
@@ -49,7 +48,7 @@ def test_shards_and_tied_weights_load_as_transformers_loads_them(tmp_path, dtype
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-def test_another_family_loads_from_the_hubs_cache(tmp_path, hub_cache):  # noqa: F811
+def test_another_family_loads_from_the_hubs_cache(tmp_path, hub_cache):
     model = randomize(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)))
     model.save_pretrained(tmp_path / "gpt")
     hub_cache("someone/gpt", tmp_path / "gpt")
@@ -90,7 +89,7 @@ def test_transformers_chooses_the_class(folder):
     assert_same_network(model, AutoModelForCausalLM.from_pretrained(folder))
 
 
-def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces(folder, hub_cache):  # noqa: F811
+def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces(folder, hub_cache):
     """DeepSeek's Llama distillations call their byte-level tokenizer a LlamaTokenizerFast."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     saved = Tokenizer(models.BPE({name: n for n, name in enumerate(alphabet)}, []))

@@ -20,7 +20,15 @@ from optpipe.transforms.join_linears import JoinedLayers
 from optpipe.transforms.quantize import layers
 from tests.conftest import needs_fp8
 from tests.support import fake_graphs
-from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance, generate
+from tests.support.calls import (
+    FP8_BOUND,
+    assert_agrees,
+    count_calls,
+    denoise,
+    distance,
+    generate,
+    structure_of,
+)
 from tests.support.models import tiny_pipeline
 
 # remap_keys acts while loading, and has its own tests. Builds are slow, so the rules of the compile
@@ -48,28 +56,6 @@ def case(*names):
 
 def bound_for(*names):
     return 2e-4 if set(names) <= set(LOSSLESS) else FP8_BOUND
-
-
-def count_calls(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-
-    def counted(*args, **kwargs):
-        calls.append(args)
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, counted)
-    return calls
-
-
-def structure_of(pipe):
-    """Everything about a pipeline that a rule might leave behind, apart from weights' values."""
-    models = torch.nn.ModuleList([pipe.transformer, pipe.vae])
-    return (
-        type(pipe),
-        sorted(vars(pipe)),
-        [(path, type(module), sorted(vars(module))) for path, module in models.named_modules()],
-        [(id(p), p.stride(), p.untyped_storage().nbytes()) for p in models.parameters()],
-    )
 
 
 @pytest.mark.parametrize("name", [case(name) for name in RULES])

@@ -10,9 +10,8 @@ from diffusers.hooks import apply_group_offloading
 
 import optpipe
 from optpipe.runtime.target import denoisers_in
-from tests.rules.test_contract import structure_of
 from tests.support import llamas
-from tests.support.calls import assert_agrees
+from tests.support.calls import assert_agrees, structure_of
 from tests.support.models import randomize, tiny_pipeline
 from tests.support.text_to_image import paint, tiny_flux, with_controlnet
 

@@ -10,9 +10,8 @@ from diffusers import DiTPipeline
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import optpipe
-from tests.rules.test_contract import structure_of
 from tests.support import llamas
-from tests.support.calls import assert_agrees, generate
+from tests.support.calls import assert_agrees, generate, structure_of
 from tests.support.models import tiny_pipeline, tiny_transformer, tiny_vae
 from tests.support.text_to_image import paint, tiny_flux
 

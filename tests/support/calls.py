@@ -34,3 +34,25 @@ def assert_agrees(actual, expected, bound=2e-4):
     """Equal but for float32 rounding. NaN never agrees."""
     assert actual.dtype == expected.dtype
     assert distance(actual, expected) < bound
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def structure_of(pipe):
+    """Everything about a pipeline that a rule might leave behind, apart from weights' values."""
+    models = torch.nn.ModuleList([pipe.transformer, pipe.vae])
+    return (
+        type(pipe),
+        sorted(vars(pipe)),
+        [(path, type(module), sorted(vars(module))) for path, module in models.named_modules()],
+        [(id(p), p.stride(), p.untyped_storage().nbytes()) for p in models.parameters()],
+    )

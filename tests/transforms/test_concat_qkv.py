@@ -13,8 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import optpipe
-from tests.rules.test_contract import count_calls
-from tests.support.calls import assert_agrees
+from tests.support.calls import assert_agrees, count_calls
 from tests.support.models import randomize
 
 PROFILE = {"rules": ["concat_qkv"]}

@@ -16,8 +16,8 @@ from optpipe.profile import load_profile
 from optpipe.rules import Fidelity, Phase, Rule, Site
 from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime.target import models_in
-from tests.loading.test_loading import hub_cache  # noqa: F401
 from tests.support import fake_graphs
+from tests.support.loading import hub_cache  # noqa: F401
 from tests.support.models import tiny_pipeline, tiny_vae
 from tests.support.saved_pipelines import BUILDERS, models_fixture  # noqa: F401
 

@@ -13,9 +13,8 @@ from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.decode import causal, decoding
 from optpipe.transforms.decode.causal import OwnBlocks
-from tests.rules.test_contract import count_calls
 from tests.support import fake_graphs
-from tests.support.calls import distance
+from tests.support.calls import count_calls, distance
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -9,8 +9,8 @@ from peft import LoraConfig
 
 import optpipe
 from optpipe.transforms.decode.midway import Guard
-from tests.rules.test_contract import count_calls
 from tests.support import fake_graphs
+from tests.support.calls import count_calls
 from tests.support.llamas import assert_same_text, generate, tiny
 from tests.support.models import randomize
 

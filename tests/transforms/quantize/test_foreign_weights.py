@@ -10,10 +10,9 @@ from torch import nn
 
 import optpipe
 from tests.matrix import FAMILIES
-from tests.support import fake_graphs, llamas
+from tests.support import ROOT, fake_graphs, llamas
 from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance
 from tests.support.models import tiny_transformer
-from tests.test_docs import ROOT
 
 
 def linear_layers(model, ending):

@@ -11,9 +11,15 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 import optpipe
 from optpipe.errors import InputError
 from optpipe.transforms.quantize import layers, sites
-from tests.rules.test_contract import count_calls, structure_of
 from tests.runtime.test_live_changes import add_adapter, on_adapters
-from tests.support.calls import assert_agrees, denoise, distance, generate
+from tests.support.calls import (
+    assert_agrees,
+    count_calls,
+    denoise,
+    distance,
+    generate,
+    structure_of,
+)
 from tests.support.models import randomize, tiny_large_dit, tiny_pipeline, tiny_transformer
 from tests.transforms.quantize.test_quantize import bytes_held
 

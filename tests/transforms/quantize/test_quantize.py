@@ -16,12 +16,10 @@ from optpipe.runs import execute
 from optpipe.transforms.quantize import layers, sites
 from optpipe.transforms.quantize.layers import QuantizedLinear
 from tests.conftest import needs_fp8
-from tests.rules.test_contract import count_calls
-from tests.support import fake_graphs
-from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance, generate
+from tests.support import ROOT, fake_graphs
+from tests.support.calls import FP8_BOUND, assert_agrees, count_calls, denoise, distance, generate
 from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.models import randomize, tiny_large_dit, tiny_pipeline, tiny_transformer
-from tests.test_docs import ROOT
 
 pytestmark = needs_fp8
 IN_A_BLOCK = [

@@ -15,9 +15,8 @@ from optpipe.errors import InputError, RewriteError
 from optpipe.rules.cuda_graph import CudaGraph
 from optpipe.transforms.quantize.layers import QuantizedLinear
 from tests.conftest import needs_fp8
-from tests.rules.test_contract import count_calls
 from tests.runtime.test_live_changes import add_adapter, on_adapters, remove_adapters
-from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance, generate
+from tests.support.calls import FP8_BOUND, assert_agrees, count_calls, denoise, distance, generate
 from tests.support.models import randomize, tiny_pipeline, tiny_transformer
 from tests.transforms.quantize.test_quantize import EVERY_LAYER, turbo
 

@@ -10,8 +10,7 @@ import torch
 import optpipe
 from optpipe.families.flux import FusedFlux
 from optpipe.transforms.step_cache.cache import StepCache
-from tests.rules.test_contract import count_calls
-from tests.support.calls import assert_agrees, distance, generate
+from tests.support.calls import assert_agrees, count_calls, distance, generate
 from tests.support.models import tiny_large_dit, tiny_pipeline
 from tests.support.text_to_image import (
     paint,
