@@ -44,6 +44,12 @@ def clean_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("OPTPIPE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True)
+def capture_at_once(monkeypatch):
+    """So that a test's first call goes through its graphs."""
+    monkeypatch.setattr("optpipe.transforms.cuda_graphs.graphs.MAX_EAGER_RUNS", 0)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """The GPU if there is one. Otherwise the CPU, where a fake records and replays graphs."""

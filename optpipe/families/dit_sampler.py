@@ -28,7 +28,7 @@ from optpipe.runtime.probe import fingerprint, uncapturable_in_scheduler
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_hooked, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
-from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable, graphs_of
+from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCapturable, graphs_of
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
 
 NULL_LABEL = 1000
@@ -54,6 +54,7 @@ class DiTSampler:
         self._captured_version = 0
         self._latest_call: Hashable = None
         self._latest_key: Hashable = None
+        self._is_deferred = False
 
     @property
     def pipe(self) -> Any:
@@ -140,11 +141,15 @@ class DiTSampler:
         if schedule and adds_noise(self.pipe.scheduler):
             schedule = self._schedule = None
             self.target.monitor.notes["cache_steps"] = NOISY_STEPS
+        self._is_deferred = False
         is_adaptive = schedule and schedule.threshold is not None
         graphs = graphs_of(self.target)
         if graphs is not None and self.max_loop_steps > 0 and not is_adaptive:
             try:
                 return self._sample_in_one_graph(graphs, noise, *conditions)
+            except Deferred as reason:
+                self._is_deferred = True  # The next call will need no graph of a step.
+                graphs.report(str(reason))
             except NotCapturable as error:
                 self.target.monitor.fall_back(f"no graph of the whole loop, since {error}")
         labels, timesteps, guidance = (tensor.to(noise.device) for tensor in conditions)
@@ -258,7 +263,7 @@ class DiTSampler:
 
     def _in_a_graph(self, function: Callable[..., Any], *args: Any) -> Any:
         graphs = graphs_of(self.target)
-        if graphs is None:
+        if graphs is None or self._is_deferred:
             return function(*args)
         return graphs.step(
             replay=lambda: graphs.call(function, self.watch, args, {}, probe=False),

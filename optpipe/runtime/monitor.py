@@ -33,9 +33,20 @@ def each_warning_once() -> Iterator[None]:
 
 class _ThreadState(threading.local):
     warming_up = False  # Not kept by pipeline: a warm-up may reach a model shared with another.
+    captures_at_once = False
 
 
 _this_thread = _ThreadState()
+
+
+@contextmanager
+def capturing_at_once() -> Iterator[None]:
+    """For a call that is judged or timed, which must take the path that later ones will."""
+    earlier, _this_thread.captures_at_once = _this_thread.captures_at_once, True
+    try:
+        yield
+    finally:
+        _this_thread.captures_at_once = earlier
 
 
 @dataclass
@@ -68,6 +79,8 @@ class Monitor:
         self.lock = threading.RLock()
         self.notes: dict[str, str] = {}
         """By rule: how the latest call used it."""
+        self.calls = 0
+        """How many have ended."""
         self._warmed_up = False
         self._turns: list[Token[Any]] = []
         self._reasons_this_turn: set[str] = set()
@@ -85,6 +98,7 @@ class Monitor:
         token = self._turns.pop()
         token.var.reset(token)
         if not self._turns:
+            self.calls += 1
             self._reasons_this_turn.clear()
         self.lock.release()
 
@@ -110,6 +124,9 @@ class Monitor:
 
     def _must_be_warm(self) -> bool:
         return self.strict and self._warmed_up and not self.is_warming_up()
+
+    def may_defer_capture(self) -> bool:
+        return not (self.is_warming_up() or _this_thread.captures_at_once or self._must_be_warm())
 
     def before_capture(self) -> None:
         if self._must_be_warm():

@@ -41,7 +41,8 @@ class Watch:
         """The same, for code that knows what transformers' modules do."""
         self.graphs: dict[Hashable, Any] = {}
         self.refusals: dict[Hashable, str] = {}
-        """`GraphCache` keeps these two here, so that they are freed with the model."""
+        self.eager_runs: dict[Hashable, tuple[int, int]] = {}
+        """`GraphCache` keeps these three here, so that they are freed with the model."""
         self._lock = threading.Lock()
         self._record()
 

@@ -21,6 +21,7 @@ from optpipe.runs.media.refusals import refusals_explained
 from optpipe.runs.media.stepping import StepRecorder
 from optpipe.runs.record import Outputs, Trace
 from optpipe.runtime.journal import Journal
+from optpipe.runtime.monitor import capturing_at_once
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
 
@@ -141,6 +142,7 @@ class Caller:
         with (
             np.errstate(invalid="ignore"),  # NaN outputs get a warning of their own.
             refusals_explained(self.pipe, arguments),
+            capturing_at_once(),
             scheduler_seeded(self.pipe.scheduler, seeds) if by_row else nullcontext(),
         ):
             result = self.pipe(**arguments)

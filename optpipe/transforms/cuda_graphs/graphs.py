@@ -21,6 +21,8 @@ from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
 
+MAX_EAGER_RUNS = 32
+"""Of one kind within a call. A capture costs about ten, so by then it is sure to pay."""
 _MAX_REFUSALS = 256
 # One kernel copies many tensors sooner than a copy of each would, unless they are few or large.
 _MANY_OUTPUTS, _LARGE_TENSOR = 8, 1 << 20
@@ -29,6 +31,10 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 class NotCapturable(Exception):
     """The work must run some other way. The message says why."""
+
+
+class Deferred(NotCapturable):
+    """A graph may never be replayed, so the first call of its kind makes none. No fallback."""
 
 
 class _ThreadState(threading.local):
@@ -110,6 +116,7 @@ class GraphCache:
         uncapturable_reason: Callable[[], str | None] = lambda: None,
         checked: bool = False,
         warm_up: Callable[..., Any] | None = None,
+        at_once: bool = False,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
@@ -117,6 +124,7 @@ class GraphCache:
         the freshly refreshed `watch` covers. `uncapturable_reason` may veto a capture, and is asked
         only once. If `checked`, the caller answers for the model's hooks and custom modules.
         `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
+        Unless `at_once`, the first call of the pipeline to need this graph gets `Deferred`.
         """
         with self.monitor.turn():
             device = self._device_for(watch, inputs, checked)
@@ -125,6 +133,8 @@ class GraphCache:
             graph = watch.graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
+                if not at_once and self.monitor.may_defer_capture():
+                    self._defer_if_new(key, watch)
                 self._order.wait_for_earlier_use(device)
                 graph = self._capture(
                     key, watch, device, function, warm_up or function, inputs, uncapturable_reason
@@ -132,6 +142,15 @@ class GraphCache:
                 watch.graphs[key] = graph
                 self._watches.add(watch)
             return self._replay(graph, inputs)
+
+    def _defer_if_new(self, key: Hashable, watch: Watch) -> None:
+        if len(watch.eager_runs) >= _MAX_REFUSALS:
+            watch.eager_runs.clear()
+        call, runs = watch.eager_runs.pop((key, watch.version), (self.monitor.calls, 0))
+        if call == self.monitor.calls and runs < MAX_EAGER_RUNS:
+            watch.eager_runs[key, watch.version] = call, runs + 1
+            if (key, watch.version) not in watch.refusals:
+                raise Deferred("eager, until this kind of call comes again")
 
     def call(
         self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any, probe: bool = True
@@ -206,6 +225,8 @@ class GraphCache:
         with self.monitor.turn():
             try:
                 result, capture = replay(), "step by step"
+            except Deferred as reason:
+                result, capture = eager(), str(reason)
             except NotCapturable as error:
                 self.monitor.fall_back(str(error))
                 result, capture = eager(), "eager"

@@ -116,7 +116,7 @@ class Steps:
             if self.guard:
                 self.guard.check_addresses()
             return graphs.run(
-                self.key, self.watch, eager, inputs, uncapturable_reason, checked=True
+                self.key, self.watch, eager, inputs, uncapturable_reason, checked=True, at_once=True
             )
 
         if self.graphs is None:
