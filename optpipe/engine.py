@@ -28,6 +28,7 @@ from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor, Stats, logger
 from optpipe.runtime.not_copied import NotCopied
 from optpipe.runtime.target import Target, count_shards, denoisers_in, models_in, network_of, unwrap
+from optpipe.runtime.tiers import tiers_in
 
 _CLAIM = "_optpipe_claim"
 _engine_lock = threading.RLock()
@@ -87,7 +88,8 @@ class Applied:
     def report(self) -> Report:
         """For each rule, the sites that it rewrote, or why it was skipped."""
         notes = self._monitor.notes
-        return Report(entry.with_note(notes.get(entry.rule, "")) for entry in self._entries)
+        entries = (entry.with_note(notes.get(entry.rule, "")) for entry in self._entries)
+        return Report(entries, tiers_in(self._pipeline))
 
     @property
     def stats(self) -> Stats:

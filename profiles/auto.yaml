@@ -7,4 +7,5 @@ rules:
   - hoist_conditioning: {optional: true}
   - fuse_kernels: {optional: true}
   - preallocate_cache: {optional: true}
+  - compile_blocks: {optional: true}
   - cuda_graph: {optional: true}

@@ -87,5 +87,13 @@ def traced_only(monkeypatch):
             module = programs[file.read()]
         return SimpleNamespace(run=lambda inputs: list(module(inputs)))
 
+    def wrap(program, options, folder):
+        package(program, folder / "wrapper.py")
+
+    compiling = "optpipe.transforms.compile"
+    monkeypatch.setattr(f"{compiling}.generic.GenericBlock.backend", staticmethod(wrap))
+    monkeypatch.setattr(
+        f"{compiling}.wrapper.Wrapper", lambda folder, _: load(folder / "wrapper.py")
+    )
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", package)
     monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", load)

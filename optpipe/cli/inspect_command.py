@@ -73,8 +73,11 @@ def _show(survey: Survey) -> None:
     size = _count(survey.parameters)
     terminal.say(f"{survey.model}{weights}: {survey.type}, {size} parameters\n", "bold")
     terminal.table(
-        ["component", "class", "parameters", "family"],
-        ([c.name, c.type, _count(c.parameters), c.family or ""] for c in survey.components),
+        ["component", "class", "parameters", "family", "tier"],
+        (
+            [c.name, c.type, _count(c.parameters), c.family or "", c.tier or ""]
+            for c in survey.components
+        ),
     )
     for in_auto, title in ((True, "The auto profile"), (False, "Other rules")):
         found = [f for f in survey.rules if f.in_auto == in_auto and not f.has_no_site]

@@ -11,7 +11,7 @@ from optpipe.cli import terminal
 from optpipe.cli.diff_view import show_diff
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
-from optpipe.rules.report import NO_SITE
+from optpipe.rules.report import NO_SITE, describe_tiers
 from optpipe.runs.gate import Gate, is_partly_timed
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json
@@ -101,6 +101,8 @@ def _show_rules(record: Record) -> None:
         terminal.table(["rule", "result", "note"], rows)
     if absent:
         terminal.say(f"{NO_SITE.capitalize()}: {', '.join(absent)}.", "dim")
+    if record.tiers:
+        terminal.say(f"Tiers: {describe_tiers(record.tiers)}.")
     stats = record.stats
     terminal.say(
         f"\n{count(stats['captures'], 'capture')}, {count(stats['compiles'], 'compile')}, "

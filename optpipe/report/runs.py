@@ -13,6 +13,7 @@ from optpipe.report.charts import Bar, bars
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.report.rows import Row, row_count, rows_to_show
 from optpipe.report.verdict import verdict
+from optpipe.rules.report import describe_tiers
 from optpipe.runs.files import png_bytes, to_picture
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run
@@ -41,6 +42,8 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
     if record.report:
         yield tag("h3", "Rules")
         yield _rules(record)
+    if record.tiers:
+        yield tag("p", f"Tiers: {describe_tiers(record.tiers)}.")
 
     rows, which = rows_to_show(run, baseline)
     yield tag("h3", "Text" if record.kind == "text" else "Images")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -68,6 +68,10 @@ class Rule:
 
     optional: bool = option(False, "Finding no site in the model is not an error.")
     enabled: bool = option(True, "Set to false to drop a rule that `extends` brought in.")
+
+    def needs_among(self, named: Collection[str]) -> tuple[str, ...]:
+        """`needs`, for a rule that any of several others would satisfy."""
+        return self.needs
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         """Yield the sites to rewrite, and reasons for passing any over. Change nothing."""

@@ -2,7 +2,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import Target
+from optpipe.rules.compile import Compile
+from optpipe.runtime.target import Target, denoisers_in, timestep_name
+
+_COMPILED_WHOLE = "compile runs the denoiser in one piece"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +16,8 @@ class CacheSteps(Rule):
     default every other step is skipped, and DiT's loop stays one graph. With a `threshold`, a step
     is skipped only if the first block's result has changed little for every image of the batch,
     which costs a wait for the GPU at each step. Nothing is kept between calls, or shared between
-    the calls of classifier-free guidance (CFG). Nothing is skipped under a sampler that adds noise,
-    such as an ancestral one. It applies to DiT, Large-DiT, FLUX, SD3 and PixArt pipelines.
+    the two calls of CFG. Nothing is skipped under a sampler that adds noise, such as an
+    ancestral one. It applies to any pipeline whose denoiser is a transformer.
     """
 
     name = "cache_steps"
@@ -42,18 +45,48 @@ class CacheSteps(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families import TRANSFORMER_DENOISERS, find_sites, why_no_steps
 
+        fused = set()
         for path, module, family, unsupported in find_sites(target, TRANSFORMER_DENOISERS):
-            if any(rule.phase is Phase.COMPILE for rule in target.rules):
-                yield Skip("compile runs the denoiser in one piece")
-            elif reason := unsupported or why_no_steps(target, family):
+            if unsupported:
+                continue
+            fused.add(path)
+            if any(isinstance(rule, Compile) for rule in target.rules):
+                yield Skip(_COMPILED_WHOLE)
+            elif reason := why_no_steps(target, family):
                 yield Skip(reason)
             else:
                 yield Site(path, (module, family))
+        for name in denoisers_in(target.pipeline):
+            if name in target.models and name not in fused:
+                yield from self._match_blocks(name, target)
+
+    def _match_blocks(self, name: str, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.runtime.hooks import is_wrapped
+        from optpipe.runtime.tiers import tier_of
+        from optpipe.transforms.blocks import main_blocks
+
+        model = target.models[name]
+        if tier_of(model) == "fused" or not (blocks := main_blocks(model, name)):
+            return
+        if is_wrapped(model):
+            yield Skip(target.describe_hooks(name))
+        elif not hasattr(target.pipeline, "scheduler"):
+            yield Skip("only a pipeline has steps")
+        elif timestep_name(model) is None:
+            yield Skip(f"{name} takes no timestep")
+        elif any(isinstance(rule, Compile) and not rule.blocks for rule in target.rules):
+            yield Skip(_COMPILED_WHOLE)
+        else:
+            yield Site(name, blocks)
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.runtime.override import find_override
         from optpipe.transforms.step_cache.cache import Schedule
+        from optpipe.transforms.step_cache.denoiser import CachedSteps
 
         interval = self.interval or (None if self.threshold else 2)
         schedule = Schedule(interval, self.threshold, self.first_steps, self.last_steps)
-        target.journal.set(find_override(*site.subject), "schedule", schedule)
+        if isinstance(site.subject, list):
+            CachedSteps(site.path, site.subject, schedule, target).install(target.journal)
+        else:
+            target.journal.set(find_override(*site.subject), "schedule", schedule)

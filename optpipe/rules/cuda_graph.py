@@ -35,8 +35,10 @@ class CudaGraph(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
+        from optpipe.runtime.override import find_override
         from optpipe.transforms.cuda_graphs import cuda
         from optpipe.transforms.decode.causal import generates_text
+        from optpipe.transforms.step_cache.denoiser import CachedSteps
 
         heavy_paths = target.heavy_paths()
         for path, module in target.modules():
@@ -52,9 +54,11 @@ class CudaGraph(Rule):
                 yield Skip("the pipeline casts its VAE to float32 and back in each call")
             elif path == DECODER_PATH and _decodes_video(module):
                 yield Skip("a video decoder may carry frames from one call to the next")
-            elif generates_text(module) and not (target.generation or _is_compiled(target)):
+            elif find_override(module, CachedSteps):
+                yield Skip(f"cache_steps decides at each step which blocks of {path} run")
+            elif generates_text(module) and not (target.generation or _is_compiled(module)):
                 yield Skip("a language model needs preallocate_cache or compile")
-            elif not (target.generation or _is_compiled(target)) and (kind := _custom_part(module)):
+            elif not (target.generation or _is_compiled(module)) and (kind := _custom_part(module)):
                 yield Skip(f"a graph would skip the Python code of {kind} in {path} (add compile)")
             else:
                 yield Site(path, module)
@@ -64,7 +68,7 @@ class CudaGraph(Rule):
         from optpipe.families.shared.staged import StagedForward
         from optpipe.runtime.override import find_override
         from optpipe.transforms.compile.blocks import blocks_in
-        from optpipe.transforms.compile.capture import GraphedAroundBlocks
+        from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound
         from optpipe.transforms.compile.forward import StaticForward
         from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
 
@@ -86,16 +90,21 @@ class CudaGraph(Rule):
             target.journal.set(staged, "graphs", graphs)
         elif target.generation is None:
             blocks = blocks_in(site.subject)
+            graphed = GraphedAroundBlocks if blocks else GraphedForward
+            if any(block.tier == "generic" for block in blocks):
+                graphed, blocks = GraphedIfHostBound, []
             for block in blocks:
                 target.journal.set(block, "graphs", graphs)
-            graphed = GraphedAroundBlocks if blocks else GraphedForward
             graphed(site.subject, watch, graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
 
 
-def _is_compiled(target: Target) -> bool:
-    return any(rule.phase is Phase.COMPILE for rule in target.rules)
+def _is_compiled(component: Any) -> bool:
+    from optpipe.runtime.override import find_override
+    from optpipe.transforms.compile.forward import StaticForward
+
+    return any(find_override(module, StaticForward) for module in component.modules())
 
 
 def _upcasts_vae(pipeline: Any) -> bool:

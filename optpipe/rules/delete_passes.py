@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
@@ -9,7 +9,7 @@ from optpipe.transforms.compile.passes import check_names
 
 @dataclass(frozen=True, kw_only=True)
 class DeletePasses(Rule):
-    """Leave graph passes out of `compile`: optpipe's own, or Inductor's.
+    """Leave graph passes out of `compile` and `compile_blocks`: optpipe's own, or Inductor's.
 
     Write `delete_passes: [fold_constants, remove_noop_ops]`. `optpipe passes` prints the names,
     and any other name is refused.
@@ -25,6 +25,9 @@ class DeletePasses(Rule):
 
     def __post_init__(self) -> None:
         check_names(self.passes)
+
+    def needs_among(self, named: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name in ("compile", "compile_blocks") if name in named) or self.needs
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.transforms.compile.forward import StaticForward

@@ -10,6 +10,7 @@ from optpipe.rules.base import Fidelity, Phase, Rule
 from optpipe.rules.cache_static_model import CacheStaticModel
 from optpipe.rules.cache_steps import CacheSteps
 from optpipe.rules.compile import Compile
+from optpipe.rules.compile_blocks import CompileBlocks
 from optpipe.rules.concat_qkv import ConcatQkv
 from optpipe.rules.cuda_graph import CudaGraph
 from optpipe.rules.delete_passes import DeletePasses
@@ -35,6 +36,7 @@ BUILT_IN: dict[str, type[Rule]] = {
         CacheSteps,
         Quantize,
         Compile,
+        CompileBlocks,
         DeletePasses,
         CacheStaticModel,
         CudaGraph,
@@ -100,10 +102,10 @@ def plan(rules: Iterable[Rule]) -> list[PlannedRule]:
     """The enabled rules with their prerequisites, by phase, then by need, then by name."""
     named = {rule.name: rule for rule in rules}
     planned = {name: PlannedRule(rule) for name, rule in named.items() if rule.enabled}
-    unchecked = sorted(planned)
+    enabled, unchecked = set(planned), sorted(planned)
     while unchecked:
         rule = planned[unchecked.pop(0)].rule
-        for need in rule.needs:
+        for need in rule.needs_among(enabled):
             if need in named and not named[need].enabled:
                 raise ProfileError(
                     f"{rule.name} needs {need}, which is disabled. Disable both or neither."
@@ -114,7 +116,7 @@ def plan(rules: Iterable[Rule]) -> list[PlannedRule]:
                 planned[need] = PlannedRule(_prerequisite(need, rule.name), rule.name)
                 unchecked.append(need)
 
-    sorter = TopologicalSorter({name: entry.rule.needs for name, entry in planned.items()})
+    sorter = TopologicalSorter({name: e.rule.needs_among(enabled) for name, e in planned.items()})
     try:
         sorter.prepare()
     except CycleError as error:

@@ -1,8 +1,8 @@
 """What each rule did to a pipeline, or why it did not."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from optpipe.rules.base import Site, Skip
 from optpipe.rules.registry import PlannedRule
@@ -37,6 +37,14 @@ class RuleReport:
 class Report(tuple[RuleReport, ...]):
     """One entry for each rule, in the order applied. It can be indexed by a rule's name too."""
 
+    tiers: dict[str, str]
+    """By network: fused, generic, static or stock."""
+
+    def __new__(cls, entries: Iterable[RuleReport], tiers: Mapping[str, str] | None = None) -> Self:
+        report = super().__new__(cls, entries)
+        report.tiers = dict(tiers or {})
+        return report
+
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return {entry.rule: entry for entry in self}[key]
@@ -46,7 +54,13 @@ class Report(tuple[RuleReport, ...]):
         lines = [str(entry) for entry in self if not entry.has_no_site]
         if absent := [entry.rule for entry in self if entry.has_no_site]:
             lines.append(f"{NO_SITE}: {', '.join(absent)}")
+        if self.tiers:
+            lines.append(f"tiers: {describe_tiers(self.tiers)}")
         return "\n".join(lines)
+
+
+def describe_tiers(tiers: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {tier}" for name, tier in tiers.items())
 
 
 def report_on(step: PlannedRule, matches: list[Site | Skip]) -> RuleReport:

@@ -163,6 +163,7 @@ class Trial:
             hardware=self._machine[1],
             toggles=switches,
             report=json_safe(self._applied.report),
+            tiers=self._applied.report.tiers,
             stats=json_safe(stats),
             timings=dict(self.timings),
             benchmark=self._summary,

@@ -112,6 +112,8 @@ class Record:
     """Set in such a batch."""
     lines: list[int] | None = None
     """Where each row of that batch starts in the file."""
+    tiers: dict[str, str] | None = None
+    """By network."""
 
     @property
     def device(self) -> str:

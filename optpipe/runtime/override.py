@@ -20,6 +20,10 @@ class Override:
     equivalent = False
     """Set this if `forward` computes what `inner` does and has no other effect. A fused forward may
     then bypass it and a graph record it; otherwise it is really called, as a hook would be."""
+    tier: str | None = None
+    """What it makes of its network, for the report."""
+    stays_outermost = False
+    """Whether later overrides go inside this one."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -30,7 +34,11 @@ class Override:
         raise NotImplementedError
 
     def install(self, journal: Journal) -> None:
-        journal.set(self.module, "forward", self)
+        if isinstance(outer := self.inner, Override) and outer.stays_outermost:
+            self.inner = outer.inner
+            journal.set(outer, "inner", self)
+        else:
+            journal.set(self.module, "forward", self)
         # A hook added later may wrap this object and outlive the undo; it then passes through.
         journal.set(self, "active", True)
 

@@ -16,6 +16,7 @@ from optpipe.runtime.compat import (
     disable_current_modes,
     get_current_dispatch_mode,
     tree_leaves,
+    version_of,
 )
 from optpipe.runtime.watch import is_from_known_package
 
@@ -63,15 +64,18 @@ def find_uncapturable(function: Callable[[], object]) -> str | None:
 
 def uncapturable_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:
     """The same, or a write to an argument, such as a cache: a graph writes only to its own copy."""
-
-    def snapshot() -> Counter[Hashable]:
-        leaves = tree_leaves((args, kwargs))
-        return Counter((id(x), x._version if isinstance(x, Tensor) else 0) for x in leaves)
-
-    before = snapshot()
+    before = state_of_arguments(args, kwargs)
     found = find_uncapturable(lambda: function(*args, **kwargs))
     # Using up a list leaves nothing for the caller to read: a UNet pops an adapter's residuals.
-    return found or ("changes its arguments" if snapshot() - before else None)
+    return found or ("changes its arguments" if state_of_arguments(args, kwargs) - before else None)
+
+
+def state_of_arguments(args: Any, kwargs: Any) -> Counter[Hashable]:
+    """It differs after a write to a tensor, a list or a dict among them."""
+    return Counter(
+        (id(leaf), version_of(leaf) if isinstance(leaf, Tensor) else 0)
+        for leaf in tree_leaves((args, kwargs))
+    )
 
 
 def unprobed() -> AbstractContextManager[Any]:

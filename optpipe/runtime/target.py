@@ -59,12 +59,13 @@ def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
     return {
         name: model
         for name, model in models_in(pipeline).items()
-        if model is pipeline or name in DENOISER_NAMES or _takes_timestep(model)
+        if model is pipeline or name in DENOISER_NAMES or timestep_name(model)
     }
 
 
-def _takes_timestep(model: nn.Module) -> bool:
-    return not _TIMESTEP_NAMES.isdisjoint(inspect.signature(type(model).forward).parameters)
+def timestep_name(model: nn.Module) -> str | None:
+    names = inspect.signature(type(model).forward).parameters
+    return next((name for name in names if name in _TIMESTEP_NAMES), None)
 
 
 def network_of(path: str) -> str:

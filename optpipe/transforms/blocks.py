@@ -7,7 +7,10 @@ from typing import Any
 from torch import nn
 
 from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.target import DENOISER_NAMES, timestep_name
 
+MAX_KINDS = 6
+"""Of block in a transformer. A UNet has more, since its width changes from level to level."""
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
@@ -48,6 +51,38 @@ def find_repeats(model: nn.Module, path: str) -> list[Repeats]:
             found.append(Repeats(f"{members[blocks[0][1]][0]}.*", blocks))
             taken.update(module for _, block in blocks for module in block.modules())
     return found
+
+
+def transformer_blocks(model: nn.Module, path: str) -> list[Repeats]:
+    """Those of a transformer denoiser, and none for another kind of model, such as a UNet."""
+    if timestep_name(model) is None and path not in DENOISER_NAMES:
+        return []
+    kinds = [
+        kind for kind in find_repeats(model, path) if count_weights(kind.blocks[0][1], nn.Linear)
+    ]
+    linear = sum(count_weights(block, nn.Linear) for kind in kinds for _, block in kind.blocks)
+    convolved = count_weights(model, nn.modules.conv._ConvNd)
+    inside = sum(count_weights(b, nn.modules.conv._ConvNd) for k in kinds for _, b in k.blocks)
+    return kinds if len(kinds) <= MAX_KINDS and linear > convolved - inside else []
+
+
+def main_blocks(model: nn.Module, path: str) -> list[nn.Module]:
+    """All members of a transformer's larger stacks. A small one refines a prompt or an input."""
+    repeated = {block for kind in transformer_blocks(model, path) for _, block in kind.blocks}
+    lists = (module for module in model.modules() if isinstance(module, _LISTS))
+    sizes = {stack: count_weights(stack) for stack in lists if repeated & set(stack.children())}
+    stacks = [stack for stack, size in sizes.items() if size * 8 >= max(sizes.values())]
+    return list(dict.fromkeys(block for stack in stacks for block in stack.children()))
+
+
+def count_weights(module: nn.Module, kind: type[nn.Module] = nn.Module) -> int:
+    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, kind)]
+    return sum(
+        layer.in_features * layer.out_features  # A quantized layer's parameter is empty.
+        if isinstance(layer, nn.Linear)
+        else sum(parameter.numel() for parameter in layer.parameters(recurse=False))
+        for layer in layers
+    )
 
 
 def _listed(model: nn.Module, path: str) -> Iterator[tuple[str, int, nn.Module]]:

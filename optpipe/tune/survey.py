@@ -21,6 +21,7 @@ from optpipe.rules.report import RuleReport, report_on
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.shapes import Shapes
 from optpipe.runtime.target import Target, models_in
+from optpipe.runtime.tiers import tiers_in
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Component:
     type: str
     parameters: int | None
     family: str | None
+    tier: str | None = None
+    """Under auto."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Survey:
 
 def survey(name: str, source: Source, options: Options) -> Survey:
     pipe = load_skeleton(source, options)
-    components = list(_components(pipe))
+    auto, tiers = _rehearse(pipe, load_profile(shipped_profiles()["auto"]).rules, options.device)
+    components = [replace(each, tier=tiers.get(each.name)) for each in _components(pipe)]
     return Survey(
         model=canonical_source(name),
         random_weights=is_random(name),
@@ -61,7 +65,7 @@ def survey(name: str, source: Source, options: Options) -> Survey:
         device=str(options.device),
         parameters=sum(component.parameters or 0 for component in components),
         components=components,
-        rules=list(_findings(pipe, options.device)),
+        rules=list(_findings(pipe, auto, options.device)),
     )
 
 
@@ -81,9 +85,8 @@ def _components(pipe: Any) -> Iterator[Component]:
         yield Component("scheduler", type(scheduler).__name__, None, None)
 
 
-def _findings(pipe: Any, device: torch.device) -> Iterator[Finding]:
+def _findings(pipe: Any, auto: dict[str, Finding], device: torch.device) -> Iterator[Finding]:
     """The rules of auto together, and then each other rule after its prerequisites."""
-    auto = _rehearse(pipe, load_profile(shipped_profiles()["auto"]).rules, device)
     yield from (replace(finding, in_auto=True) for finding in auto.values())
     for name in rule_names():
         if name in auto:
@@ -92,7 +95,7 @@ def _findings(pipe: Any, device: torch.device) -> Iterator[Finding]:
             kind = rule_class(name)
             for options in _choices(kind):
                 yield replace(
-                    _rehearse(pipe, [kind(**options or {})], device)[name], options=options
+                    _rehearse(pipe, [kind(**options or {})], device)[0][name], options=options
                 )
         except (OptpipeError, TypeError, ValueError) as error:  # It is broken, or needs options.
             yield Finding(name, "skipped", "", note=f"cannot be tried: {first_line(error)}")
@@ -106,7 +109,9 @@ def _choices(kind: type[Rule]) -> Sequence[dict[str, Any] | None]:
     return choices if choices else (None,)
 
 
-def _rehearse(pipe: Any, rules: Sequence[Rule], device: torch.device) -> dict[str, Finding]:
+def _rehearse(
+    pipe: Any, rules: Sequence[Rule], device: torch.device
+) -> tuple[dict[str, Finding], dict[str, str]]:
     """A rule may look for what an earlier one left, so all but the last rewrite the skeleton."""
     target, steps, findings = _target(pipe), plan(rules), {}
     target.rules = [step.rule for step in steps]
@@ -124,9 +129,9 @@ def _rehearse(pipe: Any, rules: Sequence[Rule], device: torch.device) -> dict[st
                 cause = "" if isinstance(error, OptpipeError) else "cannot tell without weights: "
                 note = cause + first_line(error)
                 findings[rule.name] = Finding(rule.name, "skipped", rule.fidelity.value, note=note)
+        return findings, tiers_in(pipe)
     finally:
         target.journal.undo()
-    return findings
 
 
 class _SeenOn(TorchFunctionMode):

@@ -22,6 +22,7 @@ class Unsupported(Exception):
 
 class FusedForward(Override):
     equivalent = True
+    tier = "fused"
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
 

@@ -36,9 +36,13 @@ def _beside_reference(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return quantize(plain_gelu_beside(left.float(), x.float()))
 
 
-def _beside_supports(left: Tensor, x: Tensor) -> bool:
+def _swiglu_beside_reference(left: Tensor, x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(torch.cat([left.float(), functional.silu(x.float()) * up.float()], -1))
+
+
+def _beside_supports(left: Tensor, x: Tensor, up: Tensor | None = None) -> bool:
     fits = left.shape[-1] + x.shape[-1] <= MAX_WIDTH and left.shape[:-1] == x.shape[:-1]
-    return fits and _supports(left) and _supports(x)
+    return fits and _supports(left) and _supports(x, up)
 
 
 def _supports(x: Tensor, up: Tensor | None = None) -> bool:
@@ -134,11 +138,14 @@ def _launch(
     return values, scales
 
 
-def _beside_launch(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    return _launch("gelu", x, left=left.contiguous())
+def _beside_launch(left: Tensor, x: Tensor, up: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    return _launch("gelu" if up is None else "swiglu", x, up, left.contiguous())
 
 
 gelu_beside_fp8 = Kernel("gelu_beside_fp8", _beside_reference, _beside_supports, _beside_launch)
+swiglu_beside_fp8 = Kernel(
+    "swiglu_beside_fp8", _swiglu_beside_reference, _beside_supports, _beside_launch
+)
 quantize_rows = Kernel("quantize_rows", _reference, _supports, partial(_launch, "none"))
 gelu_fp8 = Kernel("gelu_fp8", _gelu_reference, _supports, partial(_launch, "gelu"))
 swiglu_fp8 = Kernel("swiglu_fp8", _swiglu_reference, _supports, partial(_launch, "swiglu"))

@@ -1,5 +1,7 @@
 """Whether a graph's result is the eager model's, but for rounding."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,23 +26,34 @@ def rounding_of(graph: fx.Graph) -> float:
     return max(errors, default=_FLOAT32)
 
 
-def results_agree(actual: Any, expected: Any, rounding: float) -> bool:
+def results_agree(
+    actual: Any, expected: Any, rounding: float, inputs: Sequence[Tensor] = ()
+) -> bool:
+    """The error is measured against a result's distance from the nearest of `inputs`, or from 0."""
     ours, theirs = trees.Splitter(results=True), trees.Splitter(results=True)
     return ours.split(actual) == theirs.split(expected) and all(
-        _is_close(*pair, rounding) for pair in zip(ours.tensors, theirs.tensors, strict=True)
+        _is_close(*pair, rounding, inputs)
+        for pair in zip(ours.tensors, theirs.tensors, strict=True)
     )
 
 
-def _is_close(actual: Tensor, expected: Tensor, rounding: float) -> bool:
+def _is_close(actual: Tensor, expected: Tensor, rounding: float, inputs: Sequence[Tensor]) -> bool:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
     if actual.is_complex():
         actual, expected = (torch.view_as_real(t.resolve_conj()) for t in (actual, expected))
     if not actual.is_floating_point():
         return torch.equal(actual, expected)
-    error = size = 0.0
-    for chunks in zip(*(t.flatten().split(_CHUNK) for t in (actual, expected)), strict=True):
-        ours, theirs = (chunk.double().nan_to_num(0, 0, 0) for chunk in chunks)
-        error += float((ours - theirs).square().sum())
-        size += float(theirs.square().sum())
-    return error <= rounding**2 * size
+    size = _distance(expected, expected.new_zeros(()).expand_as(expected))
+    alike = (t for t in inputs if t.shape == expected.shape and t.is_floating_point())
+    change = min((_distance(expected, tensor) for tensor in alike), default=size)
+    own_rounding = 2 * torch.finfo(expected.dtype).eps * size
+    return _distance(actual, expected) <= max(rounding * min(change, size), own_rounding)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    total = 0.0
+    for chunks in zip(*(t.flatten().split(_CHUNK) for t in (first, second)), strict=True):
+        one, other = (chunk.double().nan_to_num(0, 0, 0) for chunk in chunks)
+        total += float((one - other).square().sum())
+    return math.sqrt(total)

@@ -43,9 +43,15 @@ class Architecture:
     Its snapshot holds what it read beyond a `Watch`'s reach: configs, processors and globals.
     """
 
-    def __init__(self, model: nn.Module, hidden: Collection[tuple[nn.Module, str]] = ()) -> None:
-        """The values of the `hidden` attributes are followed, but left out of the digests."""
+    def __init__(
+        self,
+        model: nn.Module,
+        hidden: Collection[tuple[nn.Module, str]] = (),
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        """The digests leave out the `hidden` attributes, and have `aliases` in place of names."""
         self._hidden = hidden
+        self._aliases = aliases or {}
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, Any] = {}
         self.snapshot = Snapshot()
@@ -58,6 +64,8 @@ class Architecture:
         if depth > MAX_DEPTH:
             raise NotStatic(f"has attributes nested more than {MAX_DEPTH} deep")
         depth += 1
+        if type(value) is str:
+            return repr(self._aliases.get(value, value))
         if value is None or isinstance(value, str | bytes | int | float | enum.Enum | np.generic):
             return repr(value)
         if isinstance(value, Tensor):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -59,13 +59,16 @@ class BlockForward(StaticForward):
             if path in modules and type(vars(modules[path]).get(name)) is int
         ]
         self._collected = set(_collected_inside(self.module))
-        state = ModelState(self.module, self._watch, self._hidden)
+        state = self._new_state()
         # No placeholder can notice `type(index)`.
         if self._hidden and "type" in state.global_names:
             self._integers = frozenset()
             return self._describe_model()
         self._variety = self._variety or state.identity
         return state
+
+    def _new_state(self) -> ModelState:
+        return ModelState(self.module, self._watch, self._hidden)
 
     def _current_state(self) -> ModelState:
         state = super()._current_state()
@@ -158,17 +161,25 @@ def plan_blocks(component: nn.Module, path: str) -> tuple[list[Repeats], str]:
 
 
 def install_blocks(
-    component: nn.Module, kinds: list[Repeats], target: Target, options: BuildOptions
-) -> None:
-    owners: dict[Hashable, BlockForward] = {}
+    component: nn.Module,
+    kinds: list[Repeats],
+    target: Target,
+    options: BuildOptions,
+    forward: type[BlockForward] = BlockForward,
+) -> list[BlockForward]:
+    installed = []
     for kind in kinds:
         built, integers = Built(), kind.differing_integers()
         for place, block in kind.blocks:
-            static = BlockForward(block, place, kind.path, integers, built, target, options)
-            static.install(target.journal)
-            owners |= dict.fromkeys(block.children(), static)
-    if (fused := _fused_forward(component)) is None:
-        return
+            installed.append(forward(block, place, kind.path, integers, built, target, options))
+            installed[-1].install(target.journal)
+    if (fused := _fused_forward(component)) is not None:
+        _compile_run_block(fused, installed, target)
+    return installed
+
+
+def _compile_run_block(fused: Any, blocks: list[BlockForward], target: Target) -> None:
+    owners = {layer: static for static in blocks for layer in static.module.children()}
     uncompiled = fused.run_block
 
     def run_block(layers: Any, *arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tracing one kind of call with torch.export, and compiling it with AOTInductor."""
+"""Tracing one kind of call with torch.export, and compiling it with Inductor."""
 
 import operator
 import os
@@ -59,7 +59,18 @@ def require_compiler() -> None:
         )
 
 
+Backend = Callable[[Any, dict[str, Any], Path], None]
+"""Compiles an exported program, with these of Inductor's options, into a folder."""
+
+
+def compile_package(program: Any, options: dict[str, Any], folder: Path) -> None:
+    require_compiler()
+    path = str(folder / PACKAGE)
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+
+
 def build(
+    backend: Backend,
     call: Call,
     model: ModelState,
     axes: Axes,
@@ -70,7 +81,6 @@ def build(
     """Write a library's files into `folder`. Returns the classes in its result."""
     from optpipe.transforms.compile import passes
 
-    require_compiler()
     gpus = {tensor.device for tensor in model.weights.read() + call.tensors if tensor.is_cuda}
     options: dict[str, Any] = _INDUCTOR_OPTIONS | passes.inductor_options(deleted)
     if gpus and replayed:  # The host's code runs once, and optimizing it is most of a build.
@@ -94,11 +104,7 @@ def build(
             bounds = clamp_indices(program)
             graph = program.graph_module.print_readable(print_output=False)
             (folder / GRAPH).write_text(graph, encoding="utf-8")
-            torch._inductor.aoti_compile_and_package(
-                program,
-                package_path=str(folder / PACKAGE),
-                inductor_configs=options,
-            )
+            backend(program, options, folder)
         except (NotStatic, OptpipeError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -67,6 +67,10 @@ class Built:
 
 class StaticForward(Override):
     equivalent = True
+    tier = "static"
+    rules = "compile", "cache_static_model"
+    """Whose entries in the report tell of its passes, and of its cache."""
+    backend: compiler.Backend = staticmethod(compiler.compile_package)
     deleted_passes: tuple[str, ...] = ()
     """Set by `delete_passes`."""
     store: Store | None = None
@@ -140,13 +144,13 @@ class StaticForward(Override):
         if not choice or choice.state is not state or choice.settings != settings:
             device = state.device_for(call.tensors)
             with torch.no_grad():
-                dense = call._replace(tensors=_dense(call.tensors, device))
+                dense = call._replace(tensors=self._placed(call.tensors, device))
                 choice = _Choice(self._choose(dense, state, device), device, state, settings)
             if len(self._choices) >= _MAX_CHOICES:
                 self._choices.clear()
             self._choices[kind] = choice
         try:
-            outputs = self._execute(choice, _dense(call.tensors, choice.device), graphs)
+            outputs = self._execute(choice, self._placed(call.tensors, choice.device), graphs)
             return choice.library.result(outputs)
         except RuntimeError as error:  # It says little; the uncompiled pass will say more.
             raise NotStatic("failed in its compiled graph") from error
@@ -159,6 +163,19 @@ class StaticForward(Override):
 
     def _describe_model(self) -> ModelState:
         return ModelState(self.module, self._watch)
+
+    def _placed(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+        return [(t if t.device == device else t.to(device)).contiguous() for t in tensors]
+
+    def _axes(self, call: Call) -> Axes:
+        return find_axes(call.tensors, self._ranges)
+
+    def _agrees(self, library: Library, call: Call, state: ModelState) -> bool:
+        expected = call.make_with(call.tensors)
+        return library.agrees(call.tensors + state.weights.read(), expected)
+
+    def _check_new(self, library: Library, call: Call, state: ModelState) -> None:
+        """Raises `NotStatic` if a graph that has just been built must not be used."""
 
     def _usable_graphs(self) -> GraphCache | None:
         return None if self.graphs is None or is_capturing() else self.graphs
@@ -188,7 +205,7 @@ class StaticForward(Override):
 
     def _choose(self, call: Call, state: ModelState, device: torch.device) -> Library:
         """A graph for the declared shapes that is right for this call, or else one for it alone."""
-        axes = find_axes(call.tensors, self._ranges)
+        axes = self._axes(call)
         if not axes.ranges:
             return self._library(call, state, device, axes)
         with suppress(Untraceable):  # Its code may need to know the sizes.
@@ -212,7 +229,7 @@ class StaticForward(Override):
         if "height" in ones or "width" in ones:
             return False
         if (library, ones) not in self._built.right_at:
-            self._built.right_at[library, ones] = _agrees(library, call, state)
+            self._built.right_at[library, ones] = self._agrees(library, call, state)
         return self._built.right_at[library, ones]
 
     def _is_stale(self, library: Library, call: Call, state: ModelState, axes: Axes) -> bool:
@@ -222,7 +239,7 @@ class StaticForward(Override):
         ones = axes.ones(call.tensors)
         # A difference at a size of 1 may be the tracer's, and is no reason to build again.
         is_right = bool(ones) and self._is_right_at(ones, library, call, state)
-        is_right = is_right or _agrees(library, call.as_traced(axes), state)
+        is_right = is_right or self._agrees(library, call.as_traced(axes), state)
         self._built.unchecked.remove(library)
         return not is_right
 
@@ -279,8 +296,8 @@ class StaticForward(Override):
             return None
         self._built.unchecked.add(library)
         self.monitor.stats.cache_hits += 1
-        if f"{self.path}: miss" not in self.monitor.notes.get("cache_static_model", ""):
-            self._note("cache_static_model", "hit")  # One graph's miss makes it a miss.
+        if f"{self.path}: miss" not in self.monitor.notes.get(self.rules[1], ""):
+            self._note(self.rules[1], "hit")  # One graph's miss makes it a miss.
         self._announce(library, folder, parts)
         return library
 
@@ -297,25 +314,31 @@ class StaticForward(Override):
             raise NotStatic(f"has used its {most} builds (declare shapes, or raise max_builds)")
         self.monitor.before_build()
         miss = self.store and f"miss, {self.store.why_missing(parts)}"
-        logger.info("optpipe is compiling %s for %s (cache: %s).", self.path, axes, miss or "off")
+        self._say_building(axes, miss)
         with tempfile.TemporaryDirectory(prefix="optpipe-") as name:
             folder = Path(name)
             try:
                 replayed = self.graphs is not None
-                classes = compiler.build(call, state, axes, self.deleted_passes, replayed, folder)
+                classes = compiler.build(
+                    self.backend, call, state, axes, self.deleted_passes, replayed, folder
+                )
+                library = Library(folder, device, classes)
+                self._check_new(library, call, state)
             except NotStatic as error:
                 self._built.builds[self._variety] += 1
                 logger.info("%s %s.", self.path, error, exc_info=logger.isEnabledFor(DEBUG))
                 return type(error)(str(error))  # Without the traceback, which holds tensors.
             self._built.builds[self._variety] += 1
             self.monitor.count_compile()
-            library = Library(folder, device, classes)
             if miss:
                 self.monitor.stats.cache_misses += 1
-                self._note("cache_static_model", miss)
+                self._note(self.rules[1], miss)
                 self._keep(parts, folder, classes)
             self._announce(library, folder, parts)
         return library
+
+    def _say_building(self, axes: Axes, miss: str | None) -> None:
+        logger.info("optpipe is compiling %s for %s (cache: %s).", self.path, axes, miss or "off")
 
     def _keep(self, parts: Key, folder: Path, classes: dict[str, type]) -> None:
         assert self.store is not None
@@ -332,7 +355,7 @@ class StaticForward(Override):
 
     def _announce(self, library: Library, folder: Path, parts: Key) -> None:
         changed = [f"{name} {n}" for name, n in library.details.passes.items()]
-        self._note("compile", ", ".join(changed) or "no passes")
+        self._note(self.rules[0], ", ".join(changed) or "no passes")
         if self.options.dump_graph is not None:
             stem = re.sub(r"[^\w.]", "_", self.path) + f"-{digest(parts)[:8]}"
             dump(folder, Path(self.options.dump_graph).expanduser(), stem)
@@ -342,12 +365,3 @@ class StaticForward(Override):
         notes = self.monitor.notes.get(rule, "").split("; ")
         others = [note for note in notes if note and not note.startswith(f"{self.path}: ")]
         self.monitor.notes[rule] = "; ".join([*others, f"{self.path}: {text}"])
-
-
-def _agrees(library: Library, call: Call, state: ModelState) -> bool:
-    expected = call.make_with(call.tensors)
-    return library.agrees(call.tensors + state.weights.read(), expected)
-
-
-def _dense(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    return [(t if t.device == device else t.to(device)).contiguous() for t in tensors]

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optpipe.errors import InputError
-from optpipe.transforms.compile import trees
+from optpipe.transforms.compile import trees, wrapper
 from optpipe.transforms.compile.agreement import results_agree
 
 PACKAGE, GRAPH, _DETAILS = "model.pt2", "graph.txt", "details.json"
@@ -48,13 +49,8 @@ class Library:
                 raise LookupError(f"its result's class {name} is not defined")
             found[name] = kind
         self._join = trees.joiner(self.details.result, found)
-        # aoti_load_package would import the compiler and probe the CPU with it, for seconds.
-        # Calls take turns already, and a runner's own synchronization cannot be captured.
-        single_threaded, runners = True, 1
-        index = -1 if device.index is None else device.index
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(
-            str(folder / PACKAGE), "model", single_threaded, runners, index
-        )
+        is_python = (folder / wrapper.SOURCE).exists()
+        self._loader = (wrapper.Wrapper if is_python else _load_package)(folder, device)
 
     def _accepts(self, sizes: tuple[int, ...]) -> bool:
         if not self.details.guards:
@@ -73,18 +69,28 @@ class Library:
             torch._assert_async(flag, "an index is out of range")
         return self._join(iter(outputs))
 
-    def agrees(self, inputs: list[Tensor], expected: Any) -> bool:
-        """Whether its result is `expected`, but for rounding."""
+    def agrees(self, inputs: list[Tensor], expected: Any, starts: Sequence[Tensor] = ()) -> bool:
+        """Whether its result is `expected`, but for rounding in the way there from `starts`."""
         try:
             outputs = self.run(inputs)
         except RuntimeError:
             return False
         return all(self._flags(outputs)) and results_agree(
-            self.result(outputs), expected, self.details.rounding
+            self.result(outputs), expected, self.details.rounding, starts
         )
 
     def _flags(self, outputs: list[Tensor]) -> list[Tensor]:
         return outputs[len(outputs) - self.details.flags :]
+
+
+def _load_package(folder: Path, device: torch.device) -> Any:
+    """aoti_load_package would import the compiler and probe the CPU with it, for seconds."""
+    # Calls take turns already, and a runner's own synchronization cannot be captured.
+    single_threaded, runners = True, 1
+    index = -1 if device.index is None else device.index
+    return torch._C._aoti.AOTIModelPackageLoader(
+        str(folder / PACKAGE), "model", single_threaded, runners, index
+    )
 
 
 def dump(files: Path, folder: Path, stem: str) -> None:
@@ -92,6 +98,9 @@ def dump(files: Path, folder: Path, stem: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}.{GRAPH}").write_bytes((files / GRAPH).read_bytes())
+        if (source := files / wrapper.SOURCE).exists():
+            (folder / f"{stem}.{source.name}").write_bytes(source.read_bytes())
+            return
         with zipfile.ZipFile(files / PACKAGE) as package:
             for name in package.namelist():
                 if name.endswith((".wrapper.cpp", ".kernel.cpp")):

@@ -1,6 +1,6 @@
 """A model as the compiler finds it on one call, kept for as long as the model stays so."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,13 @@ from optpipe.transforms.compile.weights import Weights
 
 
 class ModelState:
-    def __init__(self, module: nn.Module, watch: Watch, hidden: Sequence[Place] = ()) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        watch: Watch,
+        hidden: Sequence[Place] = (),
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
         if unsupported := next(_unsupported_reasons(module, watch), None):
             raise NotStatic(unsupported)
         self.name = getattr(module, "function_name", type(module).__name__)
@@ -27,12 +33,12 @@ class ModelState:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
         _recheck_fused_forwards(module)
-        architecture = Architecture(module, hidden)
+        architecture = Architecture(module, hidden, aliases)
         self.snapshot = architecture.snapshot
         self.global_names = architecture.global_names
         for container in watch.containers:  # So that one pass over them serves both.
             self.snapshot.keep(container)
-        self._devices = {tensor.device for tensor in tensors if tensor.ndim}
+        self.devices = {tensor.device for tensor in tensors if tensor.ndim}
         self.is_mixed = len({tensor.device for tensor in tensors}) > 1
         # The watch follows the storage of parameters and buffers only.
         registered = set(map(id, (*module.parameters(), *module.buffers())))
@@ -71,7 +77,7 @@ class ModelState:
 
     def device_for(self, arguments: Sequence[Tensor]) -> torch.device:
         """Scalars may be on the CPU, as schedulers' timesteps are."""
-        devices = self._devices | {t.device for t in arguments if t.ndim or not t.is_cpu}
+        devices = self.devices | {t.device for t in arguments if t.ndim or not t.is_cpu}
         if len(devices) > 1:
             raise NotStatic("has weights or arguments on several devices")
         return next(iter(devices), torch.device("cpu"))

@@ -32,59 +32,77 @@ class Schedule(NamedTuple):
         return steps - len(computed)
 
 
-def note_skips(monitor: Any, skipped: int, steps: int) -> None:
-    monitor.notes["cache_steps"] = f"latest call: skipped {skipped} of {steps} steps"
+def note_skips(monitor: Any, skipped: int, steps: int, *remarks: str) -> None:
+    counts = f"latest call: skipped {skipped} of {steps} steps"
+    monitor.notes["cache_steps"] = "; ".join([counts, *remarks])
 
 
-class StepCache:
-    """Serves one guidance branch of one call."""
+class Forecast:
+    """What the skipped blocks added at the last two steps that ran them, in one guidance branch."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.schedule: Schedule = model.schedule
-        self.skipped = False
-        """Whether the latest step was."""
-        self._residuals: list[tuple[int, Tensor]] = []
-        """What the later blocks added, at the last two steps that computed it."""
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._known: list[tuple[int, list[Tensor]]] = []
         self._first_residual: Tensor | None = None
 
-    def denoise(self, step: int, steps: int, run: Run, latents: Tensor, conditions: Any) -> Tensor:
-        embedded, state = run(self.model.first_block, latents, conditions)
-        first_residual = None if self.schedule.threshold is None else state[0] - embedded
-        if self._residuals and step <= self._residuals[-1][0]:  # The schedule has begun again.
-            self._residuals = []
-        self.skipped = (
-            len(self._residuals) >= min(self.schedule.first_steps, 2)
-            and self.schedule.may_skip(step, self._residuals[-1][0], steps)
+    def should_skip(self, step: int, steps: int, first_residual: Tensor | None) -> bool:
+        if self._known and step <= self._known[-1][0]:  # The schedule has begun again.
+            self._known = []
+        return (
+            len(self._known) >= min(self.schedule.first_steps, 2)
+            and self.schedule.may_skip(step, self._known[-1][0], steps)
             and self._changed_little(first_residual)
         )
-        if self.skipped:
-            h = state[0] + self._extrapolate(step)
-            if h.dtype == torch.float16:  # FLUX's values reach the end of its range.
-                h = h.nan_to_num(nan=torch.nan)
-        else:
-            h = run(self.model.other_blocks, state, conditions)
-            self._residuals = [*self._residuals[-1:], (step, h - state[0])]
-            self._first_residual = first_residual
-        return run(self.model.head, h, conditions, tuple(latents.shape[2:]))
+
+    def add(self, step: int, residuals: list[Tensor], first_residual: Tensor | None) -> None:
+        self._known = [*self._known[-1:], (step, residuals)]
+        self._first_residual = first_residual
+
+    def at(self, step: int) -> list[Tensor]:
+        """On the line through the last two: far nearer than the last one alone."""
+        if len(self._known) == 1:
+            return self._known[-1][1]
+        (earlier, olds), (later, news) = self._known
+        share = (later - step) / (later - earlier)
+        return [new.lerp(old, share) for old, new in zip(olds, news, strict=True)]
 
     def _changed_little(self, now: Tensor | None) -> bool:
         before, threshold = self._first_residual, self.schedule.threshold
         if threshold is None or now is None or before is None:
-            return True
+            return threshold is None
         change, size = self._over_all_tokens(torch.stack([_size(now - before), _size(before)]))
         return bool((change / size).max() < threshold)  # The worst row decides.
 
     def _over_all_tokens(self, sizes: Tensor) -> Tensor:
         return sizes
 
-    def _extrapolate(self, step: int) -> Tensor:
-        """On the line through the last two residuals: far nearer than the last one alone."""
-        if len(self._residuals) == 1:
-            return self._residuals[-1][1]
-        (earlier, old), (later, new) = self._residuals
-        return new.lerp(old, (later - step) / (later - earlier))
+
+class StepCache(Forecast):
+    """For a fused forward, whose first block, other blocks and head are three methods."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model.schedule)
+        self.model = model
+        self.skipped = False
+        """Whether the latest step was."""
+
+    def denoise(self, step: int, steps: int, run: Run, latents: Tensor, conditions: Any) -> Tensor:
+        embedded, state = run(self.model.first_block, latents, conditions)
+        first_residual = None if self.schedule.threshold is None else state[0] - embedded
+        self.skipped = self.should_skip(step, steps, first_residual)
+        if self.skipped:
+            h = add_residual(state[0], *self.at(step))
+        else:
+            h = run(self.model.other_blocks, state, conditions)
+            self.add(step, [h - state[0]], first_residual)
+        return run(self.model.head, h, conditions, tuple(latents.shape[2:]))
+
+
+def add_residual(h: Tensor, residual: Tensor) -> Tensor:
+    """Trained models' values reach the end of float16's range."""
+    h = h + residual
+    return h.nan_to_num(nan=torch.nan) if h.dtype == torch.float16 else h
 
 
 def _size(tokens: Tensor) -> Tensor:
-    return tokens.abs().mean((1, 2), dtype=torch.float32)
+    return tokens.abs().flatten(1).mean(1, dtype=torch.float32)

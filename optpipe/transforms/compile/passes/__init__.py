@@ -18,6 +18,8 @@ OWN_PASSES = {
     "remove_redundant_casts": "Drop casts that change no value.",
     "fold_constants": "Compute once the small tensors that depend on no input or weight.",
     "join_sibling_products": "Make one matmul of several that share an input.",
+    "rotate_as_real": "Write products of complex numbers with real ones, which can be fused.",
+    "fuse_quantizing": "Scale fp8's activations inside the norm or activation that makes them.",
     "fuse_add_norm": "Make one kernel of a residual sum and the norm after it.",
     "fuse_epilogue": "Apply sums, gates, activations and a new layout inside a matmul.",
 }

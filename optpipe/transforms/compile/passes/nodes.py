@@ -12,7 +12,12 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from optpipe.runtime.compat import HigherOrderOperator, OpOverload, enable_python_dispatcher
+from optpipe.runtime.compat import (
+    HigherOrderOperator,
+    OpOverload,
+    enable_python_dispatcher,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 
@@ -73,13 +78,13 @@ def retrace(node: Any, values: dict[Node, Any]) -> Any:
 def inserting(before: Node) -> Iterator[Callable[..., Node]]:
     """Yields a function that adds a call to the graph, and works out what the call yields."""
 
-    def add(target: Any, *args: Any) -> Node:
-        node = before.graph.call_function(target, args)
+    def add(target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = before.graph.call_function(target, args, kwargs)
         node.meta = before.meta | {"val": retrace(node, {})}
         node.meta.pop("tensor_meta", None)
         return node
 
-    mode = value_of(before).fake_mode
+    mode = tree_leaves(value_of(before))[0].fake_mode
     no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
     with mode, no_guards, enable_python_dispatcher(), before.graph.inserting_before(before):
         yield add

@@ -1,0 +1,60 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.target import DENOISER_NAMES, Target, denoisers_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileBlocks(Rule):
+    """Compile each kind of block that a transformer denoiser repeats. This is the generic tier.
+
+    The model's own forward runs, so it serves any class, yours too. One build serves every image
+    size, frame count and prompt length, and any LoRA of the same shape. It is made at the first
+    call, compared with the eager block on that call's inputs, and cached for later processes. A
+    block that cannot be built, or that differs, runs eagerly and counts a fallback. A pipeline
+    whose denoiser has a fused forward needs no build, and gets none.
+    """
+
+    name = "compile_blocks"
+    phase = Phase.COMPILE
+    fidelity = Fidelity.ROUNDING
+
+    cpu: bool = option(False, "Compile on a CPU too, which needs a C++ compiler and gains little.")
+    max_builds: int = option(8, "Builds for each kind of block; other calls run uncompiled.")
+    dump_graph: str | None = option(None, "A folder for each graph and its generated code.")
+
+    def __post_init__(self) -> None:
+        if self.max_builds < 1:
+            raise ValueError("max_builds must be at least 1")
+
+    def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.kernels.dispatch import why_no_triton
+        from optpipe.runtime.hooks import is_wrapped
+        from optpipe.runtime.tiers import tier_of
+        from optpipe.transforms.blocks import transformer_blocks
+
+        denoisers = denoisers_in(target.pipeline)
+        if any(tier_of(denoisers[name]) == "fused" for name in denoisers.keys() & DENOISER_NAMES):
+            return
+        for name, model in denoisers.items():
+            is_free = name in target.models and tier_of(model) not in ("fused", "static")
+            if not (is_free and (kinds := transformer_blocks(model, name))):
+                continue
+            device = next(model.parameters()).device
+            if is_wrapped(model):
+                yield Skip(target.describe_hooks(name))
+            elif device.type == "cpu" and not self.cpu:
+                yield Skip("a CPU gains little (set cpu: true)")
+            elif device.type != "cpu" and (reason := why_no_triton(device)):
+                yield Skip(reason)
+            else:
+                yield Site(name, (model, kinds), f"{name} repeats {', '.join(map(str, kinds))}")
+
+    def rewrite(self, site: Site, target: Target) -> None:
+        from optpipe.transforms.compile.blocks import install_blocks
+        from optpipe.transforms.compile.generic import GenericBlock
+        from optpipe.transforms.compile.store import Store
+
+        for block in install_blocks(*site.subject, target, self, GenericBlock):
+            block.store = Store()

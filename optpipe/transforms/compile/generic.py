@@ -1,0 +1,121 @@
+"""The generic tier's blocks: compiled for any size, kept on disk, and checked against eager."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optpipe.runtime.compat import tree_map_only
+from optpipe.runtime.monitor import logger
+from optpipe.runtime.shapes import MAX_SIZE
+from optpipe.transforms.compile import NotStatic
+from optpipe.transforms.compile.adapters import Adapters
+from optpipe.transforms.compile.axes import Axes
+from optpipe.transforms.compile.blocks import BlockForward
+from optpipe.transforms.compile.compiler import Call
+from optpipe.transforms.compile.library import Library
+from optpipe.transforms.compile.model import ModelState
+from optpipe.transforms.compile.wrapper import compile_wrapper
+from optpipe.transforms.cuda_graphs.graphs import is_capturing
+
+_device_copies = WeakIdKeyDictionary()
+
+
+class GenericBlock(BlockForward):
+    tier = "generic"
+    rules = "compile_blocks", "compile_blocks"
+    backend = staticmethod(compile_wrapper)
+    _adapters = Adapters(nn.Module())
+
+    def _describe_model(self) -> ModelState:
+        self._adapters = Adapters(self.module)
+        return super()._describe_model()
+
+    def _new_state(self) -> ModelState:
+        hidden = [*self._hidden, *self._adapters.settings]
+        return ModelState(self.module, self._watch, hidden, self._adapters.aliases)
+
+    def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Numbers that change between calls become tensors, or each value would be a build."""
+        device = next(iter(self._current_state().devices))
+        if device.type != "cpu":
+            args, kwargs = tree_map_only(Tensor, partial(_on_device, device), (args, kwargs))
+        given = dict(enumerate(args)) | kwargs
+        sizes = {
+            name: torch.empty(value, 0, device=device)
+            for name, value in given.items()
+            if type(value) is int and 1 < value <= MAX_SIZE
+        }
+        if not (sizes or self._adapters.settings):
+            return super()._attempt(entry, function, args, kwargs)
+        rest = {name: value for name, value in given.items() if name not in sizes}
+        arguments = rest, sizes, self._adapters.scales()
+        return super()._attempt(entry, partial(self._with_numbers, function), arguments, {})
+
+    def _with_numbers(
+        self,
+        function: Callable[..., Any],
+        rest: dict[Any, Any],
+        sizes: dict[Any, Tensor],
+        scales: list[Tensor],
+    ) -> Any:
+        given = rest | {name: tensor.shape[0] for name, tensor in sizes.items()}
+        args = [given.pop(place) for place in range(sum(type(name) is int for name in given))]
+        with self._adapters.scaled_by(scales):
+            return function(*args, **given)
+
+    def _placed(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+        """A scalar stays on the host, where the wrapper reads it without waiting for the GPU."""
+        return [tensor.contiguous() for tensor in tensors]
+
+    def _axes(self, call: Call) -> Axes:
+        """Any size may vary, but for a width. Tracing fixes those that the weights decide."""
+        layers = (layer for layer in self.module.modules() if isinstance(layer, nn.Linear))
+        [(width, _)] = Counter(layer.in_features for layer in layers).most_common(1)
+
+        def varies(tensor: Tensor, dim: int) -> bool:
+            is_feature = dim == tensor.ndim - 1 and tensor.is_floating_point()
+            return tensor.shape[dim] > 1 and not (is_feature and tensor.shape[dim] % width == 0)
+
+        shapes = tuple(
+            tuple(f"s{n}_{dim}" if varies(t, dim) else size for dim, size in enumerate(t.shape))
+            for n, t in enumerate(call.tensors)
+        )
+        names = (size for shape in shapes for size in shape if isinstance(size, str))
+        return Axes(shapes, tuple((name, (2, MAX_SIZE)) for name in names))
+
+    def _say_building(self, axes: Axes, miss: str | None) -> None:
+        logger.warning(
+            "optpipe is compiling %s, which takes some seconds, once (cache %s).", self.path, miss
+        )
+
+    def _warn_of_more_graphs(self) -> None:
+        """Each build has said why."""
+
+    def _check_new(self, library: Library, call: Call, state: ModelState) -> None:
+        if not self._agrees(library, call, state):
+            raise NotStatic("gives other results when it is compiled")
+
+    def _agrees(self, library: Library, call: Call, state: ModelState) -> bool:
+        """A block returns its input and a little more, so that little is what is compared."""
+        expected = call.make_with(call.tensors)
+        return library.agrees(call.tensors + state.weights.read(), expected, call.tensors)
+
+
+def _on_device(device: torch.device, tensor: Tensor) -> Tensor:
+    """Some models hand every block a table on the host, which one copy then serves."""
+    if not (tensor.is_cpu and tensor.ndim):
+        return tensor
+    if tensor.is_inference() or is_capturing():  # A write, or the copy's end, would go unseen.
+        return tensor.to(device)
+    version, copy = _device_copies.get(tensor, (None, None))
+    if version != (tensor._version, device):
+        copy = tensor.to(device)
+        _device_copies[tensor] = (tensor._version, device), copy
+    return copy
