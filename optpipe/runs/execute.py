@@ -15,10 +15,10 @@ from optpipe.engine import optimize
 from optpipe.loading import load
 from optpipe.measure import timing
 from optpipe.measure.memory import PeakMemory
-from optpipe.measure.timing import summarize
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks, identity
 from optpipe.runs.arguments import split_arguments
+from optpipe.runs.benchmark import summarize
 from optpipe.runs.folder import save_run
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
