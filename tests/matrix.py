@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tests.support import calls, llamas, models, text_to_image, unets
+from optpipe.families.registry import BUILT_IN
+from tests.support import calls, llamas, models, presets, text_to_image, unets
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"
 STEPS = 6  # Enough for cache_steps to skip one.
@@ -31,6 +32,11 @@ FAMILIES = {
     "Llama": (llamas.tiny, logits),
     "Other causal": (partial(llamas.tiny, "Gemma", head_dim=16), logits),
 }
+UNFUSED = {
+    family.name: (partial(presets.tiny_pipeline_of, family), partial(presets.sample, steps=STEPS))
+    for family in BUILT_IN
+    if not family.fused
+}
 EVERY = set(FAMILIES)
 TEXT = {"Llama", "Other causal"}
 TRANSFORMERS = {"DiT", "Large-DiT", "FLUX", "SD3", "PixArt"}
@@ -48,6 +54,8 @@ ROWS = {
     "`quantize`, int8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
     "`cache_steps` (lossy)": (["cache_steps"], TRANSFORMERS),
 }
+UNFUSED_ROWS = [row for row in ROWS if re.search("concat_qkv|cuda_graph|quantize|cache_steps", row)]
+"""What they get, as any transformer does. The table has no columns for them."""
 
 
 def page_with_table():

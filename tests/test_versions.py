@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import optpipe
-from optpipe.families.llama import FusedLlama
+from optpipe.families.llama.fused import FusedLlama
 from optpipe.transforms.decode.cache_keyword import OLD, cache_keyword
 from tests import matrix
 from tests.support import fake_graphs, llamas

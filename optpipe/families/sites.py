@@ -1,70 +1,72 @@
-"""What each kind of model computes. Rules reach the families only through this module."""
+"""Finding the modules that have a fused forward, and the pipelines that have a sampling loop."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
-from optpipe.families.dit import FusedDiT
-from optpipe.families.dit_sampler import DiTSampler
-from optpipe.families.flux import FusedFlux
-from optpipe.families.large_dit import FusedLargeDiT, LargeDiTSampler
-from optpipe.families.llama import FusedLlama
-from optpipe.families.pixart import FusedPixArt
-from optpipe.families.sd3 import FusedSD3
+from optpipe.families.declaration import import_class, is_named
+from optpipe.families.registry import family_of
 from optpipe.families.shared.fused import FusedForward
 from optpipe.families.shared.staged import StagedForward
-from optpipe.families.unet import FusedPromptedUNet, FusedUNet
-from optpipe.families.vae import FusedDecoder
 from optpipe.runtime.hooks import is_wrapped
+from optpipe.runtime.override import find_override
 from optpipe.runtime.target import Target, why_only_encodes
 
-Family = type[FusedForward]
 
-TRANSFORMER_DENOISERS: tuple[Family, ...] = (
-    FusedDiT,
-    FusedLargeDiT,
-    FusedFlux,
-    FusedSD3,
-    FusedPixArt,
-)
-DENOISERS: tuple[Family, ...] = (*TRANSFORMER_DENOISERS, FusedPromptedUNet)
-TRANSFORMERS: tuple[Family, ...] = (*DENOISERS, FusedUNet, FusedLlama)
-DECODERS: tuple[Family, ...] = (FusedDecoder,)
-SAMPLERS = (DiTSampler, LargeDiTSampler)
+def fused_class(module: nn.Module) -> type[FusedForward] | None:
+    kind = type(module)
+    if not ((family := family_of(kind)) and family.fused):
+        return None
+    fused: type[FusedForward] = import_class(family.fused)
+    if fused.serves_subclasses:
+        kind = next(base for base in kind.__mro__ if "forward" in vars(base))
+    return fused if is_named(kind, family.classes) else None
 
 
 def find_sites(
-    target: Target, families: tuple[Family, ...]
-) -> Iterator[tuple[str, nn.Module, Family, str | None]]:
-    """Each module of one of `families`: its path, itself, its family, and any reason to pass."""
+    target: Target, rule: str
+) -> Iterator[tuple[str, nn.Module, type[FusedForward], str | None]]:
+    """Each module whose fused forward serves `rule`: its path, itself, that class, and why not."""
     for path, module in target.modules():
-        for family in families:
-            if not family.recognizes(module):
-                continue
-            if reason := why_only_encodes(path):
-                yield path, module, family, reason
-            elif is_wrapped(module):
-                yield path, module, family, target.describe_hooks(path)
-            else:
-                unsupported = next(family.unsupported_reasons(module), None)
-                yield path, module, family, unsupported and f"{path}: {unsupported}"
+        if not ((fused := fused_class(module)) and rule in fused.rules):
+            continue
+        if reason := why_only_encodes(path):
+            yield path, module, fused, reason
+        elif is_wrapped(module):
+            yield path, module, fused, target.describe_hooks(path)
+        else:
+            unsupported = next(fused.unsupported_reasons(module), None)
+            yield path, module, fused, unsupported and f"{path}: {unsupported}"
 
 
-def sampler_class(target: Target) -> type[DiTSampler] | None:
-    return next((sampler for sampler in SAMPLERS if sampler.fits(target)), None)
+def decoding_blocks(model: Any) -> Any:
+    """For a causal model whose blocks `simplify_blocks` has rewritten."""
+    fused = find_override(model.base_model, FusedForward)
+    return fused and fused.decoding_blocks(model)
 
 
-def why_no_steps(target: Target, family: Family) -> str | None:
-    """Why a denoiser of this family cannot tell one step of a call from the next, if it cannot."""
+def _sampler_class(target: Target) -> Any:
+    """A pipeline's subclass with a `__call__` of its own keeps it."""
+    transformer = target.models.get("transformer")
+    family = family_of(type(transformer))
+    if transformer is None or not (family and family.sampler and fused_class(transformer)):
+        return None
+    sampler = import_class(family.sampler)
+    return sampler if target.stock_class.__call__ is sampler.pipeline_class.__call__ else None
+
+
+def why_no_steps(target: Target, fused: type[FusedForward]) -> str | None:
+    """Why this fused forward cannot tell one step of a call from the next, if it cannot."""
     if not hasattr(target.pipeline, "scheduler"):
         return "only a pipeline has steps"
-    if not issubclass(family, StagedForward) and not sampler_class(target):
+    if not issubclass(fused, StagedForward) and not _sampler_class(target):
         return f"{target.stock_class.__name__} has a step loop of its own"
     return None
 
 
-def install_sampler(target: Target) -> DiTSampler | None:
+def install_sampler(target: Target) -> Any:
     """Put our sampling loop in place of the pipeline's, if there is one for this pipeline."""
-    if target.sampler is None and (sampler := sampler_class(target)):
+    if target.sampler is None and (sampler := _sampler_class(target)):
         target.journal.set(target, "sampler", sampler(target))
     return target.sampler

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from optpipe import settings
 from optpipe.errors import InputError
+from optpipe.families.registry import find_preset, presets
 from optpipe.loading.options import Options, choose_device, choose_dtype, device_of_rank, dtype_name
 from optpipe.loading.sources import (
-    RANDOM_LLAMAS,
     Kind,
     Source,
     canonical_source,
@@ -21,7 +21,6 @@ from optpipe.loading.sources import (
     is_random,
     most_layers,
 )
-from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.profile import ProfileSource, load_profile
 from optpipe.rules.parallel import Parallel
 from optpipe.rules.remap_keys import RemapKeys
@@ -122,7 +121,7 @@ def is_language_model(source: Source) -> bool:
         folder = Path(source.name)
         of_diffusers = [*folder.glob("model_index.json"), *folder.glob("diffusion_pytorch_model*")]
         return (folder / "config.json").exists() and not of_diffusers
-    return source.name in RANDOM_LLAMAS
+    return source.kind is Kind.RANDOM and not find_preset(source.name)[1].pipeline
 
 
 def _check_layers(layers: object, source: Source) -> None:
@@ -130,7 +129,7 @@ def _check_layers(layers: object, source: Source) -> None:
         return
     most = most_layers(source)
     if most is None:
-        names = ", ".join([*RANDOM_LLAMAS, *ARCHITECTURES])
+        names = ", ".join(name for name, _, preset in presets() if preset.depth)
         raise InputError(f"layers= (--layers) is for {names}. Leave it out.")
     if type(layers) is not int or not 1 <= layers <= most:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 import diffusers
 
 from optpipe.errors import InputError, first_line
-from optpipe.loading import dit, hub
+from optpipe.loading import hub
 from optpipe.loading.files import read_json, read_model_folder
 from optpipe.loading.index import diffusers_class
 from optpipe.loading.libraries import (
@@ -19,28 +19,23 @@ from optpipe.loading.libraries import (
     transformers_config,
     without_boms,
 )
-from optpipe.loading.networks import REMAP_ADVICE, build_empty, fill
+from optpipe.loading.networks import REMAP_ADVICE
 from optpipe.loading.options import Options
+from optpipe.loading.originals import loader_for
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, variant_in, weight_files
-from optpipe.rules.remap_keys import RECORD
-from optpipe.transforms.keymap import remap
 
 
 def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
         raise InputError(f"{folder} is quantized. {OWN_WAY}")
+    loader = loader_for(model_class)
     if options.key_maps:
-        return _remapped(model_class, config, folder, options)
+        weights = read_model_folder(folder, options.variant)
+        return loader.fill_remapped(model_class, config, weights, options, str(folder))
     model, info = _pretrained(model_class, folder, options)
-    if isinstance(model, diffusers.DiTTransformer2DModel):
-        # What `save_pretrained` kept of an original DiT, and `from_pretrained` ignores.
-        dit.restore_frequency_shift(model, str(folder))
-        if dit.POSITIONS in info["unexpected_keys"]:
-            info["unexpected_keys"].remove(dit.POSITIONS)
-            table = read_model_folder(folder, options.variant)[dit.POSITIONS]
-            dit.set_positions(model, table, str(folder))
+    loader.restore(model, info["unexpected_keys"], folder, options)
     check_keys(info, folder, REMAP_ADVICE)
     return model
 
@@ -78,21 +73,6 @@ def _pretrained(model_class: Any, folder: Path, options: Options) -> tuple[Any, 
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # It may be mapped from a file that changes later.
     return model, info | {"missing_keys": unfilled.union(info["missing_keys"])}
-
-
-def _remapped(model_class: Any, config: dict[str, Any], folder: Path, options: Options) -> Any:
-    """diffusers' `from_pretrained` takes no state dict, so this fills the model itself."""
-    weights, name = read_model_folder(folder, options.variant), str(folder)
-    model = build_empty(model_class, config, options.dtype, name)
-    is_dit = isinstance(model, diffusers.DiTTransformer2DModel)
-    accepts = dit.is_dit_key if is_dit else model.state_dict().__contains__
-    remapped = remap(weights, options.key_maps, accepts)
-    weights.clear()
-    if is_dit:
-        return dit.build_dit(config, remapped, options, name)
-    model._fix_state_dict_keys_on_load(remapped.weights)
-    setattr(model, RECORD, remapped.changes)
-    return fill(model, remapped.weights, options, name)
 
 
 def load_vae(source: Source, options: Options, latent_channels: int | None = None) -> Any:

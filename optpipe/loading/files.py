@@ -57,8 +57,10 @@ def read_checkpoint(path: Path) -> tuple[Weights, dict[str, Any]]:
     return weights, dict(args) if isinstance(args, Mapping) else {}
 
 
-def read_arguments(path: Path) -> dict[str, Any]:
+def arguments_beside(checkpoint: Path) -> dict[str, Any]:
     """Training arguments that were saved in a file of their own."""
+    if not (path := checkpoint.with_name("model_args.pth")).is_file():
+        return {}
     content = _read(path, "Save it with plain values only, or remove it and pass heads=N.")
     if not isinstance(content, argparse.Namespace | Mapping):
         raise InputError(f"{path} holds no training arguments. Copy or download it again.")

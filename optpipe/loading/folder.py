@@ -12,6 +12,7 @@ import diffusers
 from transformers import PreTrainedModel
 
 from optpipe.errors import InputError
+from optpipe.families.registry import family_of
 from optpipe.loading import components, hub
 from optpipe.loading.files import read_json
 from optpipe.loading.index import (
@@ -25,7 +26,6 @@ from optpipe.loading.libraries import calling, without_boms
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, variant_in
-from optpipe.models import LargeDiTModel
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
 
@@ -88,7 +88,7 @@ def _load_component(name: str, kind: Any, folder: Path, options: Options) -> Any
 
 def _latent_channels(folder: Path, transformer: Any) -> int | None:
     """Other denoisers' inputs may hold masks or packed patches, so their own VAE is the guide."""
-    if isinstance(transformer, diffusers.DiTTransformer2DModel | LargeDiTModel):
+    if (family := family_of(type(transformer))) and family.loader:
         return transformer.config.in_channels
     config = folder / "vae" / "config.json"
     return read_json(config).get("latent_channels") if config.is_file() else None

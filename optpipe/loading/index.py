@@ -13,7 +13,11 @@ from optpipe.loading.files import read_json
 from optpipe.loading.sources import Kind, Source
 
 INDEX = "model_index.json"
-_OWN_DENOISER = (models.LargeDiTModel.__module__, models.LargeDiTModel.__name__)
+_OWN_DENOISERS = {
+    (kind.__module__, name)
+    for name, kind in vars(models).items()
+    if isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)
+}
 
 
 def read_index(source: Source) -> dict[str, Any]:
@@ -28,7 +32,7 @@ def read_index(source: Source) -> dict[str, Any]:
     index = read_json(path)
     diffusers_class(index.get("_class_name"), diffusers.DiffusionPipeline, path)
     for name, (library, class_name) in components_in(index).items():
-        is_own = name == "transformer" and (library, class_name) == _OWN_DENOISER
+        is_own = name == "transformer" and (library, class_name) in _OWN_DENOISERS
         is_plain = name.isidentifier() and library.isidentifier()
         # Stable Diffusion's safety checker, for one, is named by its module in diffusers.pipelines.
         is_known = library in ("diffusers", "transformers") or (
@@ -62,7 +66,7 @@ def component_folders(index: dict[str, Any], files: list[str]) -> dict[str, str]
 
 def component_class(library: str, name: str, where: object) -> Any:
     """None for an old name, which diffusers maps itself. `read_index` has checked the library."""
-    if library == "diffusers" or (library, name) == _OWN_DENOISER:
+    if library == "diffusers" or (library, name) in _OWN_DENOISERS:
         return diffusers_class(name, object, where)
     module = library if library == "transformers" else f"diffusers.pipelines.{library}"
     return getattr(importlib.import_module(module), name, None)

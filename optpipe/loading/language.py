@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optpipe.errors import InputError
-from optpipe.loading import hub, seeded_llama
+from optpipe.loading import hub, seeded_language
 from optpipe.loading.files import read_json
 from optpipe.loading.libraries import (
     LOADING_INFO,
@@ -53,7 +53,7 @@ def load_language_model(source: Source, options: Options) -> Any:
     check_memory(empty, source, options, ranks.world_size() if sharding else 1)
     if source.kind is Kind.RANDOM:
         model = split_empty(empty, sharding) if sharding else empty
-        return seeded_llama.fill(model, options.device)
+        return seeded_language.fill(model, options.device)
     variant = choose_variant(hub.list_files(source), [""], options.variant, source.name)
     with _opened(source) as (location, access):
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
@@ -73,7 +73,7 @@ def load_language_model(source: Source, options: Options) -> Any:
 def load_config(source: Source) -> Any:
     """This needs no weights, and downloads none."""
     if source.kind is Kind.RANDOM:
-        return seeded_llama.config(source.name)
+        return seeded_language.config(source.name)
     stated = read_json(hub.fetch(source, "config.json"))
     family = str(stated.get("model_type"))
     if family not in transformers.CONFIG_MAPPING:
@@ -102,7 +102,7 @@ def _is_causal(config: Any) -> bool:
 def load_tokenizer(source: Source) -> Any:
     config = load_config(source)
     if source.kind is Kind.RANDOM:
-        return seeded_llama.placeholder_tokenizer(config.vocab_size)
+        return seeded_language.placeholder_tokenizer(config.vocab_size)
     files = hub.list_files(source)
     if not any(map(_VOCABULARY.fullmatch, files)):  # transformers would make an empty tokenizer.
         raise InputError(f"{source.name} has no tokenizer.json. Save its tokenizer beside it.")

@@ -69,36 +69,6 @@ def keys_error(name: str, missing: Collection[str], left_over: Collection[str]) 
     )
 
 
-def no_null_label_error(name: str) -> InputError:
-    return InputError(
-        f"{name} has no row for the null label, which guidance needs: "
-        "it was trained without label dropout."
-    )
-
-
-def require_ranks(weights: Weights, ranks: Mapping[str, int], name: str) -> None:
-    """Check the tensors that a config is read from."""
-    for key, rank in ranks.items():
-        if key in weights and (weights[key].ndim != rank or not weights[key].numel()):
-            shape = list(weights[key].shape)
-            raise InputError(
-                f"{key} in {name} is {shape}; a DiT's has {rank} dimensions, none of them empty."
-            )
-
-
-def checked_heads(heads: object, depth: int, width: int, name: str) -> int:
-    if not isinstance(heads, int):
-        raise InputError(
-            f"{name} does not state its number of attention heads, and {depth} blocks of width "
-            f"{width} is no published size. Pass heads=N (--heads N)."
-        )
-    if width % heads:
-        raise InputError(
-            f"{heads} heads do not divide {name}'s width, {width}. Pass heads=N (--heads N)."
-        )
-    return heads
-
-
 def _check_fit(slots: Weights, weights: Weights, name: str) -> None:
     # Tied parameters have several keys, and a file need hold only one of them.
     filled = {id(slots[key]) for key in weights if key in slots}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from optpipe.loading import hub
-from optpipe.loading.files import read_checkpoint, read_json
+from optpipe.loading.files import arguments_beside, read_checkpoint, read_json
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, weight_files
 
@@ -34,8 +34,6 @@ def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download
 
 
 def _checkpoint_is_bfloat16(path: Path) -> bool:
-    from optpipe.loading.large_dit import arguments_beside
-
     weights, args = read_checkpoint(path)
     return _holds(weights) or (args or arguments_beside(path)).get("precision") == "bf16"
 

@@ -6,81 +6,47 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import diffusers
 import torch
-from diffusers import AutoencoderKL, DiTTransformer2DModel
 from torch import Tensor, nn
 
+from optpipe.families.declaration import Preset, import_class
+from optpipe.families.registry import find_preset
 from optpipe.loading.components import load_vae
-from optpipe.loading.dit import dit_pipeline
-from optpipe.loading.large_dit import SIZES
 from optpipe.loading.memory import check_memory
 from optpipe.loading.networks import build_empty, loaded_dtype
 from optpipe.loading.options import Options
-from optpipe.loading.sources import RANDOM_IMAGE_SIZES, RANDOM_LARGE_DIT, Source
-from optpipe.loading.text_to_image import ARCHITECTURES, kl_vae
-from optpipe.models import LargeDiTModel
+from optpipe.loading.sources import Source
 
 _CPU = torch.device("cpu")
 _BLOCK_OF_EMBEDDER = re.compile(r"\d+(?=\.norm1\.emb\.)")
 
 
-def transformer_config(image_size: int) -> dict[str, Any]:
-    """DiT-XL/2. The rest are diffusers' defaults."""
-    return {"out_channels": 8, "sample_size": image_size // 8}
-
-
-def large_dit_config(size: str) -> dict[str, Any]:
-    depth, width = SIZES[size]
-    return {"num_layers": depth, "width": width}
-
-
-def vae_config(image_size: int) -> dict[str, Any]:
-    """sd-vae-ft-ema."""
-    return kl_vae(sample_size=image_size)[1]
-
-
 def load_seeded(source: Source, options: Options) -> Any:
-    if source.name in ARCHITECTURES:
-        return _text_to_image(source, options)
-    size = RANDOM_IMAGE_SIZES[source.name]
-    if options.vae:
-        vae = load_vae(options.vae, options, latent_channels=4)
-    else:
-        vae = _seeded(AutoencoderKL, vae_config(size), options)
-    if source.name.startswith(RANDOM_LARGE_DIT):
-        config = large_dit_config(source.name.removeprefix(RANDOM_LARGE_DIT))
-        # Billions of values take minutes on a CPU, so the model's own device draws them.
-        return dit_pipeline(_seeded(LargeDiTModel, config, options, options.device), vae)
-    return dit_pipeline(_seeded(DiTTransformer2DModel, transformer_config(size), options), vae)
-
-
-def _text_to_image(source: Source, options: Options) -> Any:
-    """It has no text encoders: `seeded_prompt` stands in for them."""
-    architecture = ARCHITECTURES[source.name]
-    denoiser_class = getattr(diffusers, architecture.denoiser[0])
-    config = architecture.denoiser_config(options.layers)
+    family, preset = find_preset(source.name)
+    denoiser_class, config = import_class(family.classes[0]), preset.shortened(options.layers)
+    vae_class, vae_config = import_class(preset.vae[0]), preset.vae[1]
     with torch.device("meta"):
-        check_memory(
-            build_empty(denoiser_class, config, options.dtype, source.name), source, options
-        )
-    vae_class, vae_settings = getattr(diffusers, architecture.vae[0]), architecture.vae[1]
+        empty = build_empty(denoiser_class, config, options.dtype, source.name)
+    check_memory(empty, source, options)
     if options.vae:
-        own = build_empty(vae_class, vae_settings, options.dtype, source.name).config
+        own = build_empty(vae_class, vae_config, options.dtype, source.name).config
         vae = load_vae(options.vae, options, own.get("latent_channels") or own.z_dim)
     else:
-        vae = _seeded(vae_class, vae_settings, options)
-    denoiser = _seeded(denoiser_class, config, options, options.device)
-    scheduler_class, settings = architecture.scheduler
-    pipeline_class = getattr(diffusers, architecture.pipeline)
+        vae = _seeded(vae_class, vae_config, options)
+    drawn_on = _CPU if preset.drawn_on_cpu else options.device
+    return assemble(preset, _seeded(denoiser_class, config, options, drawn_on), vae)
+
+
+def assemble(preset: Preset, denoiser: Any, vae: Any) -> Any:
+    """The pipeline has no text encoders: `seeded_prompt` stands in for them."""
+    pipeline_class, (scheduler, settings) = import_class(preset.pipeline), preset.scheduler
     slots = inspect.signature(pipeline_class).parameters
-    absent = {name: None for name in slots if name.startswith(("text_encoder", "tokenizer"))}
     return pipeline_class(
-        **absent,
+        **{name: None for name in slots if name.startswith(("text_encoder", "tokenizer"))},
         **{"unet" if "unet" in slots else "transformer": denoiser},
         vae=vae,
-        scheduler=getattr(diffusers, scheduler_class)(**settings),
-        **architecture.settings,
+        scheduler=import_class(scheduler)(**settings),
+        **preset.settings,
     )
 
 

@@ -1,14 +1,15 @@
-"""Llama-2's architectures with seeded weights, for timing without a download."""
+"""Language models with seeded weights, for timing without a download."""
 
 import zlib
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import LlamaConfig, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
+from optpipe.families.declaration import import_class
+from optpipe.families.registry import find_preset
 from optpipe.loading.sharded import own_part
-from optpipe.loading.sources import RANDOM_LLAMAS
 
 _GAINS = {"lm_head": 2.0}
 """These spread the logits as training does, so that `diff` can tell a wrong kernel from a right."""
@@ -16,13 +17,9 @@ _GAINS = {"lm_head": 2.0}
 
 def config(name: str) -> Any:
     """No token ends the text, so every call generates as many as it asks for."""
-    return LlamaConfig(
-        **RANDOM_LLAMAS[name],
-        max_position_embeddings=4096,
-        rms_norm_eps=1e-5,
-        eos_token_id=None,
-        name_or_path=name,
-    )
+    family, preset = find_preset(name)
+    config_class = import_class(family.classes[0]).config_class
+    return config_class(**preset.config, eos_token_id=None, name_or_path=name)
 
 
 def fill(empty: Any, device: torch.device) -> Any:

@@ -10,6 +10,8 @@ import torch
 from transformers import PreTrainedModel
 
 from optpipe.errors import InputError, first_line
+from optpipe.families.declaration import import_class
+from optpipe.families.registry import find_preset
 from optpipe.loading import hub, is_language_model, load_source
 from optpipe.loading.components import load_scheduler
 from optpipe.loading.files import read_json
@@ -24,7 +26,6 @@ from optpipe.loading.libraries import transformers_config, without_boms
 from optpipe.loading.networks import build_empty
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source
-from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.runtime.target import models_in
 
 _META = torch.device("meta")
@@ -51,8 +52,8 @@ def load_skeleton(source: Source, options: Options) -> Any:
 
 def pipeline_class(source: Source) -> Any:
     """What `load` will return, if that can be told without loading. Otherwise None."""
-    if source.name in ARCHITECTURES:
-        return getattr(diffusers, ARCHITECTURES[source.name].pipeline)
+    if source.kind is Kind.RANDOM:
+        return import_class(find_preset(source.name)[1].pipeline)
     return _index(source)[1] if source.kind in (Kind.FOLDER, Kind.HUB) else None
 
 

@@ -4,35 +4,14 @@ import enum
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from optpipe.errors import InputError, suggest
-from optpipe.loading.text_to_image import ARCHITECTURES
+from optpipe.families.registry import RANDOM, find_preset, presets
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-RANDOM_LARGE_DIT = "random:large-dit-"
-RANDOM_IMAGE_SIZES = {
-    "random:dit-xl-2-256": 256,
-    "random:dit-xl-2-512": 512,
-    **{RANDOM_LARGE_DIT + size: 256 for size in ("600m", "3b", "7b")},
-}
-RANDOM_LLAMAS = {
-    "random:llama-2-7b": {
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_attention_heads": 32,
-    },
-    "random:llama-2-70b": {
-        "num_hidden_layers": 80,
-        "hidden_size": 8192,
-        "intermediate_size": 28672,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-    },
-}
-RANDOM_MODELS = (*RANDOM_IMAGE_SIZES, *ARCHITECTURES, *RANDOM_LLAMAS)
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -54,14 +33,16 @@ class Source:
 
 
 def is_random(source: str) -> bool:
-    return source.lower().startswith("random:")
+    return source.lower().startswith(RANDOM)
 
 
 def most_layers(source: Source) -> int | None:
     """The depth of a model that `layers` can shorten."""
-    if source.name in RANDOM_LLAMAS:
-        return RANDOM_LLAMAS[source.name]["num_hidden_layers"]
-    return ARCHITECTURES[source.name].depth if source.name in ARCHITECTURES else None
+    return find_preset(source.name)[1].depth if source.kind is Kind.RANDOM else None
+
+
+def _random_models() -> Iterator[str]:
+    return (name for name, _, _ in presets())
 
 
 def canonical_source(source: str) -> str:
@@ -76,8 +57,9 @@ def find(source: str | os.PathLike[str]) -> Source:
     if isinstance(source, str) and source.lower() == "demo":
         return Source(Kind.FOLDER, str(DEMO_FOLDER))
     if isinstance(source, str) and is_random(source):
-        if source.lower() not in RANDOM_MODELS:
-            raise InputError(f"There is no model {source!r}. {suggest(source, RANDOM_MODELS)}")
+        if source.lower() not in _random_models():
+            hint = suggest(source, list(_random_models()))
+            raise InputError(f"There is no model {source!r}. {hint}")
         return Source(Kind.RANDOM, source.lower())
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A model is named by a string or a path, not a {type(source).__name__}.")
@@ -89,7 +71,7 @@ def find(source: str | os.PathLike[str]) -> Source:
         return Source(Kind.HUB, name)
     raise InputError(
         f"There is no file or folder {name!r}. A model is a folder, a checkpoint file, "
-        f"a hub id such as facebook/DiT-XL-2-256, demo, or one of {', '.join(RANDOM_MODELS)}."
+        f"a hub id (OWNER/NAME), demo, or one of {', '.join(_random_models())}."
     )
 
 

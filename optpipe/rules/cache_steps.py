@@ -43,10 +43,10 @@ class CacheSteps(Rule):
             raise ValueError("first_steps must be at least 1, and last_steps at least 0")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import TRANSFORMER_DENOISERS, find_sites, why_no_steps
+        from optpipe.families.sites import find_sites, why_no_steps
 
         fused = set()
-        for path, module, family, unsupported in find_sites(target, TRANSFORMER_DENOISERS):
+        for path, module, family, unsupported in find_sites(target, self.name):
             if unsupported:
                 continue
             fused.add(path)

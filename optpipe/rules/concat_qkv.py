@@ -1,6 +1,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from optpipe.families.declaration import is_named
+from optpipe.families.registry import BUILT_IN, family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
 from optpipe.runtime.target import Target
 
@@ -22,11 +24,15 @@ class ConcatQkv(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
-        from optpipe.transforms.join_linears import has_sibling_projections, joinable_layers
+        from optpipe.transforms.join_linears import is_diffusers_attention, joinable_layers
 
         offloaded = {name for name, model in target.models.items() if has_offloaded_layers(model)}
+        families = (*BUILT_IN, *(family_of(type(model)) for model in target.models.values()))
+        declared = {name for family in filter(None, families) for name in family.joined}
+        kinds = {type(module) for _, module in target.modules()}
+        joined = {kind for kind in kinds if any(is_named(base, declared) for base in kind.__mro__)}
         for path, module in target.modules():
-            if not has_sibling_projections(module):
+            if not (type(module) in joined or is_diffusers_attention(module)):
                 continue
             model = path.partition(".")[0]
             layers = [layer for group in joinable_layers(module) for layer in group]

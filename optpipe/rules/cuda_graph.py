@@ -64,8 +64,8 @@ class CudaGraph(Rule):
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families import install_sampler
         from optpipe.families.shared.staged import StagedForward
+        from optpipe.families.sites import install_sampler
         from optpipe.runtime.override import find_override
         from optpipe.transforms.compile.blocks import blocks_in
         from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound

@@ -25,11 +25,11 @@ class FuseKernels(Rule):
     vae: bool = option(True, "Rewrite the VAE's decoder too.")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import DECODERS, TRANSFORMERS, find_sites
+        from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
 
-        families = TRANSFORMERS + DECODERS if self.vae else TRANSFORMERS
-        for path, module, family, unsupported in find_sites(target, families):
+        like = self.name if self.vae else "simplify_blocks"  # That one leaves decoders alone.
+        for path, module, family, unsupported in find_sites(target, like):
             reason = why_no_triton(next(module.parameters()).device)
             note = f"PyTorch references: {reason}" if reason else "Triton kernels"
             yield Skip(unsupported) if unsupported else Site(path, (module, family), note)

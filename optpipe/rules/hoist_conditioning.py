@@ -22,14 +22,14 @@ class HoistConditioning(Rule):
     needs = ("simplify_blocks",)
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import DENOISERS, find_sites, why_no_steps
+        from optpipe.families.sites import find_sites, why_no_steps
 
-        for path, module, family, unsupported in find_sites(target, DENOISERS):
+        for path, module, family, unsupported in find_sites(target, self.name):
             loops = "block loop only" if why_no_steps(target, family) else "block and step loops"
             yield Skip(unsupported) if unsupported else Site(path, (module, family), loops)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families import install_sampler
+        from optpipe.families.sites import install_sampler
         from optpipe.runtime.override import find_override
 
         target.journal.set(find_override(*site.subject), "hoisted", True)

@@ -4,6 +4,8 @@ from functools import partial
 from typing import Any
 
 from optpipe.errors import ProfileError, abridge
+from optpipe.families.declaration import import_class
+from optpipe.families.registry import BUILT_IN, family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
 from optpipe.runtime import ranks
 from optpipe.runtime.monitor import logger
@@ -28,12 +30,12 @@ class Parallel(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families.flux import FusedFlux
+        from optpipe.families.sites import fused_class
         from optpipe.transforms.decode.causal import is_causal_model
 
         found = False
         for name, model in target.models.items():
-            if FusedFlux.recognizes(model):
+            if fused_class(model) and _token_splitter(model):
                 match = partial(_match_tokens, name, model, target)
             elif is_causal_model(model) and model is target.pipeline:
                 match = partial(_match_weights, name, model)
@@ -47,10 +49,11 @@ class Parallel(Rule):
                     raise
                 yield Skip(str(error).partition(". ")[0])
         if not found and not self.optional and ranks.world_size() > 1:
+            names = ", ".join(family.name for family in BUILT_IN if family.context_parallel)
             classes = abridge(type(model).__name__ for model in target.models.values())
             raise ProfileError(
-                f"parallel splits FLUX and causal language models, and found {classes}. Remove the "
-                "rule: the ranks of `optpipe run --inputs` then share out the rows."
+                f"parallel splits {names} and causal language models, and found {classes}. Remove "
+                "the rule: the ranks of `optpipe run --inputs` then share out the rows."
             )
 
     def rewrite(self, site: Site, target: Target) -> None:
@@ -92,10 +95,14 @@ def _split_weights(name: str, model: Any, target: Target) -> None:
     InStep(model).install(target.journal)
 
 
+def _token_splitter(model: Any) -> Any:
+    family = family_of(type(model))
+    return family and family.context_parallel and import_class(family.context_parallel)
+
+
 def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
     from optpipe.runtime.override import has_foreign_forward
     from optpipe.runtime.watch import is_offloaded
-    from optpipe.transforms.parallel.context_parallel import why_whole
 
     if model._parallel_config is not None:
         return Skip(f"diffusers has split {name} already")
@@ -110,7 +117,7 @@ def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
     if is_offloaded(model) or has_foreign_forward(model):
         unsupported: str | None = "it is offloaded, or wrapped by a hook"
     else:
-        unsupported = why_whole(model, target.watch(name))
+        unsupported = _token_splitter(model).why_whole(model, target.watch(name))
     if unsupported:
         raise ProfileError(
             f"parallel cannot split {name}, as {unsupported}. Change that, or remove the rule."
@@ -120,13 +127,12 @@ def _match_tokens(name: str, model: Any, target: Target) -> Site | Skip:
 
 def _split_tokens(name: str, model: Any, target: Target) -> None:
     from optpipe.transforms.parallel.collectives import first_ranks_randomness
-    from optpipe.transforms.parallel.context_parallel import SplitTokens
 
     def call_with_one_noise(*args: Any, **kwargs: Any) -> Any:
         with first_ranks_randomness(target.pipeline._execution_device):
             return target.call_stock(*args, **kwargs)
 
     ranks.join(model.device)
-    SplitTokens(model, target.watch(name), target.monitor).install(target.journal)
+    _token_splitter(model)(model, target.watch(name), target.monitor).install(target.journal)
     target.split.add(name)
     target.journal.set(target, "sampler", call_with_one_noise)

@@ -39,7 +39,7 @@ class PreallocateCache(Rule):
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.families.llama import decoding_blocks
+        from optpipe.families.sites import decoding_blocks
         from optpipe.transforms.decode.generation import FastGeneration
 
         watch = target.watch(site.path)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from optpipe.errors import ProfileError, abridge, suggest
+from optpipe.families.registry import family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target, denoisers_in, models_in
 
@@ -63,7 +64,7 @@ class Quantize(Rule):
         ]
         self._check_patterns([layer.path for layer in layers])
         left = {
-            layer.module: self._reason_to_leave(layer.path) or layer.unsupported_reason
+            layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
             for layer in layers
         }
         counts: Counter[str] = Counter()
@@ -114,11 +115,12 @@ class Quantize(Rule):
     def _is_narrow_modulation(self, path: str) -> bool:
         return self.modulation == "int8" and bool(re.search(SENSITIVE["in modulation"], path))
 
-    def _reason_to_leave(self, path: str) -> str | None:
+    def _reason_to_leave(self, path: str, model: object) -> str | None:
         patterns = {f"matching '{pattern}'": pattern for pattern in self.exclude}
-        patterns |= (
-            SENSITIVE if self.exclude_sensitive and not self._is_narrow_modulation(path) else {}
-        )
+        if self.exclude_sensitive and not self._is_narrow_modulation(path):
+            patterns |= SENSITIVE
+            if (family := family_of(type(model))) and family.keep_16_bit:
+                patterns[f"sensitive in {family.name}"] = "|".join(family.keep_16_bit)
         return next((why for why, pattern in patterns.items() if re.search(pattern, path)), None)
 
     def rewrite(self, site: Site, target: Target) -> None:

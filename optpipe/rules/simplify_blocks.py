@@ -21,9 +21,9 @@ class SimplifyBlocks(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.families import TRANSFORMERS, find_sites
+        from optpipe.families.sites import find_sites
 
-        for path, module, family, unsupported in find_sites(target, TRANSFORMERS):
+        for path, module, family, unsupported in find_sites(target, self.name):
             yield Skip(unsupported) if unsupported else Site(path, (module, family))
 
     def rewrite(self, site: Site, target: Target) -> None:

@@ -1,10 +1,9 @@
-"""Joined projections for any diffusers attention, whatever its processor, Llama's, and SwiGLU.
+"""Joined projections for any diffusers attention, whatever its processor, and what families name.
 
 Processors call `to_q`, `to_k` and `to_v` one after another. During one call of the attention, the
 first of them computes the joined matmul, and the others collect their part of it.
 """
 
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ from torch.nn import functional
 from optpipe.kernels.matmul.linear_beside import linear_into
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.kernels.quant.scaled_linear import scaled_linear_into
-from optpipe.models.large_dit import RotaryAttention, SwiGLU
 from optpipe.runtime import weights
 from optpipe.runtime.compat import version_of
 from optpipe.runtime.hooks import has_offloaded_layers
@@ -37,21 +35,12 @@ from optpipe.transforms.quantize.layers import (
 Linear = Callable[..., Tensor]
 QKV = ("to_q", "to_k", "to_v")
 ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
-LLAMA_QKV = ("q_proj", "k_proj", "v_proj")
+PROJ_QKV = ("q_proj", "k_proj", "v_proj")
 GATE_AND_UP = ("gate_proj", "up_proj")
-_LLAMA_FORWARD = re.compile(r"transformers\.models\.\w+\.\w+ (?:Llama|Mistral|Qwen2)(\w+)\.forward")
 
 
-def llama_part(module: nn.Module) -> str | None:
-    """Such as "MLP" for a LlamaMLP. By name, since importing the classes takes a second."""
-    forward = type(module).forward
-    found = _LLAMA_FORWARD.fullmatch(f"{forward.__module__} {forward.__qualname__}")
-    return found and found[1]
-
-
-def has_sibling_projections(module: nn.Module) -> bool:
-    known = isinstance(module, Attention | AttentionModuleMixin | RotaryAttention | SwiGLU)
-    return known or llama_part(module) in ("Attention", "MLP")
+def is_diffusers_attention(module: nn.Module) -> bool:
+    return isinstance(module, Attention | AttentionModuleMixin)
 
 
 def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
@@ -59,7 +48,7 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
     if getattr(attention, "fused_projections", False):
         return []
     own = QKV[1:] if getattr(attention, "is_cross_attention", False) else QKV
-    candidates = (own, QKV[1:]), (ADDED_QKV, ADDED_QKV[1:]), (LLAMA_QKV,), (GATE_AND_UP,)
+    candidates = (own, QKV[1:]), (ADDED_QKV, ADDED_QKV[1:]), (PROJ_QKV,), (GATE_AND_UP,)
     groups = []
     for alternatives in candidates:
         for names in alternatives:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from optpipe import families
 from optpipe.errors import OptpipeError, first_line
+from optpipe.families.registry import family_of
 from optpipe.loading.options import Options, dtype_name
 from optpipe.loading.skeleton import load_skeleton
 from optpipe.loading.sources import Source, canonical_source, is_random
@@ -74,13 +74,10 @@ def _target(pipe: Any) -> Target:
 
 
 def _components(pipe: Any) -> Iterator[Component]:
-    found = families.find_sites(_target(pipe), families.TRANSFORMERS + families.DECODERS)
-    family = {
-        path.partition(".")[0]: kind.__name__.removeprefix("Fused") for path, _, kind, _ in found
-    }
     for name, model in sorted(models_in(pipe).items()):
         count = sum(parameter.numel() for parameter in model.parameters())
-        yield Component(name, type(model).__name__, count, family.get(name))
+        family = next(filter(None, map(family_of, map(type, model.modules()))), None)
+        yield Component(name, type(model).__name__, count, family.name if family else None)
     if (scheduler := getattr(pipe, "scheduler", None)) is not None:
         yield Component("scheduler", type(scheduler).__name__, None, None)
 

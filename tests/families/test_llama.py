@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClassification
 
 import optpipe
-from optpipe.families.llama import LlamaBlocks
+from optpipe.families.llama.fused import LlamaBlocks
 from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.llamas import SIZES, assert_same_text, generate, prompts, tiny
 from tests.support.models import randomize

@@ -1,6 +1,7 @@
 """Every cell of the table in docs/families.md."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -14,27 +15,30 @@ from tests.support import fake_graphs
 from tests.support.calls import FP8_BOUND, distance
 
 MARKS = {"`compile`": [pytest.mark.slow], "`quantize`, fp8 (lossy)": [needs_fp8]}
+MODELS = matrix.FAMILIES | matrix.UNFUSED
+CELLS = [*product(matrix.ROWS, matrix.FAMILIES), *product(matrix.UNFUSED_ROWS, matrix.UNFUSED)]
 
 
 @cache
 def stock_result(family, device):
-    build, call = matrix.FAMILIES[family]
+    build, call = MODELS[family]
     return call(build().to(device))
 
 
-@pytest.mark.parametrize("family", matrix.FAMILIES)
-@pytest.mark.parametrize("row", [pytest.param(r, marks=MARKS.get(r, [])) for r in matrix.ROWS])
+@pytest.mark.parametrize(
+    ("row", "family"), [pytest.param(*c, marks=MARKS.get(c[0], [])) for c in CELLS]
+)
 def test_cell(request, device, monkeypatch, row, family):
     if row == "`cuda_graph`" and family in matrix.TEXT and device == "cpu":  # It needs our kernel.
         request.getfixturevalue("triton_device")
         fake_graphs.see_kernels(monkeypatch)
-    (build, call), (names, families) = matrix.FAMILIES[family], matrix.ROWS[row]
+    (build, call), (names, families) = MODELS[family], matrix.ROWS[row]
     rules = {name: {"optional": True} for name in names}
     rules[names[-1]] |= {"format": "int8"} if "int8" in row else {}
     pipe, expected = build().to(device), stock_result(family, device)
     with optpipe.optimize(pipe, {"rules": [{n: o} for n, o in rules.items()]}) as applied:
         sites = [site for site in applied.report[names[-1]].sites if not site.startswith("vae")]
-        assert bool(sites) == (family in families)
+        assert bool(sites) == (family in {*families, *matrix.UNFUSED})
         if not sites:
             return
         error = distance(call(pipe), expected)

@@ -13,7 +13,7 @@ from diffusers.pipelines.ledits_pp.pipeline_leditspp_stable_diffusion import (
 )
 
 import optpipe
-from optpipe.families.shared import unet_parts
+from optpipe.families.unet import parts as unet_parts
 from optpipe.kernels.dispatch import Kernel
 from tests.support import fake_graphs
 from tests.support.calls import FP8_BOUND, assert_agrees, distance

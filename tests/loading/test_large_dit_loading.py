@@ -1,6 +1,7 @@
 """Large-DiT's checkpoints. The outputs of the authors' code, in tests/data, are the oracle."""
 
 from argparse import Namespace
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import optpipe
-from optpipe.loading import large_dit, seeded
+from optpipe.families.large_dit import FAMILY
 from optpipe.models import LargeDiTPipeline
 from optpipe.models.large_dit_pipeline import guide
 from tests.families.test_large_dit import denoiser_kernels_on
@@ -129,8 +130,9 @@ def test_bad_checkpoints_are_refused(load, folder, name, content, heads, message
 
 
 def test_random_models_are_seeded_and_stay_finite(load, monkeypatch, device):
-    assert seeded.large_dit_config("7b") == {"num_layers": 32, "width": 4096}
-    monkeypatch.setitem(large_dit.SIZES, "3b", (1, 64))
+    assert FAMILY.presets["large-dit-7b"].config == {"num_layers": 32, "width": 4096}
+    small = replace(FAMILY.presets["large-dit-3b"], config={"num_layers": 1, "width": 64})
+    monkeypatch.setitem(FAMILY.presets, "large-dit-3b", small)
     first, second = (load("random:large-dit-3b", heads=None, device=device) for _ in range(2))
     weights = first.transformer.state_dict()
     torch.testing.assert_close(second.transformer.state_dict(), weights, rtol=0, atol=0)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import optpipe
-from optpipe.loading import canonical_source, is_random, seeded
+from optpipe.families.dit import FAMILY
+from optpipe.loading import canonical_source, is_random
 from tests.support.loading import (
     WEIGHTS,
     assert_same_network,
@@ -275,17 +277,20 @@ def test_canonical_names(folder, monkeypatch):
 
 @pytest.mark.parametrize("size", [256, 512])
 def test_random_models_have_the_published_sizes(size):
+    preset = FAMILY.presets[f"dit-xl-2-{size}"]
     with torch.device("meta"):
-        transformer = diffusers.DiTTransformer2DModel(**seeded.transformer_config(size))
-        vae = diffusers.AutoencoderKL(**seeded.vae_config(size))
+        transformer = diffusers.DiTTransformer2DModel(**preset.config)
+        vae = diffusers.AutoencoderKL(**preset.vae[1])
     assert [round(model.num_parameters() / 1e6, 1) for model in (transformer, vae)] == [749.8, 83.7]
     assert transformer.config.sample_size * 2 ** (len(vae.config.block_out_channels) - 1) == size
 
 
 def test_random_weights_are_seeded(monkeypatch):
     small = tiny_pipeline()
-    monkeypatch.setattr(seeded, "transformer_config", lambda size: small.transformer.config)
-    monkeypatch.setattr(seeded, "vae_config", lambda size: small.vae.config)
+    sizes = {"config": small.transformer.config, "vae": ("AutoencoderKL", small.vae.config)}
+    monkeypatch.setitem(
+        FAMILY.presets, "dit-xl-2-256", replace(FAMILY.presets["dit-xl-2-256"], **sizes)
+    )
     state = torch.get_rng_state()
     pipe = load("random:dit-xl-2-256")
     assert torch.equal(torch.get_rng_state(), state)

@@ -18,7 +18,7 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from optpipe.loading import is_language_model, language, seeded_llama
+from optpipe.loading import is_language_model, language, seeded_language
 from optpipe.loading.sources import find
 from tests.support.loading import (
     assert_same_network,
@@ -171,7 +171,7 @@ def test_damaged_weights_and_pickled_objects_are_refused(folder):
         (None, {"profile": remapping(drop=["x"])}, "remap_keys acts on denoisers"),
         (None, {"vae": "demo"}, "has no VAE"),
         (None, {"heads": 2}, "is for checkpoint files"),
-        (None, {"layers": 1}, "is for random:llama-2-7b"),
+        (None, {"layers": 1}, "random:llama-2-70b. Leave it out"),
         ("random:llama-2-7b", {"layers": 33}, "from 1 to 32"),
         ("random:llama-2-7b", {"layers": True}, "from 1 to 32"),
         ("random:llama2-70b", {}, "Did you mean 'random:llama-2-70b'"),
@@ -185,7 +185,7 @@ def test_bad_arguments_are_explained(folder, source, options, message):
 @pytest.mark.parametrize(("size", "billions"), [("7b", 6.74), ("70b", 68.98)])
 def test_random_llamas_have_the_published_sizes(size, billions):
     with torch.device("meta"):
-        model = LlamaForCausalLM(seeded_llama.config(f"random:llama-2-{size}"))
+        model = LlamaForCausalLM(seeded_language.config(f"random:llama-2-{size}"))
     assert round(model.num_parameters() / 1e9, 2) == billions
 
 

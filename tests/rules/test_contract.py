@@ -10,7 +10,7 @@ import torch
 from diffusers import DiTPipeline
 
 import optpipe
-from optpipe.families.dit import FusedDiT
+from optpipe.families.dit.fused import FusedDiT
 from optpipe.kernels.dispatch import Kernel
 from optpipe.rules import Fidelity, Phase
 from optpipe.rules.registry import BUILT_IN

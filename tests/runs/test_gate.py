@@ -71,7 +71,7 @@ def test_the_report_shows_the_gates_verdict_and_not_only_the_diffs(cli):
 def test_strict_fails_on_a_fallback_and_keeps_the_run(cli, monkeypatch):
     assert "no fallback" in cli.run("--strict", "--out", "fast").out
     assert "no call fell back" in page(cli, "fast")
-    monkeypatch.setattr("optpipe.families.dit_sampler.is_hooked", lambda model: True)
+    monkeypatch.setattr("optpipe.families.dit.sampler.is_hooked", lambda model: True)
     cli.run("--out", "lenient")
     assert "transformer has a hook." in cli.run("--strict", "--out", "slow", status=1).out
     assert outputs_in("slow")["images"].size

@@ -60,7 +60,7 @@ def outputs_in(folder):
 
 def break_the_rewrite(monkeypatch):
     """Make the fused forward mix up its shifts, scales and gates."""
-    from optpipe.families.dit import FusedDiT
+    from optpipe.families.dit.fused import FusedDiT
 
     correct = FusedDiT.modulation_table
     monkeypatch.setattr(

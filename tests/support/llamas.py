@@ -3,19 +3,10 @@
 import torch
 import transformers
 
+from optpipe.families.llama import FAMILY
 from tests.support.models import randomize
 
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 80,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "eos_token_id": None,
-    "pad_token_id": 0,
-}
+SIZES = FAMILY.tiny | {"eos_token_id": None, "pad_token_id": 0}
 
 
 def tiny(family="Llama", seed=0, **settings):

@@ -3,6 +3,7 @@
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
+from optpipe.families import dit, large_dit
 from optpipe.models import LargeDiTModel, LargeDiTPipeline
 
 
@@ -21,8 +22,7 @@ def randomize(model, seed=0):
 
 def tiny_transformer(seed=0, **config):
     """Its blocks' embedders all differ, as a fine-tune's may."""
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "num_layers": 2, "sample_size": 8}
-    return randomize(DiTTransformer2DModel(**{**sizes, "out_channels": 8, **config}), seed)
+    return randomize(DiTTransformer2DModel(**dit.FAMILY.tiny | config), seed)
 
 
 def tiny_vae(seed=0):
@@ -47,8 +47,7 @@ def tiny_pipeline(seed=0, pipeline_class=DiTPipeline, **config):
 
 
 def tiny_large_dit(seed=0, **config):
-    sizes = {"width": 48, "num_layers": 2, "num_attention_heads": 4, "feed_forward_width": 80}
-    transformer = randomize(LargeDiTModel(**{**sizes, "sample_size": 8, **config}), seed)
+    transformer = randomize(LargeDiTModel(**large_dit.FAMILY.tiny | config), seed)
     pipe = LargeDiTPipeline(transformer, tiny_vae(seed), DDIMScheduler(clip_sample=False))
     pipe.set_progress_bar_config(disable=True)
     return pipe

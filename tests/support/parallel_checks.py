@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.errors import InputError
-from optpipe.families.flux import FusedFlux
-from optpipe.families.llama import FusedLlama
+from optpipe.families.flux.fused import FusedFlux
+from optpipe.families.llama.fused import FusedLlama
 from optpipe.rules import Phase
 from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime import ranks

@@ -54,7 +54,7 @@ def in_processes(count, *arguments, killed_at=None):
         [
             "optpipe.cli",
             "optpipe.runs.batch.execute",
-            "optpipe.families.dit_sampler",
+            "optpipe.families.dit.sampler",
             "optpipe.transforms.decode.generation",
             "optpipe.loading.checkpoint",
             "optpipe.loading.language",

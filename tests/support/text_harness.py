@@ -1,15 +1,15 @@
 """A tiny saved Llama for the command line, and a rule that damages it in chosen ways."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from optpipe.loading import sources
-from optpipe.loading.seeded_llama import placeholder_tokenizer
+from optpipe.families.llama import FAMILY
+from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, option
 from optpipe.rules.registry import BUILT_IN
 from tests.support.cli_harness import Cli
@@ -50,8 +50,8 @@ def stock_generate(model, prompt, steps, **options):
 
 
 def shrink_random_llamas(monkeypatch):
-    for name, sizes in sources.RANDOM_LLAMAS.items():
-        monkeypatch.setitem(sources.RANDOM_LLAMAS, name, sizes | SIZES)
+    for name, preset in FAMILY.presets.items():
+        monkeypatch.setitem(FAMILY.presets, name, replace(preset, config=preset.config | SIZES))
 
 
 @dataclass(frozen=True, kw_only=True)

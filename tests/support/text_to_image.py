@@ -3,6 +3,7 @@
 import diffusers
 import torch
 
+from optpipe.families import flux, pixart, sd3
 from tests.support.models import randomize
 
 TEXT_WIDTH, POOLED_WIDTH, TEXT_TOKENS = 24, 16, 7
@@ -27,38 +28,7 @@ def _pipeline(pipeline_class, encoders, **components):
     return pipe
 
 
-FLUX = {
-    "in_channels": 16,
-    "num_layers": 2,
-    "num_single_layers": 2,
-    "attention_head_dim": 16,
-    "num_attention_heads": 2,
-    "joint_attention_dim": TEXT_WIDTH,
-    "pooled_projection_dim": POOLED_WIDTH,
-    "guidance_embeds": True,
-    "axes_dims_rope": (4, 6, 6),
-}
-SD3 = {
-    "sample_size": 8,
-    "in_channels": 16,
-    "out_channels": 16,
-    "num_layers": 3,
-    "attention_head_dim": 16,
-    "num_attention_heads": 2,
-    "joint_attention_dim": TEXT_WIDTH,
-    "caption_projection_dim": 32,
-    "pooled_projection_dim": POOLED_WIDTH,
-    "pos_embed_max_size": 12,
-}
-PIXART = {
-    "sample_size": 8,
-    "num_layers": 2,
-    "attention_head_dim": 24,
-    "num_attention_heads": 2,
-    "cross_attention_dim": 48,
-    "caption_channels": TEXT_WIDTH,
-    "use_additional_conditions": False,
-}
+FLUX, SD3, PIXART = flux.FAMILY.tiny, sd3.FAMILY.tiny, pixart.FAMILY.tiny
 
 
 def tiny_flux(seed=0, pipeline_class=diffusers.FluxPipeline, **config):
@@ -91,9 +61,9 @@ def tiny_pixart(seed=0, pipeline_class=diffusers.PixArtSigmaPipeline, **config):
     )
 
 
-def with_controlnet(flux):
+def with_controlnet(pipe):
     controlnet = randomize(diffusers.FluxControlNetModel(**FLUX | {"num_layers": 1}))
-    return diffusers.FluxControlNetPipeline(**flux.components, controlnet=controlnet)
+    return diffusers.FluxControlNetPipeline(**pipe.components, controlnet=controlnet)
 
 
 def prompt_for(pipe, seed=0, batch=1, negative=True):

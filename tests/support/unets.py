@@ -3,17 +3,11 @@
 import diffusers
 import torch
 
+from optpipe.families.unet import PROMPTED, UNPROMPTED
 from tests.support.models import randomize, tiny_vae
 
 PROMPT_WIDTH, POOLED_WIDTH = 48, 16
-SIZES = {"sample_size": 8, "block_out_channels": (16, 32), "layers_per_block": 1}
-SIZES |= {"norm_num_groups": 4}
-SD = SIZES | {
-    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
-    "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
-    "cross_attention_dim": PROMPT_WIDTH,
-    "attention_head_dim": 2,  # The number of heads, despite its name.
-}
+SD = PROMPTED.tiny
 SDXL = SD | {
     "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
     "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
@@ -31,11 +25,7 @@ def quiet(pipe):
 
 
 def tiny_ddpm(seed=0, **config):
-    blocks = {
-        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-    }
-    unet = randomize(diffusers.UNet2DModel(**SIZES | blocks | config), seed)
+    unet = randomize(diffusers.UNet2DModel(**UNPROMPTED.tiny | config), seed)
     return quiet(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.dit.sampler import DiTSampler
 from optpipe.rules import Fidelity, Phase, Rule, Site, option
 from optpipe.rules.registry import BUILT_IN
 

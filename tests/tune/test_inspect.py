@@ -12,6 +12,7 @@ from transformers import CLIPConfig, CLIPImageProcessor
 
 import optpipe
 from optpipe import loading
+from optpipe.families.registry import find_preset
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity, Phase, Rule, Site
 from optpipe.rules.registry import BUILT_IN
@@ -93,7 +94,7 @@ def test_random_models_have_the_published_sizes(models, monkeypatch, name, billi
 
 def test_a_language_models_graph_follows_from_its_cache(models, monkeypatch):
     fake_graphs.install(monkeypatch)
-    monkeypatch.setitem(loading.RANDOM_LLAMAS["random:llama-2-7b"], "num_hidden_layers", 1)
+    monkeypatch.setitem(find_preset("random:llama-2-7b")[1].config, "num_hidden_layers", 1)
     found = models("inspect", "random:llama-2-7b", "--json").json
     assert found["components"][0]["family"] == "Llama"
     assert outcomes(found["rules"])["cuda_graph"][:2] == ("applied", ["model"])

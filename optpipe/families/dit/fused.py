@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers import DiTTransformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention
 from diffusers.models.embeddings import CombinedTimestepLabelEmbeddings, Timesteps
@@ -29,10 +28,6 @@ from optpipe.transforms.join_linears import project_qkv
 
 
 class FusedDiT(ModulatedTransformer):
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module).forward is DiTTransformer2DModel.forward
-
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unsupported_in_patch(model.pos_embed)

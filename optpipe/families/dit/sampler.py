@@ -18,7 +18,8 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from optpipe.families.dit import FusedDiT
+from optpipe.families.dit import NULL_LABEL
+from optpipe.families.dit.fused import FusedDiT
 from optpipe.families.shared.modulated import ModulatedTransformer
 from optpipe.models.labels import checked_labels
 from optpipe.runtime.call import loop_observer
@@ -31,7 +32,6 @@ from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCapturable, graphs_of
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
 
-NULL_LABEL = 1000
 HOISTED_ROWS = 128  # Steps times batch, hoisted at once: 50 MB of modulation for DiT-XL.
 
 Predictor = Callable[[Tensor], Tensor]
@@ -60,16 +60,6 @@ class DiTSampler:
     def pipe(self) -> Any:
         """Not kept: the transformer holds this sampler, and may outlive its pipeline."""
         return self.target.pipeline
-
-    @classmethod
-    def fits(cls, target: Target) -> bool:
-        """A subclass with a `__call__` of its own keeps it."""
-        transformer = target.models.get("transformer")
-        return (
-            target.stock_class.__call__ is cls.pipeline_class.__call__
-            and transformer is not None
-            and cls.family.recognizes(transformer)
-        )
 
     @torch.no_grad()
     def __call__(

@@ -50,6 +50,11 @@ class SplitTokens(Override):
         )
         self.config.setup(self._rank, self._ranks, module.device, mesh=mesh)
 
+    @staticmethod
+    def why_whole(model: nn.Module, watch: Watch) -> str | None:
+        """Why the tokens cannot be split now. A hook, say, may count on seeing them all."""
+        return _why_no_ulysses(_attentions_of(model)) or watch.refresh().unsupported_reason
+
     def unsupported_reason(self) -> str | None:
         """Why this pass cannot be split, if it cannot."""
         if self._checked_version != self._watch.refresh().version:
@@ -114,11 +119,6 @@ class SplitTokens(Override):
         finally:
             for processor in processors:
                 del processor._parallel_config
-
-
-def why_whole(model: nn.Module, watch: Watch) -> str | None:
-    """Why the tokens cannot be split now. A hook, say, may count on seeing them all."""
-    return _why_no_ulysses(_attentions_of(model)) or watch.refresh().unsupported_reason
 
 
 def _attentions_of(model: nn.Module) -> list[Any]:

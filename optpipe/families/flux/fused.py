@@ -9,6 +9,7 @@ from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
+from optpipe.families.flux.context_parallel import SplitStepCache, SplitTokens
 from optpipe.families.shared import joint
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import Unsupported, unexpected_types
@@ -19,7 +20,6 @@ from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
-from optpipe.transforms.parallel.context_parallel import SplitStepCache, SplitTokens
 
 FLOAT16_MAX = 65504
 
@@ -32,10 +32,6 @@ class FusedFlux(joint.JointTransformer):
         if split := find_override(self.module, SplitTokens):
             self.split, self.step_cache = split, SplitStepCache
         super().install(journal)
-
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module).forward is stock.FluxTransformer2DModel.forward
 
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.dit_sampler import DiTSampler
+from optpipe.families.dit.sampler import DiTSampler
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.modulated import Block, ModulatedTransformer
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.rotary import rotary_table
 from optpipe.models.large_dit import (
     LargeDiTBlock,
-    LargeDiTModel,
     RotaryAttention,
     SwiGLU,
     patchify,
@@ -25,10 +24,6 @@ from optpipe.transforms.join_linears import GATE_AND_UP, project_joined, project
 
 
 class FusedLargeDiT(ModulatedTransformer):
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module).forward is LargeDiTModel.forward
-
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unexpected_types((model.norm_out, nn.LayerNorm))

@@ -1,6 +1,7 @@
 """Llama, Mistral and Qwen2: RMS norms, rotary attention with grouped kv heads, and SwiGLU."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,30 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optpipe.families.llama import MODELS
 from optpipe.families.shared.fused import FusedForward
 from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
-from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import unsupported_in_call
-from optpipe.transforms.join_linears import GATE_AND_UP, LLAMA_QKV, llama_part, project_joined
+from optpipe.transforms.join_linears import GATE_AND_UP, PROJ_QKV, project_joined
 from optpipe.transforms.parallel.tensor_parallel import Shard
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """From a layer's number, its q, k and v before rotary, and its scale, to [batch, tokens, width]."""
+_FORWARD = re.compile(rf"transformers\.models\.\w+\.\w+ (?:{'|'.join(MODELS)})(\w+)\.forward")
+
+
+def llama_part(module: nn.Module) -> str | None:
+    """Such as "MLP" for a LlamaMLP. By name, since importing the classes takes a second."""
+    forward = type(module).forward
+    found = _FORWARD.fullmatch(f"{forward.__module__} {forward.__qualname__}")
+    return found and found[1]
 
 
 class FusedLlama(FusedForward):
     """Stands for the model without its head, so that logits and losses stay transformers' own."""
 
     @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return llama_part(module) == "Model"
-
-    @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
-        parts = [(model.norm, "RMSNorm"), (model.rotary_emb, "RotaryEmbedding")]
+        parts = [(model, "Model"), (model.norm, "RMSNorm"), (model.rotary_emb, "RotaryEmbedding")]
         for layer in model.layers:
             parts.append((layer, "DecoderLayer"))
             if llama_part(layer) == "DecoderLayer":
@@ -116,7 +121,7 @@ class FusedLlama(FusedForward):
         for number, layer in enumerate(self.layers):
             attention, mlp = layer.self_attn, layer.mlp
             h, x = self._add_norm(h, branch, layer.input_layernorm)
-            parts = project_joined(attention, LLAMA_QKV, x, linear)
+            parts = project_joined(attention, PROJ_QKV, x, linear)
             query, key, value = (part.unflatten(-1, (-1, attention.head_dim)) for part in parts)
             attended = attend(number, query, key, value, attention.scaling)
             branch = self.project(attention.o_proj, attended)
@@ -135,11 +140,8 @@ class FusedLlama(FusedForward):
     def _add_norm(self, h: Tensor, branch: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
         return self.ops.add_norm(h, branch, norm.weight, None, norm.variance_epsilon, True)
 
-
-def decoding_blocks(model: Any) -> "LlamaBlocks | None":
-    """For a causal model whose blocks `simplify_blocks` has rewritten."""
-    fused = llama_part(model) and find_override(model.model, FusedLlama)
-    return LlamaBlocks(model, fused) if fused else None
+    def decoding_blocks(self, model: Any) -> "LlamaBlocks | None":
+        return LlamaBlocks(model, self) if llama_part(model) else None
 
 
 class LlamaBlocks:

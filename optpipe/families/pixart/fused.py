@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from diffusers import PixArtTransformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
@@ -29,10 +28,6 @@ MASKED = -10000.0
 
 
 class FusedPixArt(PromptedTransformer):
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module).forward is PixArtTransformer2DModel.forward
-
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unsupported_in_patch(model.pos_embed)

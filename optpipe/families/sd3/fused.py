@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diffusers import SD3Transformer2DModel
 from diffusers.models.attention import JointTransformerBlock
 from diffusers.models.attention_processor import Attention, JointAttnProcessor2_0
-from torch import Tensor, nn
+from torch import Tensor
 
 from optpipe.families.shared import joint
 from optpipe.families.shared.blocks import Stream
@@ -21,10 +20,6 @@ from optpipe.families.shared.prompted import Conditions, Step
 
 
 class FusedSD3(joint.JointTransformer):
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module).forward is SD3Transformer2DModel.forward
-
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unsupported_in_patch(model.pos_embed)

@@ -30,6 +30,7 @@ class Stream(NamedTuple):
 class DiffusionTransformer(FusedForward):
     """`first_block`, `other_blocks` and `head` make up a pass. `cache_steps` skips the middle."""
 
+    rules = (*FusedForward.rules, "hoist_conditioning", "cache_steps")
     module: Any
     schedule: Schedule | None = None
     """`cache_steps` sets it."""

@@ -23,6 +23,9 @@ class Unsupported(Exception):
 class FusedForward(Override):
     equivalent = True
     tier = "fused"
+    rules: tuple[str, ...] = ("simplify_blocks", "fuse_kernels")
+    """Those that find a site in it."""
+    serves_subclasses = True
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
 
@@ -35,10 +38,6 @@ class FusedForward(Override):
         self._unsupported_in_model = self._inspect()
 
     @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        raise NotImplementedError
-
-    @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         """The ways in which `model` computes something other than `compute` does."""
         raise NotImplementedError
@@ -46,6 +45,9 @@ class FusedForward(Override):
     def compute(self, *args: Any, **kwargs: Any) -> Any:
         """The stock forward pass's signature and result."""
         raise NotImplementedError
+
+    def decoding_blocks(self, model: Any) -> Any:
+        """What decodes a token of `model`, this module with its head, if anything does."""
 
     def ops_into(self, *readers: object) -> kernels.Operations:
         """The operations for a result that only these layers read, in the form that they take."""

@@ -8,27 +8,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.unets.unet_2d import UNet2DModel
-from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from torch import Tensor, nn
 
-from optpipe.families.shared import unet_parts
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.families.shared.staged import StagedForward
-from optpipe.families.shared.unet_parts import Step
+from optpipe.families.unet import parts
+from optpipe.families.unet.parts import Step
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import store_channels_last
 
 
 class FusedUNet(StagedForward):
+    serves_subclasses = False
     module: Any
     keeps_fractions = False
     """Whether the stock pass does, of a timestep that is a Python number."""
-
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module) is UNet2DModel
 
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
@@ -36,8 +31,8 @@ class FusedUNet(StagedForward):
 
     def install(self, journal: Journal) -> None:
         super().install(journal)
-        self._running = unet_parts.Running()
-        self._parts = unet_parts.parts_of(self.module, self._running)
+        self._running = parts.Running()
+        self._parts = parts.parts_of(self.module, self._running)
         for part in self._parts:
             part.install(journal)
         if not has_offloaded_layers(self.watch.model):  # The hook owns the weights' storage.
@@ -85,11 +80,8 @@ class FusedUNet(StagedForward):
 class FusedPromptedUNet(FusedUNet):
     """It has cross-attention, whose keys and values are the same at every step."""
 
+    rules = (*FusedUNet.rules, "hoist_conditioning")
     keeps_fractions = True
-
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module) is UNet2DConditionModel
 
     def _hoisted_tables(self, args: Any, kwargs: Any) -> list[Tensor]:
         """Cross-attention's keys and values, stacked so that a graph has few inputs to copy."""
@@ -111,7 +103,7 @@ class FusedPromptedUNet(FusedUNet):
         return tables
 
     def _project_prompt(self, prompt: Tensor) -> list[Tensor]:
-        project = unet_parts.project_keys_values
+        project = parts.project_keys_values
         return [
             torch.stack([part for reader in readers for part in project(reader, prompt)])
             for readers in self._readers_by_width()
@@ -119,7 +111,7 @@ class FusedPromptedUNet(FusedUNet):
 
     def _readers_by_width(self) -> list[list[nn.Module]]:
         groups: dict[int, list[nn.Module]] = {}
-        for attention in unet_parts.prompt_readers(self._parts):
+        for attention in parts.prompt_readers(self._parts):
             groups.setdefault(attention.inner_dim, []).append(attention)
         return list(groups.values())
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock2D
 from diffusers.models.upsampling import Upsample2D
@@ -17,11 +16,9 @@ from optpipe.runtime.weights import store_channels_last
 
 
 class FusedDecoder(FusedForward):
+    rules = ("fuse_kernels",)
+    serves_subclasses = False
     module: Any
-
-    @staticmethod
-    def recognizes(module: nn.Module) -> bool:
-        return type(module) is Decoder
 
     def install(self, journal: Journal) -> None:
         super().install(journal)

@@ -10,23 +10,17 @@ from typing import Any
 import torch
 
 from optpipe.errors import InputError
-from optpipe.loading.files import Weights, read_arguments
-from optpipe.loading.networks import (
-    build_empty,
-    checked_heads,
-    fill,
-    keys_error,
-    no_null_label_error,
-    require_ranks,
-)
+from optpipe.families.declaration import Config
+from optpipe.families.large_dit import SIZES
+from optpipe.loading.files import Weights, arguments_beside
+from optpipe.loading.networks import build_empty, fill, keys_error
 from optpipe.loading.options import Options
+from optpipe.loading.originals import Loader, checked_heads, no_null_label_error, require_ranks
 from optpipe.models import LargeDiTModel
 from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import load_preset, remap
 
 PRESET = "large_dit"
-SIZES = {"600m": (16, 1536), "3b": (32, 3072), "7b": (32, 4096)}
-"""The published depths and widths."""
 PUBLISHED_HEADS = 32
 LATENT_CHANNELS = 4
 
@@ -37,31 +31,35 @@ _LABELS = "condition_embedder.label_embedder.weight"
 _KEYS, _GATE = "blocks.0.attention.to_k.weight", "blocks.0.feed_forward.gate_proj.weight"
 
 
-def is_large_dit(keys: Iterable[str]) -> bool:
-    """Whether a checkpoint's keys name Llama's feed-forward."""
-    return any(map(_TELLTALE.search, keys))
+class LargeDiTLoader(Loader):
+    title = "a Large-DiT"
 
+    def recognizes(self, keys: Iterable[str]) -> bool:
+        """By Llama's feed-forward."""
+        return any(map(_TELLTALE.search, keys))
 
-def arguments_beside(path: Path) -> dict[str, Any]:
-    arguments = path.with_name("model_args.pth")
-    return read_arguments(arguments) if arguments.is_file() else {}
+    def arguments_beside(self, path: Path) -> Config:
+        return arguments_beside(path)
 
-
-def build_large_dit(
-    weights: Weights, args: dict[str, Any], stated: dict[str, Any], options: Options, name: str
-) -> Any:
-    """Empties `weights` as it goes."""
-    remapped = remap(weights, [*options.key_maps, load_preset(PRESET)], _is_key)
-    weights.clear()
-    weights = remapped.weights
-    if missing := [key for key in _one_block_keys(qk_norm=False) if key not in weights]:
-        raise keys_error(name, missing, [key for key in weights if not _is_key(key)])
-    require_ranks(weights, dict.fromkeys((_PATCHES, _OUTPUT, _LABELS, _KEYS, _GATE), 2), name)
-    config = stated | _block_config(weights, args, stated, options.heads, name)
-    config |= _image_config(weights, args, stated, name)
-    model = build_empty(LargeDiTModel, config, options.dtype, name)
-    setattr(model, RECORD, remapped.changes)
-    return fill(model, weights, options, name)
+    def from_checkpoint(
+        self,
+        weights: Weights,
+        args: Config,
+        stated: Config,
+        options: Options,
+        name: str,
+    ) -> Any:
+        remapped = remap(weights, [*options.key_maps, load_preset(PRESET)], _is_key)
+        weights.clear()
+        weights = remapped.weights
+        if missing := [key for key in _one_block_keys(qk_norm=False) if key not in weights]:
+            raise keys_error(name, missing, [key for key in weights if not _is_key(key)])
+        require_ranks(weights, dict.fromkeys((_PATCHES, _OUTPUT, _LABELS, _KEYS, _GATE), 2), name)
+        config = stated | _block_config(weights, args, stated, options.heads, name)
+        config |= _image_config(weights, args, stated, name)
+        model = build_empty(LargeDiTModel, config, options.dtype, name)
+        setattr(model, RECORD, remapped.changes)
+        return fill(model, weights, options, name)
 
 
 def _is_key(key: str) -> bool:
@@ -75,8 +73,8 @@ def _one_block_keys(qk_norm: bool) -> tuple[str, ...]:
 
 
 def _block_config(
-    weights: Weights, args: dict[str, Any], stated: dict[str, Any], heads: int | None, name: str
-) -> dict[str, Any]:
+    weights: Weights, args: Config, stated: Config, heads: int | None, name: str
+) -> Config:
     width = len(weights[_PATCHES])
     depth = 1 + max(int(block[1]) for key in weights if (block := _BLOCK.match(key)))
     is_named = re.match(f"dit_llama_({'|'.join(SIZES)})_", str(args.get("model")).lower())
@@ -100,9 +98,7 @@ def _block_config(
     }
 
 
-def _image_config(
-    weights: Weights, args: dict[str, Any], stated: dict[str, Any], name: str
-) -> dict[str, Any]:
+def _image_config(weights: Weights, args: Config, stated: Config, name: str) -> Config:
     features = weights[_PATCHES].shape[1]  # Channels times the patch's area: one must be known.
     named = re.search(r"_patch([1-9]\d?)$", str(args.get("model")))
     patch = int(named[1]) if named else stated.get("patch_size")

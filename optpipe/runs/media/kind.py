@@ -59,7 +59,7 @@ class Images(Kind):
         from optpipe.loading.skeleton import pipeline_class
 
         source = request.source(profile)
-        stock = pipeline_class(find(source))  # Unknown only for DiT and Large-DiT.
+        stock = pipeline_class(find(source))  # Unknown only for a checkpoint file.
         accepted = parameters(stock) if stock else {}
         _check_arguments_suit_rows(request, source)
         if stock is None or "class_labels" in accepted:

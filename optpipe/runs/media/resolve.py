@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from optpipe.errors import InputError
+from optpipe.families.registry import family_of
 from optpipe.loading.sources import digest_of
 from optpipe.runs.arguments import PROMPT, kinds_of, type_arguments
 from optpipe.runs.media import labels as class_labels
 from optpipe.runs.media.input_images import find_image, map_files
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Model, fill, parameters
 from optpipe.runs.request import DEFAULT_STEPS, MAX_BATCH, Request
-
-NULL_LABEL = 1000  # DiTPipeline has it built in; LargeDiTPipeline takes the last label.
 
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
@@ -40,10 +39,11 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         chosen = chosen or class_labels.default_labels(pipe, model.source)
         batch = request.batch or len(chosen)
         labels = fill(chosen, batch)
-        rows = class_labels.table_rows(pipe) if model.pipeline != "LargeDiTPipeline" else None
-        if guidance is not None and guidance > 1 and rows is not None and rows <= NULL_LABEL:
+        family = family_of(type(getattr(pipe, "transformer", None)))
+        rows, null = class_labels.table_rows(pipe), family and family.null_label
+        if guidance is not None and guidance > 1 and rows and null and rows <= null:
             raise InputError(
-                f"Guidance needs the null label {NULL_LABEL}, and this model has only {rows} "
+                f"Guidance needs the null label {null}, and this model has only {rows} "
                 "labels. Use --guidance 1."
             )
     return Inputs(

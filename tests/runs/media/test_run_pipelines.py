@@ -2,7 +2,6 @@
 
 import inspect
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -17,14 +16,13 @@ from PIL import Image
 import optpipe
 from optpipe.errors import InputError
 from optpipe.loading.seeded_prompts import seeded_prompt
-from optpipe.loading.text_to_image import ARCHITECTURES
 from optpipe.runs import execute
 from optpipe.runs.arguments import spell_arguments, type_arguments
 from optpipe.runs.media.input_images import read_image
 from optpipe.runs.request import parse_size
 from tests.support import text_to_image
 from tests.support.cli_harness import outputs_in
-from tests.support.models import tiny_vae
+from tests.support.presets import shrink
 from tests.support.saved_pipelines import BUILDERS, models_fixture, stock_images  # noqa: F401
 
 
@@ -252,16 +250,9 @@ def test_a_seeded_prompt_depends_on_its_own_text_alone():
     assert not torch.equal(*both["prompt_embeds"])
 
 
-@pytest.mark.parametrize(
-    ("name", "config"),
-    [("random:sd3-medium", text_to_image.SD3), ("random:pixart-sigma", text_to_image.PIXART)],
-)
-def test_a_random_model_is_seeded_and_as_diffusers_would_load_it(
-    monkeypatch, tmp_path, name, config
-):
-    full = ARCHITECTURES[name]
-    tiny = replace(full, denoiser=(full.denoiser[0], config), vae=(full.vae[0], tiny_vae().config))
-    monkeypatch.setitem(ARCHITECTURES, name, tiny)
+@pytest.mark.parametrize("name", ["random:sd3-medium", "random:pixart-sigma"])
+def test_a_random_model_is_seeded_and_as_diffusers_would_load_it(monkeypatch, tmp_path, name):
+    shrink(monkeypatch, name)
     first, second = (optpipe.load(name, dtype="bf16", device="cpu", layers=1) for _ in range(2))
     assert len(first.transformer.transformer_blocks) == 1
     second.transformer.save_pretrained(tmp_path)

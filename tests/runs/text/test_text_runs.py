@@ -12,7 +12,7 @@ from torch import nn
 from transformers import LlamaForCausalLM
 
 from optpipe.cli import terminal
-from optpipe.loading.seeded_llama import placeholder_tokenizer
+from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.runs import execute
 from optpipe.runs.text import outputs, speed
 from optpipe.transforms.decode.cache_keyword import cache_among

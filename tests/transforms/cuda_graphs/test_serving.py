@@ -44,7 +44,7 @@ def test_no_value_is_baked_in_and_no_output_is_overwritten(stock, pipe, max_loop
 
 
 def test_many_steps_are_hoisted_in_parts(stock, pipe, monkeypatch):
-    monkeypatch.setattr("optpipe.families.dit_sampler.HOISTED_ROWS", 4)
+    monkeypatch.setattr("optpipe.families.dit.sampler.HOISTED_ROWS", 4)
     applied = optpipe.optimize(pipe, with_graph_options(max_loop_steps=5))
     assert_agrees(generate(pipe, steps=5), generate(stock, steps=5))
     assert "whole loop" in applied.report["cuda_graph"].note

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 
 import optpipe
-from optpipe.families.llama import LlamaBlocks
-from optpipe.loading.seeded_llama import placeholder_tokenizer
+from optpipe.families.llama.fused import LlamaBlocks
+from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.decode import causal, decoding

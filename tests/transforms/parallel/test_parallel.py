@@ -99,7 +99,7 @@ def hooked_flux():
         (lambda: llamas.tiny("GPT2"), 2, "GPT2LMHeadModel: transformers has no tensor-parallel"),
         (tiny_flux, 3, "2 attention heads among 3 ranks. Start 2 processes"),
         (hooked_flux, 2, "as transformer.x_embedder has a hook"),
-        (tiny_pipeline, 2, "splits FLUX and causal language models, and found .*DiTTransformer"),
+        (tiny_pipeline, 2, "splits Flux and causal language models, and found .*DiTTransformer"),
     ],
 )
 def test_what_cannot_be_split_is_refused_unless_the_rule_is_optional(one_of, build, count, message):

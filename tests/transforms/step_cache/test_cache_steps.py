@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import optpipe
-from optpipe.families.flux import FusedFlux
+from optpipe.families.flux.fused import FusedFlux
 from optpipe.transforms.step_cache.cache import StepCache
 from tests.support.calls import assert_agrees, count_calls, distance, generate
 from tests.support.models import tiny_large_dit, tiny_pipeline

@@ -1,0 +1,18 @@
+"""Wan 2.1 and 2.2, which make video."""
+
+from optpipe.families.declaration import FLOW_SIGMAS, TINY_HEADS, Family, Preset, Prompt
+
+FAMILY = Family(
+    name="Wan",
+    classes=("WanTransformer3DModel",),
+    presets={
+        "wan-1.3b": Preset(
+            {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960},
+            "WanPipeline",
+            ("UniPCMultistepScheduler", FLOW_SIGMAS),
+            ("AutoencoderKLWan", {}),
+        )
+    },
+    prompt=Prompt(512, "text_dim"),
+    tiny={**TINY_HEADS, "text_dim": 24, "ffn_dim": 64},
+)
