@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_registry
 
 from optpipe.runtime.compat import OUTPUT_CAPTURING, BatchNorm, is_traceable_wrapper_subclass
-from optpipe.runtime.contents import IRRELEVANT, Contents
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.placeholders import EmptyWeight
+from optpipe.runtime.snapshot import Snapshot, containers_of
 from optpipe.runtime.weights import inner_tensors
 
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
@@ -63,44 +64,27 @@ class Watch:
         tensors = self._tensors + inner_tensors(self._wrappers) if self._wrappers else self._tensors
         return list(map(Tensor.data_ptr, tensors))
 
-    def formats_are_current(self) -> bool:
-        """`containers` show neither these nor the addresses."""
-        return not self._tensors or self._read_formats() == self._formats
-
-    def _read_formats(self) -> list[Any]:
-        """A matrix that is cut short or transposed through `.data` keeps its address."""
-        return [
-            *map(_dtype_of, self._tensors),
-            *map(_shape_of, self._matrices),
-            *map(Tensor.stride, self._matrices),
-        ]
-
     def _unchanged(self) -> bool:
-        # This runs on every call, over some 20,000 values, so the loops stay inside C.
-        if any(getattr(*place) is not code for place, code in self._code.items()):
-            return False
-        if any(self._empty) or not self._holders.is_current():
-            return False
-        try:
-            if self._filled != self._copies:
-                return False
-        except (RuntimeError, ValueError):  # Something was replaced by an array.
-            return False
-        return self.addresses_are_current() and self.formats_are_current()
+        return self._snapshot.is_current() and self.addresses_are_current()
+
+    def keep_in(self, snapshot: Snapshot, *, exact: bool) -> None:
+        """Have it follow the model's attributes and the formats of its weights."""
+        for container in containers_of(self.model, depth=1):
+            snapshot.keep(container, exact=exact)
+        if self._tensors:
+            matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
+            snapshot.follow(partial(_formats, self._tensors, matrices), same=operator.eq)
 
     def _record(self) -> None:
-        self.containers = [c for module in self.model.modules() for c in _containers_of(module)]
-        self._empty = [c for c in self.containers if not c]
-        self._filled = [c for c in self.containers if c]
-        self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._filled]
-        self._holders = Contents(filter(_holds_tensors, self._filled))
         tensors = *self.model.parameters(), *self.model.buffers()
         self._tensors = [tensor for tensor in tensors if not isinstance(tensor, EmptyWeight)]
         self._wrappers = list(filter(is_traceable_wrapper_subclass, self._tensors))
         self._addresses = self._read_addresses()
-        self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
-        self._formats = self._read_formats()
-        self._code = {place: getattr(*place) for place in _entry_points(self.model)}
+        self._snapshot = Snapshot()
+        self.keep_in(self._snapshot, exact=False)
+        self._code = dict.fromkeys(_entry_points(self.model))
+        for place in self._code:
+            self._snapshot.follow(partial(getattr, *place))
         self.devices = {tensor.device for tensor in self._tensors}
         self.unsupported_reason = next(self._unsupported_reasons(is_from_known_package), None)
         self.unsupported_in_users_code = self.unsupported_reason and next(
@@ -127,6 +111,11 @@ class Watch:
                 yield f"{self.name} is in training mode (call eval())"
 
 
+def _formats(tensors: list[Tensor], matrices: list[Tensor]) -> list[Any]:
+    """A matrix that is cut short or transposed through `.data` keeps its address."""
+    return [*map(_dtype_of, tensors), *map(_shape_of, matrices), *map(Tensor.stride, matrices)]
+
+
 def _entry_points(model: nn.Module) -> Iterator[tuple[type, str]]:
     for module in model.modules():
         yield type(module), "forward"
@@ -151,19 +140,6 @@ def _home_of(function: Any) -> str:
     if home.startswith("kernels.") and "use_kernelized_func." in function.__code__.co_qualname:
         return _home_of(function.__wrapped__)
     return home
-
-
-def _containers_of(module: nn.Module) -> Iterator[Any]:
-    yield vars(module)
-    for name, value in vars(module).items():
-        if isinstance(value, dict | list) and name not in IRRELEVANT:
-            yield value
-
-
-def _holds_tensors(container: Any) -> bool:
-    return any(
-        map(torch.is_tensor, container.values() if isinstance(container, dict) else container)
-    )
 
 
 def is_from_known_package(instance: object) -> bool:

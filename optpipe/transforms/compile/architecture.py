@@ -2,13 +2,15 @@
 
 import dis
 import enum
-import functools
 import hashlib
 import inspect
+import operator
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -17,8 +19,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from optpipe.runtime.snapshot import Snapshot
 from optpipe.transforms.compile import NotStatic
-from optpipe.transforms.compile.snapshot import Snapshot
 from optpipe.transforms.compile.store import digest
 
 MAX_DEPTH = 100
@@ -35,6 +37,7 @@ _MODULE_MACHINERY = set(vars(nn.Module())) - {"training", "_modules", "_paramete
 _MODULE_MACHINERY |= {"forward", "_optpipe_claim", "_optpipe_changes", "_optpipe_bound"}
 _MODULE_MACHINERY |= {OWNED_FUNCTIONS}
 _NOT_RUN_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__annotate_func__"}
+_ABSENT = object()
 
 
 class Architecture:
@@ -71,8 +74,11 @@ class Architecture:
         if isinstance(value, Tensor):
             return "tensor", tuple(value.shape)
         if isinstance(value, np.ndarray):
-            self.snapshot.keep(value)
-            return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
+            copy = value.copy()
+            data = self.snapshot.follow(
+                value.tobytes, lambda _: np.copyto(value, copy), operator.eq
+            )
+            return value.shape, str(value.dtype), hashlib.sha256(data).hexdigest()
         if isinstance(value, type | FunctionType):
             self._note_code(value, depth)
             return f"{value.__module__}.{value.__qualname__}"
@@ -80,7 +86,7 @@ class Architecture:
             return value.__name__
         if isinstance(value, MethodType):
             return self._describe((value.__func__, value.__self__), depth)
-        if isinstance(value, functools.partial):
+        if isinstance(value, partial):
             return self._describe((value.func, value.args, value.keywords), depth)
         if isinstance(value, set | frozenset | list | tuple | dict):
             return self._describe_container(value, depth)
@@ -128,7 +134,7 @@ class Architecture:
         kept |= {name: "hidden" for owner, name in self._hidden if owner is value}
         for name in slots:
             if not name.startswith("__"):
-                kept[name] = self.snapshot.attribute(value, name)
+                kept[name] = self._attribute(value, name)
         return kind, self._describe_items(kept, depth)
 
     def _note_code(self, subject: Any, depth: int) -> None:
@@ -148,7 +154,7 @@ class Architecture:
         }
         if _package(kind) not in _LIBRARIES:
             for name in members:
-                self.snapshot.member(kind, name)
+                self._member(kind, name)
             return bases, self._describe_items(members, depth)
         patches = {
             name: member
@@ -156,7 +162,7 @@ class Architecture:
             if isinstance(member, FunctionType) and _home(member) not in _LIBRARIES
         }
         if "forward" in members:
-            self.snapshot.member(kind, "forward")
+            self._member(kind, "forward")
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
         return bases, file_digest(file), self._describe_items(patches, depth)
 
@@ -168,13 +174,14 @@ class Architecture:
         names = sorted({name for code in codes for name in code.co_names})
         self.global_names.update(loaded := global_names(function))
         read = self._read_names(function.__globals__, loaded, names, set())
-        read += [self.snapshot.attribute(c, "cell_contents") for c in function.__closure__ or ()]
+        read += [self._attribute(c, "cell_contents") for c in function.__closure__ or ()]
         for module in _imported_inside(codes, function.__globals__):
             read += self._read_names(vars(module), names, names, {module.__name__})
         constants = [[c for c in code.co_consts if not inspect.iscode(c)] for code in codes]
         if {"environ", "getenv"} & set(names):
             variables = [text for text in chain(*constants) if isinstance(text, str)]
-            read += [self.snapshot.variable(name) for name in variables if name.isidentifier()]
+            for name in filter(str.isidentifier, variables):
+                read.append(repr(self.snapshot.follow(partial(os.getenv, name), same=operator.eq)))
         instructions = [(code.co_code, code.co_names, code.co_varnames) for code in codes]
         defaults = function.__defaults__, function.__kwdefaults__
         return self._describe((instructions, constants, defaults, read), depth)
@@ -186,7 +193,9 @@ class Architecture:
         read = []
         for name in names:
             if name in scope and not name.startswith("__"):
-                value = self.snapshot.entry(scope, name)
+                value = self.snapshot.follow(
+                    partial(scope.get, name, _ABSENT), partial(scope.__setitem__, name)
+                )
                 read.append((name, value))
                 is_module = isinstance(value, ModuleType) and value.__name__ not in seen
                 if is_module and value.__name__.partition(".")[0] not in _LIBRARIES:
@@ -194,6 +203,18 @@ class Architecture:
                         vars(value), attributes, attributes, seen | {value.__name__}
                     )
         return read
+
+    def _attribute(self, owner: object, name: str) -> Any:
+        def read() -> Any:
+            try:
+                return getattr(owner, name, None)
+            except ValueError:  # An empty closure cell.
+                return None
+
+        return self.snapshot.follow(read, partial(setattr, owner, name))
+
+    def _member(self, kind: type, name: str) -> None:
+        self.snapshot.follow(partial(vars(kind).get, name), partial(setattr, kind, name))
 
 
 def _package(kind: type) -> str:
@@ -229,7 +250,7 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from _nested_code(constant)
 
 
-@functools.cache
+@cache
 def file_digest(file: str | Path | None) -> str | None:
     with suppress(OSError):
         return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else None

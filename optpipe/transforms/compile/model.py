@@ -1,14 +1,15 @@
 """A model as the compiler finds it on one call, kept for as long as the model stays so."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optpipe.runtime.compat import is_output_capturing
-from optpipe.runtime.override import has_foreign_forward, overrides_of
-from optpipe.runtime.watch import Watch, is_offloaded
+from optpipe.runtime.override import overrides_of
+from optpipe.runtime.watch import Watch, is_hooked, is_offloaded
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.architecture import Architecture
 from optpipe.transforms.compile.indices import Place
@@ -24,8 +25,11 @@ class ModelState:
         hidden: Sequence[Place] = (),
         aliases: Mapping[str, str] | None = None,
     ) -> None:
-        if unsupported := next(_unsupported_reasons(module, watch), None):
-            raise NotStatic(unsupported)
+        if is_offloaded(watch.model):
+            raise NotStatic("is offloaded")
+        for path, layer in module.named_modules():
+            if layer is not module and is_hooked(layer):
+                raise NotStatic(f"has a hook on {path}")
         self.name = getattr(module, "function_name", type(module).__name__)
         self.weights = Weights(module)
         tensors = self.weights.read()
@@ -36,14 +40,14 @@ class ModelState:
         architecture = Architecture(module, hidden, aliases)
         self.snapshot = architecture.snapshot
         self.global_names = architecture.global_names
-        for container in watch.containers:  # So that one pass over them serves both.
-            self.snapshot.keep(container)
+        watch.keep_in(self.snapshot, exact=True)  # So that one pass serves both.
         self.devices = {tensor.device for tensor in tensors if tensor.ndim}
         self.is_mixed = len({tensor.device for tensor in tensors}) > 1
         # The watch follows the storage of parameters and buffers only.
         registered = set(map(id, (*module.parameters(), *module.buffers())))
         self._loose = [t for t in self.weights.unjoined if id(t) not in registered]
-        self._loose_formats = list(map(_format, self._loose))
+        if self._loose:
+            self.snapshot.follow(partial(_formats, self._loose), same=operator.eq)
         self._dtypes = [str(tensor.dtype) for tensor in tensors]
         self._parts = {
             "architecture": digest([architecture.structure, self.weights.sharing]),
@@ -56,12 +60,7 @@ class ModelState:
         return self._watch.addresses_are_current() and self.is_current_but_for_addresses()
 
     def is_current_but_for_addresses(self) -> bool:
-        return (
-            self._watch.version == self._version
-            and self.snapshot.is_current()
-            and self._watch.formats_are_current()
-            and (not self._loose or list(map(_format, self._loose)) == self._loose_formats)
-        )
+        return self._watch.version == self._version and self.snapshot.is_current()
 
     def loose_addresses(self) -> tuple[int, ...]:
         return tuple(map(Tensor.data_ptr, self._loose))
@@ -83,19 +82,8 @@ class ModelState:
         return next(iter(devices), torch.device("cpu"))
 
 
-def _format(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _unsupported_reasons(model: nn.Module, watch: Watch) -> Iterator[str]:
-    if is_offloaded(watch.model):
-        yield "is offloaded"
-    for path, module in model.named_modules():
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        # transformers collects hidden states with hooks of its own, which are traced.
-        hooked = any(not is_output_capturing(hook) for hook in hooks)
-        if module is not model and (hooked or has_foreign_forward(module)):
-            yield f"has a hook on {path}"
+def _formats(tensors: list[Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
 
 
 def _recheck_fused_forwards(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from optpipe.runtime.override import overrides_of
 from optpipe.runtime.placeholders import EmptyWeight
-from optpipe.transforms.compile.snapshot import put_back
+from optpipe.runtime.snapshot import Snapshot, containers_of, items_of
 
 _MAX_NESTING = 4
 
@@ -22,11 +22,12 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self._groups = [group for group in _joined_groups(model) if group.views()]
         joined = {id(p) for group in self._groups for p in _parameters_of(group)}
-        self._containers = [c for module in model.modules() for c in _containers(vars(module))]
+        self._containers = list(containers_of(model, _MAX_NESTING))
         self._places = [
             (container, name, value)
             for container in self._containers
-            for name, value in _items(container)
+            if type(container) in (dict, list)
+            for name, value in items_of(container)
             if isinstance(value, Tensor) and not isinstance(value, EmptyWeight)
         ]
         distinct = {id(tensor): tensor for *_, tensor in self._places}
@@ -51,7 +52,7 @@ class Weights:
         """
         remaining = iter(placeholders)
         by_identity = {id(tensor): next(remaining) for tensor in self.unjoined}
-        originals = [container.copy() for container in self._containers]
+        originals = Snapshot(self._containers)
         assigned: list[str] = []
         try:
             for group in self._groups:
@@ -62,17 +63,14 @@ class Weights:
                 by_identity |= zip(map(id, _parameters_of(group)), parts, strict=True)
             for container, name, tensor in self._places:
                 container[name] = by_identity[id(tensor)]
-            before = [dict(_items(container)) for container in self._containers]
+            before = Snapshot(self._containers)
             yield assigned
-            for container, earlier in zip(self._containers, before, strict=True):
-                now = dict(_items(container))
-                changed = [k for k in now | earlier if now.get(k) is not earlier.get(k)]
-                assigned += [k if isinstance(k, str) else "a list or a hook" for k in changed]
+            changed = before.changed_keys()
+            assigned += [key if isinstance(key, str) else "a list or a hook" for key in changed]
         finally:
             for group in self._groups:
                 group.traced = None
-            for container, original in zip(self._containers, originals, strict=True):
-                put_back(container, original)
+            originals.restore()
 
 
 def _joined_groups(model: nn.Module) -> Iterator[Any]:
@@ -84,15 +82,3 @@ def _joined_groups(model: nn.Module) -> Iterator[Any]:
 
 def _parameters_of(group: Any) -> list[Tensor]:
     return [parameter for parameters in group.parameter_sets() for parameter in parameters]
-
-
-def _items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
-
-
-def _containers(container: Any, depth: int = 0) -> Iterator[Any]:
-    yield container
-    for name, value in _items(container):
-        is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
-        if (type(value) in (dict, list) or is_hooks) and depth < _MAX_NESTING:
-            yield from _containers(value, depth + 1)

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import optpipe
-from optpipe.runtime.contents import Contents
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.cuda_graphs import cuda
@@ -121,27 +120,3 @@ def test_a_decorated_function_is_replayed_and_sees_its_closure_change(device, ev
     offset = torch.randn(3, device=device)
     torch.testing.assert_close(shifted(inputs[0]), (inputs[0] + offset).relu())
     assert shifted.applied().stats.compiles == 1
-
-
-def rename(mapping, old):
-    mapping["renamed"] = mapping.pop(old)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda module: setattr(module, "gain", True),
-        lambda module: rename(vars(module), "gain"),
-        lambda module: module.train(False),
-        lambda module: module.register_forward_hook(print),
-        lambda module: rename(module.table, "b"),
-        lambda module: module.table.update(a=module.table.pop("a")),
-    ],
-)
-def test_contents_notice_what_equality_would_not(change):
-    module = nn.Module()
-    module.table, module.gain = {"a": 1, "b": 1}, 1
-    contents = Contents([vars(module), module.table, module._forward_hooks])
-    assert contents.is_current()
-    change(module)
-    assert not contents.is_current()
