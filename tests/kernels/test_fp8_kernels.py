@@ -132,7 +132,7 @@ def matmul(request, device, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_product(device, product, dtype, biased):
+def test_the_matmul(device, matmul, dtype, biased):
     for rows, inputs, outputs in ((1,), 16, 16), ((3, 11), 48, 144), ((2, 64), 1152, 256):
         x = fp8_rows.quantize(random(device, dtype, *rows, inputs))
         weight = fp8_rows.quantize(random(device, dtype, outputs, inputs) / inputs**0.5)

@@ -172,8 +172,8 @@ def test_other_dit_configurations(device, config):
 
 def triton_launches(monkeypatch, pipe):
     launches = {}
-    for module in ("adaptive_norm", "attention", "group_norm", "bias_residual"):
-        launches[module] = count_calls(monkeypatch, getattr(optpipe.kernels, module), "launch")
+    for name in ("adaptive_norm", "self_attention", "group_norm", "bias_residual"):
+        launches[name] = count_calls(monkeypatch, getattr(optpipe.kernels, name), "launch")
     images = generate(pipe, steps=1, guidance=1)
     return images, +Counter({module: len(calls) for module, calls in launches.items()})
 
@@ -193,7 +193,12 @@ def test_triton_kernels_run_in_the_pipeline_and_only_they_obey_their_switch(
 
     with optpipe.optimize(pipe, profile):
         images, launches = triton_launches(monkeypatch, pipe)
-    assert launches == {"adaptive_norm": 5, "attention": 2, "group_norm": 39, "bias_residual": 7}
+    assert launches == {
+        "adaptive_norm": 5,
+        "self_attention": 2,
+        "group_norm": 39,
+        "bias_residual": 7,
+    }
     assert distance(images, exact) < 1.5 * stock_error
 
     monkeypatch.setenv("INFERENCE_OPTIMIZE_TRITON", "False")

@@ -251,7 +251,7 @@ def test_it_compiles(device, monkeypatch, tmp_path):
 
 
 def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, monkeypatch):
-    loaded, load, measure_rivals = [], execute.load, timing.measure_rivals
+    loaded, load, measure_rival = [], execute.load, timing.measure_rival
 
     def watched_load(*args, **kwargs):
         assert not any(reference() for reference in loaded)
@@ -259,12 +259,12 @@ def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, m
         loaded.append(weakref.ref(pipe.transformer))
         return pipe
 
-    def watched_rivals(caller, *rest):
+    def watched_rival(caller, *rest):
         assert not any(isinstance(m, QuantizedLinear) for m in caller.pipe.transformer.modules())
-        return measure_rivals(caller, *rest)
+        return measure_rival(caller, *rest)
 
     monkeypatch.setattr(execute, "load", watched_load)
-    monkeypatch.setattr(timing, "measure_rivals", watched_rivals)
+    monkeypatch.setattr(timing, "measure_rival", watched_rival)
     flags = "--profile", "dit_turbo", "--benchmark", "--repeats", 1, "--json", "--device", "auto"
     sides = cli.run(*flags).json["benchmark"]
     assert len(loaded) == 2
