@@ -11,6 +11,7 @@ from optpipe.cli import terminal
 from optpipe.cli.diff_view import show_diff
 from optpipe.cli.terminal import count
 from optpipe.cli.views import VIEWS
+from optpipe.measure.rounds import speedup
 from optpipe.rules.report import NO_SITE, describe_tiers
 from optpipe.runs.gate import Gate, is_partly_timed
 from optpipe.runs.kinds import KINDS
@@ -131,9 +132,8 @@ def speed_verdict(optimized: dict[str, Any], rival: dict[str, Any], name: str) -
     outcome = f"{ratio:.2f}x as fast as" if ratio >= 1 else f"{1 / ratio:.2f}x SLOWER than"
     if outcome.startswith("1.00x"):
         outcome = "about as fast as"
-    both = (optimized, rival)
-    overlap = max(side["min_seconds"] for side in both) <= min(side["max_seconds"] for side in both)
-    return f"Optimized is {outcome} {name}{', though the spreads overlap' if overlap else ''}."
+    _, is_noise = speedup(rival["seconds"], optimized["seconds"])
+    return f"Optimized is {outcome} {name}{', which is within noise' if is_noise else ''}."
 
 
 def _show_benchmark(sides: dict[str, Any], view: ModuleType, compared: str) -> None:

@@ -1,12 +1,16 @@
-"""Peak memory over a stretch of work."""
+"""Peak memory over a stretch of work, and the size of weights."""
 
 import gc
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from optpipe.runtime.compat import clear_cublas_workspaces
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CONTAINER_LIMITS = _CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"
 
 
 class PeakMemory:
@@ -31,9 +35,33 @@ class PeakMemory:
                 "allocated": torch.cuda.max_memory_allocated(self._device),
                 "reserved": torch.cuda.max_memory_reserved(self._device),
             }
-        status = Path("/proc/self/status").read_text() if self._resident_is_reset else ""
-        found = re.search(r"VmHWM:\s*(\d+) kB", status)
-        return {"resident": int(found[1]) * 1024} if found else {}
+        peak = _read_bytes("/proc/self/status", "VmHWM") if self._resident_is_reset else 0
+        return {"resident": peak} if peak else {}
+
+    def has_room_for_twin(self) -> bool:
+        """Whether the same work would fit beside this, with half as much again to spare."""
+        peak = max(self.read().values(), default=0)
+        if self._device.type == "cuda":
+            return 1.5 * peak < torch.cuda.mem_get_info(self._device)[0]
+        if not peak:  # The system cannot tell.
+            return False
+        limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
+        rooms = [int(limit) - peak for limit in limits if limit != "max"]
+        return 1.5 * peak < min([_read_bytes("/proc/meminfo", "MemAvailable"), *rooms])
+
+
+def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Views of one matrix count once."""
+    total = reached = 0
+    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        total += max(0, start + size - max(start, reached))
+        reached = max(reached, start + size)
+    return total
+
+
+def _read_bytes(path: str, key: str) -> int:
+    found = re.search(rf"{key}:\s*(\d+) kB", Path(path).read_text())
+    return int(found[1]) * 1024 if found else 0
 
 
 def _reset_peak_resident() -> bool:

@@ -2,11 +2,10 @@
 
 import gc
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,16 +14,18 @@ from optpipe.engine import optimize
 from optpipe.loading import load
 from optpipe.measure import timing
 from optpipe.measure.memory import PeakMemory
+from optpipe.measure.rounds import sample
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks, identity
 from optpipe.runs.arguments import split_arguments
-from optpipe.runs.benchmark import summarize
+from optpipe.runs.benchmark import Figures, measure, take_turns
 from optpipe.runs.folder import save_run
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
 from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import FORMAT_VERSION, Record, Run, json_safe
 from optpipe.runs.request import DEFAULT_REPEATS, Request
+from optpipe.runtime import ranks
 
 
 def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
@@ -73,41 +74,44 @@ class Trial:
     ) -> None:
         self.kind, self.request, self.profile = kind, request, profile
         self._load_stock, self._progress = load_stock, progress
-        start = time.perf_counter()
+        start = timing.now()
         self.caller = load_stock()
-        self.timings = {"load_seconds": time.perf_counter() - start}
+        device = self.caller.device
+        self.timings = {"load_seconds": timing.now(device) - start}
         self._dtype = self.caller.inputs.model.dtype
         self._tolerance = kind.tolerance(profile.tolerance, self._dtype)
         self._repeats = request.repeats or DEFAULT_REPEATS
-        self._machine = identity.versions(), identity.hardware(self.caller.device)
+        self._machine = identity.versions(), identity.hardware(device)
         self._summary: dict[str, Any] | None = None
         self.second: Run | None = None
         if request.against:
-            timing.check_compiler(self.caller.device)
-        self._stock_before: float | None = None
-        if request.min_speedup is not None and (
-            all_ranks.is_first() or all_ranks.computes_together(profile)
-        ):
-            # With stock timed on both sides, a load that comes or goes cannot pass the gate.
-            progress("Timing stock before optimizing")
-            _, seconds = timing.time_calls(self.caller, self._repeats)
-            self._stock_before = statistics.median(seconds)
+            timing.check_compiler(device)
+        self._stock_timings: Figures = {}
+        """Those that are taken before stock has the memory to itself."""
+        if request.min_speedup and (all_ranks.is_first() or all_ranks.computes_together(profile)):
+            progress("Calling stock before optimizing")
+            stock_memory = PeakMemory(device)
+            self.caller.time()
+            if ranks.world_size() > 1 or not stock_memory.has_room_for_twin():
+                seconds = sample(self.caller.time, self._repeats)
+                self._stock_timings = {"median_before_seconds": median(seconds)}
 
-        memory = PeakMemory(self.caller.device) if request.benchmark else None
+        memory = PeakMemory(device) if request.benchmark else None
         progress(f"Applying {profile.name}")
-        start = time.perf_counter()
+        start = timing.now(device)
         self._applied: Any = optimize(self.caller.pipe, profile, keep_originals=False)
-        self.timings |= {"optimize_seconds": time.perf_counter() - start, "call_seconds": 0.0}
+        self.timings |= {"optimize_seconds": timing.now(device) - start, "call_seconds": 0.0}
         # Apart from the calls', since it includes weights that quantize frees.
         self._optimize_memory = memory and memory.read()
 
     def time_optimized(self) -> Any:
         """Its outputs. Unless there is a gate, this side goes first, so its first call is cold."""
         self._progress(f"Timing {self.profile.name}")
-        memory = PeakMemory(self.caller.device)
-        self._optimized = timing.measure(self.caller, memory, self._repeats)
-        self.timings["call_seconds"] = self._optimized.first_call
-        return self._optimized.outputs
+        side, outputs = self._optimized = measure(self.caller, self._repeats)
+        self.timings["call_seconds"] = side["first_call_seconds"]
+        side["first_call_seconds"] += self.timings["optimize_seconds"]
+        side["optimize_peak_memory_bytes"] = self._optimize_memory
+        return outputs
 
     def make_second_request(self) -> None:
         """For a gate. A rule may keep something stale, which only another request can show."""
@@ -124,26 +128,40 @@ class Trial:
         """Ends a benchmark, if there is one. The model is stock afterwards."""
         if not self.request.benchmark:
             return
+        optimized, outputs = self._optimized
+        twin, earlier = None, self._stock_timings
+        self._progress("Loading the stock model again")
+        if (target := self.request.min_speedup) and not earlier:
+            twin = self._load_stock()
+            earlier, ours = take_turns(twin, self.caller, target, self._repeats, self._progress)
+            optimized |= ours
         # Undoing would be quicker, but would keep whatever a faulty rule did for good.
         self._applied = SimpleNamespace(report=self._applied.report, stats=self._applied.stats)
         del self.caller  # Two copies of the model may not fit.
         gc.collect()
-        self._progress("Loading the stock model again")
-        self.caller = self._load_stock()
-        optimized, repeats = self._optimized, self._repeats
+        self.caller = caller = twin or self._load_stock()
         self._progress("Timing stock")
-        stock = timing.measure_rival(self.caller, optimized.outputs, repeats)
-        run = Run(Path(), self.record(), optimized.outputs)
-        baseline = self.kind.baseline_for(self.caller, run, stock.outputs)
-        sides = {"stock": stock}
+        stock, expected = measure(caller, 1 if twin else self._repeats, outputs)
+        stock |= earlier
+        baseline = self.kind.baseline_for(caller, Run(Path(), self.record(), outputs), expected)
+
+        def judged(side: Figures, found: Any, reference: Any = expected) -> Figures:
+            agreement, distance = self.kind.agreement(reference, found, self._dtype)
+            return {
+                **side,
+                "speedup": stock["median_seconds"] / side["median_seconds"],
+                **distance,
+                "identical": agreement.identical,
+                "failures": agreement.failures(self._tolerance),
+            }
+
+        self._summary = {"stock": judged(stock, expected)}
         if self.request.against:
             self._progress("Timing torch.compile, whose first call can take minutes")
-            sides["compile"] = timing.measure_compiled(self.caller, optimized.outputs, repeats)
-        sides["optimized"], seconds = optimized, self.timings["optimize_seconds"]
-        self._summary = summarize(self.kind, sides, baseline, seconds, self._dtype, self._tolerance)
-        self._summary["optimized"]["optimize_peak_memory_bytes"] = self._optimize_memory
-        if self._stock_before is not None:
-            self._summary["stock"]["median_before_seconds"] = self._stock_before
+            with caller.compiled():
+                compiled = measure(caller, self._repeats, outputs, timing.COMPILE_WARMUP_CALLS)
+            self._summary["compile"] = judged(*compiled)
+        self._summary["optimized"] = judged(optimized, outputs, baseline)
 
     def record(self, outputs: Any = None) -> Record:
         caller, stats = self.caller, self._applied.stats

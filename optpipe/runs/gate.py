@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from optpipe.measure import rounds
 from optpipe.runs import Progress
 from optpipe.runs.diff import Diff, judge_run
 from optpipe.runs.folder import GATE_FILE, open_batches, open_run, save_verdict
@@ -12,8 +13,6 @@ from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import Request
 
 FORMAT_VERSION = 1
-NOTED_DRIFT = 1.1
-"""The ratio of stock's two medians from which the machine is called unsteady."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
     speedup = timed.get("speedup")
     notes: list[str] = []
     if min_speedup is not None:
-        speedup, notes = _least_speedup(sides)
+        speedup, notes = _judged_speedup(sides, min_speedup)
         if speedup < min_speedup:
             shown = int(speedup * 1000) / 1000  # Rounding up could reach the gate.
             failures.append(f"the speed-up of {shown:g} is below --min-speedup {min_speedup:g}")
@@ -86,17 +85,17 @@ def is_partly_timed(run: Run) -> bool:
     return run.record.rows is not None and run.record.rows.count > run.record.inputs.batch
 
 
-def _least_speedup(sides: dict[str, Any]) -> tuple[float, list[str]]:
-    """Against the faster of stock's two medians, with a note if they differ much."""
-    before, after = sides["stock"]["median_before_seconds"], sides["stock"]["median_seconds"]
-    faster, slower = sorted((before, after))
-    notes = []
-    if slower >= faster * NOTED_DRIFT:
-        notes.append(
-            f"Stock's median was {before:.3g} s before optimizing and {after:.3g} s after, so the "
-            "machine's load may have changed. The gate takes the faster."
-        )
-    return faster / sides["optimized"]["median_seconds"], notes
+def _judged_speedup(sides: dict[str, Any], target: float) -> tuple[float, list[str]]:
+    stock, optimized = sides["stock"], sides["optimized"]
+    if stock.get("took_turns"):
+        speedup, is_close = rounds.speedup(stock["seconds"], optimized["seconds"], target)
+        note = f"The speed-up is within noise of {target:g}. More --repeats may tell them apart."
+        return speedup, [note] if is_close else []
+    before, after = stock["median_before_seconds"], stock["median_seconds"]
+    return min(before, after) / optimized["median_seconds"], [
+        "With no room for two copies of the model, the sides could not take turns. Stock took "
+        f"{before:.3g} s before optimizing and {after:.3g} s after, and the gate takes the faster."
+    ]
 
 
 def _not_finite(run: Run) -> list[str]:

@@ -3,6 +3,7 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +11,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from optpipe.errors import InputError
-from optpipe.measure.timed import Timed
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.batch.file import Row
@@ -22,10 +22,11 @@ Load = Callable[[], tuple[Any, Model]]
 """Loads the stock pipeline or model, and says what it is."""
 
 
-class AnyCaller(Timed, Protocol):
+class AnyCaller(Protocol):
     """Makes the same call of a pipeline or a model, any number of times."""
 
     pipe: Any
+    device: Any
     inputs: Any
     in_step: bool
     """Whether other ranks make each call too, so that all must decide alike."""
@@ -35,6 +36,17 @@ class AnyCaller(Timed, Protocol):
 
     def record(self) -> tuple[Any, float]:
         """The outputs of a call, and its seconds."""
+
+    def time(self) -> float: ...
+
+    def outputs_to_judge(self, optimized: Any) -> Any:
+        """After the timed calls. The optimized side goes first, and is given None."""
+
+    def figures(self, median: float, repeats: int) -> dict[str, Any]:
+        """What a benchmark reports besides the time of a call."""
+
+    def compiled(self) -> AbstractContextManager[None]:
+        """Makes the calls as `--against compile` does."""
 
     def texts(self, outputs: Any) -> list[str] | None: ...
 

@@ -14,8 +14,8 @@ import numpy as np
 from optpipe import settings
 from optpipe.engine import optimize
 from optpipe.errors import OptpipeError
-from optpipe.measure.memory import PeakMemory
-from optpipe.measure.rounds import Visit
+from optpipe.measure.memory import PeakMemory, stored_bytes
+from optpipe.measure.rounds import Visit, sample
 from optpipe.profile import Profile, Tolerance
 from optpipe.rules import Fidelity
 from optpipe.rules.cache_static_model import CacheStaticModel
@@ -85,10 +85,7 @@ class Bench:
             _trim_heap()
             memory = PeakMemory(self.caller.device)
             resident_before = memory.read().get("resident", 0)
-            self.caller.time()  # It captures and compiles.
-            seconds = [self.caller.time()]
-            while sum(seconds) < VISIT_SECONDS and len(seconds) < VISIT_CALLS:
-                seconds.append(self.caller.time())
+            seconds = sample(self.caller.time, VISIT_CALLS, budget=VISIT_SECONDS)
             peak = memory.read()
             # The process also holds the libraries, and the unquantized weights that undo needs.
             on_host = _weight_bytes(self.caller.pipe) + peak.get("resident", 0) - resident_before
@@ -158,14 +155,8 @@ def quality_of(agreement: Any) -> Quality:
 
 
 def _weight_bytes(pipe: Any) -> int:
-    """Views of one matrix count once."""
     networks = models_in(pipe).values()
-    tensors = [tensor for net in networks for tensor in (*net.parameters(), *net.buffers())]
-    total = reached = 0
-    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
-        total += max(0, start + size - max(start, reached))
-        reached = max(reached, start + size)
-    return total
+    return stored_bytes(t for net in networks for t in (*net.parameters(), *net.buffers()))
 
 
 def _trim_heap() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.measure.rounds import Side, Visit, interleave, method, saving
+from optpipe.measure.worker import Failed, OutOfTime, Worker
 from optpipe.profile import Profile, Tolerance, load_profile, shipped_profiles
 from optpipe.runs import Progress
 from optpipe.runs.folder import RUNS
@@ -21,13 +22,10 @@ from optpipe.tune.candidates import STOCK, digest, profile_of, title
 from optpipe.tune.records import FORMAT_VERSION, Candidate, Finalist, Quality, Search, Setup, Trial
 from optpipe.tune.strategy import CLEAR_GAIN, explore, is_lossy
 from optpipe.tune.trials import Trials, visit_stock
-from optpipe.tune.worker import Failed, OutOfTime, Worker
 
 FINALISTS = 3
 """The fastest that pass on unseen inputs. As many shipped profiles join them."""
 HOPELESS_SPEEDUP = 0.8
-MAX_FINALS = 3
-"""On a busy machine, a promising leader gets up to this many times the rounds."""
 
 
 @dataclass(frozen=True)
@@ -156,17 +154,15 @@ def _decide(
                 return worker.ask("visit", profile_of(trial.candidate))
         except (Failed, InputError) as error:
             finalist.rejection = str(error)
-        return Visit(0, 0)
+        return Visit(0)
 
-    timed: list[Side] = []
-    for total in range(rounds, MAX_FINALS * rounds + 1, rounds):
-        stock, *sides = timed = interleave([None, *entrants], visit, total, progress, timed)
+    def in_doubt(stock: Side, *sides: Side) -> bool:
         running = [side for (_, f), side in zip(entrants, sides, strict=True) if not f.rejection]
         leader = min(running, key=lambda side: side.seconds, default=stock)
-        in_doubt = saving(stock.round_seconds, leader.round_seconds).within_noise
-        if not (in_doubt and leader.seconds * CLEAR_GAIN < stock.seconds):
-            break
-    search.stock, search.method = stock, method(total)
+        return leader.seconds * CLEAR_GAIN < stock.seconds and not _beats(leader, stock)
+
+    stock, *sides = interleave([None, *entrants], visit, rounds, progress, in_doubt)
+    search.stock, search.method = stock, method(len(stock.round_seconds))
     search.winner = STOCK if search.fits(stock.memory_bytes) else None
     eligible: list[tuple[Trial, Finalist, Side]] = []
     for (trial, finalist), side in zip(entrants, sides, strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.measure.rounds import Visit
+from optpipe.measure.worker import Failed, OutOfTime, Worker
 from optpipe.profile import Profile
 from optpipe.runs import Progress
 from optpipe.tune import records
@@ -19,7 +20,6 @@ from optpipe.tune.candidates import (
     title,
 )
 from optpipe.tune.records import Candidate, Search, Trial
-from optpipe.tune.worker import Failed, OutOfTime, Worker
 
 
 class Trials:

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, cast
 
 import optpipe
+from optpipe.measure.rounds import sample
 from optpipe.profile import ProfileSource, Tolerance
 from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.inputs import Inputs
@@ -116,7 +117,7 @@ def _profiled_start(options: Options) -> Subject:
 
 
 def time_images(caller: Caller) -> list[float]:
-    return [caller.time() for _ in range(3)]
+    return sample(caller.time, 3, warmups=0)
 
 
 def _against_stock(options: Options, caller: Caller) -> Check:

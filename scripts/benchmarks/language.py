@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import optpipe
+from optpipe.measure.rounds import sample
 from optpipe.profile import Tolerance
 
 from .plan import (
@@ -132,10 +133,6 @@ def _subject(
     run = partial(model, **inputs)
     warm_up(run)
 
-    def calls() -> list[float]:
-        run()
-        return [seconds(run) for _ in range(6)]
-
     def check() -> Check:
         unseen = inputs | {"input_ids": inputs["input_ids"] + 1}  # A stale replay would show.
         expected = _stock_model(options, name)(**unseen)[0]
@@ -144,4 +141,6 @@ def _subject(
         passed, note = verdict()
         return Check(error, passed and error <= limit, note)
 
-    return Subject({"call": calls}, check, partial(top_kernels, run))
+    return Subject(
+        {"call": partial(sample, partial(seconds, run), 6)}, check, partial(top_kernels, run)
+    )

@@ -2,6 +2,7 @@
 
 import logging
 from importlib.metadata import version
+from statistics import median
 
 import torch
 
@@ -38,8 +39,9 @@ def build(side: Side) -> None:
     torch.cuda.empty_cache()
 
 
-def sample(side: Side) -> dict[str, list[float]]:
-    return {metric: timer() for metric, timer in _subjects[side.case, side.name].timers.items()}
+def sample(side: Side) -> dict[str, float]:
+    timers = _subjects[side.case, side.name].timers
+    return {metric: median(seconds) for metric, timer in timers.items() if (seconds := timer())}
 
 
 def check(side: Side) -> Check:

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from optpipe.atomic import write_atomically
+from optpipe.measure.rounds import MIN_ROUNDS, Visit, interleave
+from optpipe.measure.worker import Failed
 
 from . import remote
 from .plan import Check, Job, Options, Side, Suite
-from .worker import Failure, Worker
+from .worker import JobWorker
 
-ROUNDS = 5
 REQUEST_SECONDS = 40
 """The limit on each request after the builds."""
 _PRELOADED = [
@@ -34,6 +35,7 @@ class Result:
     side: str
     build_seconds: float | None = None
     seconds: dict[str, list[float]] = field(default_factory=dict)
+    """By metric, the median of each round."""
     check: Check | None = None
 
 
@@ -62,7 +64,7 @@ class Runner:
             for side in job.sides
         ]
         self.results = [entry.result for entry in self._entries]
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, JobWorker] = {}
         self._lock = threading.Lock()
 
     def run(self, workers: int, deadline: float) -> None:
@@ -82,7 +84,7 @@ class Runner:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in list(self._workers.values()):
-                worker.stop()
+                worker.close()
         self._say("Done")
 
     def _build_all(self, pool: ThreadPoolExecutor, deadline: float) -> None:
@@ -96,34 +98,34 @@ class Runner:
     def _start_server(self) -> None:
         """Workers are forked with the libraries imported, unless an import has touched CUDA."""
         multiprocessing.set_forkserver_preload(_PRELOADED)
-        probe = Worker(self._start_method, self._out / "workers.log")
+        probe = JobWorker(self._start_method, self._out / "workers.log")
         try:
             self.machine = probe.call(300, remote.describe_machine, self._options.device)
-        except Failure as failure:
+        except Failed as failure:
             self._say(f"Spawning workers, as a forked one failed: {str(failure)[-300:]}")
             self._start_method = "spawn"
             self.machine = remote.describe_machine(self._options.device)
         finally:
-            probe.stop()
+            probe.close()
         self._say(self.machine)
 
     def _build(self, job: Job, deadline: float) -> None:
         start = self._elapsed()
         with self._attempt(job.name):
             if start > deadline:
-                raise Failure("The deadline had passed.")
+                raise Failed("The deadline had passed.")
             method = "spawn" if job.fresh else self._start_method
-            worker = self._workers[job.name] = Worker(method, self._out / "workers.log")
+            worker = self._workers[job.name] = JobWorker(method, self._out / "workers.log")
             try:
                 worker.call(deadline - start, remote.set_up, job, self._options.device)
-            except Failure:
-                self._workers.pop(job.name).stop()
+            except Failed:
+                self._workers.pop(job.name).close()
                 raise
             for entry in self._entries:
                 if entry.job is job and not entry.side.late:
                     self._build_side(entry, deadline - self._elapsed())
             if not job.sides:
-                worker.stop()
+                worker.close()
         self._say(f"{job.name} took {self._elapsed() - start:.0f} s")
 
     def _build_side(self, entry: _Entry, limit: float) -> None:
@@ -136,13 +138,16 @@ class Runner:
         for entry in self._working(entries):
             if entry.side.late:
                 self._build_side(entry, REQUEST_SECONDS)
-        for _ in range(ROUNDS):
-            for entry in self._working(entries):
-                with self._attempt(entry, save=False):
-                    for metric, samples in self._ask(entry, remote.sample).items():
-                        entry.result.seconds.setdefault(metric, []).extend(samples)
-            entries.reverse()
+        interleave(entries, self._visit, MIN_ROUNDS, lambda _: None)
         self._save()
+
+    def _visit(self, entry: _Entry) -> Visit:
+        """A side has several metrics, so its rounds are kept in its result."""
+        if self._working([entry]):
+            with self._attempt(entry, save=False):
+                for metric, seconds in self._ask(entry, remote.sample).items():
+                    entry.result.seconds.setdefault(metric, []).append(seconds)
+        return Visit(0)
 
     def _check(self, entry: _Entry) -> None:
         entry.result.check = self._ask(entry, remote.check)
@@ -172,7 +177,7 @@ class Runner:
     def _attempt(self, subject: object, save: bool = True) -> Iterator[None]:
         try:
             yield
-        except Failure as failure:
+        except Failed as failure:
             with self._lock:
                 self.failures[str(subject)] = str(failure)
             self._say(f"FAILED {subject}: {str(failure)[-1200:]}")

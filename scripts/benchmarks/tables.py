@@ -5,26 +5,35 @@ from collections.abc import Iterator
 from statistics import geometric_mean, median
 
 from optpipe.errors import abridge
+from optpipe.measure.rounds import speedup
 
 from .plan import Suite
 from .runner import Result
 
 
 def report(suite: Suite, results: list[Result]) -> str:
-    """Median microseconds, and after each of ours, how many times as fast as the peer it is."""
-    medians: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    """Median microseconds, and after each of ours, how many times as fast as the peer it is.
+
+    `~` marks a speed-up that is within noise of none.
+    """
+    rounds: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(dict)
     for result in sorted(results, key=lambda result: result.side.startswith("ours")):
-        for metric, samples in result.seconds.items():
-            medians[metric, result.side][result.case] = median(samples) * 1e6
+        for metric, seconds in result.seconds.items():
+            rounds[metric, result.side][result.case] = seconds
 
     cases = list(dict.fromkeys(result.case for result in results if result.seconds))
     columns, means = [["us", *cases]], []
-    for metric, side in sorted(medians, key=lambda column: column[0]):
-        times, peer = medians[metric, side], medians.get((metric, suite.peer), {})
-        columns.append([f"{metric}:{side}", *_cells(times, cases, ".1f")])
-        ratios = {case: peer[case] / times[case] for case in times if case in peer}
-        if ratios and side.startswith("ours"):
-            columns.append(["x", *_cells(ratios, cases, ".2f")])
+    for metric, side in sorted(rounds, key=lambda column: column[0]):
+        own, peer = rounds[metric, side], rounds.get((metric, suite.peer), {})
+        times = {case: f"{median(seconds) * 1e6:.1f}" for case, seconds in own.items()}
+        columns.append([f"{metric}:{side}", *(times.get(case, "-") for case in cases)])
+        paired = [case for case in own if len(own[case]) == len(peer.get(case, ()))]
+        if paired and side.startswith("ours"):
+            ratios, cells = {}, {}
+            for case in paired:
+                ratios[case], is_noise = speedup(peer[case], own[case])
+                cells[case] = f"{'~' * is_noise}{ratios[case]:.2f}"
+            columns.append(["x", *(cells.get(case, "-") for case in cases)])
             worst = min(ratios, key=ratios.__getitem__)
             means.append(
                 f"{metric}:{side} is {geometric_mean(ratios.values()):.3f}x {suite.peer} in "
@@ -33,10 +42,6 @@ def report(suite: Suite, results: list[Result]) -> str:
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     rows = map("  ".join, zip(*padded, strict=True))
     return "\n".join([suite.title, *rows, *means, *_checks(results)])
-
-
-def _cells(values: dict[str, float], cases: list[str], style: str) -> list[str]:
-    return [format(values[case], style) if case in values else "-" for case in cases]
 
 
 def _checks(results: list[Result]) -> Iterator[str]:

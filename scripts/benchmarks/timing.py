@@ -1,8 +1,7 @@
-"""Clocks, the profiler, and the lock that keeps workers off the GPU while one tunes a kernel."""
+"""Timers, the profiler, and the lock that keeps workers off the GPU while one tunes a kernel."""
 
 import fcntl
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from optpipe.measure.timing import now
+
 Run = Callable[[], Any]
 _has_the_gpu = ContextVar("has_the_gpu", default=False)
 
 
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _gpu() -> torch.device | None:
+    return torch.device("cuda") if torch.cuda.is_initialized() else None
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def gpu_lock() -> Iterator[None]:
         outer = _has_the_gpu.set(True)
         try:
             yield
-            synchronize()
+            now(_gpu())  # Queued work ends within the lock.
         finally:
             _has_the_gpu.reset(outer)
             fcntl.flock(file, fcntl.LOCK_UN)
@@ -62,12 +62,10 @@ def warm_up(run: Run) -> None:
 
 def seconds(run: Run, calls: int = 1) -> float:
     """Wall clock for each of some calls made back to back, until the device is done."""
-    synchronize()
-    start = time.perf_counter()
+    start = now(_gpu())
     for _ in range(calls):
         run()
-    synchronize()
-    return (time.perf_counter() - start) / calls
+    return (now(_gpu()) - start) / calls
 
 
 def device_seconds(replay: Run, replays: int) -> float:

@@ -204,11 +204,8 @@ def test_against_compile_wraps_both_networks_and_restores_them(cli, monkeypatch)
 
 
 def test_a_slowdown_is_called_one():
-    slow, fast = (
-        {"median_seconds": median, "min_seconds": median - 0.1, "max_seconds": median + 0.1}
-        for median in (2, 1)
-    )
+    slow, fast = ({"median_seconds": median, "seconds": [median] * 6} for median in (2, 1))
     assert speed_verdict(slow, fast, "stock") == "Optimized is 2.00x SLOWER than stock."
     assert speed_verdict(fast, slow, "stock") == "Optimized is 2.00x as fast as stock."
     assert "about as fast" in speed_verdict(fast | {"median_seconds": 1.001}, fast, "stock")
-    assert "overlap" in speed_verdict(fast, fast, "stock")
+    assert "within noise" in speed_verdict(fast, fast, "stock")

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from optpipe.cli.tune_command import parse_bytes
 from optpipe.errors import InputError, OptpipeError
 from optpipe.measure.rounds import Side
+from optpipe.measure.worker import Failed, OutOfTime, Worker
 from optpipe.profile import load_profile, shipped_profiles
 from optpipe.runs.request import Request
 from optpipe.tune import strategy
@@ -23,7 +24,6 @@ from optpipe.tune.command import run_command
 from optpipe.tune.records import Candidate, Finalist, Quality, Trial
 from optpipe.tune.search import _fastest
 from optpipe.tune.unseen import CheckingBench
-from optpipe.tune.worker import Failed, OutOfTime, Worker
 from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.light_bench import LightBench
 from tests.support.models import tiny_pipeline

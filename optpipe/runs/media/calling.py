@@ -1,6 +1,5 @@
 """Calling a pipeline repeatably, and keeping what it makes."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -137,8 +136,7 @@ class Caller:
             generators = [torch.Generator().manual_seed(seed) for seed in seeds]
             arguments["generator"] = generators if len(seeds) > 1 else generators[0]
         by_row = self._seeds_scheduler and len(seeds) > 1
-        self._synchronize()
-        start = time.perf_counter()
+        start = timing.now(self.device)
         with (
             np.errstate(invalid="ignore"),  # NaN outputs get a warning of their own.
             refusals_explained(self.pipe, arguments),
@@ -146,12 +144,7 @@ class Caller:
             scheduler_seeded(self.pipe.scheduler, seeds) if by_row else nullcontext(),
         ):
             result = self.pipe(**arguments)
-        self._synchronize()
-        return result, time.perf_counter() - start
-
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        return result, timing.now(self.device) - start
 
 
 def _with_embeddings(pipe: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Calling `generate` repeatably, and keeping what it makes."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +16,8 @@ from transformers import (
     TopKLogitsWarper,
 )
 
+from optpipe.measure.rounds import sample
+from optpipe.measure.timing import now
 from optpipe.runs import Stream
 from optpipe.runs.text import speed
 from optpipe.runs.text.inputs import TextInputs
@@ -100,8 +101,7 @@ class TextCaller:
         return replace(outputs, choices=choices_for(self.inputs))
 
     def figures(self, median: float, repeats: int) -> dict[str, Any]:
-        self._generate(1)
-        first_token = float(np.median([self._generate(1)[1] for _ in range(repeats)]))
+        first_token = float(np.median(sample(lambda: self._generate(1)[1], repeats)))
         return speed.figures(self.pipe, self.inputs, median, first_token)
 
     @contextmanager
@@ -151,11 +151,9 @@ class TextCaller:
         elif temperature:
             options |= {"do_sample": True, "temperature": temperature}
         torch.manual_seed(self.inputs.seed)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        start = time.perf_counter()
+        start = now(self.device)
         sequences = self.pipe.generate(**self._arguments, max_new_tokens=steps, **options).cpu()
-        return sequences[:, self._width :].numpy(), time.perf_counter() - start
+        return sequences[:, self._width :].numpy(), now(self.device) - start
 
 
 class _Recorder(LogitsProcessor):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optpipe.measure.memory import stored_bytes
 from optpipe.runs.text.inputs import TextInputs
 
 
@@ -32,12 +33,7 @@ def weight_bytes(model: nn.Module) -> int:
         if not isinstance(module, nn.Embedding)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     ]
-    spans = sorted((tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors)
-    total = reached = 0
-    for start, end in spans:  # Views of one matrix count once.
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+    return stored_bytes(tensors)
 
 
 def cache_bytes_per_token(model: Any) -> int:

@@ -1,9 +1,11 @@
 """`--inputs` and the gate, for image pipelines."""
 
+import itertools
 import json
 import shutil
 import signal
 import weakref
+from gc import collect
 from pathlib import Path
 
 import diffusers
@@ -302,10 +304,43 @@ def test_the_gate(cli, monkeypatch):
     assert "gate is missed: the denoiser" in cli.run("--min-speedup", 1, status=1).out
 
 
-@pytest.mark.parametrize("seconds", [[1] * 6 + [4] * 3, [4] * 3 + [1] * 6])
-def test_a_load_that_comes_or_goes_does_not_pass_the_gate(cli, monkeypatch, seconds):
-    clock = iter(seconds)
+@pytest.mark.parametrize(("target", "status"), [(1.9, 0), (2.1, 1)])
+@pytest.mark.parametrize("busy", [range(5), range(1, 5), range(11, 99), range(12), range(6, 13)])
+def test_a_load_that_comes_or_goes_does_not_move_the_gate(cli, monkeypatch, busy, target, status):
+    calls = itertools.count()
+
+    def lasting(self):
+        seconds = 1.0 if type(self.pipe) is diffusers.DiTPipeline else 0.5
+        return seconds * (4 if next(calls) in busy else 1)
+
+    monkeypatch.setattr(Caller, "time", lasting)
+    printed = cli.run("--min-speedup", target, "--repeats", 1, "--json", status=status).json
+    assert (printed["gate"]["speedup"], printed["gate"]["notes"]) == (2, [])
+
+
+def test_a_speed_up_within_noise_of_the_gate_gets_more_rounds_and_a_note(cli, monkeypatch):
+    seconds = itertools.cycle([1.0, 1.01, 0.99])
+    monkeypatch.setattr(Caller, "time", lambda self: next(seconds))
+    printed = cli.run("--min-speedup", 0.999, "--repeats", 1, "--json").json
+    assert len(printed["benchmark"]["stock"]["seconds"]) == 18
+    assert "within noise of 0.999" in printed["gate"]["notes"][0]
+
+
+@pytest.mark.parametrize("seconds", [[1] * 5 + [4] * 3, [4] * 2 + [1] * 6])
+def test_with_no_room_for_two_models_stock_is_timed_before_and_after(cli, monkeypatch, seconds):
+    clock, loaded, load = iter([seconds[0], *seconds]), [], execute.load
+
+    def load_alone(*args, **kwargs):
+        collect()
+        assert not any(reference() for reference in loaded)
+        pipe = load(*args, **kwargs)
+        loaded.append(weakref.ref(pipe.transformer))
+        return pipe
+
+    monkeypatch.setattr(execute, "load", load_alone)
     monkeypatch.setattr(Caller, "time", lambda self: next(clock))
+    Path("limit").write_text("1000000\n")
+    monkeypatch.setattr("optpipe.measure.memory._CONTAINER_LIMITS", [Path("limit")])
     shown = cli.run("--profile", "stock", "--min-speedup", 2, "--repeats", 1, status=1).out
     assert "the speed-up of 1 is below" in shown
     assert f"{seconds[0]} s before optimizing and {seconds[-1]} s after" in shown

@@ -188,9 +188,9 @@ def test_a_benchmark_times_bare_calls_and_reports_their_pace(cli, monkeypatch):
         return generate(model, input_ids, **arguments, **extras)
 
     # A clock on which the first token takes 3 seconds, and each later one 2.
-    clock = SimpleNamespace(perf_counter=lambda: sum(1 + 2 * call[0] for call in calls))
+    clock = "optpipe.measure.timing.perf_counter", lambda: sum(1 + 2 * call[0] for call in calls)
     monkeypatch.setattr(LlamaForCausalLM, "generate", spy)
-    monkeypatch.setattr("optpipe.runs.text.calling.time", clock)
+    monkeypatch.setattr(*clock)
     monkeypatch.setattr(speed, "peak_bandwidth", lambda device: 100_000)
     sides = cli.run("--benchmark", "--repeats", 2, "--batch", 3, "--json").json["benchmark"]
     assert calls == 2 * [*[(8,)] * 4, *[(1,)] * 3, (8, "logits_processor")]

@@ -9,7 +9,6 @@ from torch import nn
 
 import optpipe
 from optpipe.errors import ProfileError
-from optpipe.measure import timing
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity
 from optpipe.runs import execute
@@ -251,7 +250,7 @@ def test_it_compiles(device, monkeypatch, tmp_path):
 
 
 def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, monkeypatch):
-    loaded, load, measure_rival = [], execute.load, timing.measure_rival
+    loaded, load, measure, quantized = [], execute.load, execute.measure, []
 
     def watched_load(*args, **kwargs):
         assert not any(reference() for reference in loaded)
@@ -259,15 +258,16 @@ def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, m
         loaded.append(weakref.ref(pipe.transformer))
         return pipe
 
-    def watched_rival(caller, *rest):
-        assert not any(isinstance(m, QuantizedLinear) for m in caller.pipe.transformer.modules())
-        return measure_rival(caller, *rest)
+    def watched_measure(caller, *rest):
+        modules = caller.pipe.transformer.modules()
+        quantized.append(any(isinstance(module, QuantizedLinear) for module in modules))
+        return measure(caller, *rest)
 
     monkeypatch.setattr(execute, "load", watched_load)
-    monkeypatch.setattr(timing, "measure_rival", watched_rival)
+    monkeypatch.setattr(execute, "measure", watched_measure)
     flags = "--profile", "dit_turbo", "--benchmark", "--repeats", 1, "--json", "--device", "auto"
     sides = cli.run(*flags).json["benchmark"]
-    assert len(loaded) == 2
+    assert (len(loaded), quantized) == (2, [True, False])
     assert 20 < sides["optimized"]["psnr"] < 60
 
 

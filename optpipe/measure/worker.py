@@ -25,7 +25,8 @@ class OutOfTime(Exception):
 class Worker:
     """Makes a bench there, and calls its methods by name."""
 
-    def __init__(self, make_bench: Callable[[], Any]) -> None:
+    def __init__(self, make_bench: Callable[[], Any], start_method: str = "spawn") -> None:
+        self._context: Any = multiprocessing.get_context(start_method)  # A fork would break CUDA.
         self._make_bench = make_bench
         self._process: Any = None
         self._pipe: Any = None
@@ -37,9 +38,8 @@ class Worker:
         return self._exchange((method, arguments), seconds)
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
-        self._pipe, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._make_bench))
+        self._pipe, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(theirs, self._make_bench))
         process.start()
         self._process = process
         theirs.close()
