@@ -22,7 +22,7 @@ NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_fore
 	runtime/test_lora runs/media/test_run_lora loading/test_loading loading/test_loading_formats \
 	loading/test_text_loading runs/batch/test_row_file runs/text/test_text_runs cli/test_cli
 
-.PHONY: demo test test-newest lint setup setup-newest
+.PHONY: demo test sweep test-newest lint setup setup-newest
 
 demo: setup
 	$(BIN)/optpipe run --profile dit_fast.yaml --steps 25
@@ -30,6 +30,9 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+sweep: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m sweep
 
 # The tests are copied, so that the only optpipe they can import is the wheel's.
 test-newest: setup-newest

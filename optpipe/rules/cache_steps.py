@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.rules.compile import Compile
-from optpipe.runtime.target import Target, denoisers_in, timestep_name
+from optpipe.runtime.target import DENOISER_NAMES, Target, denoisers_in, timestep_name
 
 _COMPILED_WHOLE = "compile runs the denoiser in one piece"
 
@@ -56,8 +56,11 @@ class CacheSteps(Rule):
                 yield Skip(reason)
             else:
                 yield Site(path, (module, family))
-        for name in denoisers_in(target.pipeline):
-            if name in target.models and name not in fused:
+        denoisers = denoisers_in(target.pipeline)
+        # A second expert is of the first one's class. A ControlNet needs all of its blocks.
+        main = {type(denoisers[name]) for name in denoisers.keys() & DENOISER_NAMES}
+        for name, model in denoisers.items():
+            if name in target.models and name not in fused and (type(model) in main or not main):
                 yield from self._match_blocks(name, target)
 
     def _match_blocks(self, name: str, target: Target) -> Iterator[Site | Skip]:

@@ -56,5 +56,6 @@ class CompileBlocks(Rule):
         from optpipe.transforms.compile.generic import GenericBlock
         from optpipe.transforms.compile.store import Store
 
-        for block in install_blocks(*site.subject, target, self, GenericBlock):
+        model, kinds = site.subject
+        for block in install_blocks(model, kinds, target, self, GenericBlock):
             block.store = Store()

@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from optpipe.families.declaration import is_named
 from optpipe.families.registry import BUILT_IN, family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
-from optpipe.runtime.target import Target
+from optpipe.runtime.target import Target, denoisers_in
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConcatQkv(Rule):
     """Compute attention's q, k and v in one matmul.
 
-    In cross-attention it joins k and v, and in Large-DiT, Llama, Mistral and Qwen2 also the gate
-    and up projections. It works in those, and in any diffusers attention whose projections are
-    plain linear layers, under any processor, and under LoRA. The weights become views of one
-    matrix, so nothing is stored twice, `state_dict` keeps its keys, and in-place updates are seen.
+    In cross-attention it joins k and v, and in a gated feed-forward the gate and up projections.
+    It works on plain linear layers with the usual names: in any diffusers attention, under any
+    processor, in a transformer denoiser's blocks, and in Llama, Mistral and Qwen2, under LoRA too.
+    The weights become views of one matrix, so nothing is stored twice, `state_dict` keeps its keys,
+    and in-place updates are seen.
     """
 
     name = "concat_qkv"
@@ -24,6 +25,7 @@ class ConcatQkv(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
+        from optpipe.transforms.blocks import transformer_blocks
         from optpipe.transforms.join_linears import is_diffusers_attention, joinable_layers
 
         offloaded = {name for name, model in target.models.items() if has_offloaded_layers(model)}
@@ -31,8 +33,12 @@ class ConcatQkv(Rule):
         declared = {name for family in filter(None, families) for name in family.joined}
         kinds = {type(module) for _, module in target.modules()}
         joined = {kind for kind in kinds if any(is_named(base, declared) for base in kind.__mro__)}
+        denoisers = denoisers_in(target.pipeline).items()
+        repeats = (kind for name, model in denoisers for kind in transformer_blocks(model, name))
+        in_blocks = {m for kind in repeats for _, block in kind.blocks for m in block.modules()}
         for path, module in target.modules():
-            if not (type(module) in joined or is_diffusers_attention(module)):
+            is_known = type(module) in joined or is_diffusers_attention(module)
+            if not (is_known or (module in in_blocks and joinable_layers(module))):
                 continue
             model = path.partition(".")[0]
             layers = [layer for group in joinable_layers(module) for layer in group]

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 DENOISER_NAMES = ("transformer", "unet")
 """What diffusers calls a pipeline's main denoiser. `denoisers_in` finds the others too."""
 DECODER_PATH = "vae.decoder"
-_TIMESTEP_NAMES = {"timestep", "timesteps", "timestep_ratio", "t"}
 
 
 def models_in(pipeline: Any) -> dict[str, nn.Module]:
@@ -65,7 +64,7 @@ def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
 
 def timestep_name(model: nn.Module) -> str | None:
     names = inspect.signature(type(model).forward).parameters
-    return next((name for name in names if name in _TIMESTEP_NAMES), None)
+    return next((name for name in names if name == "t" or "timestep" in name), None)
 
 
 def network_of(path: str) -> str:

@@ -9,8 +9,8 @@ from torch import nn
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.target import DENOISER_NAMES, timestep_name
 
-MAX_KINDS = 6
-"""Of block in a transformer. A UNet has more, since its width changes from level to level."""
+MIN_LINEAR_LAYERS = 3
+"""In a transformer's block. A UNet repeats residual blocks too, which have one at most."""
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
@@ -57,13 +57,15 @@ def transformer_blocks(model: nn.Module, path: str) -> list[Repeats]:
     """Those of a transformer denoiser, and none for another kind of model, such as a UNet."""
     if timestep_name(model) is None and path not in DENOISER_NAMES:
         return []
-    kinds = [
-        kind for kind in find_repeats(model, path) if count_weights(kind.blocks[0][1], nn.Linear)
-    ]
-    linear = sum(count_weights(block, nn.Linear) for kind in kinds for _, block in kind.blocks)
-    convolved = count_weights(model, nn.modules.conv._ConvNd)
-    inside = sum(count_weights(b, nn.modules.conv._ConvNd) for k in kinds for _, b in k.blocks)
-    return kinds if len(kinds) <= MAX_KINDS and linear > convolved - inside else []
+    kinds, convolved = [], 0
+    for kind in find_repeats(model, path):
+        block = kind.blocks[0][1]
+        if sum(isinstance(layer, nn.Linear) for layer in block.modules()) >= MIN_LINEAR_LAYERS:
+            kinds.append(kind)
+        else:
+            convolved += len(kind.blocks) * count_weights(block)
+    weights = sum(len(kind.blocks) * count_weights(kind.blocks[0][1]) for kind in kinds)
+    return kinds if weights > 2 * convolved else []
 
 
 def main_blocks(model: nn.Module, path: str) -> list[nn.Module]:
@@ -75,13 +77,12 @@ def main_blocks(model: nn.Module, path: str) -> list[nn.Module]:
     return list(dict.fromkeys(block for stack in stacks for block in stack.children()))
 
 
-def count_weights(module: nn.Module, kind: type[nn.Module] = nn.Module) -> int:
-    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, kind)]
+def count_weights(module: nn.Module) -> int:
     return sum(
         layer.in_features * layer.out_features  # A quantized layer's parameter is empty.
         if isinstance(layer, nn.Linear)
         else sum(parameter.numel() for parameter in layer.parameters(recurse=False))
-        for layer in layers
+        for layer in module.modules()
     )
 
 

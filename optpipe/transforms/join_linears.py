@@ -4,6 +4,8 @@ Processors call `to_q`, `to_k` and `to_v` one after another. During one call of 
 first of them computes the joined matmul, and the others collect their part of it.
 """
 
+import inspect
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +39,7 @@ QKV = ("to_q", "to_k", "to_v")
 ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
 PROJ_QKV = ("q_proj", "k_proj", "v_proj")
 GATE_AND_UP = ("gate_proj", "up_proj")
+_CONTEXT = re.compile("context|encoder_hidden|memory|^(cond|text|kv|key|y)$")
 
 
 def is_diffusers_attention(module: nn.Module) -> bool:
@@ -47,8 +50,13 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
     """The sets of projections in `attention` that read one input and can share one matrix."""
     if getattr(attention, "fused_projections", False):
         return []
-    own = QKV[1:] if getattr(attention, "is_cross_attention", False) else QKV
-    candidates = (own, QKV[1:]), (ADDED_QKV, ADDED_QKV[1:]), (PROJ_QKV,), (GATE_AND_UP,)
+    skipped = int(_attends_elsewhere(attention))
+    candidates = (
+        (QKV[skipped:], QKV[1:]),
+        (ADDED_QKV, ADDED_QKV[1:]),
+        (PROJ_QKV[skipped:],),
+        (GATE_AND_UP, ("w1", "w3")),
+    )
     groups = []
     for alternatives in candidates:
         for names in alternatives:
@@ -58,6 +66,13 @@ def joinable_layers(attention: nn.Module) -> list[list[nn.Linear]]:
                 groups.append(layers)
                 break
     return groups
+
+
+def _attends_elsewhere(attention: nn.Module) -> bool:
+    """Whether k and v may read another input than q. A wrong guess costs time, never a result."""
+    if is_diffusers_attention(attention):
+        return bool(getattr(attention, "is_cross_attention", False))
+    return any(map(_CONTEXT.search, inspect.signature(type(attention).forward).parameters))
 
 
 def _can_join(layers: Sequence[Any]) -> bool:

@@ -1,9 +1,10 @@
 """A denoising step of the text-to-image pipelines, beside stock and each block compiled."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import FirstBlockCacheConfig
@@ -13,18 +14,33 @@ import optpipe
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.measure.memory import PeakMemory
 from optpipe.profile import load_profile
+from optpipe.runs.media.inputs import parameters
 from optpipe.runtime.target import models_in
 
 from .plan import Check, Job, Options, Side, Subject, Suite
 from .timing import relative_error, seconds, top_kernels
 
+
+class Case(NamedTuple):
+    model: str
+    steps: int
+    lossy: tuple[str, ...] = ("fp8", "turbo")
+    arguments: Mapping[str, Any] = {}
+
+
+_VIDEO = {"height": 480, "width": 832, "num_frames": 81}
 CASES = {
-    "flux": "random:flux-dev",
-    "sd3": "random:sd3-medium",
-    "pixart": "random:pixart-sigma",
-    "sdxl": "random:sdxl",
+    "flux": Case("random:flux-dev", 20),
+    "sd3": Case("random:sd3-medium", 20),
+    "pixart": Case("random:pixart-sigma", 20),
+    "sdxl": Case("random:sdxl", 20, ()),
+    "klein": Case("random:flux2-klein-4b", 10, arguments={"guidance_scale": 1}),
+    "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}),
+    "qwen-image": Case("random:qwen-image", 4, ("fp8",)),
+    "wan": Case("random:wan-1.3b", 2, (), _VIDEO),
+    "sana": Case("random:sana-1.6b", 10, ()),
+    "cogview4": Case("random:cogview4-6b", 4, ()),
 }
-STEPS = 20
 FP8 = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
 ALWAYS = 1e9
 """As a threshold. How many steps random weights would skip means nothing, so all are skipped."""
@@ -44,11 +60,12 @@ def suite(common: Options) -> Suite:
                 Side("flux, skipping", s, partial(b, options, name)) for s, b in skipping.items()
             ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
-        if name != "sdxl":
-            sides = [Side(name, "ours-fp8", partial(_ours, FP8, options, name))]
-            sides.append(Side(name, "ours-turbo", partial(_turbo, options, name)))
-            jobs.append(Job(f"{name} fp8", 60, sides, threads=2))
-    title = f"Random weights, bfloat16, 1024 px: a {STEPS}th of a call, without the VAE"
+        lossy = {"fp8": partial(_ours, FP8), "turbo": _turbo}
+        sides = [
+            Side(name, f"ours-{s}", partial(lossy[s], options, name)) for s in CASES[name].lossy
+        ]
+        jobs += [Job(f"{name} fp8", 60, sides, threads=2)] if sides else []
+    title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
     return Suite(
         f"{title}; peer: each block compiled, or diffusers' first-block cache", "peer", jobs
     )
@@ -57,7 +74,9 @@ def suite(common: Options) -> Suite:
 @cache
 def _loaded(options: Options, name: str) -> Any:
     layers = 2 if options.tiny and name != "sdxl" else None
-    pipe = optpipe.load(CASES[name], dtype=options.dtype, device=options.device, layers=layers)
+    pipe = optpipe.load(
+        CASES[name].model, dtype=options.dtype, device=options.device, layers=layers
+    )
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -71,38 +90,46 @@ def _twin(options: Options, name: str) -> Any:
     return pipe
 
 
-def _caller(options: Options, pipe: Any) -> partial[Tensor]:
+def _caller(options: Options, name: str, pipe: Any) -> partial[Tensor]:
     arguments = seeded_prompt(pipe, ["a lighthouse on a cliff at dusk, with gulls overhead"])
+    arguments |= {"num_inference_steps": CASES[name].steps, **CASES[name].arguments}
     if options.tiny:
-        arguments |= {"height": 64, "width": 64}
-        arguments |= {"use_resolution_binning": False} if "PixArt" in type(pipe).__name__ else {}
-    return partial(
-        _sample, pipe, options.device, num_inference_steps=STEPS, output_type="latent", **arguments
-    )
+        small = {"height": 64, "width": 64, "num_frames": 5, "use_resolution_binning": False}
+        arguments |= {key: value for key, value in small.items() if key in parameters(pipe)}
+    return partial(_sample, pipe, options.device, output_type="latent", **arguments)
 
 
 def _sample(pipe: Any, device: str, **arguments: Any) -> Tensor:
-    return pipe(generator=torch.Generator(device).manual_seed(0), **arguments).images
+    generator = torch.Generator(device).manual_seed(0)
+    return pipe(generator=generator, return_dict=False, **arguments)[0]
 
 
-def _peak_memory(options: Options, call: partial[Any]) -> dict[str, int]:
+def _step_seconds(call: partial[Tensor]) -> float:
+    return seconds(call) / call.keywords["num_inference_steps"]
+
+
+def _peak_memory(options: Options, name: str, call: partial[Any]) -> dict[str, int]:
     """Of a first call, and of one that decodes its image too."""
     memory = PeakMemory(torch.device(options.device))
     call()
     without = memory.read()
+    if "num_frames" in CASES[name].arguments:
+        return without
     call(output_type="pt", num_inference_steps=2)
     return without | {f"with the VAE, {kind}": size for kind, size in memory.read().items()}
 
 
 @cache
 def _baseline(options: Options, name: str) -> tuple[Tensor, dict[str, int]]:
-    call = _caller(options, _loaded(options, name))
-    return call(), _peak_memory(options, partial(call, num_inference_steps=2))
+    call = _caller(options, name, _loaded(options, name))
+    return call(), _peak_memory(options, name, partial(call, num_inference_steps=2))
 
 
 def _subject(call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
-    kernels = partial(top_kernels, call, STEPS, 20) if profiled else str
-    return Subject({"step": lambda: [seconds(call) / STEPS]}, check, kernels)
+    kernels = (
+        partial(top_kernels, call, call.keywords["num_inference_steps"], 20) if profiled else str
+    )
+    return Subject({"step": lambda: [_step_seconds(call)]}, check, kernels)
 
 
 def _against(options: Options, expected: Tensor, call: Any, profile: Any, note: str = "") -> Check:
@@ -112,18 +139,19 @@ def _against(options: Options, expected: Tensor, call: Any, profile: Any, note: 
 
 
 def _stock(options: Options, name: str) -> Subject:
-    call = _caller(options, _loaded(options, name))
+    call = _caller(options, name, _loaded(options, name))
     _baseline(options, name)
-    once = (seconds(call) / STEPS for _ in range(2))  # It is slow, and far from the others.
+    once = (_step_seconds(call) for _ in range(2))  # It is slow, and far from the others.
     return Subject({"step": lambda: list(once)}, lambda: Check(0, True), str)
 
 
 def _peer(options: Options, name: str) -> Subject:
     pipe = _twin(options, name)
-    for module in (pipe.unet if name == "sdxl" else pipe.transformer).modules():
-        if type(module).__name__.endswith("TransformerBlock"):
-            module.compile(fullgraph=True)
-    call = _caller(options, pipe)
+    model = pipe.unet if name == "sdxl" else pipe.transformer
+    if not model._repeated_blocks:  # Its class has not named them.
+        model._repeated_blocks = [type(model.transformer_blocks[0]).__name__]
+    model.compile_repeated_blocks()
+    call = _caller(options, name, pipe)
     note = f", first call {seconds(call):.1f} s"
     check = partial(_against, options, _baseline(options, name)[0], call, "auto", note)
     return _subject(call, check)
@@ -133,9 +161,10 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
     expected, stock_memory = _baseline(options, name)
     pipe = _twin(options, name) if profile == "auto" else _loaded(options, name)
     optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
-    call = _caller(options, pipe)
+    call = _caller(options, name, pipe)
     first_calls: list[float] = []
-    memory = _peak_memory(options, partial(_timed, first_calls, call))
+    memory = _peak_memory(options, name, partial(_timed, first_calls, call))
+    call()  # It captures.
     note = f", first call {first_calls[0]:.1f} s"
     note += "".join(f", {kind} {size / stock_memory[kind]:.3f}x" for kind, size in memory.items())
     return _subject(call, partial(_against, options, expected, call, profile, note))
@@ -149,7 +178,7 @@ def _turbo(options: Options, name: str) -> Subject:
     """On the weights that the fp8 side has quantized. Its schedule is fixed, whatever they are."""
     pipe = _twin(options, name)
     applied = optpipe.optimize(pipe, "turbo", strict=True)
-    call = _caller(options, pipe)
+    call = _caller(options, name, pipe)
     call()
     note = f", {applied.report['cache_steps'].note}"
     check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
@@ -160,7 +189,7 @@ def _our_skipping(options: Options, name: str) -> Subject:
     rule = {"cache_steps": {"threshold": ALWAYS, "first_steps": 1, "last_steps": 0}}
     pipe = _twin(options, name)
     optpipe.optimize(pipe, {"extends": "auto", "rules": [rule]}, strict=True)
-    call = _caller(options, pipe)
+    call = _caller(options, name, pipe)
     call()
     theirs = _diffusers_caller(options, name)
     return _subject(call, lambda: _against(options, theirs(), call, "auto"), profiled=False)
@@ -170,7 +199,7 @@ def _our_skipping(options: Options, name: str) -> Subject:
 def _diffusers_caller(options: Options, name: str) -> partial[Tensor]:
     pipe = _twin(options, name)
     pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=ALWAYS))
-    return _caller(options, pipe)
+    return _caller(options, name, pipe)
 
 
 def _diffusers_skipping(options: Options, name: str) -> Subject:

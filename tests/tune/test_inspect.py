@@ -13,10 +13,14 @@ from transformers import CLIPConfig, CLIPImageProcessor
 import optpipe
 from optpipe import loading
 from optpipe.families.registry import find_preset
+from optpipe.loading.options import Options
+from optpipe.loading.skeleton import load_skeleton
+from optpipe.loading.sources import find
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity, Phase, Rule, Site
 from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime.target import models_in
+from optpipe.tune.survey import _rehearse
 from tests.support import fake_graphs
 from tests.support.loading import hub_cache  # noqa: F401
 from tests.support.models import tiny_pipeline, tiny_vae
@@ -86,7 +90,7 @@ def test_a_checkpoint_file_is_loaded(models):
     [("flux-dev", 11.9), ("sd3-medium", 2.03), ("pixart-sigma", 0.61), ("llama-2-7b", 6.74)],
 )
 def test_random_models_have_the_published_sizes(models, monkeypatch, name, billions):
-    monkeypatch.setattr("optpipe.tune.survey._findings", lambda pipe, device: [])
+    monkeypatch.setattr("optpipe.tune.survey._findings", lambda *_: [])
     found = models("inspect", f"random:{name}", "--json").json
     assert round(max(part["parameters"] or 0 for part in found["components"]) / 1e9, 2) == billions
     assert found["random_weights"]
@@ -142,9 +146,17 @@ def test_the_written_profile_runs_and_so_does_each_suggestion(models):
     assert {path.name: path.read_text() for path in Path("new").iterdir()} == {"mine.yaml": text}
 
 
+@pytest.mark.parametrize(("name", "tier"), [("wan-1.3b", "generic"), ("pixart-sigma", "fused")])
+def test_a_denoisers_tier_on_a_gpu_is_named(monkeypatch, name, tier):
+    monkeypatch.setattr("optpipe.kernels.dispatch.why_no_triton", lambda device: None)
+    skeleton = load_skeleton(find(f"random:{name}"), Options(torch.device("cpu"), torch.float32))
+    _, tiers = _rehearse(skeleton, load_profile("auto").rules, torch.device("cuda", 0))
+    assert tiers["transformer"] == tier
+
+
 def test_auto_is_brief_about_an_unknown_model():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2)).eval()
-    graphs, rest = str(optpipe.optimize(model).report).splitlines()
+    graphs, rest, _ = str(optpipe.optimize(model).report).splitlines()
     assert graphs.startswith("cuda_graph: skipped (needs a CUDA device")
     assert rest.startswith("no site in this model: concat_qkv, ")
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from optpipe.transforms.compile.indices import Place
 
+_UNTRACED = ("scaling", "lora_alpha", "kwargs")  # The last holds the layer's own path.
+
 
 class Adapters:
     def __init__(self, block: nn.Module) -> None:
         layers = [layer for layer in block.modules() if "lora_A" in layer._modules]
         self._scalings: list[dict[str, Any]] = [vars(layer).get("scaling", {}) for layer in layers]
-        self.settings: list[Place] = [
-            (m, name) for m in layers for name in ("scaling", "lora_alpha")
-        ]
+        self.settings: list[Place] = [(m, name) for m in layers for name in _UNTRACED]
         names = dict.fromkeys(name for scaling in self._scalings for name in scaling)
         self.aliases = {name: f"adapter {number}" for number, name in enumerate(names)}
 

@@ -313,7 +313,7 @@ class StaticForward(Override):
         if self._built.builds[self._variety] >= (most := self.options.max_builds):
             raise NotStatic(f"has used its {most} builds (declare shapes, or raise max_builds)")
         self.monitor.before_build()
-        miss = self.store and f"miss, {self.store.why_missing(parts)}"
+        miss = f"miss, {self.store.why_missing(parts)}" if self.store else None
         self._say_building(axes, miss)
         with tempfile.TemporaryDirectory(prefix="optpipe-") as name:
             folder = Path(name)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optpipe.runtime.compat import tree_map_only
+from optpipe.runtime.compat import pytree
 from optpipe.runtime.monitor import logger
+from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.shapes import MAX_SIZE
 from optpipe.transforms.compile import NotStatic
 from optpipe.transforms.compile.adapters import Adapters
@@ -27,6 +28,11 @@ from optpipe.transforms.cuda_graphs.graphs import is_capturing
 _device_copies = WeakIdKeyDictionary()
 
 
+class _Size(NamedTuple):
+    rows: Tensor
+    """Empty, with as many rows as the number."""
+
+
 class GenericBlock(BlockForward):
     tier = "generic"
     rules = "compile_blocks", "compile_blocks"
@@ -35,40 +41,41 @@ class GenericBlock(BlockForward):
 
     def _describe_model(self) -> ModelState:
         self._adapters = Adapters(self.module)
-        return super()._describe_model()
+        state = super()._describe_model()
+        self._variety = None  # Blocks that all differ must not take a build each.
+        return state
 
     def _new_state(self) -> ModelState:
         hidden = [*self._hidden, *self._adapters.settings]
         return ModelState(self.module, self._watch, hidden, self._adapters.aliases)
 
     def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Numbers that change between calls become tensors, or each value would be a build."""
+        """Sizes and LoRA scales become tensors, or each of their values would be a build."""
         device = next(iter(self._current_state().devices))
-        if device.type != "cpu":
-            args, kwargs = tree_map_only(Tensor, partial(_on_device, device), (args, kwargs))
-        given = dict(enumerate(args)) | kwargs
-        sizes = {
-            name: torch.empty(value, 0, device=device)
-            for name, value in given.items()
-            if type(value) is int and 1 < value <= MAX_SIZE
-        }
-        if not (sizes or self._adapters.settings):
-            return super()._attempt(entry, function, args, kwargs)
-        rest = {name: value for name, value in given.items() if name not in sizes}
-        arguments = rest, sizes, self._adapters.scales()
+
+        def as_input(leaf: Any) -> Any:
+            if type(leaf) is int and 1 < leaf <= MAX_SIZE:
+                return _Size(torch.empty(leaf, 0, device=device))
+            is_misplaced = isinstance(leaf, Tensor) and leaf.is_cpu and leaf.ndim
+            return _on_device(device, leaf) if is_misplaced and device.type != "cpu" else leaf
+
+        arguments = *pytree.tree_map(as_input, (args, kwargs)), self._adapters.scales()
         return super()._attempt(entry, partial(self._with_numbers, function), arguments, {})
 
     def _with_numbers(
-        self,
-        function: Callable[..., Any],
-        rest: dict[Any, Any],
-        sizes: dict[Any, Tensor],
-        scales: list[Tensor],
+        self, function: Callable[..., Any], args: Any, kwargs: Any, scales: list[Tensor]
     ) -> Any:
-        given = rest | {name: tensor.shape[0] for name, tensor in sizes.items()}
-        args = [given.pop(place) for place in range(sum(type(name) is int for name in given))]
+        args, kwargs = pytree.tree_map(
+            lambda leaf: leaf.rows.shape[0] if type(leaf) is _Size else leaf,
+            (args, kwargs),
+            is_leaf=lambda node: type(node) is _Size,
+        )
+        before = state_of_arguments(args, kwargs)
         with self._adapters.scaled_by(scales):
-            return function(*args, **given)
+            result = function(*args, **kwargs)
+        if state_of_arguments(args, kwargs) != before:  # It has written to our copy.
+            raise NotStatic("changes its arguments")
+        return result
 
     def _placed(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
         """A scalar stays on the host, where the wrapper reads it without waiting for the GPU."""
@@ -110,8 +117,6 @@ class GenericBlock(BlockForward):
 
 def _on_device(device: torch.device, tensor: Tensor) -> Tensor:
     """Some models hand every block a table on the host, which one copy then serves."""
-    if not (tensor.is_cpu and tensor.ndim):
-        return tensor
     if tensor.is_inference() or is_capturing():  # A write, or the copy's end, would go unseen.
         return tensor.to(device)
     version, copy = _device_copies.get(tensor, (None, None))

@@ -28,7 +28,7 @@ def rules_part(rules: Iterable[Any]) -> str:
             (rule.name, {k: v for k, v in asdict(rule).items() if k not in _OUTSIDE_THE_GRAPH})
             for rule in rules
             if rule.phase.name not in ("WEIGHTS", "CAPTURE")
-            and rule.name not in ("cache_static_model", "delete_passes")
+            and rule.name not in ("cache_static_model", "delete_passes", "cache_steps")
         ]
     )
 

@@ -24,7 +24,7 @@ def compile_wrapper(program: ExportedProgram, options: dict[str, Any], folder: P
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    built = []
+    built: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
         built.append(compile_fx_inner(*args, **kwargs))

@@ -73,7 +73,8 @@ class CachedSteps(Override):
             return self._step(call, timestep, args, kwargs)
 
     def _step(self, call: PipelineCall, timestep: Any, args: Any, kwargs: Any) -> Any:
-        clock = call.notes.get(key := (_Clock, type(self.module)))  # Two experts share one.
+        key: Any = _Clock, type(self.module)  # Two experts share one.
+        clock = call.notes.get(key)
         if clock is None or clock.timesteps is not call.pipeline.scheduler.timesteps:
             clock = call.notes[key] = _Clock(call)
         place = self, clock.arrive(self.module, timestep)

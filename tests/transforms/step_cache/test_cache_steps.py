@@ -82,7 +82,7 @@ def test_a_threshold_that_nothing_passes_gives_stock_results(device, build, call
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
 def test_a_threshold_skips_the_steps_that_diffusers_skips(device, monkeypatch, cfg):
     """diffusers repeats the last residual where we extrapolate, so that is made the same."""
-    monkeypatch.setattr(StepCache, "_extrapolate", lambda self, step: self._residuals[-1][1])
+    monkeypatch.setattr(StepCache, "at", lambda self, step: self._known[-1][1])
     call = partial(paint, steps=12, true_cfg_scale=cfg)
     pipe, theirs = tiny_flux().to(device), tiny_flux().to(device)
     theirs.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.8))
@@ -94,7 +94,7 @@ def test_a_threshold_skips_the_steps_that_diffusers_skips(device, monkeypatch, c
 def test_image_to_image_computes_its_own_last_step_under_a_callback(device, monkeypatch):
     pipe = tiny_flux(pipeline_class=diffusers.FluxImg2ImgPipeline).to(device)
     caching(pipe, first_steps=1)
-    skips, skipped = count_calls(monkeypatch, StepCache, "_extrapolate"), []
+    skips, skipped = count_calls(monkeypatch, StepCache, "at"), []
     callback = lambda *_: skipped.append(len(skips)) or {}  # noqa: E731
     image = torch.rand(1, 3, 16, 16)
     paint(pipe, image=image, strength=0.5, steps=8, callback_on_step_end=callback)
@@ -141,7 +141,7 @@ def test_a_controlnet_pipeline_skips_though_it_makes_its_guidance_anew(device, m
 def test_the_last_step_runs_when_a_callback_ends_guidance(device, monkeypatch):
     pipe = tiny_sd3().to(device)
     applied = caching(pipe)
-    skips = count_calls(monkeypatch, StepCache, "_extrapolate")
+    skips = count_calls(monkeypatch, StepCache, "at")
     cutoff = diffusers.callbacks.SD3CFGCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=3)
     paint(pipe, steps=9, callback_on_step_end=cutoff)
     assert [step for _, step in skips] == [3, 6]
