@@ -17,9 +17,8 @@ from optpipe.kernels import (
     swiglu,
 )
 from optpipe.kernels.attention import (
-    cross_attention,
     decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
-    self_attention,
+    flash_attention,
 )
 from optpipe.kernels.matmul import (
     fused_matmul,  # noqa: F401 (it registers an operator that cached graphs call)
@@ -68,8 +67,8 @@ _TRITON_KERNELS = (
     adaptive_norm.gated_adaptive_norm,
     adaptive_norm.add_norm,
     adaptive_norm.gated_add,
-    self_attention.attention,
-    cross_attention.cross_attention,
+    flash_attention.attention,
+    flash_attention.cross_attention,
     head_norm.head_norm,
     rotary.norm_rotary,
     half_rotary.half_rotary,

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import optpipe
 from optpipe.kernels import FUSED, PLAIN
-from optpipe.kernels.attention.self_attention import MAX_TOKENS
+from optpipe.kernels.attention.flash_attention import MAX_TOKENS
 from tests.support.calls import distance
 from tests.support.kernels import (
     BOUNDS,
@@ -143,7 +143,7 @@ def check_attention(device, dtype, batch, tokens, heads, head_size):
 def test_attention_for_every_supported_head(
     triton_device, sentinels, monkeypatch, dtype, head_size, tall_rows
 ):
-    monkeypatch.setattr(optpipe.kernels.attention.self_attention, "TALL_TILE_ROWS", tall_rows)
+    monkeypatch.setattr(optpipe.kernels.attention.flash_attention, "TALL_TILE_ROWS", tall_rows)
     # A compiler can fail on one shape alone, so a GPU checks each that `supports` admits.
     for tokens in range(128, (MAX_TOKENS if triton_device == "cuda" else 128) + 1, 64):
         check_attention(triton_device, dtype, 1, tokens, 2, head_size)

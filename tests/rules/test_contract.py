@@ -172,7 +172,7 @@ def test_other_dit_configurations(device, config):
 
 def triton_launches(monkeypatch, pipe):
     launches = {}
-    for name in ("adaptive_norm", "self_attention", "group_norm", "bias_residual"):
+    for name in ("adaptive_norm", "flash_attention", "group_norm", "bias_residual"):
         launches[name] = count_calls(monkeypatch, getattr(optpipe.kernels, name), "launch")
     images = generate(pipe, steps=1, guidance=1)
     return images, +Counter({module: len(calls) for module, calls in launches.items()})
@@ -195,7 +195,7 @@ def test_triton_kernels_run_in_the_pipeline_and_only_they_obey_their_switch(
         images, launches = triton_launches(monkeypatch, pipe)
     assert launches == {
         "adaptive_norm": 5,
-        "self_attention": 2,
+        "flash_attention": 2,
         "group_norm": 39,
         "bias_residual": 7,
     }

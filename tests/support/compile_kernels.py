@@ -18,7 +18,7 @@ from optpipe.kernels import (
     rotary,
     swiglu,
 )
-from optpipe.kernels.attention import cross_attention, self_attention
+from optpipe.kernels.attention import flash_attention
 from optpipe.kernels.quant import quantize_rows, scaled_matmul
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, quantize
 
@@ -41,9 +41,8 @@ def compile_instead(program, grid, *args, **options):
 if __name__ == "__main__":
     for module in (
         adaptive_norm,
-        self_attention,
         bias_residual,
-        cross_attention,
+        flash_attention,
         group_norm,
         head_norm,
         quantize_rows,

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optpipe.kernels import half_rotary
+from optpipe.kernels.attention.flash_attention import softmax_step
 from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
 from optpipe.kernels.half_rotary import load_rotated, row_pitch
 from optpipe.kernels.matmul.split_k import multiprocessors
@@ -125,8 +126,8 @@ def _split_program(
         tl.store(keys_ptr + old * SIZE, key, in_head & (split == 0))
         tl.store(values_ptr + old * SIZE, value, in_head & (split == 0))
 
-        most = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
-        most = tl.where(split == 0, most, -float("inf"))
+        peak = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        peak = tl.where(split == 0, peak, -float("inf"))
         total = tl.zeros((MEMBERS,), tl.float32) + (split == 0).to(tl.float32)
         out = total[:, None] * value.to(tl.float32)
         while start < old:
@@ -136,15 +137,13 @@ def _split_program(
             values = tl.load(values_ptr + token[:, None] * SIZE, inside, 0.0)
             scores = tl.dot(query, keys.trans(), input_precision="ieee") * scale
             scores = tl.where((token < old)[None, :], scores, -float("inf"))
-            earlier, most = most, tl.maximum(most, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - most[:, None]), tl.exp2(earlier - most)
-            total = total * decay + tl.sum(weights, 1)
-            out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], "ieee")
+            weights, shrink, peak, total = softmax_step(scores, peak, total, 1.0)
+            out = tl.dot(weights.to(values.dtype), values, out * shrink[:, None], "ieee")
             start += splits * BLOCK
 
         slot = ((row * key_heads + head) * GROUP + member) * splits + split
         tl.store(partial_ptr + slot * SIZE + column, out / total[:, None], in_group)
-        tl.store(log_weight_ptr + slot, (most + tl.log2(total))[:, None], member < GROUP)
+        tl.store(log_weight_ptr + slot, (peak + tl.log2(total))[:, None], member < GROUP)
 
 
 @jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["places_ptr"])
