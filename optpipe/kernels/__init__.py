@@ -11,8 +11,6 @@ from optpipe.kernels import (
     adaptive_norm,
     bias_residual,
     group_norm,
-    half_rotary,
-    head_norm,
     rotary,
     swiglu,
 )
@@ -46,12 +44,10 @@ class Operations:
     gated_add: Callable[..., Tensor]
     attention: Callable[..., Tensor]
     cross_attention: Callable[..., Tensor]
-    head_norm: Callable[..., tuple[Tensor, Tensor]]
     linear_beside: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
     split_k_linear: Callable[..., Partials]
-    norm_rotary: Callable[..., tuple[Tensor, Tensor]]
-    half_rotary: Callable[..., tuple[Tensor, Tensor]]
+    rotary: Callable[..., tuple[Tensor, Tensor]]
     gemv: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     geglu: Callable[..., Tensor]
@@ -69,9 +65,7 @@ _TRITON_KERNELS = (
     adaptive_norm.gated_add,
     flash_attention.attention,
     flash_attention.cross_attention,
-    head_norm.head_norm,
-    rotary.norm_rotary,
-    half_rotary.half_rotary,
+    rotary.rotary,
     gemv.gemv,
     swiglu.swiglu,
     swiglu.geglu,

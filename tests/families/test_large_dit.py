@@ -87,7 +87,7 @@ def test_every_kernel_runs_and_the_result_is_stock(triton_device, monkeypatch, c
     pipe = tiny_large_dit(sample_size=4, **config).to(triton_device)
     expected = generate(pipe, steps=2)
     launches = []
-    for kernel in (FUSED.gated_adaptive_norm, FUSED.norm_rotary, FUSED.swiglu):
+    for kernel in (FUSED.gated_adaptive_norm, FUSED.rotary, FUSED.swiglu):
 
         def counted(*args, name=kernel.name, launcher=kernel.launcher):
             launches.append(name)
@@ -96,7 +96,7 @@ def test_every_kernel_runs_and_the_result_is_stock(triton_device, monkeypatch, c
         monkeypatch.setattr(kernel, "launcher", counted)
     optpipe.optimize(pipe, denoiser_kernels_on(triton_device), strict=True)
     assert_agrees(generate(pipe, steps=2), expected)
-    assert set(launches) == {"gated_adaptive_norm", "norm_rotary", "swiglu"}
+    assert set(launches) == {"gated_adaptive_norm", "rotary", "swiglu"}
 
 
 @pytest.mark.parametrize("rule", ["concat_qkv", "simplify_blocks", "cuda_graph"])
@@ -212,7 +212,7 @@ def test_it_is_traced_with_its_kernels_inside(device):
         optpipe.optimize(model, {"rules": ["fuse_kernels"]})
         exported = torch.export.export(model, inputs, {"return_dict": False}, strict=True)
         assert_agrees(exported.module()(*inputs, return_dict=False)[0], expected)
-    assert all(f"optpipe.{name}" in str(exported.graph) for name in ("norm_rotary", "swiglu"))
+    assert all(f"optpipe.{name}" in str(exported.graph) for name in ("rotary", "swiglu"))
 
 
 def test_a_scheduler_copied_from_the_authors_gets_no_variance():

@@ -1,4 +1,4 @@
-"""Llama's rotary and attention kernels against transformers' own functions in float64."""
+"""Llama's attention and GEMV kernels against transformers' own functions in float64."""
 
 import json
 import subprocess
@@ -10,38 +10,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from optpipe.kernels import FUSED, PLAIN
+from optpipe.kernels import FUSED
 from optpipe.kernels.attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
 from optpipe.kernels.matmul import gemv
-from tests.kernels.test_large_dit_kernels import packed_heads
 from tests.support.calls import distance
-from tests.support.kernels import BOUNDS, DTYPES, attended, launch, quick, random
-
-
-def tables(device, dtype, batch, tokens, head_size):
-    angles = (10 * random(device, torch.float32, batch, tokens, head_size // 2)).repeat(1, 1, 2)
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+from tests.support.kernels import (
+    BOUNDS,
+    DTYPES,
+    attended,
+    packed_heads,
+    quick,
+    random,
+    tables_in_halves,
+)
 
 
 def rotated(*tensors):
     return apply_rotary_pos_emb(*(x.double() for x in tensors), unsqueeze_dim=2)
 
 
-def check_rotary(device, dtype, batch, tokens, heads, kv_heads, head_size, table_rows):
-    query, key, _ = packed_heads(device, dtype, batch, tokens, heads, kv_heads, head_size)
-    arguments = query, key, *tables(device, dtype, table_rows, tokens, head_size)
-    sides = launch(FUSED.half_rotary, *arguments), PLAIN.half_rotary(*arguments)
-    for ours, reference, exact in zip(*sides, rotated(*arguments), strict=True):
-        assert distance(ours, exact) < BOUNDS[dtype]
-        assert distance(reference, exact) < 2 * BOUNDS[dtype]  # It rounds twice.
-
-
 def check_decoding(device, dtype, lengths, group, kv_heads, head_size, unused_rows=0, gain=1):
     """Slots that a row does not own hold NaN for the kernel, which must not read or write them."""
     batch, slots, heads = len(lengths) + unused_rows, max(lengths), group * kv_heads
     query, key, value = packed_heads(device, dtype, batch, 1, heads, kv_heads, head_size)
-    angles = tables(device, dtype, batch, 1, head_size)
+    angles = tables_in_halves(device, dtype, batch, 1, head_size)
     exact_query, exact_key = rotated(query, key, *angles)
     before = random(device, dtype, len(lengths), 2, kv_heads, slots + 3, head_size)
     owned = torch.zeros_like(before, dtype=torch.bool)
@@ -62,19 +55,6 @@ def check_decoding(device, dtype, lengths, group, kv_heads, head_size, unused_ro
         assert not out[len(lengths) :].any()
         assert distance(store[owned], after[owned]) < 2 * BOUNDS[dtype]
         assert (store[~owned].nan_to_num(7) == 7).all()
-
-
-@pytest.mark.usefixtures("sentinels")
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_rotary_at_the_edges(triton_device, dtype):
-    check_rotary(triton_device, dtype, 1, 1, 1, 1, 34, 1)
-    check_rotary(triton_device, dtype, 2, 3, 9, 3, 64, 1)
-
-
-@quick
-@given(st.integers(1, 3), st.integers(1, 5), st.integers(1, 3), st.sampled_from([8, 24, 128]))
-def test_rotary_on_any_shape(triton_device, batch, tokens, group, head_size):
-    check_rotary(triton_device, torch.float16, batch, tokens, 2 * group, 2, head_size, batch)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

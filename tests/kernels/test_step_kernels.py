@@ -8,27 +8,10 @@ from torch.nn import functional
 
 from optpipe.kernels import FUSED, PLAIN
 from optpipe.kernels.quant.fp8_rows import dequantize
-from optpipe.kernels.quant.quantize_rows import gelu_beside_fp8
-from optpipe.kernels.rotary import rotary_table
+from optpipe.kernels.quant.quantize_rows import gelu_beside_fp8, swiglu_beside_fp8
 from tests.conftest import needs_fp8
-from tests.kernels.test_large_dit_kernels import rotated
 from tests.support.calls import distance
 from tests.support.kernels import BOUNDS, DTYPES, launch, quick, random
-
-
-def check_head_norm(device, dtype, batch, tokens, heads, head_size, text_tokens, with_rotary):
-    query, key, _ = random(device, dtype, batch, tokens, 3, heads, head_size).unbind(2)
-    weights = random(device, dtype, 4, head_size)
-    table = rotary_table(tokens, head_size, query.device) if with_rotary else (None, None)
-    arguments = query, key, *table, *weights, text_tokens, 0.01
-    results = launch(FUSED.head_norm, *arguments), PLAIN.head_norm(*arguments)
-    for n, x in enumerate((query, key)):
-        exact = functional.rms_norm(x.double(), (head_size,), eps=0.01)
-        exact[:, :text_tokens] *= weights[2 + n]
-        exact[:, text_tokens:] *= weights[n]
-        exact = rotated(exact, *table) if with_rotary else exact
-        assert distance(results[0][n], exact) < BOUNDS[dtype]
-        assert distance(results[1][n], exact) < 2 * BOUNDS[dtype]  # It rounds thrice.
 
 
 def check_attention(device, dtype, batch, queries, keys, heads, head_size, masked):
@@ -49,18 +32,6 @@ def check_attention(device, dtype, batch, queries, keys, heads, head_size, maske
 
 @quick
 @given(
-    dtype=st.sampled_from(DTYPES),
-    sizes=st.tuples(st.integers(1, 2), st.integers(1, 5), st.sampled_from([1, 3, 9])),
-    head_size=st.sampled_from([16, 128]),
-    text_tokens=st.integers(0, 5),
-    with_rotary=st.booleans(),
-)
-def test_head_norm(triton_device, dtype, sizes, head_size, text_tokens, with_rotary):
-    check_head_norm(triton_device, dtype, *sizes, head_size, text_tokens, with_rotary)
-
-
-@quick
-@given(
     batch=st.integers(1, 2),
     queries=st.sampled_from([1, 31, 129]),
     keys=st.sampled_from([1, 33, 128, 300]),
@@ -74,8 +45,6 @@ def test_cross_attention(triton_device, batch, queries, keys, head_size, masked)
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_real_sizes(dtype):
-    check_head_norm("cuda", dtype, 1, 4608, 24, 128, 512, with_rotary=True)
-    check_head_norm("cuda", dtype, 2, 4429, 38, 64, 333, with_rotary=False)
     for queries, keys, masked in [(4096, 300, True), (3952, 120, True), (4096, 20, False)]:
         check_attention("cuda", dtype, 1, queries, keys, 4, 72, masked)
 
@@ -111,3 +80,20 @@ def test_gelu_beside_another_input_in_fp8(triton_device, left, right, size):
     rows = dequantize(*launch(gelu_beside_fp8, first, second))
     assert distance(rows[..., :left], first) < 0.05
     assert distance(rows[..., left:], functional.gelu(second.double(), approximate="tanh")) < 0.05
+
+
+@needs_fp8
+@quick
+@given(
+    left=st.sampled_from([1, 24, 64]),
+    right=st.sampled_from([17, 96]),
+    size=st.sampled_from([1, 90]),
+)
+def test_swiglu_beside_another_input_in_fp8(triton_device, left, right, size):
+    first = size * random(triton_device, torch.float16, 2, 3, left)
+    gate, up = random(triton_device, torch.float16, 2, 3, 2 * right + 1)[..., 1:].chunk(2, -1)
+    arguments = first, gate, up
+    for result in launch(swiglu_beside_fp8, *arguments), swiglu_beside_fp8.reference(*arguments):
+        rows = dequantize(*result)
+        assert distance(rows[..., :left], first) < 0.05
+        assert distance(rows[..., left:], functional.silu(gate.double()) * up) < 0.05

@@ -14,7 +14,6 @@ from optpipe.kernels import (
     adaptive_norm,
     bias_residual,
     group_norm,
-    head_norm,
     rotary,
     swiglu,
 )
@@ -24,9 +23,10 @@ from optpipe.kernels.quant.fp8_rows import Fp8Rows, quantize
 
 
 def compile_instead(program, grid, *args, **options):
-    constants = {name: options.pop(name) for name in program.arg_names if name in options}
     values = dict(zip(program.arg_names, args, strict=False))
-    constants |= {name: None for name, value in values.items() if value is None}
+    values |= {name: options.pop(name) for name in program.arg_names if name in options}
+    declared = {parameter.name for parameter in program.params if parameter.is_constexpr}
+    constants = {name: value for name, value in values.items() if name in declared or value is None}
     signature = {
         name: "constexpr" if name in constants else mangle_type(values[name])
         for name in program.arg_names
@@ -44,7 +44,6 @@ if __name__ == "__main__":
         bias_residual,
         flash_attention,
         group_norm,
-        head_norm,
         quantize_rows,
         rotary,
         scaled_matmul,
@@ -65,14 +64,17 @@ if __name__ == "__main__":
     FUSED.group_norm.launcher(wide, x.new_empty(2, 2560), *x.new_empty(2, 2560), 32, 1e-6)
     FUSED.geglu.launcher(x, x)
     FUSED.bias_residual.launcher(image, channel, image)
-    norm, table = (channel, channel, 1e-5), rotary.rotary_table(256, 72, x.device)
-    FUSED.norm_rotary.launcher(heads, heads[:, :, :4], *table, *norm, None, None, 0.0)
+    across = rotary.RotaryOptions("pairs", "layer", 1e-5, channel, channel[:288], channel)
+    FUSED.rotary.launcher(heads, heads[:, :, :4], *rotary.rotary_table(256, 72, x.device), *across)
     FUSED.swiglu.launcher(x, x)
     wide, table = x.unflatten(-1, (9, 128)), rotary.rotary_table(256, 128, x.device)
-    FUSED.head_norm.launcher(wide, wide, *table, *wide[0, 0, :4], 7, 1e-6)
+    weights = wide[0, 0, :2]
+    by_head = rotary.RotaryOptions("pairs", "rms", 1e-6, *weights, None, None, 7, *weights)
+    FUSED.rotary.launcher(wide, wide, *table, *by_head)
     FUSED.cross_attention.launcher(heads, heads, heads, x[..., 0])
     FUSED.gated_add.launcher(x, x, row, None)
     quantize_rows.gelu_beside_fp8.launcher(x, x)
+    quantize_rows.swiglu_beside_fp8.launcher(x, x, x)
     rows, (weight_q, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
     for with_gelu in (False, True):
         *_, candidate = scaled_matmul.autotuner(

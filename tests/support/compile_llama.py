@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from optpipe.kernels import half_rotary
+from optpipe.kernels import rotary
 from optpipe.kernels.attention import decode_attention
 from optpipe.kernels.matmul import gemv
 from tests.support.compile_matmul import compile_for
@@ -24,14 +24,14 @@ def compile_instead(program, grid, *args, **options):
 def compile_all(dtype, batch, tokens):
     query, key, value = torch.empty(batch, tokens, 3 * 32, 128, dtype=dtype).chunk(3, dim=2)
     table = torch.empty(batch, tokens, 128, dtype=dtype)
-    half_rotary.half_rotary.launcher(query, key, table, table)
+    rotary.rotary.launcher(query, key, table, table, *rotary.RotaryOptions("halves"))
     newest = (x[:, :1] for x in (query, key, value, table, table))
     places = torch.empty(2, batch, 3, dtype=torch.long)[tokens % 2]
     decode_attention._launch(*newest, None, places, 1.0)
 
 
 if __name__ == "__main__":
-    decode_attention.launch = half_rotary.launch = gemv.launch = compile_instead
+    decode_attention.launch = rotary.launch = gemv.launch = compile_instead
     for capability, dtype in (80, torch.bfloat16), (90, torch.float16):
         compile_for(capability)
         weight = torch.empty(64, 4096, dtype=dtype)

@@ -24,6 +24,16 @@ def random(device, dtype, *shape):
     return torch.randn(shape).to(device, dtype)
 
 
+def packed_heads(device, dtype, batch, tokens, heads, kv_heads, head_size):
+    packed = random(device, dtype, batch, tokens, heads + 2 * kv_heads, head_size)
+    return packed.split([heads, kv_heads, kv_heads], dim=2)
+
+
+def tables_in_halves(device, dtype, batch, tokens, head_size):
+    angles = (10 * random(device, torch.float32, batch, tokens, head_size // 2)).repeat(1, 1, 2)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
 def normed(x, weight=None, bias=None, eps=1e-6, rms=False):
     x = x.double() if rms else x.double() - x.double().mean(-1, True)
     x = x / (x.square().mean(-1, True) + eps).sqrt()

@@ -10,7 +10,7 @@ from optpipe.families.dit.sampler import DiTSampler
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.modulated import Block, ModulatedTransformer
 from optpipe.kernels.matmul.split_k import Partials
-from optpipe.kernels.rotary import rotary_table
+from optpipe.kernels.rotary import RotaryOptions, rotary_table
 from optpipe.models.large_dit import (
     LargeDiTBlock,
     RotaryAttention,
@@ -37,11 +37,11 @@ class FusedLargeDiT(ModulatedTransformer):
             )
             if block.attention_norm.eps is None or block.feed_forward_norm.eps is None:
                 yield "an RMS norm has no eps"
-            for norm in (block.attention.norm_q, block.attention.norm_k):
-                if type(norm) is not nn.Identity:
-                    yield from unexpected_types((norm, nn.LayerNorm))
-                    if norm.weight is None:
-                        yield "a qk norm has no weight"
+            q, k = block.attention.norm_q, block.attention.norm_k
+            if {type(q), type(k)} != {nn.Identity}:
+                yield from unexpected_types((q, nn.LayerNorm), (k, nn.LayerNorm))
+                if q.weight is None or k.weight is None or q.eps != k.eps:
+                    yield "the norms of q and k lack a weight, or differ in eps"
 
     def _modulations(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
@@ -73,8 +73,7 @@ class FusedLargeDiT(ModulatedTransformer):
     def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Partials:
         parts = project_qkv(attention, x)
         query, key, value = (part.unflatten(-1, (-1, attention.head_size)) for part in parts)
-        norms = *_norm_arguments(attention.norm_q), *_norm_arguments(attention.norm_k)
-        query, key = self.ops.norm_rotary(query, key, *positions, *norms)
+        query, key = self.ops.rotary(query, key, *positions, *_rotary_options(attention))
         key, value = (repeat_heads(part, attention.group_size) for part in (key, value))
         return self.split_k(attention.to_out, self.ops.attention(query, key, value))
 
@@ -84,8 +83,11 @@ class FusedLargeDiT(ModulatedTransformer):
         return self.split_k(down, self.ops_into(down).swiglu(gate, up))
 
 
-def _norm_arguments(norm: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:
-    return (norm.weight, norm.bias, norm.eps) if type(norm) is nn.LayerNorm else (None, None, 0.0)
+def _rotary_options(attention: Any) -> RotaryOptions:
+    q, k = attention.norm_q, attention.norm_k
+    norm = () if type(q) is nn.Identity else ("layer", q.eps, q.weight, k.weight, q.bias, k.bias)
+    # The attention kernel wants one layout for q, k and v. Grouped heads are copied anyway.
+    return RotaryOptions("pairs", *norm, keep_pitch=attention.group_size == 1)
 
 
 class LargeDiTSampler(DiTSampler):

@@ -13,6 +13,7 @@ from optpipe.families.llama import MODELS
 from optpipe.families.shared.fused import FusedForward
 from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
+from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import unsupported_in_call
@@ -105,7 +106,7 @@ class FusedLlama(FusedForward):
         bias, angles = as_bias(mask, h.dtype), model.rotary_emb(h, position_ids)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            query, key = self.ops.half_rotary(query, key, *angles)
+            query, key = self.ops.rotary(query, key, *angles, *RotaryOptions("halves"))
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             if cache is not None:
                 key, value = cache.update(key, value, layer)

@@ -19,6 +19,7 @@ from optpipe.families.shared.blocks import Stream, unsupported_in_feed_forward
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.prompted import Conditions, PromptedTransformer
 from optpipe.kernels.matmul.split_k import Partials
+from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of, project_into, project_qkv
 
@@ -106,15 +107,16 @@ class JointTransformer(PromptedTransformer):
         """The first `text_tokens` have the added norms, and the first `unread` get no result."""
         q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
         if attention.norm_q is not None:
-            own = attention.norm_q.weight, attention.norm_k.weight
-            added = (
-                (attention.norm_added_q.weight, attention.norm_added_k.weight)
-                if text_tokens
-                else own
+            options = RotaryOptions(
+                norm="rms",
+                eps=attention.norm_q.eps,
+                query_weight=attention.norm_q.weight,
+                key_weight=attention.norm_k.weight,
+                text_tokens=text_tokens,
+                query_text_weight=attention.norm_added_q.weight if text_tokens else None,
+                key_text_weight=attention.norm_added_k.weight if text_tokens else None,
             )
-            q, k = self.ops.head_norm(
-                q, k, *rotary, *own, *added, text_tokens, attention.norm_q.eps
-            )
+            q, k = self.ops.rotary(q, k, *rotary, *options)
         return self._softmax_attention(attention, q[:, unread:], k, v)
 
     def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """One new token of each row: rotary positions, the cache write, and attention over the cache.
 
 `query`, `key` and `value` are [batch, 1, heads, head size] views, with `cos` and `sin` as for
-`half_rotary`, or None for no rotation. `cache` is [rows, 2, key heads, slots, head size]: a view of
-keys and values whose last slot is the new token's. Rows are padded on the left, and the batch may
-have unused rows after them.
+`rotary` in halves, or None for no rotation. `cache` is [rows, 2, key heads, slots, head size]: a
+view of keys and values whose last slot is the new token's. Rows are padded on the left, and the
+batch may have unused rows after them.
 
 The Triton program never sees `cache`. It finds each row through `places`, on the device, so one
 CUDA graph serves every cache and every length. Programs share out a row's tokens and leave partial
@@ -18,11 +18,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels import half_rotary
 from optpipe.kernels.attention.flash_attention import softmax_step
 from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
-from optpipe.kernels.half_rotary import load_rotated, row_pitch
 from optpipe.kernels.matmul.split_k import multiprocessors
+from optpipe.kernels.rotary import load_rotated, rotate, row_pitch
 
 MAX_HEAD_SIZE, MAX_GROUP, MAX_SPLITS = 256, 64, 32
 BLOCK_BYTES = 2**14  # Of keys, and as many of values, that a program reads at once.
@@ -55,7 +54,7 @@ def reference(
         raise RuntimeError("decoding needs its Triton kernel")  # A graph would keep this `cache`.
     rows, _, key_heads, slots, head_size = cache.shape
     if cos is not None and sin is not None:
-        query, key = half_rotary.reference(query, key, cos, sin)
+        query, key = rotate(query, cos, sin, "halves"), rotate(key, cos, sin, "halves")
     cache[:, 0, :, -1], cache[:, 1, :, -1] = key[:rows, 0], value[:rows, 0]
     real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None]
     groups = query[:rows].reshape(rows, key_heads, -1, head_size)
@@ -112,9 +111,9 @@ def _split_program(
     address, capacity = tl.load(places_ptr + 3 * row), tl.load(places_ptr + 3 * row + 1)
     length = tl.load(places_ptr + 3 * row + 2).to(tl.int32)
     members_ptr = query_ptr + row * query_pitch + (head * GROUP + member) * SIZE
-    query = load_rotated(members_ptr, cos_ptr, sin_ptr, row, column, in_group, SIZE)
+    query = load_rotated(members_ptr, column, in_group, SIZE, SIZE, "halves", cos_ptr, sin_ptr, row)
     key_ptr += row * key_pitch + head * SIZE
-    key = load_rotated(key_ptr, cos_ptr, sin_ptr, row, column, in_head, SIZE)
+    key = load_rotated(key_ptr, column, in_head, SIZE, SIZE, "halves", cos_ptr, sin_ptr, row)
     value = tl.load(value_ptr + row * value_pitch + head * SIZE + column, in_head, 0.0)
 
     start = split * BLOCK
