@@ -3,9 +3,12 @@
 import inspect
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from optpipe.errors import ProfileError, first_line, suggest
 from optpipe.profile.tree import Entry, Value, error_at, index_entries, quote
@@ -23,7 +26,7 @@ _EXPECTED = {
     tuple: "a list",
     dict: "a mapping",
 }
-_MISMATCH = object()
+_FINITE = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True)
@@ -56,31 +59,19 @@ def _default(field: Field[Any]) -> Any:
 
 
 def _type_name(hint: Any) -> str:
-    arguments = get_args(hint)
-    if get_origin(hint) is Literal:
-        return " | ".join(map(str, arguments))
-    if _is_union(hint):
-        return " | ".join(map(_type_name, arguments))
-    if get_origin(hint) is dict:
-        return f"dict[str, {_type_name(arguments[1])}]"
-    if arguments:
-        return f"list[{_type_name(arguments[0])}]"
-    return "null" if hint is NoneType else hint.__name__
-
-
-def _is_union(hint: Any) -> bool:
-    return get_origin(hint) in (Union, UnionType)
-
-
-def _is_supported(hint: Any) -> bool:
+    """Raises TypeError if a profile cannot give a value of this type."""
     origin, arguments = get_origin(hint), get_args(hint)
-    if origin is dict:
-        return len(arguments) == 2 and arguments[0] is str and _is_supported(arguments[1])
-    if origin is tuple:
-        return arguments[1:] == (...,) and _is_supported(arguments[0])
-    if origin is list or _is_union(hint):
-        return bool(arguments) and all(map(_is_supported, arguments))
-    return origin is Literal or hint in (bool, int, float, str, NoneType)
+    if origin is Literal:
+        return " | ".join(map(str, arguments))
+    if origin in (Union, UnionType):
+        return " | ".join(map(_type_name, arguments))
+    if origin is dict and len(arguments) == 2 and arguments[0] is str:
+        return f"dict[str, {_type_name(arguments[1])}]"
+    if (origin is list and arguments) or (origin is tuple and arguments[1:] == (...,)):
+        return f"list[{_type_name(arguments[0])}]"
+    if hint not in (bool, int, float, str, NoneType):
+        raise TypeError(hint)
+    return "null" if hint is NoneType else hint.__name__
 
 
 def option_types(owner: type[Any]) -> dict[str, Any]:
@@ -94,22 +85,43 @@ def option_types(owner: type[Any]) -> dict[str, Any]:
         ) from error
     types = {field.name: hints[field.name] for field in fields(owner) if field.init}
     for option, hint in types.items():
-        if not _is_supported(hint):
+        try:
+            _type_name(hint)
+        except TypeError:
             raise ProfileError(
                 f"{name}.{option} has a type that a profile cannot give: {hint}. Use bool, int, "
                 "float, str, Literal, unions, list[X], tuple[X, ...] or dict[str, X]."
-            )
+            ) from None
     return types
 
 
 def convert(value: Value, hint: Any, subject: str) -> Any:
-    """`value` as the type `hint`. `subject` names it in errors."""
-    choices = get_args(hint) if _is_union(hint) else (hint,)
+    """`value` as the type `hint`. `subject` names it in errors.
+
+    Lists and mappings are taken apart here, so that an error points at the line of the item.
+    """
+    data = value.data
+    written = data if data is None or value.spelling is None else value.spelling
+    text = written.lower() if isinstance(written, str) else None
+    choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     # Any unquoted scalar can be read as text, so that is the last resort.
     for choice in sorted(choices, key=lambda choice: choice is str):
-        converted = _convert_one(value, choice, subject)
-        if converted is not _MISMATCH:
-            return converted
+        origin, arguments = get_origin(choice), get_args(choice)
+        if origin in (list, tuple) and isinstance(data, list):
+            return origin(convert(item, arguments[0], f"Each item of {subject}") for item in data)
+        if origin is dict and isinstance(data, dict):
+            return {
+                key: convert(entry.value, arguments[1], f"{subject}[{quote(key)}]")
+                for key, entry in data.items()
+            }
+        for word in arguments if origin is Literal else ():
+            same_word = isinstance(word, str) and word.lower() == text
+            if same_word or (type(word) is type(data) and word == data):
+                return word
+        if origin is None:
+            with suppress(msgspec.ValidationError):
+                scalar = written if choice is str else data
+                return msgspec.convert(scalar, _FINITE if choice is float else choice)
 
     words = [
         str(w) for choice in choices if get_origin(choice) is Literal for w in get_args(choice)
@@ -122,31 +134,6 @@ def convert(value: Value, hint: Any, subject: str) -> Any:
     elif str in choices and value.data is None:
         message += " For empty text, write ''."
     raise value.error(message)
-
-
-def _convert_one(value: Value, hint: Any, subject: str) -> Any:
-    data, origin, arguments = value.data, get_origin(hint), get_args(hint)
-    if origin is Literal:
-        text = _convert_one(value, str, subject)
-        for choice in arguments:
-            same_word = isinstance(choice, str) and choice.lower() == str(text).lower()
-            if same_word or (type(choice) is type(data) and choice == data):
-                return choice
-    elif origin in (list, tuple) and isinstance(data, list):
-        return origin(convert(item, arguments[0], f"Each item of {subject}") for item in data)
-    elif origin is dict and isinstance(data, dict):
-        return {
-            key: convert(entry.value, arguments[1], f"{subject}[{quote(key)}]")
-            for key, entry in data.items()
-        }
-    elif hint is float:
-        if isinstance(data, int | float) and not isinstance(data, bool):
-            return float(data) if abs(data) <= sys.float_info.max else _MISMATCH
-    elif hint is str and data is not None and value.spelling is not None:
-        return value.spelling
-    elif type(data) is hint:
-        return data
-    return _MISMATCH
 
 
 def known_entries(value: Value, names: Iterable[str], subject: str) -> dict[str, Entry]:

@@ -1,10 +1,11 @@
 """What a run's gate found, and its latest diff."""
 
-import json
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
+
+import msgspec
 
 from optpipe.errors import first_line
 from optpipe.paths import shareable
@@ -13,7 +14,7 @@ from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.runs import diff, gate
 from optpipe.runs.folder import DIFF_FILE, GATE_FILE
 from optpipe.runs.media.metrics import MAX_STEP_ERROR
-from optpipe.runs.record import from_data
+from optpipe.runs.record import read_json
 from optpipe.tune.records import MAX_BYTES
 from optpipe.tune.tables import Table
 
@@ -34,12 +35,12 @@ class _Nudges:
 class _Worst:
     """A figure is None where it is not finite, or is for the other kind of run."""
 
-    psnr: float | None
-    latent_error: float | None
-    nudges: _Nudges | None
-    steps: dict[str, float | None] | None
-    kl: float | None
-    top1: float | None
+    psnr: float | None = None
+    latent_error: float | None = None
+    nudges: _Nudges | None = None
+    steps: dict[str, float | None] | None = None
+    kl: float | None = None
+    top1: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,9 @@ class _Diff:
     failures: list[str]
     tolerance: Tolerance
     worst: _Worst
-    baseline_texts: list[str] | None
     notes: list[str]
-    many: _Many | None
+    baseline_texts: list[str] | None = None
+    many: _Many | None = None
 
 
 @dataclass(frozen=True)
@@ -125,12 +126,10 @@ def baseline_texts(folder: Path) -> dict[int, str]:
 
 
 def _read(kind: type[_Saved], path: Path, version: int) -> _Saved:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-    data = json.loads(path.read_bytes())
-    if not isinstance(data, dict) or data.get("format_version") != version:
+    data = read_json(path, MAX_BYTES)
+    if data.get("format_version") != version:
         raise ValueError(f"it is not of format version {version}")
-    return from_data(kind, data)
+    return msgspec.convert(data, kind)
 
 
 def _measures(saved: _Diff) -> list[list[str]]:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import hashlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
@@ -25,7 +25,7 @@ from optpipe.runs import all_ranks, files
 from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, from_data, to_json
+from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, read_json, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
@@ -258,10 +258,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read_record(path: Path) -> Record:
-    if path.stat().st_size > MAX_RECORD_BYTES:
-        raise ValueError(f"it is larger than {MAX_RECORD_BYTES // 2**20} MiB")
-    data: Any = json.loads(path.read_bytes())
-    version = data.get("format_version") if isinstance(data, dict) else None
+    data = read_json(path, MAX_RECORD_BYTES)
+    version = data.get("format_version")
     if type(version) is not int or version < 1:
         raise ValueError("it has no valid format_version")
     if version > MANY_ROWS_VERSION:
@@ -269,11 +267,11 @@ def _read_record(path: Path) -> Record:
             f"{path} has format version {version}, and this optpipe reads up to "
             f"{MANY_ROWS_VERSION}. Upgrade optpipe."
         )
-    record: Record = from_data(Record, {"kind": "images"} | data)  # Older runs state no kind.
+    record = msgspec.convert({"kind": "images"} | data, Record)  # Older runs state no kind.
     if record.kind not in KINDS:
         raise ValueError(f"its kind is not one of {', '.join(KINDS)}")
     kind = KINDS[record.kind]
-    record = replace(record, inputs=from_data(kind.inputs_class, record.inputs, "inputs"))
+    record = replace(record, inputs=msgspec.convert(record.inputs, kind.inputs_class))
     if record.rows and not 1 <= record.rows.count <= MAX_ROWS:
         raise ValueError(f"rows.count is not from 1 to {MAX_ROWS:,}")
     if record.lines and len(record.lines) != record.inputs.batch:

@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import math
-import types
-import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from optpipe.profile import Tolerance
@@ -122,7 +121,7 @@ class Record:
     @property
     def is_judged_by_step(self) -> bool:
         """Whether its images may differ from stock's by rounding, and by nothing else."""
-        written = from_data(Tolerance, self.profile.get("tolerance") or {})
+        written = msgspec.convert(self.profile.get("tolerance") or {}, Tolerance)
         is_lossy = any(
             rule.get("fidelity") == "lossy" and rule.get("sites") for rule in self.report
         )
@@ -159,26 +158,16 @@ def to_json(value: Any) -> str:
     return json.dumps(json_safe(value), indent=2, allow_nan=False) + "\n"
 
 
-def from_data(kind: Any, data: Any, path: str = "") -> Any:
-    """Build `kind` from parsed JSON, by its annotations. Raises ValueError naming the field."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return data
-    if origin in (types.UnionType, typing.Union):  # Always with None.
-        fitting = (a for a in arguments if (typing.get_origin(a) or a) is type(data))
-        return None if data is None else from_data(next(fitting, arguments[0]), data, path)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
-        hints = typing.get_type_hints(kind)
-        names = [field.name for field in dataclasses.fields(kind)]
-        return kind(
-            **{name: from_data(hints[name], data.get(name), f"{path}.{name}") for name in names}
-        )
-    if origin is list and isinstance(data, list):
-        return [from_data(arguments[0], item, path) for item in data]
-    if origin is dict and isinstance(data, dict):
-        return {key: from_data(arguments[1], item, f"{path}.{key}") for key, item in data.items()}
-    if kind is float and type(data) in (int, float) and math.isfinite(data):
-        return float(data)
-    if kind is not float and type(data) is kind:
-        return data
-    raise ValueError(f"{path.lstrip('.')} is {'missing' if data is None else 'of the wrong type'}")
+def read_json(path: Path, max_bytes: int) -> dict[str, Any]:
+    """What `to_json` wrote, ready for `msgspec.convert`. Both raise ValueError on damage."""
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"it is larger than {max_bytes // 2**20} MiB")
+    # msgspec's own parser refuses the lone surrogates that a file's name can hold.
+    data = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
+    return msgspec.convert(data, dict[str, Any])
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number

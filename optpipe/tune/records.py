@@ -1,16 +1,17 @@
 """What `explain` and `tune` find, and the files that keep it."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from optpipe.atomic import write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.measure.rounds import Saving, Side
 from optpipe.profile import Tolerance
-from optpipe.runs.record import from_data, to_json
+from optpipe.runs.record import read_json, to_json
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -174,12 +175,10 @@ def save(findings: Explanation | Search, folder: Path) -> None:
 def read(kind: type[Findings], folder: Path, fix: str) -> Findings:
     path = folder / FILES[kind]
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        data = json.loads(path.read_bytes())
-        version = data.get("format_version") if isinstance(data, dict) else None
+        data = read_json(path, MAX_BYTES)
+        version = data.get("format_version")
         if type(version) is not int or version <= FORMAT_VERSION:
-            return from_data(kind, data)
+            return msgspec.convert(data, kind)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. {fix}") from None
     raise InputError(

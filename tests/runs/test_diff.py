@@ -186,10 +186,10 @@ def test_the_picture_replaces_only_another_diff(cli):
     [
         (lambda record: record.update(format_version=3), "Upgrade optpipe"),
         (lambda record: record.pop("format_version"), "no valid format_version"),
-        (lambda record: record["inputs"].pop("seed"), "inputs.seed is missing"),
-        (lambda record: record["inputs"].update(steps="2"), "inputs.steps is of the wrong type"),
+        (lambda record: record["inputs"].pop("seed"), "missing required field `seed`"),
+        (lambda record: record["inputs"].update(steps="2"), "got `str` - at `$.steps`"),
         (lambda record: record["inputs"].update(labels=[1]), "does not fit"),
-        (lambda record: record["tolerance"].update(min_psnr=np.nan), "min_psnr"),
+        (lambda record: record["tolerance"].update(min_psnr=np.nan), "NaN is not a finite"),
         (lambda record: record["tolerance"].clear(), "tolerance is incomplete"),
     ],
 )

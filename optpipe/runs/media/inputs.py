@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
@@ -36,7 +36,7 @@ class Model:
 
     def differences(self, other: Model) -> Iterator[str]:
         """Paths do not count, so a model may move. Heads and VAE show in configs and weights."""
-        yield from differing(vars(self), vars(other), ("pipeline", "scheduler", "dtype"))
+        yield from differing(asdict(self), asdict(other), ("pipeline", "scheduler", "dtype"))
         if self.dtype == other.dtype and self.fingerprint != other.fingerprint:
             yield (
                 f"weights: {self.source} ({self.fingerprint[:12]}) "
@@ -89,7 +89,7 @@ class Inputs:
         mine, theirs = self._contents(), other._contents()
         unset = dict.fromkeys(sorted({*mine, *theirs}), "the default")
         return [
-            *differing(vars(self), vars(other), names),
+            *differing(asdict(self), asdict(other), names),
             *differing(unset | mine, unset | theirs, list(unset)),
             *self.model.differences(other.model),
         ]

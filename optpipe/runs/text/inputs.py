@@ -1,7 +1,7 @@
 """Everything that decides what a language model writes."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from optpipe.errors import InputError, first_line
@@ -42,7 +42,7 @@ class TextInputs:
     def differences(self, other: "TextInputs") -> list[str]:
         names = ["batch", "max_new_tokens", "temperature", "stop_tokens", "prompts"]
         names += ["seed", "seeds"] if self.temperature else []
-        found = list(differing(vars(self), vars(other), names))
+        found = list(differing(asdict(self), asdict(other), names))
         if not found and self.prompt_tokens != other.prompt_tokens:
             found.append("the prompts' tokens: see --raw, --prompt-tokens and --seed")
         return [*found, *self.model.differences(other.model)]

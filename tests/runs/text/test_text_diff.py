@@ -161,7 +161,7 @@ def test_a_stored_run_opens_and_needs_no_model(cli):
     [
         (lambda record, _: record.update(kind="sound"), "its kind"),
         (lambda record, _: record.update(texts=[]), "do not fit a batch"),
-        (lambda record, _: record["inputs"].pop("temperature"), "inputs.temperature is missing"),
+        (lambda record, _: record["inputs"].pop("temperature"), "required field `temperature`"),
         (lambda record, _: record["tolerance"].clear(), "tolerance is incomplete"),
         (lambda _, arrays: arrays.pop("logits"), "no float32 `logits`"),
         (lambda _, arrays: arrays.update(tokens=arrays["tokens"] + 300), "do not fit its `logits`"),
