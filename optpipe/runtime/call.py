@@ -7,11 +7,12 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 MAX_BRANCHES = 8
+T = TypeVar("T")
 
 current_call: ContextVar[PipelineCall | None] = ContextVar("pipeline_call", default=None)
 loop_observer: ContextVar[Callable[[Any, Any], None] | None] = ContextVar("loop", default=None)
@@ -23,7 +24,7 @@ class _Branch:
     owner: Hashable
     tensors: Sequence[Any]
     versions: list[int]
-    notes: dict[str, Any] = field(default_factory=dict)
+    kept: Any
 
 
 class PipelineCall:
@@ -45,8 +46,8 @@ class PipelineCall:
 
         return adds_noise(self.pipeline.scheduler, self._eta)
 
-    def branch(self, owner: Hashable, tensors: Sequence[Any]) -> dict[str, Any]:
-        """Notes for the denoiser's passes that get these tensors: one guidance branch.
+    def branch(self, owner: Hashable, tensors: Sequence[Any], new: Callable[[], T]) -> T:
+        """What `new` made for the denoiser's passes that get these tensors: one guidance branch.
 
         Most pipelines pass the very same ones at each step. Comparing others waits for the GPU.
         """
@@ -59,10 +60,10 @@ class PipelineCall:
             for branch in known
             if all(map(same, branch.tensors, tensors))
         )
-        found = next(matches, None) or _Branch(owner, tensors, _versions(tensors))
+        found = next(matches, None) or _Branch(owner, tensors, _versions(tensors), new())
         others = [branch for branch in self._branches if branch is not found]
         self._branches = [*others, found][-MAX_BRANCHES:]
-        return found.notes
+        return found.kept
 
     def count_steps(self) -> int:
         """Image-to-image pipelines run only the end of their scheduler's timesteps."""

@@ -63,6 +63,8 @@ def break_the_rewrite(monkeypatch):
     from optpipe.families.dit.fused import FusedDiT
 
     correct = FusedDiT.modulation_table
-    monkeypatch.setattr(
-        FusedDiT, "modulation_table", lambda *args: [m.roll(48, -1) for m in correct(*args)]
-    )
+
+    def mixed_up(*args, **kwargs):
+        return [[m.roll(48, -1) for m in row] for row in correct(*args, **kwargs)]
+
+    monkeypatch.setattr(FusedDiT, "modulation_table", mixed_up)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from optpipe.families.dit import NULL_LABEL
 from optpipe.families.dit.fused import FusedDiT
+from optpipe.families.shared.hoisting import Hoisted
 from optpipe.families.shared.modulated import ModulatedTransformer
 from optpipe.models.labels import checked_labels
 from optpipe.runtime.call import loop_observer
@@ -33,8 +34,6 @@ from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCaptu
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
 
 HOISTED_ROWS = 128  # Steps times batch, hoisted at once: 50 MB of modulation for DiT-XL.
-
-Predictor = Callable[[Tensor], Tensor]
 
 
 class DiTSampler:
@@ -208,48 +207,43 @@ class DiTSampler:
         """What the scheduler is given at each step, and the latents that it makes."""
         batch, channels = noise.shape[:2]
         guided = len(labels) > batch
-        predictors = self._predictors(timesteps, labels, noise.dtype, step_by_step)
+        predict = self._predictor(timesteps, labels, noise.dtype, step_by_step)
         progress = self.pipe.progress_bar if step_by_step else iter
         latents = noise
-        for timestep, predict in zip(progress(scheduler.timesteps), predictors, strict=True):
+        for step, timestep in enumerate(progress(scheduler.timesteps)):
             if guided:
                 latents = torch.cat([latents[:batch]] * 2)
             latents = scheduler.scale_model_input(latents, timestep)
-            output = self._for_scheduler(predict(latents), channels, scheduler)
+            output = self._for_scheduler(predict(step, latents), channels, scheduler)
             if guided:
                 output = self._guide(output, guidance)
             latents = scheduler.step(output, timestep, latents).prev_sample
             yield output[:batch], latents[:batch]
 
-    def _predictors(
+    def _predictor(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype, step_by_step: bool
-    ) -> Iterator[Predictor]:
-        """For each step, the function from its latents to the model's output."""
+    ) -> Callable[[int, Tensor], Tensor]:
+        """The function from a step's number and its latents to the model's output."""
         fused = self.fused
         if fused is None or not fused.hoisted or (step_by_step and fused.unsupported_reason()):
-            for timestep in timesteps:
-                yield partial(self._call_transformer, timestep.expand(len(labels)), labels)
-            return
+            return lambda step, latents: (
+                self.transformer(
+                    latents, timestep=timesteps[step].expand(len(labels)), class_labels=labels
+                ).sample
+            )
         run = self._in_a_graph if step_by_step else operator.call
-        cache = self._schedule and StepCache(fused)
-        skipped: list[bool] = []
+        hoisted, cache = Hoisted(), self._schedule and StepCache(fused, tally=[])
+        modulate = partial(fused.modulation_table, labels=labels, dtype=dtype)
 
-        def denoise(row: tuple[Tensor, ...], latents: Tensor) -> Tensor:
+        def denoise(step: int, latents: Tensor) -> Tensor:
+            row = hoisted.at_step(modulate, timesteps, step, HOISTED_ROWS // len(labels))
             if step_by_step and self.target.graphs is not None:
                 self.watch.refresh()
             if not cache:
                 return run(fused.denoise, latents, *row)
-            output = cache.denoise(len(skipped), len(timesteps), run, latents, row)
-            skipped.append(cache.skipped)
-            note_skips(self.target.monitor, sum(skipped), len(skipped))
-            return output
+            return cache.denoise(step, len(timesteps), run, latents, row)
 
-        for chunk in timesteps.split(max(HOISTED_ROWS // len(labels), 1)):
-            for row in zip(*fused.modulation_table(chunk, labels, dtype), strict=True):
-                yield partial(denoise, row)
-
-    def _call_transformer(self, timesteps: Tensor, labels: Tensor, latents: Tensor) -> Tensor:
-        return self.transformer(latents, timestep=timesteps, class_labels=labels).sample
+        return denoise
 
     def _in_a_graph(self, function: Callable[..., Any], *args: Any) -> Any:
         graphs = graphs_of(self.target)

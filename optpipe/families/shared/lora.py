@@ -8,6 +8,17 @@ from typing import Any
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import nn
 
+from optpipe.families.shared.fused import Unsupported
+
+
+def lora_scale_in(attention_kwargs: dict[str, Any] | None) -> float:
+    others = dict(attention_kwargs or {})
+    if not isinstance(scale := others.pop("scale", 1.0), int | float):
+        raise Unsupported("the LoRA scale is not a number")
+    if others:
+        raise Unsupported(f"the attention was given {', '.join(others)}")
+    return scale
+
 
 @dataclass(frozen=True)
 class WithLoraScale:

@@ -47,9 +47,9 @@ class ModulatedTransformer(DiffusionTransformer):
 
     def modulation_table(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
-    ) -> list[Tensor]:
-        """Each layer's [steps, batch, features], for several steps, reading weights once."""
-        return list(self._modulations(timesteps[:, None], labels, dtype))
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """For each of several steps, every layer's [batch, features], reading weights once."""
+        return zip(*self._modulations(timesteps[:, None], labels, dtype), strict=True)
 
     def denoise(self, latents: Tensor, *modulations: Tensor) -> Tensor:
         """The model's output, given one step's part of `modulation_table`."""

@@ -5,6 +5,7 @@ timestep, and runs for many steps at once. Only the blocks read the latents.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,11 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from optpipe.families.shared.blocks import DiffusionTransformer
-from optpipe.families.shared.fused import Unsupported
-from optpipe.families.shared.lora import WithLoraScale
+from optpipe.families.shared.hoisting import Hoisted, Timeline
+from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
-from optpipe.families.shared.timeline import Timeline
 from optpipe.runtime.call import PipelineCall
-from optpipe.transforms.step_cache.cache import NOISY_STEPS, StepCache, note_skips
+from optpipe.transforms.step_cache.cache import NOISY_STEPS, StepCache
 
 HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
 UNKNOWN_STEPS = "latest call: nothing skipped, as its timesteps are not its scheduler's"
@@ -68,32 +68,33 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         return dict(zip(modules, conditions.modulation.split(list(widths), 1), strict=True))
 
     def _denoise(self, step: Step, attention_kwargs: Any, return_dict: bool) -> Any:
-        others = dict(attention_kwargs or {})
-        lora_scale = others.pop("scale", 1.0)
-        if not isinstance(lora_scale, int | float):
-            raise Unsupported("the LoRA scale is not a number")
-        if others:
-            raise Unsupported(f"the attention was given {', '.join(others)}")
+        lora_scale = lora_scale_in(attention_kwargs)
+        scaled = partial(WithLoraScale, self.module, scale=lora_scale)
 
         def run(function: Callable[..., Any], *args: Any) -> Any:
-            return self.stage(WithLoraScale(self.module, function, lora_scale), *args)
+            return self.stage(scaled(function), *args)
 
         call, constant = self.pipeline_call(), (*step.prompt, *step.vectors)
-        notes = self.hoisted_notes(constant, step.latents.shape, lora_scale)
+        hoisted = self.hoisted_for(constant, step.latents.shape, lora_scale)
         skips = bool(self.schedule and call and "cache_steps" in call.rules)
         if call and skips and call.adds_noise:
             skips, self.monitor.notes["cache_steps"] = False, NOISY_STEPS
-        timeline = self._timeline(call, step) if call and (skips or notes is not None) else None
+        timeline = self._timeline(call, step) if call and (skips or hoisted) else None
         if timeline is None:
             sample = run(self._whole_pass, step)
             if skips:
                 self.monitor.notes["cache_steps"] = UNKNOWN_STEPS
         else:
-            conditions = self._hoisted(step, timeline, notes, lora_scale)
+            ahead = HOISTED_ROWS // len(step.latents) if hoisted else 1
+            hoisted, modulate = hoisted or Hoisted(), partial(scaled(self._modulate_ahead), step)
+            encoded = hoisted.once(scaled(self.encode), tuple(step.latents.shape[2:]), *step.prompt)
+            modulation = hoisted.at_step(modulate, timeline.as_given, timeline.index, ahead)
+            conditions = Conditions(encoded, modulation, step.extras)
             if call and skips:
                 kind = timeline.earlier_passes, self.watch.version, step.latents.shape, lora_scale
-                cache = call.branch((self, *kind), constant)
-                sample = self._skipping(cache, call, timeline, run, step.latents, conditions)
+                tally = None if timeline.earlier_passes else call.notes.setdefault(self, [])
+                cache = call.branch((self, *kind), constant, partial(self.step_cache, self, tally))
+                sample = cache.denoise(*timeline.progress(), run, step.latents, conditions)
             else:
                 sample = run(self._all_blocks, step.latents, conditions)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
@@ -108,18 +109,6 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
             call.notes[self, Timeline] = timeline
         return timeline if timeline.arrive(step.timestep) else None
 
-    def _skipping(
-        self, branch: dict[str, Any], call: PipelineCall, timeline: Timeline, *arguments: Any
-    ) -> Tensor:
-        cache = branch.setdefault("cache", self.step_cache(self))
-        step, steps = timeline.index - timeline.first, len(timeline.timesteps) - timeline.first
-        sample = cache.denoise(step, steps, *arguments)
-        if not timeline.earlier_passes:
-            skipped = call.notes.setdefault((self, StepCache), [])
-            skipped.append(cache.skipped)
-            note_skips(self.monitor, sum(skipped), len(skipped))
-        return sample
-
     def _whole_pass(self, step: Step) -> Tensor:
         modulation = self.modulate(step.timestep, *step.vectors).expand(step.latents.shape[0], -1)
         encoded = self.encode(tuple(step.latents.shape[2:]), *step.prompt)
@@ -129,22 +118,7 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         h = self.other_blocks(self.first_block(latents, conditions)[1], conditions)
         return self.head(h, conditions, tuple(latents.shape[2:]))
 
-    def _hoisted(
-        self, step: Step, timeline: Timeline, notes: dict[Any, Any] | None, lora_scale: float
-    ) -> Conditions:
-        """Without `notes`, everything is computed for this step alone."""
-        ahead = 1 if notes is None else max(HOISTED_ROWS // len(step.latents), 1)
-        notes = {} if notes is None else notes
-        if "encoded" not in notes:
-            encode = WithLoraScale(self.module, self.encode, lora_scale)
-            notes["encoded"] = encode(tuple(step.latents.shape[2:]), *step.prompt)
-        if (timeline, timeline.index) not in notes.get("rows", ()):
-            coming = timeline.as_given[timeline.index : timeline.index + ahead]
-            rows = WithLoraScale(self.module, self._modulate_ahead, lora_scale)(coming, step)
-            notes["rows"] = {(timeline, n): row for n, row in enumerate(rows, timeline.index)}
-        return Conditions(notes["encoded"], notes["rows"][timeline, timeline.index], step.extras)
-
-    def _modulate_ahead(self, timesteps: Tensor, step: Step) -> tuple[Tensor, ...]:
+    def _modulate_ahead(self, step: Step, timesteps: Tensor) -> tuple[Tensor, ...]:
         batch = len(step.latents)
         vectors = (
             None if v is None else torch.cat([v.expand(batch, *v.shape[1:])] * len(timesteps))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optpipe.families.shared.fused import FusedForward
+from optpipe.families.shared.hoisting import Hoisted
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, is_capturing
@@ -38,12 +39,12 @@ class StagedForward(FusedForward):
         """The call that this pass is a step of, if any."""
         return None if _is_recorded() else current_call.get()
 
-    def hoisted_notes(self, tensors: Sequence[Tensor | None], *settings: Any) -> Any:
-        """A dict for what follows from these inputs, until the call ends. None if not hoisting."""
+    def hoisted_for(self, tensors: Sequence[Tensor | None], *settings: Any) -> Hoisted | None:
+        """What follows from these inputs, until the call ends. None if not hoisting."""
         call = self.pipeline_call()
         if not (self.hoisted and call and call.is_undisturbed):
             return None
-        return call.branch((self, self.watch.version, settings), tensors)
+        return call.branch((self, self.watch.version, settings), tensors, Hoisted)
 
 
 def _is_recorded() -> bool:

@@ -5,12 +5,14 @@ meaning. The parts that we know run channels-last on our kernels.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optpipe.families.shared.lora import WithLoraScale
+from optpipe.families.shared.fused import Unsupported
+from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
 from optpipe.families.unet import parts
 from optpipe.families.unet.parts import Step
@@ -60,12 +62,6 @@ class FusedUNet(StagedForward):
         finally:
             self._running.step = None
 
-    def _hoisted_tables(self, args: Any, kwargs: Any) -> list[Tensor]:
-        return []
-
-    def _keys_values(self, tables: list[Tensor]) -> dict[nn.Module, Any]:
-        return {}
-
     def _as_graph_input(self, timestep: Any, device: torch.device) -> Tensor:
         """A number would be part of the graph, and a copy from the host would wait for the GPU."""
         if isinstance(timestep, Tensor):
@@ -76,28 +72,18 @@ class FusedUNet(StagedForward):
             return torch.full((), timestep, dtype=torch.float64, device=device)
         return torch.full((), int(timestep), device=device)
 
-
-class FusedPromptedUNet(FusedUNet):
-    """It has cross-attention, whose keys and values are the same at every step."""
-
-    rules = (*FusedUNet.rules, "hoist_conditioning")
-    keeps_fractions = True
-
     def _hoisted_tables(self, args: Any, kwargs: Any) -> list[Tensor]:
         """Cross-attention's keys and values, stacked so that a graph has few inputs to copy."""
-        prompt = _prompt_in(args, kwargs)
-        if not isinstance(prompt, Tensor):
+        prompt, tables = _prompt_in(args, kwargs), []
+        if not (self.hoisted and isinstance(prompt, Tensor)):
             return []
-        options = dict(kwargs.get("cross_attention_kwargs") or {})
-        scale = options.pop("scale", 1.0)
-        is_plain = not options and isinstance(scale, int | float)
-        notes = None
-        if is_plain and self.module.encoder_hid_proj is None:  # Else the blocks see another prompt.
-            notes = self.hoisted_notes([prompt], scale)
-        if notes is not None and "tables" not in notes:
-            notes["tables"] = WithLoraScale(self.module, self._project_prompt, scale)(prompt)
-        tables = notes["tables"] if notes else []
-        if self.hoisted and not torch.compiler.is_compiling():
+        if self.module.encoder_hid_proj is None:  # Else the blocks see another prompt.
+            with suppress(Unsupported):
+                scale = lora_scale_in(kwargs.get("cross_attention_kwargs"))
+                project = WithLoraScale(self.module, self._project_prompt, scale)
+                if hoisted := self.hoisted_for([prompt], scale):
+                    tables = hoisted.once(project, prompt)
+        if not torch.compiler.is_compiling():
             how_often = "once" if tables else "at each step"
             self.monitor.notes["hoist_conditioning"] = f"latest call: keys and values {how_often}"
         return tables
@@ -123,6 +109,13 @@ class FusedPromptedUNet(FusedUNet):
             for readers, table in zip(self._readers_by_width(), tables, strict=True)
             for reader, pair in zip(readers, table.unflatten(0, (-1, 2)), strict=True)
         }
+
+
+class FusedPromptedUNet(FusedUNet):
+    """It has cross-attention, whose keys and values are the same at every step."""
+
+    rules = (*FusedUNet.rules, "hoist_conditioning")
+    keeps_fractions = True
 
 
 def _prompt_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

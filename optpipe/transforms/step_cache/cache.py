@@ -80,21 +80,23 @@ class Forecast:
 class StepCache(Forecast):
     """For a fused forward, whose first block, other blocks and head are three methods."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tally: list[bool] | None) -> None:
         super().__init__(model.schedule)
         self.model = model
-        self.skipped = False
-        """Whether the latest step was."""
+        self._tally = tally
+        """Which steps of the call were skipped, if this guidance branch counts them."""
 
     def denoise(self, step: int, steps: int, run: Run, latents: Tensor, conditions: Any) -> Tensor:
         embedded, state = run(self.model.first_block, latents, conditions)
         first_residual = None if self.schedule.threshold is None else state[0] - embedded
-        self.skipped = self.should_skip(step, steps, first_residual)
-        if self.skipped:
+        if skips := self.should_skip(step, steps, first_residual):
             h = add_residual(state[0], *self.at(step))
         else:
             h = run(self.model.other_blocks, state, conditions)
             self.add(step, [h - state[0]], first_residual)
+        if self._tally is not None:
+            self._tally.append(skips)
+            note_skips(self.model.monitor, sum(self._tally), len(self._tally))
         return run(self.model.head, h, conditions, tuple(latents.shape[2:]))
 
 

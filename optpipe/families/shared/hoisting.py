@@ -1,9 +1,36 @@
-"""Which step of its call a pipeline is at, told by the timestep that its denoiser is given."""
+"""Work that does not depend on the latents: done once a call, or for many steps at once."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
 
 
+class Hoisted:
+    """What has been computed ahead for one guidance branch of one call."""
+
+    def __init__(self) -> None:
+        self._results: dict[Callable[..., Any], Any] = {}
+        self._by_step: dict[tuple[Tensor, int], Any] = {}
+
+    def once(self, function: Callable[..., Any], *args: Any) -> Any:
+        if function not in self._results:
+            self._results[function] = function(*args)
+        return self._results[function]
+
+    def at_step(
+        self, function: Callable[[Tensor], Iterable[Any]], timesteps: Tensor, step: int, most: int
+    ) -> Any:
+        """`function` gives a result for each timestep, and gets up to `most` of them at once."""
+        if (timesteps, step) not in self._by_step:
+            results = function(timesteps[step : step + max(most, 1)])
+            self._by_step = {(timesteps, n): result for n, result in enumerate(results, step)}
+        return self._by_step[timesteps, step]
+
+
 class Timeline:
+    """Which step of its call a pipeline is at, told by the timestep that its denoiser is given."""
+
     def __init__(self, timesteps: Tensor, as_given: Tensor) -> None:
         self.timesteps = timesteps
         self.as_given = as_given
@@ -24,6 +51,10 @@ class Timeline:
         self.first = index if index < self.index else self.first
         self.index = index
         return True
+
+    def progress(self) -> tuple[int, int]:
+        """This step's number, and how many the call runs."""
+        return self.index - self.first, len(self.timesteps) - self.first
 
     def _index_of(self, timestep: Tensor) -> int | None:
         known = self.as_given
