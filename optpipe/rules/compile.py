@@ -75,7 +75,7 @@ class Compile(Rule):
             return
         static = StaticForward(component, site.path, target, self)
         static.install(target.journal)
-        fused = getattr(target.sampler, "fused", None)
+        fused = target.sampler and target.sampler.fused
         if fused is not None and fused.module is component:
             # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
             target.journal.set(fused, "denoise", partial(static.call, "denoise", fused.denoise))

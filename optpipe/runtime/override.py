@@ -6,7 +6,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from optpipe.runtime.journal import Journal
 
@@ -59,6 +59,13 @@ class Override:
     def __reduce__(self) -> tuple[Any, ...]:
         """So is a pickle, which opens without optpipe."""
         return operator.getitem, ([self.inner], 0)
+
+
+@runtime_checkable
+class Conditional(Protocol):
+    """An override, such as a fused forward, that runs only while the model is as it expects."""
+
+    def unsupported_reason(self) -> str | None: ...
 
 
 OverrideType = TypeVar("OverrideType", bound=Override)

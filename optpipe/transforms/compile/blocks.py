@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
 from optpipe.runtime.compat import is_output_capturing, outputs_being_captured
-from optpipe.runtime.override import overrides_of
+from optpipe.runtime.override import Conditional, overrides_of
 from optpipe.runtime.probe import unprobed
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch
@@ -25,6 +25,13 @@ from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.store import Key
 
 _CACHE = "<an empty key-value cache>"
+
+
+@runtime_checkable
+class RunsBlocks(Protocol):
+    """A fused forward that runs every block through one method, which can then be compiled."""
+
+    def run_block(self, layers: Any, /, *arguments: Any) -> Any: ...
 
 
 class BlockForward(StaticForward):
@@ -153,7 +160,7 @@ def _collected_inside(block: nn.Module) -> Iterator[str]:
 def plan_blocks(component: nn.Module, path: str) -> tuple[list[Repeats], str]:
     """The component's repeated blocks, and a note for the report. With none, it stays whole."""
     fused = _fused_forward(component)
-    if fused is not None and not hasattr(fused, "run_block"):
+    if fused is not None and not isinstance(fused, RunsBlocks):
         return [], f"{path} is compiled whole, as its fused forward calls no blocks"
     if repeats := find_repeats(component, path):
         return repeats, f"{path} repeats {', '.join(map(str, repeats))}"
@@ -173,12 +180,12 @@ def install_blocks(
         for place, block in kind.blocks:
             installed.append(forward(block, place, kind.path, integers, built, target, options))
             installed[-1].install(target.journal)
-    if (fused := _fused_forward(component)) is not None:
+    if isinstance(fused := _fused_forward(component), RunsBlocks):
         _compile_run_block(fused, installed, target)
     return installed
 
 
-def _compile_run_block(fused: Any, blocks: list[BlockForward], target: Target) -> None:
+def _compile_run_block(fused: RunsBlocks, blocks: list[BlockForward], target: Target) -> None:
     owners = {layer: static for static in blocks for layer in static.module.children()}
     uncompiled = fused.run_block
 
@@ -197,7 +204,5 @@ def blocks_in(component: nn.Module) -> list[BlockForward]:
     return [override for override in found if isinstance(override, BlockForward)]
 
 
-def _fused_forward(component: nn.Module) -> Any:
-    return next(
-        (found for found in overrides_of(component) if hasattr(found, "unsupported_reason")), None
-    )
+def _fused_forward(component: nn.Module) -> Conditional | None:
+    return next((each for each in overrides_of(component) if isinstance(each, Conditional)), None)

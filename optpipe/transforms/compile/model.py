@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.runtime.override import overrides_of
+from optpipe.runtime.override import Conditional, overrides_of
 from optpipe.runtime.watch import Watch, is_hooked, is_offloaded
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.architecture import Architecture
@@ -90,5 +90,5 @@ def _recheck_fused_forwards(model: nn.Module) -> None:
     """While being traced, a fused forward goes by what it last found."""
     for module in model.modules():
         for override in overrides_of(module):
-            if hasattr(override, "unsupported_reason"):
+            if isinstance(override, Conditional):
                 override.unsupported_reason()

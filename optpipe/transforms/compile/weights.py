@@ -1,8 +1,10 @@
 """A model's tensors as inputs of its graph, so that no artifact holds their values."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -10,7 +12,15 @@ from optpipe.runtime.override import overrides_of
 from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.runtime.snapshot import Snapshot, containers_of, items_of
 
+if TYPE_CHECKING:  # It imports diffusers, which other models do not need.
+    from optpipe.transforms.join_linears import JoinedLayers
+
 _MAX_NESTING = 4
+
+
+@runtime_checkable
+class _Joins(Protocol):
+    groups: list[JoinedLayers]
 
 
 class Weights:
@@ -39,7 +49,7 @@ class Weights:
     def read(self) -> list[Tensor]:
         if not self._groups:
             return self.unjoined
-        return self.unjoined + [view for group in self._groups for view in group.views()]
+        return self.unjoined + [view for group in self._groups for view in group.views() or ()]
 
     def require_gradients(self) -> bool:
         return any(tensor.requires_grad for *_, tensor in self._places)
@@ -73,12 +83,10 @@ class Weights:
             originals.restore()
 
 
-def _joined_groups(model: nn.Module) -> Iterator[Any]:
-    """The `JoinedLayers` of concat_qkv, found without importing diffusers for other models."""
-    for module in model.modules():
-        for override in overrides_of(module):
-            yield from getattr(override, "groups", ())
+def _joined_groups(model: nn.Module) -> Iterator[JoinedLayers]:
+    overrides = (override for module in model.modules() for override in overrides_of(module))
+    return (group for each in overrides if isinstance(each, _Joins) for group in each.groups)
 
 
-def _parameters_of(group: Any) -> list[Tensor]:
+def _parameters_of(group: JoinedLayers) -> list[Tensor]:
     return [parameter for parameters in group.parameter_sets() for parameter in parameters]

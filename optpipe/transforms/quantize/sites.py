@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -37,6 +37,11 @@ _KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
     "fp8": {nn.Linear: Fp8Linear},
     "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
 }
+
+
+@runtime_checkable
+class _Joined(Protocol):
+    group: Any
 
 
 @dataclass(frozen=True)
@@ -129,8 +134,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
 
     for path, module in modules.items():
         if isinstance(module, nn.Linear | Conv1D):
-            groups = (getattr(override, "group", None) for override in overrides_of(module))
-            group = next(filter(None, groups), None)
+            group = next((o.group for o in overrides_of(module) if isinstance(o, _Joined)), None)
             device = torch.device("cpu") if offloaded else module.weight.device
             format = format_of(path)
             why_not = unsupported_reason(path, module, format)
