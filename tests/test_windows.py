@@ -9,7 +9,7 @@ import torch
 import optpipe
 from optpipe.kernels import autotune, dispatch
 from optpipe.kernels.quant import fp8_rows, scaled_linear
-from optpipe.transforms.quantize import sites
+from optpipe.transforms.quantize import fp8
 from tests.conftest import needs_fp8
 from tests.matrix import FAMILIES
 from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance
@@ -34,7 +34,7 @@ def use_scaled_mm(monkeypatch):
     """Puts a function in the place of PyTorch's, and lets a CPU pass for a GPU with fp8."""
 
     def install(function):
-        for module in (scaled_linear, sites):
+        for module in (scaled_linear, fp8):
             monkeypatch.setattr(module, "has_fp8", lambda _: True)
         monkeypatch.setattr(torch, "_scaled_mm", function)
         scaled_linear.matmul_for.cache_clear()
@@ -70,8 +70,8 @@ def test_joined_16_bit_projections_without_a_rowwise_matmul(device, use_scaled_m
 
 def test_a_gpu_with_no_fp8_matmul_at_all_is_skipped(use_scaled_mm, monkeypatch):
     use_scaled_mm(not_built)
-    ask = sites.why_no_fp8
-    monkeypatch.setattr(sites, "why_no_fp8", lambda _: ask(torch.device("meta")))
+    ask = fp8.why_no_fp8
+    monkeypatch.setattr(fp8, "why_no_fp8", lambda _: ask(torch.device("meta")))
     entry = optpipe.optimize(tiny_pipeline(), "dit_turbo").report["quantize"]
     assert entry.status == "skipped" and "use format: int8" in entry.note
 

@@ -56,7 +56,7 @@ class Quantize(Rule):
                 raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.transforms.quantize.sites import find_layers, why_no_fp8
+        from optpipe.transforms.quantize.sites import find_layers
 
         networks = self._networks(target)
         layers = [
@@ -72,8 +72,8 @@ class Quantize(Rule):
             reason = left[layer.module]
             if not reason and layer.group and any(map(left.get, layer.group.layers)):
                 reason = "joined with those"  # The group stays one matmul.
-            if layer.format == "fp8" and (no_fp8 := why_no_fp8(layer.device)):
-                yield Skip(no_fp8)
+            if why_not := layer.why_not_on_device:
+                yield Skip(why_not)
             elif reason in ("offloaded", "wrapped by a hook"):
                 yield Skip(target.describe_hooks(layer.path))
             elif reason:

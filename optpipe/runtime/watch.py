@@ -20,7 +20,7 @@ from optpipe.runtime.weights import inner_tensors
 _KNOWN_PACKAGES = ("torch", "diffusers", "peft")
 _OWN_MODULES = (
     "optpipe.models.",
-    "optpipe.transforms.quantize.layers",
+    "optpipe.transforms.quantize.",
     "optpipe.transforms.parallel.tensor_parallel",
 )
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")

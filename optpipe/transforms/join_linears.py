@@ -27,12 +27,7 @@ from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.watch import is_from_library
 from optpipe.transforms.cuda_graphs import cuda
-from optpipe.transforms.quantize.layers import (
-    Fp8Linear,
-    Int8Linear,
-    QuantizedLinear,
-    quantized_linear,
-)
+from optpipe.transforms.quantize.layers import QuantizedLinear
 
 Linear = Callable[..., Tensor]
 QKV = ("to_q", "to_k", "to_v")
@@ -76,9 +71,9 @@ def _attends_elsewhere(attention: nn.Module) -> bool:
 
 
 def _can_join(layers: Sequence[Any]) -> bool:
-    if set(map(type, layers)) not in ({nn.Linear}, {Fp8Linear}, {Int8Linear}):
-        return False
     quantized = isinstance(layers[0], QuantizedLinear)
+    if set(map(type, layers)) != {type(layers[0]) if quantized else nn.Linear}:
+        return False
     matrices = [layer.weight_q if quantized else layer.weight for layer in layers]
     kinds = {(matrix.shape[1:], matrix.dtype, matrix.device) for matrix in matrices}
     return (
@@ -95,7 +90,7 @@ def _kind_of(
 ) -> tuple[tuple[str, ...], Linear]:
     """The names of a layer's tensors, and the matmul that takes them."""
     if isinstance(layer, QuantizedLinear):
-        return ("weight_q", "scales", "bias"), quantized_linear
+        return ("weight_q", "scales", "bias"), layer.linear
     return ("weight", "bias"), plain_linear or functional.linear
 
 

@@ -17,7 +17,7 @@ from optpipe.rules.registry import BUILT_IN
 from optpipe.transforms.compile.library import Library
 from optpipe.transforms.cuda_graphs.graphs import GraphCache
 from optpipe.transforms.join_linears import JoinedLayers
-from optpipe.transforms.quantize import layers
+from optpipe.transforms.quantize import fp8
 from tests.conftest import needs_fp8
 from tests.support import fake_graphs
 from tests.support.calls import (
@@ -42,7 +42,7 @@ PROOF_OF_RUNNING = {
     "simplify_blocks": (FusedDiT, "_denoise"),
     "hoist_conditioning": (FusedDiT, "modulation_table"),
     "fuse_kernels": (Kernel, "_dispatch"),
-    "quantize": (layers, "scaled_linear"),
+    "quantize": (fp8, "scaled_linear"),
     "cuda_graph": (GraphCache, "run"),
 }
 COMBINATIONS = [names for n in range(2, 6) for names in itertools.combinations(LOSSLESS, n)]

@@ -85,9 +85,13 @@ class FusedLargeDiT(ModulatedTransformer):
 
 def _rotary_options(attention: Any) -> RotaryOptions:
     q, k = attention.norm_q, attention.norm_k
-    norm = () if type(q) is nn.Identity else ("layer", q.eps, q.weight, k.weight, q.bias, k.bias)
     # The attention kernel wants one layout for q, k and v. Grouped heads are copied anyway.
-    return RotaryOptions("pairs", *norm, keep_pitch=attention.group_size == 1)
+    keep = attention.group_size == 1
+    if type(q) is nn.Identity:
+        return RotaryOptions(keep_pitch=keep)
+    return RotaryOptions(
+        "pairs", "layer", q.eps, q.weight, k.weight, q.bias, k.bias, keep_pitch=keep
+    )
 
 
 class LargeDiTSampler(DiTSampler):

@@ -13,7 +13,7 @@ from optpipe.kernels import Operations
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
-from optpipe.transforms.quantize.layers import Fp8Linear
+from optpipe.transforms.quantize.fp8 import Fp8Linear
 from optpipe.transforms.step_cache.cache import Schedule
 
 Update = tuple[Partials, Tensor | None]

@@ -13,7 +13,7 @@ from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.runtime.weights import is_plain_linear
-from optpipe.transforms.quantize.layers import Fp8Linear
+from optpipe.transforms.quantize.fp8 import Fp8Linear
 
 
 class Unsupported(Exception):

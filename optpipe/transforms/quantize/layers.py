@@ -1,4 +1,7 @@
-"""Linear layers whose weight is fp8 or int8, with a scale for each output channel."""
+"""Linear layers with a quantized weight, and a scale for each output channel.
+
+A format is a subclass in a file of its own, such as fp8.py, and a line in `sites.FORMATS`.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from optpipe.errors import InputError
-from optpipe.kernels.matmul.split_k import Partials
-from optpipe.kernels.quant import fp8_rows, int8_weights
-from optpipe.kernels.quant.fp8_rows import Fp8Rows, as_rows
-from optpipe.kernels.quant.int8_linear import FEW_ROWS, int8_linear
-from optpipe.kernels.quant.quantize_rows import quantize_rows
-from optpipe.kernels.quant.scaled_linear import scaled_linear
-from optpipe.kernels.quant.scaled_matmul import scaled_gelu, scaled_split_k
+from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import onloaded
@@ -32,28 +28,12 @@ from optpipe.transforms.cuda_graphs import cuda
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
 
 
-def quantized_linear(
-    x: Tensor | Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """For fp8 weights, `x` is quantized here, unless the kernel that produced it has done so."""
-    if isinstance(x, Fp8Rows):
-        return scaled_linear(x.values, x.scales, weight_q, scales, bias, x.dtype)
-    if torch.is_grad_enabled():
-        return _WithoutGradient.apply(x, weight_q, scales, bias)
-    kind = x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    if weight_q.dtype == torch.int8:
-        return int8_linear(x.to(dtype), weight_q, scales, bias)
-    x_fp8, x_scales = quantize_rows(x)
-    return scaled_linear(x_fp8, x_scales, weight_q, scales, bias, dtype)
-
-
 class _WithoutGradient(torch.autograd.Function):
     """Detaching the result would leave the layers before it with wrong gradients."""
 
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        return quantized_linear(*arguments).detach()  # A view could not be changed in place.
+    def forward(context: Any, linear: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return linear(*arguments).detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
@@ -74,6 +54,7 @@ class QuantizedLayer(nn.Module):
 
     stock: ClassVar[type[nn.Module]]
     weight_q_dtype: ClassVar[torch.dtype]
+    width_multiple: ClassVar[int] = 1
     scales: Tensor
     bias: nn.Parameter
     _stock: _StockWeight
@@ -83,7 +64,39 @@ class QuantizedLayer(nn.Module):
     def forward(self, input: Tensor | Fp8Rows) -> Tensor:
         if not isinstance(self, QuantizedLayer):  # A wrapper kept this method past undo.
             return type(self).forward(self, input)
-        return quantized_linear(input, self.weight_q, self.scales, self.bias)
+        return self.linear(input, self.weight_q, self.scales, self.bias)
+
+    @classmethod
+    def linear(
+        cls, x: Tensor | Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """As `functional.linear`, with one layer's tensors or those of joined layers."""
+        if isinstance(x, Fp8Rows):
+            return cls.matmul(x, weight_q, scales, bias, x.dtype)
+        if torch.is_grad_enabled():
+            return _WithoutGradient.apply(cls.linear, x, weight_q, scales, bias)
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        return cls.matmul(x, weight_q, scales, bias, dtype)
+
+    @staticmethod
+    def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
+        """From some rows of the weight to theirs of `weight_q` and `scales`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def matmul(
+        x: Any, weight_q: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        raise NotImplementedError
+
+    @staticmethod
+    def why_not_on(device: torch.device) -> str | None:
+        return None
+
+    @staticmethod
+    def caveat_on(device: torch.device) -> str | None:
+        return "emulated: a CPU saves memory but not time" if device.type == "cpu" else None
 
     @staticmethod
     def orient(matrix: Tensor) -> Tensor:
@@ -180,55 +193,21 @@ class QuantizedLayer(nn.Module):
         else:
             if metadata.get("assign_to_params_buffers"):
                 self.to(weight.device, weight.dtype)
-            _encode(self.orient(weight.to(self._stock.dtype)), self.weight_q, self.scales)
+            _encode(type(self), weight.to(self._stock.dtype), self.weight_q, self.scales)
             if (original := self._stock.original) is not None:
                 with storing_for(original):
                     original.copy_(weight)
 
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
+    """Those of one format can be joined."""
+
     stock = nn.Linear
-
-
-class Fp8Linear(QuantizedLinear):
-    weight_q_dtype = fp8_rows.FP8
-
-    def split_k(self, x: Tensor | Fp8Rows) -> Partials:
-        rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
-        return scaled_split_k(rows, self.weight_q, self.scales, self.bias)
-
-    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
-        return scaled_gelu(normed, self.weight_q, self.scales, self.bias)
-
-
-class Int8Linear(QuantizedLinear):
-    weight_q_dtype = torch.int8
-
-
-class Int8Conv1D(QuantizedLayer, Conv1D):
-    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
-
-    stock = Conv1D
-    weight_q_dtype = torch.int8
-
-    @staticmethod
-    def orient(matrix: Tensor) -> Tensor:
-        return matrix.t()
 
 
 def _refuse_weight(name: str) -> None:
     if name == "weight":
         raise InputError(NO_WRITES)
-
-
-def build_for_any_rows(model: nn.Module) -> None:
-    """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
-    layers = (layer for layer in model.modules() if isinstance(layer, Int8Linear | Int8Conv1D))
-    kinds = {(layer.weight_q.shape, layer.bias is None): layer for layer in layers}
-    for layer in kinds.values():
-        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.weight_q.is_cuda else ():
-            x = layer.scales.new_zeros(rows, layer.weight_q.shape[1], dtype=layer._stock.dtype)
-            int8_linear(x, layer.weight_q, layer.scales, layer.bias)
 
 
 def _move(buffer: Tensor, device: torch.device) -> Tensor:
@@ -241,21 +220,20 @@ def _move(buffer: Tensor, device: torch.device) -> Tensor:
     return buffer
 
 
-def _encode(weight: Tensor, weight_q: Tensor, scales: Tensor) -> None:
+def _encode(kind: type[QuantizedLayer], weight: Tensor, weight_q: Tensor, scales: Tensor) -> None:
     """In place, so that joined layers stay joined and CUDA graphs stay valid."""
+    weight = kind.orient(weight)
     rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
-    is_int8 = weight_q.dtype == torch.int8
-    quantize = int8_weights.quantize if is_int8 else partial(fp8_rows.quantize, by_length=True)
     with storing_for(weight_q):
         for start in range(0, len(weight), rows):
             chunk = slice(start, start + rows)
-            weight_q[chunk], scales[chunk] = quantize(weight[chunk].to(weight_q.device))
+            weight_q[chunk], scales[chunk] = kind.encode(weight[chunk].to(weight_q.device))
 
 
 def _requantize(layer: nn.Module, written: Tensor) -> None:
     """After a cast, an old state_dict's tensor is no longer the layer's, as in stock."""
     if isinstance(layer, QuantizedLayer) and layer._stock.original is written:
-        _encode(layer.orient(written), layer.weight_q, layer.scales)
+        _encode(type(layer), written, layer.weight_q, layer.scales)
 
 
 def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
@@ -264,7 +242,7 @@ def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | No
     with storing_for(weight):
         weight_q = weight.new_empty(kind.orient(weight).shape, dtype=kind.weight_q_dtype)
         scales = weight.new_empty(len(weight_q), dtype=torch.float32)
-        _encode(kind.orient(weight), weight_q, scales)
+        _encode(kind, weight, weight_q, scales)
         layer._stock = _StockWeight(weight.dtype, weight.data.cpu() if journal else None)
         # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
         weight.data = weight.data.new_empty(0, 0)

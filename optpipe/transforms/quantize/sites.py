@@ -12,28 +12,17 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from optpipe.errors import InputError
-from optpipe.kernels.quant.fp8_rows import has_fp8
-from optpipe.kernels.quant.scaled_linear import (
-    WIDTH_MULTIPLE,
-    matmul_for,
-    reference,
-    tensorwise_matmul,
-)
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.placeholders import NO_WRITES
 from optpipe.runtime.target import Target
-from optpipe.transforms.quantize.layers import (
-    Fp8Linear,
-    Int8Conv1D,
-    Int8Linear,
-    QuantizedLayer,
-    quantize_layer,
-)
+from optpipe.transforms.quantize.fp8 import Fp8Linear
+from optpipe.transforms.quantize.int8 import Int8Conv1D, Int8Linear
+from optpipe.transforms.quantize.layers import QuantizedLayer, quantize_layer
 from optpipe.transforms.quantize.widened import restore_widened
 
-_KINDS: dict[str, dict[type, type[QuantizedLayer]]] = {
+FORMATS: dict[str, dict[type, type[QuantizedLayer]]] = {
     "fp8": {nn.Linear: Fp8Linear},
     "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
 }
@@ -56,14 +45,16 @@ class Layer:
     unsupported_reason: str | None
 
     @property
+    def why_not_on_device(self) -> str | None:
+        return FORMATS[self.format][nn.Linear].why_not_on(self.device)
+
+    @property
     def note(self) -> str:
-        if self.format == "fp8" and matmul_for(self.device) is tensorwise_matmul:
-            return "fp8, scaled in extra passes: this build of PyTorch has no row-wise fp8 matmul"
-        on_cpu = self.device.type == "cpu"
-        return self.format + (", emulated: a CPU saves memory but not time" if on_cpu else "")
+        caveat = FORMATS[self.format][nn.Linear].caveat_on(self.device)
+        return f"{self.format}, {caveat}" if caveat else self.format
 
     def quantize(self, journal: Journal | None) -> None:
-        quantize_layer(self.module, _KINDS[self.format][type(self.module)], journal)
+        quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
         if journal:
             journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
@@ -95,15 +86,6 @@ class _FuseLora:
         return getattr, (self.model, "fuse_lora")
 
 
-def why_no_fp8(device: torch.device) -> str | None:
-    if device.type == "cpu" or matmul_for(device) is not reference:
-        return None
-    found = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    if has_fp8(device):
-        return f"this build of PyTorch has no fp8 matmul for {found} (use format: int8)"
-    return f"fp8 needs an NVIDIA GPU of compute capability 8.9 or newer, and this is {found}"
-
-
 def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> Iterator[Layer]:
     """A layer under a LoRA goes by the path that it had before."""
     model = target.models[name]
@@ -118,7 +100,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             return "offloaded"
         if isinstance(layer, QuantizedLayer):
             return "quantized already"
-        if type(layer) not in _KINDS[format] or type(layer.weight) is not nn.Parameter:
+        if type(layer) not in FORMATS[format] or type(layer.weight) is not nn.Parameter:
             return "of another kind"
         if has_foreign_forward(layer):
             return "wrapped by a hook"
@@ -128,8 +110,9 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             return "under a fused LoRA"
         if layer.weight.numel() == 0:
             return "empty"
-        if format == "fp8" and any(size % WIDTH_MULTIPLE for size in layer.weight.shape):
-            return f"not a multiple of {WIDTH_MULTIPLE} in width"
+        multiple = FORMATS[format][type(layer)].width_multiple
+        if any(size % multiple for size in layer.weight.shape):
+            return f"not a multiple of {multiple} in width"
         return None
 
     for path, module in modules.items():

@@ -10,7 +10,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 import optpipe
 from optpipe.errors import InputError
-from optpipe.transforms.quantize import layers, sites
+from optpipe.kernels.quant.int8_linear import int8_linear
+from optpipe.transforms.quantize import fp8
 from tests.runtime.test_live_changes import add_adapter, on_adapters
 from tests.support.calls import (
     assert_agrees,
@@ -121,7 +122,7 @@ def test_odd_widths_zero_rows_and_what_is_left(device):
 
 
 def test_it_needs_no_fp8(monkeypatch):
-    monkeypatch.setattr(sites, "why_no_fp8", lambda _: "no fp8 here")
+    monkeypatch.setattr(fp8, "why_no_fp8", lambda _: "no fp8 here")
     assert optpipe.optimize(llama(), int8()).report["quantize"].status == "applied"
 
 
@@ -169,7 +170,7 @@ def test_a_block_is_four_matmuls_in_triton(triton_device, monkeypatch, build, up
     model = build(num_layers=1).transformer.to(triton_device, torch.float16)
     expected = denoise(model)
     optpipe.optimize(model, int8("stock", "concat_qkv", "fuse_kernels"), strict=True)
-    matmuls = count_calls(monkeypatch, layers.int8_linear, "launcher")
+    matmuls = count_calls(monkeypatch, int8_linear, "launcher")
     assert_agrees(denoise(model), expected, INT8_BOUND)
     assert [len(call[1]) for call in matmuls] == [144, 48, up, 48]
 

@@ -12,7 +12,7 @@ from optpipe.errors import ProfileError
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity
 from optpipe.runs import execute
-from optpipe.transforms.quantize import layers, sites
+from optpipe.transforms.quantize import fp8, layers
 from optpipe.transforms.quantize.layers import QuantizedLinear
 from tests.conftest import needs_fp8
 from tests.support import ROOT, fake_graphs
@@ -95,7 +95,7 @@ def test_a_block_is_four_matmuls_and_one_separate_quantization(triton_device, mo
     expected = denoise(model)
     optpipe.optimize(model, {"rules": ["quantize", "concat_qkv", "fuse_kernels"]}, strict=True)
     matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
-    separate = count_calls(monkeypatch, layers, "quantize_rows")
+    separate = count_calls(monkeypatch, fp8, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quant.quantize_rows, "launch")
     assert_agrees(denoise(model), expected, FP8_BOUND)
     assert [len(call[2]) for call in matmuls] == [144, 48, 192, 48]
@@ -109,7 +109,7 @@ def test_large_dit_runs_the_same_way(triton_device, monkeypatch):
     entry = optpipe.optimize(pipe, profile, strict=True).report["quantize"]
     assert len(entry.sites) == 7
     matmuls = count_calls(monkeypatch, optpipe.kernels.quant.scaled_linear, "_dispatch")
-    separate = count_calls(monkeypatch, layers, "quantize_rows")
+    separate = count_calls(monkeypatch, fp8, "quantize_rows")
     launches = count_calls(monkeypatch, optpipe.kernels.quant.quantize_rows, "launch")
     assert_agrees(denoise(pipe.transformer), expected, FP8_BOUND)
     assert [len(call[2]) for call in matmuls] == [144, 48, 160, 48]
@@ -177,9 +177,9 @@ def test_layers_that_cannot_be_quantized_are_left(device):
 
 def test_a_gpu_without_fp8_is_skipped(monkeypatch):
     pipe = tiny_pipeline()
-    ask = sites.why_no_fp8
-    monkeypatch.setattr(sites, "matmul_for", sites.matmul_for.__wrapped__)
-    monkeypatch.setattr(sites, "why_no_fp8", lambda _: ask(torch.device("cuda")))
+    ask = fp8.why_no_fp8
+    monkeypatch.setattr(fp8, "matmul_for", fp8.matmul_for.__wrapped__)
+    monkeypatch.setattr(fp8, "why_no_fp8", lambda _: ask(torch.device("cuda")))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     applied = optpipe.optimize(pipe, "dit_turbo", keep_originals=False)
@@ -275,9 +275,9 @@ def test_the_demo_passes_its_tolerance_and_a_wrong_scale_fails_it(cli, monkeypat
     flags = "--profile", "dit_turbo", "--model", "demo", "--steps", 10
     cli.run(*flags)
     cli("diff")
-    right = layers.scaled_linear
+    right = fp8.scaled_linear
     monkeypatch.setattr(
-        layers,
+        fp8,
         "scaled_linear",
         lambda x, s, w, scales, *rest: right(x, s, w, scales * 2, *rest),
     )
