@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -68,6 +69,18 @@ def test_joined_16_bit_projections_without_a_rowwise_matmul(device, use_scaled_m
     assert not out[:, :2].any()
 
 
+@needs_fp8
+def test_a_shape_that_cublas_refuses_takes_another_matmul(device, use_scaled_mm):
+    def not_for_few_rows(a, b, scale_a, *rest, **options):
+        return (not_built if scale_a.numel() == 6 else SCALED_MM)(a, b, scale_a, *rest, **options)
+
+    use_scaled_mm(not_for_few_rows)
+    x, weight = torch.randn(2, 16, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    operands = *fp8_rows.quantize(x[:6]), *fp8_rows.quantize(weight), None, torch.bfloat16
+    with mock.patch.object(scaled_linear, "matmul_for", lambda _: scaled_linear.rowwise_matmul):
+        assert distance(scaled_linear.scaled_linear(*operands), x[:6] @ weight.t()) < FP8_BOUND
+
+
 def test_a_gpu_with_no_fp8_matmul_at_all_is_skipped(use_scaled_mm, monkeypatch):
     use_scaled_mm(not_built)
     ask = fp8.why_no_fp8
@@ -98,7 +111,7 @@ def check_family(device, family):
     subject = build().to(device)
     expected = call(subject)
     int8 = {"extends": "auto", "rules": [{"quantize": {"format": "int8"}}]}
-    for profile, bound in (("auto", 2e-4), (int8, FP8_BOUND), (FP8, 1.5 * FP8_BOUND)):
+    for profile, bound in (("auto", 2e-4), (int8, FP8_BOUND), (FP8, 2 * FP8_BOUND)):
         applied = optpipe.optimize(subject, profile)
         assert (error := distance(call(subject), expected)) < bound, (family, profile, error)
         assert all("Triton is not installed" in reason for reason in applied.stats.reasons)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
@@ -64,7 +65,7 @@ def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
 
 def timestep_name(model: nn.Module) -> str | None:
     names = inspect.signature(type(model).forward).parameters
-    return next((name for name in names if name == "t" or "timestep" in name), None)
+    return next((name for name in names if re.search("^t$|timestep|_time$", name)), None)
 
 
 def network_of(path: str) -> str:

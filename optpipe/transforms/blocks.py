@@ -9,7 +9,7 @@ from torch import nn
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.target import DENOISER_NAMES, timestep_name
 
-MIN_LINEAR_LAYERS = 3
+MIN_LINEAR_LAYERS = 2
 """In a transformer's block. A UNet repeats residual blocks too, which have one at most."""
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from optpipe.profile import Profile
-from optpipe.rules import Fidelity, Phase
-from optpipe.rules.registry import rule_class
+from optpipe.rules import Fidelity
+from optpipe.rules.registry import plan, rule_class
 from optpipe.tune.candidates import STOCK
 from optpipe.tune.records import Candidate, Trial
 from optpipe.tune.trials import Trials
@@ -24,8 +24,8 @@ CLEAR_GAIN = 1.05
 
 
 def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
-    """What compiles comes last, since it can use up a budget alone."""
-    slow = [p for p in profiles if any(rule.phase is Phase.COMPILE for rule in p.rules)]
+    """What `compile` builds comes last, since it can use up a budget alone."""
+    slow = [p for p in profiles if any(step.rule.name == "compile" for step in plan(p.rules))]
     tried = [trials.of_profile(profile) for profile in profiles if profile not in slow]
     lossless = [trial for trial in tried if trial and not is_lossy(trial.candidate)]
     starts = [trial for trial in lossless[:1] if not _is_accurate(trials, trial)]  # That is auto.

@@ -60,7 +60,7 @@ def suite(common: Options) -> Suite:
                 Side("flux, skipping", s, partial(b, options, name)) for s, b in skipping.items()
             ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
-        lossy = {"fp8": partial(_ours, FP8), "turbo": _turbo}
+        lossy: dict[str, Any] = {"fp8": partial(_ours, FP8), "turbo": _turbo}
         sides = [
             Side(name, f"ours-{s}", partial(lossy[s], options, name)) for s in CASES[name].lossy
         ]

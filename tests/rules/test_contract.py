@@ -103,7 +103,7 @@ def test_the_compile_phase_keeps_the_contract_on_top_of_every_other_rule(
     profile = {"extends": "dit_static", "rules": [{"compile": {"dump_graph": str(tmp_path)}}]}
 
     applied = optpipe.optimize(pipe, profile, strict=True)
-    for name in (name for name, rule in BUILT_IN.items() if rule.phase is Phase.COMPILE):
+    for name in ("compile", "delete_passes", "cache_static_model"):
         assert applied.report[name].sites == ("transformer", "vae.decoder")
     assert torch.equal(generate(tuned, (3, 9, 27)), expected_tuned)
     assert not calls

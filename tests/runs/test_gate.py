@@ -101,6 +101,14 @@ def test_resume_makes_a_damaged_batch_again(cli, name):
     assert not Path("many/gate.json").exists()
 
 
+def test_a_run_that_an_earlier_auto_began_is_resumed(cli):
+    Path("earlier.yaml").write_text("{extends: auto, rules: [compile_blocks: {enabled: false}]}")
+    cli.run(*ROWS, "--profile", "earlier.yaml")
+    max(Path("many").rglob("outputs.safetensors")).unlink()
+    cli.run(*ROWS, "--resume", "--profile", "auto")
+    assert cli("diff", "many", "--json").json["many"]["count"] == 4
+
+
 def test_resume_keeps_the_dtype_that_auto_once_meant(cli):
     cli.run(*ROWS, "--dtype", "bfloat16")
     max(Path("many").rglob("outputs.safetensors")).unlink()

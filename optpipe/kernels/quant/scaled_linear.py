@@ -4,7 +4,7 @@
 product of fp8 values easily passes float16's range, so it is scaled before it is narrowed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
@@ -16,6 +16,7 @@ WIDTH_MULTIPLE = 16
 """GPUs multiply fp8 only if both of the weight's sizes are multiples of this."""
 
 _zero_biases: dict[tuple[int, torch.device], Tensor] = {}
+_refused: set[Hashable] = set()
 
 
 def reference(
@@ -54,7 +55,10 @@ def scaled_linear_into(
         return
     for values, scales, place in zip(x.values, x.scales, out, strict=True):
         operands = values, weight_fp8.t(), _aligned(scales).view(-1, 1), weight_scale.view(1, -1)
-        torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=place)
+        try:
+            torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=place)
+        except RuntimeError:
+            place.copy_(_dispatch(values, scales, weight_fp8, weight_scale, bias, out.dtype))
 
 
 def _aligned(scales: Tensor) -> Tensor:
@@ -72,7 +76,16 @@ def _dispatch(
 ) -> Tensor:
     aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_fp8.shape)
     matmul = matmul_for(x_fp8.device) if aligned else reference
-    return matmul(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
+    while True:
+        kind = matmul, x_fp8.shape, weight_fp8.shape, out_dtype
+        if kind not in _refused:
+            try:
+                return matmul(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
+            except RuntimeError as error:  # cuBLAS has no kernel for some shapes of few rows.
+                if matmul is reference or "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+                _refused.add(kind)
+        matmul = tensorwise_matmul if matmul is rowwise_matmul else reference
 
 
 @cache
@@ -153,11 +166,12 @@ def _by_dtype_name(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args: matmul(*args[:-1], getattr(torch, args[-1]))
 
 
-_operator = torch.library.custom_op(
-    "optpipe::scaled_linear",
-    _by_dtype_name(_dispatch),
-    mutates_args=(),
-    schema="(Tensor x_fp8, Tensor x_scale, Tensor weight_fp8, Tensor weight_scale, Tensor? bias, "
-    "str out_dtype) -> Tensor",
+# `custom_op` would add more Python to each call than the matmul's own.
+_library = torch.library.Library("optpipe", "FRAGMENT")
+_library.define(
+    "scaled_linear(Tensor x_fp8, Tensor x_scale, Tensor weight_fp8, Tensor weight_scale, "
+    "Tensor? bias, str out_dtype) -> Tensor"
 )
-_operator.register_fake(_by_dtype_name(reference))
+_library.impl("scaled_linear", _by_dtype_name(_dispatch), "CompositeExplicitAutograd")
+torch.library.register_fake("optpipe::scaled_linear", _by_dtype_name(reference), lib=_library)
+_operator = torch.ops.optpipe.scaled_linear.default

@@ -106,12 +106,12 @@ def _changed_request(
 
 
 def _deciding(profile: dict[str, Any], key: str) -> Any:
-    """A shipped profile may have gained an allowance, which changes no output."""
-    if key != "tolerance":
-        return profile.get(key)
-    return {
-        name: limit for name, limit in (profile.get(key) or {}).items() if name not in ALLOWANCES
-    }
+    """Without what a newer `auto` or `turbo` has gained: it changes rounding at most."""
+    if key == "rules":
+        return [rule for rule in profile.get(key) or () if "compile_blocks" not in rule]
+    if key == "tolerance":
+        return {k: limit for k, limit in (profile.get(key) or {}).items() if k not in ALLOWANCES}
+    return profile.get(key)
 
 
 def _refuse(folder: Path, changes: list[str]) -> None:

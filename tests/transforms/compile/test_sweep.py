@@ -8,12 +8,19 @@ import optpipe
 from tests.support import zoo
 from tests.support.calls import assert_agrees
 
-GENERIC = {"rules": [{"concat_qkv": {"optional": True}}, {"compile_blocks": {"cpu": True}}]}
+GENERIC = {
+    "rules": [
+        {"concat_qkv": {"optional": True}},
+        {"compile_blocks": {"cpu": True, "optional": True}},
+    ]
+}
 QUICK = ("SanaTransformer2DModel",)
 SLOW = ("SanaWMTransformer3DModel",)  # It loops over frames, which takes minutes to trace.
 NOT_GENERIC = {
     "HiDreamImageTransformer2DModel": "cannot be traced",  # Its router counts tokens in NumPy.
     "AnyFlowFARTransformer3DModel": "was given a BlockMask",
+    "WanAnimate2Transformer3DModel": "was given a WanAnimate2KVLayerCache",
+    "MiniMaxMusic3RVQDepthDecoder": "no site",  # It takes no timestep, so it is no denoiser.
 }
 
 
@@ -41,7 +48,7 @@ def test_blocks_are_found_and_traced_once_for_every_size(name):
         builds.append(applied.stats.cache_misses)
     reasons = "; ".join(applied.stats.reasons)
     if name in NOT_GENERIC:
-        assert NOT_GENERIC[name] in reasons
+        assert NOT_GENERIC[name] in reasons + applied.report["compile_blocks"].note
     else:
         assert not reasons
         assert 0 < builds[0] <= builds[-1] <= 2 * builds[0]
