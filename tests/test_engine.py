@@ -125,7 +125,7 @@ def test_an_unclear_toggle_is_an_error(monkeypatch, name):
 
 
 def test_the_default_profile_comes_from_the_environment(monkeypatch):
-    assert len(optpipe.optimize(tiny_pipeline()).report) == 6
+    assert len(optpipe.optimize(tiny_pipeline()).report) == 7
     monkeypatch.setenv("OPTPIPE_PROFILE", "stock")
     assert len(optpipe.optimize(tiny_pipeline()).report) == 0
 

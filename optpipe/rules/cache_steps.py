@@ -44,13 +44,14 @@ class CacheSteps(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.sites import find_sites, why_no_steps
+        from optpipe.transforms.compile.blocks import RunsBlocks
 
         fused = set()
         for path, module, family, unsupported in find_sites(target, self.name):
             if unsupported:
                 continue
             fused.add(path)
-            if any(isinstance(rule, Compile) for rule in target.rules):
+            if _is_compiled_whole(target, by_blocks=issubclass(family, RunsBlocks)):
                 yield Skip(_COMPILED_WHOLE)
             elif reason := why_no_steps(target, family):
                 yield Skip(reason)
@@ -69,15 +70,15 @@ class CacheSteps(Rule):
         from optpipe.transforms.blocks import main_blocks
 
         model = target.models[name]
-        if tier_of(model) == "fused" or not (blocks := main_blocks(model, name)):
-            return
         if is_wrapped(model):
             yield Skip(target.describe_hooks(name))
+        elif tier_of(model) == "fused" or not (blocks := main_blocks(model, name)):
+            return
         elif not hasattr(target.pipeline, "scheduler"):
             yield Skip("only a pipeline has steps")
         elif timestep_name(model) is None:
             yield Skip(f"{name} takes no timestep")
-        elif any(isinstance(rule, Compile) and not rule.blocks for rule in target.rules):
+        elif _is_compiled_whole(target, by_blocks=True):
             yield Skip(_COMPILED_WHOLE)
         else:
             yield Site(name, blocks)
@@ -93,3 +94,8 @@ class CacheSteps(Rule):
             CachedSteps(site.path, site.subject, schedule, target).install(target.journal)
         else:
             target.journal.set(find_override(*site.subject), "schedule", schedule)
+
+
+def _is_compiled_whole(target: Target, by_blocks: bool) -> bool:
+    """`by_blocks`: whether the denoiser's blocks can be compiled alone."""
+    return any(isinstance(r, Compile) and not (r.blocks and by_blocks) for r in target.rules)

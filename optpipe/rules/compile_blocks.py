@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.target import DENOISER_NAMES, Target, denoisers_in
+from optpipe.runtime.target import DENOISER_NAMES, Target, denoisers_in, timestep_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,22 +29,26 @@ class CompileBlocks(Rule):
             raise ValueError("max_builds must be at least 1")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
         from optpipe.runtime.hooks import is_wrapped
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.blocks import transformer_blocks
 
-        denoisers = denoisers_in(target.pipeline)
-        if any(tier_of(denoisers[name]) == "fused" for name in denoisers.keys() & DENOISER_NAMES):
-            return
-        for name, model in denoisers.items():
-            is_free = name in target.models and tier_of(model) not in ("fused", "static")
-            if not (is_free and (kinds := transformer_blocks(model, name))):
+        if any(rule.name == "simplify_blocks" for rule in target.rules):
+            with_family = {path for path, *_ in find_sites(target, "simplify_blocks")}
+            if not with_family.isdisjoint(DENOISER_NAMES) or "model" in with_family:
+                return
+        for name, model in denoisers_in(target.pipeline).items():
+            if name not in target.models or tier_of(model) != "stock":
+                continue
+            if timestep_name(model) and is_wrapped(model):
+                yield Skip(target.describe_hooks(name))
+                continue
+            if not (kinds := transformer_blocks(model, name)):
                 continue
             device = next(model.parameters()).device
-            if is_wrapped(model):
-                yield Skip(target.describe_hooks(name))
-            elif device.type == "cpu" and not self.cpu:
+            if device.type == "cpu" and not self.cpu:
                 yield Skip("a CPU gains little (set cpu: true)")
             elif device.type != "cpu" and (reason := why_no_triton(device)):
                 yield Skip(reason)

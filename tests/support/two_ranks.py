@@ -46,6 +46,7 @@ def work(rank, port, folder, checks):
             with pytest.MonkeyPatch.context() as monkeypatch:
                 if not torch.cuda.is_available():
                     fake_graphs.install(monkeypatch)
+                monkeypatch.setattr("optpipe.transforms.cuda_graphs.graphs.MAX_EAGER_RUNS", 0)
                 check(folder, monkeypatch)
             outcomes[name] = "passed"
     except BaseException:  # The ranks may be out of step now, so no further check is run.

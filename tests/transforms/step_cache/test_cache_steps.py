@@ -181,3 +181,13 @@ def test_a_pipeline_that_shares_the_denoiser_skips_only_if_its_own_profile_says_
     pipe.transformer.proj_out.register_forward_hook(lambda *_: None)
     assert_agrees(paint(pipe, steps=6), expected)
     assert "skipped" not in applied.report["cache_steps"].note
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_a_fused_forward_with_compiled_blocks_skips_the_same_steps():
+    with caching(pipe := tiny_pipeline()):
+        expected = generate(pipe, steps=8)
+    compiled = {"compile": {"blocks": True, "components": ["transformer"]}}
+    applied = optpipe.optimize(pipe, {"rules": ["cache_steps", compiled]}, strict=True)
+    assert_agrees(generate(pipe, steps=8), expected)
+    assert applied.stats.compiles and "skipped 2 of 8" in applied.report["cache_steps"].note
