@@ -15,7 +15,9 @@ class CudaGraph(Rule):
     each step. An image VAE's decoder has a graph of its own. Prompts, labels, seeds and guidance
     scales are inputs; a new size, batch, LoRA scale or ControlNet scale, or moved weights, mean a
     new capture, as does a new step count or scheduler for a whole loop. Under `preallocate_cache`,
-    a language model's decoding step is one graph for each batch bucket. It needs a CUDA device.
+    a language model's decoding step is one graph for each batch bucket. A denoiser of the generic
+    tier is captured only if the GPU would otherwise wait for Python, and block by block where its
+    own forward cannot be. It needs a CUDA device.
     """
 
     name = "cuda_graph"
@@ -36,6 +38,7 @@ class CudaGraph(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
         from optpipe.runtime.override import find_override
+        from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.cuda_graphs import cuda
         from optpipe.transforms.decode.causal import generates_text
         from optpipe.transforms.step_cache.denoiser import CachedSteps
@@ -54,7 +57,7 @@ class CudaGraph(Rule):
                 yield Skip("the pipeline casts its VAE to float32 and back in each call")
             elif path == DECODER_PATH and _decodes_video(module):
                 yield Skip("a video decoder may carry frames from one call to the next")
-            elif find_override(module, CachedSteps):
+            elif find_override(module, CachedSteps) and tier_of(module) != "generic":
                 yield Skip(f"cache_steps decides at each step which blocks of {path} run")
             elif generates_text(module) and not (target.generation or _is_compiled(module)):
                 yield Skip("a language model needs preallocate_cache or compile")
@@ -67,10 +70,12 @@ class CudaGraph(Rule):
         from optpipe.families.shared.staged import StagedForward
         from optpipe.families.sites import install_sampler
         from optpipe.runtime.override import find_override
+        from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.compile.blocks import blocks_in
         from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound
         from optpipe.transforms.compile.forward import StaticForward
         from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
+        from optpipe.transforms.step_cache.denoiser import CachedSteps
 
         if (graphs := graphs_of(target)) is None:
             graphs = target.graphs = GraphCache(target.monitor, self.max_graphs)
@@ -88,13 +93,16 @@ class CudaGraph(Rule):
             target.journal.set(static, "graphs", graphs)  # It records its compiled code.
         elif staged := find_override(site.subject, StagedForward):
             target.journal.set(staged, "graphs", graphs)
+        elif tier_of(site.subject) == "generic":
+            if_host_bound = GraphedIfHostBound(site.subject, watch, graphs, is_denoiser)
+            if find_override(site.subject, CachedSteps):
+                if_host_bound.not_whole = "cache_steps decides which blocks run"
+            if_host_bound.install(target.journal)
         elif target.generation is None:
             blocks = blocks_in(site.subject)
-            graphed = GraphedAroundBlocks if blocks else GraphedForward
-            if any(block.tier == "generic" for block in blocks):
-                graphed, blocks = GraphedIfHostBound, []
             for block in blocks:
                 target.journal.set(block, "graphs", graphs)
+            graphed = GraphedAroundBlocks if blocks else GraphedForward
             graphed(site.subject, watch, graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)

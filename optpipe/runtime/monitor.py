@@ -122,14 +122,14 @@ class Monitor:
     def is_warming_up(self) -> bool:
         return _this_thread.warming_up
 
-    def _must_be_warm(self) -> bool:
+    def must_be_warm(self) -> bool:
         return self.strict and self._warmed_up and not self.is_warming_up()
 
     def may_defer_capture(self) -> bool:
-        return not (self.is_warming_up() or _this_thread.captures_at_once or self._must_be_warm())
+        return not (self.is_warming_up() or _this_thread.captures_at_once or self.must_be_warm())
 
     def before_capture(self) -> None:
-        if self._must_be_warm():
+        if self.must_be_warm():
             raise StrictError(
                 "This call needs a new CUDA graph, which strict=True forbids after warmup(). "
                 "Call warmup() with its batch size, step count and guidance (above 1 or not), "
@@ -137,7 +137,7 @@ class Monitor:
             )
 
     def before_build(self) -> None:
-        if self._must_be_warm():
+        if self.must_be_warm():
             raise StrictError(
                 "This call needs a new compilation, which strict=True forbids after warmup(). "
                 "Call warmup() with arguments like these, or widen the profile's shapes."

@@ -17,8 +17,6 @@ import optpipe
 from optpipe.errors import InputError
 from optpipe.families.flux.fused import FusedFlux
 from optpipe.families.llama.fused import FusedLlama
-from optpipe.rules import Phase
-from optpipe.rules.registry import BUILT_IN
 from optpipe.runtime import ranks
 from optpipe.transforms.decode.decoding import Steps
 from tests.support import llamas
@@ -30,7 +28,7 @@ from tests.support.text_to_image import TEXT_WIDTH, paint, tiny_flux
 CHECKS = {}
 ALONE = {"rules": ["parallel"]}
 LOSSLESS = ["concat_qkv", "simplify_blocks", "hoist_conditioning", "fuse_kernels"]
-GRAPHS = [name for name, rule in BUILT_IN.items() if rule.phase >= Phase.COMPILE]
+GRAPHS = ["compile", "delete_passes", "cache_static_model", "cuda_graph"]
 THRESHOLDS = (0.5, 5)
 MODELS = {
     "llama": ("Llama", {"vocab_size": 98}),

@@ -4,20 +4,24 @@ import sys
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from optpipe.errors import StrictError
 from optpipe.runtime.call import current_call
 from optpipe.runtime.compat import tree_leaves
+from optpipe.runtime.journal import Journal
 from optpipe.runtime.probe import uncapturable_in_call
 from optpipe.runtime.watch import Watch, is_from_library
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.blocks import blocks_in
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.model import ModelState
+from optpipe.transforms.cuda_graphs.blocks import BlockGraphs
 from optpipe.transforms.cuda_graphs.graphs import (
     Deferred,
     GraphCache,
@@ -26,7 +30,7 @@ from optpipe.transforms.cuda_graphs.graphs import (
     is_capturing,
 )
 
-_TIMED_RUNS = 2  # The first may build, or plan cuDNN's attention.
+_TIMED_RUNS = 3  # The first may build, and the second may be cache_steps' rehearsal.
 _MAX_LAG = 0.1
 """How long the GPU may go on after the last launch, as a share of the host's time."""
 _MAX_KINDS = 256
@@ -84,37 +88,69 @@ class GraphedAroundBlocks(GraphedForward):
         return None if state.is_current() else "changes its own attributes"
 
 
+@dataclass
+class _Kind:
+    """Of call, by its tensors' shapes."""
+
+    lags: list[float] = field(default_factory=list)
+    by_block: str | None = None
+    """Why each block has a graph of its own, once it has."""
+
+
 class GraphedIfHostBound(GraphedAroundBlocks):
     """A graph takes memory and a capture, and saves nothing while the GPU has work queued."""
+
+    not_whole: str | None = None
+    """Why one graph of the whole forward would be wrong, if that is known beforehand."""
 
     def __init__(
         self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
     ) -> None:
         super().__init__(module, watch, graphs, is_denoiser)
-        self._lags: dict[Hashable, list[float]] = {}
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._block_graphs = BlockGraphs(graphs.monitor, graphs.max_graphs)
+
+    def install(self, journal: Journal) -> None:
+        super().install(journal)
+        for block in blocks_in(self.module):
+            journal.set(block, "block_graphs", self._block_graphs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_capturing():
             return self.inner(*args, **kwargs)
         with self.graphs.monitor.turn():
-            if len(self._lags) >= _MAX_KINDS:
-                self._lags.clear()
-            shapes = (leaf.shape for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf))
-            lags = self._lags.setdefault(tuple(shapes), [])
-            is_only_run = current_call.get() is None and self.graphs.monitor.is_warming_up()
-            if len(lags) < _TIMED_RUNS and not is_only_run:
-                self.graphs.report("no graph yet")
-                return self._timed(lags, args, kwargs)
-            try:
-                if max(lags, default=0) > _MAX_LAG:
-                    raise NotCapturable("the GPU is kept busy without one")
-                result, note = self._replay(args, kwargs), "step by step"
-            except Deferred as reason:
-                result, note = self.inner(*args, **kwargs), str(reason)
-            except NotCapturable as reason:  # No fallback: the blocks are what was promised.
-                result, note = self.inner(*args, **kwargs), f"no graph, since {reason}"
+            result, note = self._fastest(args, kwargs)
             self.graphs.report(note)
             return result
+
+    def _fastest(self, args: Any, kwargs: Any) -> tuple[Any, str]:
+        if len(self._kinds) >= _MAX_KINDS:
+            self._kinds.clear()
+        shapes = tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf))
+        kind = self._kinds.setdefault(shapes, _Kind())
+        is_only_run = current_call.get() is None and self.graphs.monitor.is_warming_up()
+        if max(kind.lags, default=0) > _MAX_LAG:
+            return self.inner(*args, **kwargs), "no graph, since the GPU is kept busy without one"
+        if len(kind.lags) < _TIMED_RUNS and not is_only_run:
+            return self._timed(kind.lags, args, kwargs), "no graph yet"
+        try:
+            if not (kind.by_block or self.not_whole):
+                return self._replay(args, kwargs), "step by step"
+            if not kind.by_block:
+                self.graphs.defer_if_new(shapes, self.watch)
+                kind.by_block = self.not_whole
+        except Deferred as reason:
+            deferred = str(reason)
+        except StrictError:  # A warm-up that was too short to tell must not fail a live call.
+            deferred = "no graph, since warmup made none"
+        except NotCapturable as reason:  # No fallback: compiled blocks are what was promised.
+            kind.by_block = str(reason)
+        self._block_graphs.is_active = bool(kind.by_block)
+        try:
+            result = self.inner(*args, **kwargs)
+        finally:
+            self._block_graphs.is_active = False
+        return result, f"block by block, since {kind.by_block}" if kind.by_block else deferred
 
     def _timed(self, lags: list[float], args: Any, kwargs: Any) -> Any:
         start = time.perf_counter()

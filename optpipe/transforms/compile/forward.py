@@ -35,7 +35,7 @@ _MAX_CHOICES = 4096
 _format_of = operator.attrgetter("shape", "dtype", "device")
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     """The graph for one kind of call, for as long as the model and the settings stay."""
 
     library: Library
@@ -89,7 +89,7 @@ class StaticForward(Override):
         self._state: ModelState | None = None
         self._built = Built()
         self._variety: Hashable = None
-        self._choices: dict[Hashable, _Choice] = {}
+        self._choices: dict[Hashable, Choice] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.call("forward", self.inner, *args, **kwargs)
@@ -145,7 +145,7 @@ class StaticForward(Override):
             device = state.device_for(call.tensors)
             with torch.no_grad():
                 dense = call._replace(tensors=self._placed(call.tensors, device))
-                choice = _Choice(self._choose(dense, state, device), device, state, settings)
+                choice = Choice(self._choose(dense, state, device), device, state, settings)
             if len(self._choices) >= _MAX_CHOICES:
                 self._choices.clear()
             self._choices[kind] = choice
@@ -181,7 +181,7 @@ class StaticForward(Override):
         return None if self.graphs is None or is_capturing() else self.graphs
 
     def _execute(
-        self, choice: _Choice, tensors: list[Tensor], graphs: GraphCache | None
+        self, choice: Choice, tensors: list[Tensor], graphs: GraphCache | None
     ) -> list[Tensor]:
         library, state = choice.library, choice.state
         if graphs is None:

@@ -20,9 +20,11 @@ from optpipe.transforms.compile.adapters import Adapters
 from optpipe.transforms.compile.axes import Axes
 from optpipe.transforms.compile.blocks import BlockForward
 from optpipe.transforms.compile.compiler import Call
+from optpipe.transforms.compile.forward import Choice
 from optpipe.transforms.compile.library import Library
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.wrapper import compile_wrapper
+from optpipe.transforms.cuda_graphs.blocks import BlockGraphs
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
 
 _device_copies = WeakIdKeyDictionary()
@@ -37,6 +39,8 @@ class GenericBlock(BlockForward):
     tier = "generic"
     rules = "compile_blocks", "compile_blocks"
     backend = staticmethod(compile_wrapper)
+    block_graphs: BlockGraphs | None = None
+    """Set by `cuda_graph`."""
     _adapters = Adapters(nn.Module())
 
     def _describe_model(self) -> ModelState:
@@ -80,6 +84,16 @@ class GenericBlock(BlockForward):
     def _placed(self, tensors: list[Tensor], device: torch.device) -> list[Tensor]:
         """A scalar stays on the host, where the wrapper reads it without waiting for the GPU."""
         return [tensor.contiguous() for tensor in tensors]
+
+    def _execute(self, choice: Choice, tensors: list[Tensor], graphs: object) -> list[Tensor]:
+        library, state = choice.library, choice.state
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            return library.run(inputs + state.weights.read())
+
+        if self.block_graphs is None or not self.block_graphs.is_active or state.is_mixed:
+            return run(tensors)
+        return self.block_graphs.run(library, self, (state, state.loose_addresses()), run, tensors)
 
     def _axes(self, call: Call) -> Axes:
         """Any size may vary, but for a width. Tracing fixes those that the weights decide."""

@@ -68,7 +68,7 @@ class _Outputs:
         return pytree.tree_unflatten(leaves, self._structure)
 
 
-def _copy_in(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+def copy_in(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """One launch serves the small ones, but would copy the large ones at half the speed."""
     small = []
     for buffer, tensor in zip(buffers, inputs, strict=True):
@@ -133,8 +133,8 @@ class GraphCache:
             graph = watch.graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
-                if not at_once and self.monitor.may_defer_capture():
-                    self._defer_if_new(key, watch)
+                if not at_once:
+                    self.defer_if_new(key, watch)
                 self._order.wait_for_earlier_use(device)
                 graph = self._capture(
                     key, watch, device, function, warm_up or function, inputs, uncapturable_reason
@@ -143,7 +143,9 @@ class GraphCache:
                 self._watches.add(watch)
             return self._replay(graph, inputs)
 
-    def _defer_if_new(self, key: Hashable, watch: Watch) -> None:
+    def defer_if_new(self, key: Hashable, watch: Watch) -> None:
+        if not self.monitor.may_defer_capture():
+            return
         if len(watch.eager_runs) >= _MAX_REFUSALS:
             watch.eager_runs.clear()
         call, runs = watch.eager_runs.pop((key, watch.version), (self.monitor.calls, 0))
@@ -213,7 +215,7 @@ class GraphCache:
 
     def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
         self._order.wait_for_earlier_use(graph.device)
-        _copy_in(graph.inputs, inputs)
+        copy_in(graph.inputs, inputs)
         graph.replay()
         graph.last_used = next(self._clock)
         return graph.outputs.copy()
@@ -283,7 +285,7 @@ class GraphCache:
                 # A pool ends with its last graph, so no dropped model may be collected meanwhile.
                 watches = list(self._watches)
                 pool = self._make_room(watches)
-                replay, outputs = _record(lambda: function(*buffers), device, pool)
+                replay, outputs = record(lambda: function(*buffers), device, pool)
         except NotCapturable as error:
             if len(watch.refusals) >= _MAX_REFUSALS:
                 watch.refusals.clear()
@@ -320,7 +322,7 @@ def graphs_of(target: Target) -> GraphCache | None:
     return target.graphs if isinstance(target.graphs, GraphCache) else None
 
 
-def _record(function: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:
+def record(function: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:
     try:
         return cuda.record(function, device, pool)
     except RuntimeError as error:

@@ -42,6 +42,7 @@ class _Clock:
 
 class CachedSteps(Override):
     equivalent = True  # Outside a pipeline's call. `cuda_graph` and `compile` know of it.
+    stays_outermost = True
 
     def __init__(
         self, path: str, blocks: Sequence[nn.Module], schedule: Schedule, target: Target

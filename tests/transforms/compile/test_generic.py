@@ -205,6 +205,38 @@ class TestTraced:
         assert applied.stats.captures == captures
         assert ("kept busy" in applied.report["cuda_graph"].note) == (not captures)
 
+    def test_a_forward_that_cannot_be_captured_gets_a_graph_for_each_block(
+        self, device, monkeypatch
+    ):
+        if device == "cpu":
+            fake_graphs.see_libraries(monkeypatch)
+        monkeypatch.setattr(capture, "_MAX_LAG", 1e9)
+        ours, stock = own_model(device), own_model(device)
+        for model in (ours, stock):
+            model.noted = nn.ModuleList([Attention().to(device).eval()])  # Custom, and no block.
+        applied = optpipe.optimize(ours, generic(), strict=True)
+        kept = [(call(ours, rows), call(stock, rows)) for rows in (3, 3, 3, 3, 3, 4, 3)]
+        assert applied.stats.captures == 3
+        assert "block by block" in applied.report["cuda_graph"].note
+        for model in (ours, stock):
+            model.layers[1].out.weight.data = 2 * model.layers[1].out.weight.data
+            model.layers[2].out.bias.data += 1
+        kept += [(call(ours), call(stock)) for _ in range(2)]
+        assert applied.stats.captures == 4
+        for pair in kept:
+            assert_agrees(*pair, 1e-5)
+
+    def test_skipped_steps_and_graphs_of_blocks_compose(self, device, monkeypatch):
+        if device == "cpu":
+            fake_graphs.see_libraries(monkeypatch)
+        monkeypatch.setattr(capture, "_MAX_LAG", 1e9)
+        build, generate = PIPELINES["Wan"]
+        with optpipe.optimize(pipe := build().to(device), {"rules": ["cache_steps"]}):
+            expected = generate(pipe)
+        applied = optpipe.optimize(pipe, generic("cache_steps"), strict=True)
+        assert_agrees(generate(pipe), expected)
+        assert applied.stats.captures == len(pipe.transformer.blocks)
+
 
 def test_auto_compiles_nothing_on_a_cpu_for_a_family_or_for_an_encoder():
     report = optpipe.optimize(own_model(), "auto").report
