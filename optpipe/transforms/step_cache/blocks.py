@@ -94,6 +94,11 @@ class BlockPass:
             self._record(number, before, after)
         return result
 
+    def require_all_blocks(self) -> None:
+        """The last one adds the estimate, so a pass that stops before it would have none."""
+        if self._count < len(self._branch.blocks):
+            raise OtherBlocks
+
     def keep(self) -> None:
         """After a pass that skipped nothing."""
         self._end_run()

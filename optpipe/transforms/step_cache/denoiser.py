@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.runtime.call import PipelineCall, current_call
-from optpipe.runtime.compat import tree_leaves
+from optpipe.runtime.compat import is_tracing, tree_leaves
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override
 from optpipe.runtime.probe import state_of_arguments
@@ -25,15 +25,22 @@ class _Clock:
     """Pipelines rescale their timesteps as they like, so a step is counted when the value moves."""
 
     def __init__(self, call: PipelineCall) -> None:
-        self.timesteps = call.pipeline.scheduler.timesteps
+        self._scheduler = call.pipeline.scheduler
+        self.timesteps = self._scheduler.timesteps
+        self._exact = torch.as_tensor(self.timesteps).tolist()
         self.steps = len(torch.as_tensor(self.timesteps[-call.count_steps() :]).unique())
         self.step = -1
-        self._value: float | None = None
+        self._value: tuple[float, Any] | None = None
         self._passes: Counter[nn.Module] = Counter()
 
     def arrive(self, model: nn.Module, timestep: Any) -> int:
         """Returns the passes that `model` has made before in this step."""
-        value = sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
+        given = sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
+        # In 16 bits two timesteps may be equal, so the scheduler's place counts too, if it has one.
+        place = getattr(self._scheduler, "step_index", None)
+        if place is None:
+            place = getattr(self._scheduler, "begin_index", None) or 0
+        value = given, self._exact[place : place + 1]
         if value != self._value:
             self._value, self.step, self._passes = value, (self.step + 1) % self.steps, Counter()
         self._passes[model] += 1
@@ -59,27 +66,36 @@ class CachedSteps(Override):
             _Skippable(block, self).install(journal)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_capturing():
+        if torch.compiler.is_dynamo_compiling() or is_tracing() or is_capturing():
             return self.inner(*args, **kwargs)
         with self._monitor.turn():
             call = current_call.get()
             if not call or "cache_steps" not in call.rules or torch.is_grad_enabled():
                 return self.inner(*args, **kwargs)
-            if call.adds_noise:
-                self._monitor.notes["cache_steps"] = NOISY_STEPS
+            if note := self._why_not(call):
+                self._monitor.notes["cache_steps"] = note
                 return self.inner(*args, **kwargs)
-            timestep = self.__signature__.bind(*args, **kwargs).arguments.get(self._timestep)
-            if timestep is None:
+            others = self.__signature__.bind(*args, **kwargs).arguments
+            if (timestep := others.pop(self._timestep, None)) is None:
                 return self.inner(*args, **kwargs)
-            return self._step(call, timestep, args, kwargs)
+            return self._step(call, timestep, tree_leaves(others), args, kwargs)
 
-    def _step(self, call: PipelineCall, timestep: Any, args: Any, kwargs: Any) -> Any:
+    def _why_not(self, call: PipelineCall) -> str | None:
+        if getattr(self.module, "is_cache_enabled", False):
+            return "latest call: nothing skipped, as a cache of diffusers is enabled"
+        if getattr(call.pipeline.scheduler, "timesteps", None) is None:
+            return "latest call: nothing skipped, as its scheduler has no timesteps"
+        return NOISY_STEPS if call.adds_noise else None
+
+    def _step(
+        self, call: PipelineCall, timestep: Any, inputs: list[Any], args: Any, kwargs: Any
+    ) -> Any:
         key: Any = _Clock, type(self.module)  # Two experts share one.
         clock = call.notes.get(key)
         if clock is None or clock.timesteps is not call.pipeline.scheduler.timesteps:
             clock = call.notes[key] = _Clock(call)
         place = self, clock.arrive(self.module, timestep)
-        inputs, version = tree_leaves((args, kwargs)), self._watch.refresh().version
+        version = self._watch.refresh().version
         branch = call.notes.get(place)
         if branch is None or branch.version != version or not branch.goes_on_with(inputs):
             branch = call.notes[place] = Branch(self._schedule, version, inputs)
@@ -101,6 +117,7 @@ class CachedSteps(Override):
         before, this = state_of_arguments(args, kwargs), BlockPass(branch, clock.step, clock.steps)
         try:
             result = self._run(this, args, kwargs)
+            this.require_all_blocks()
         except OtherBlocks:
             branch.refusal = "calls other blocks from step to step"
             return self.inner(*args, **kwargs), False
@@ -131,7 +148,7 @@ class _Skippable(Override):
         self._steps = steps
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._steps.running is None:
+        if torch.compiler.is_dynamo_compiling() or self._steps.running is None:
             return self.inner(*args, **kwargs)
         return self._steps.running.call(self.inner, self.module, args, kwargs)
 

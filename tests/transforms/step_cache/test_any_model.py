@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers import FirstBlockCacheConfig, FlowMatchEulerDiscreteScheduler
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import optpipe
@@ -146,6 +147,54 @@ def test_a_prompt_that_a_callback_changes_starts_its_estimate_again(monkeypatch)
     options = {"callback_on_step_end_tensor_inputs": ["prompt_embeds"], "guidance_scale": 1}
     call(pipe, callback_on_step_end=change, **options)
     assert [this._step for (this,) in kept] == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_timesteps_that_are_equal_in_16_bits_are_two_steps():
+    build, call = PIPELINES["QwenImage"]
+    pipe = build().to(torch.bfloat16)
+    pipe.scheduler = FlowMatchEulerDiscreteScheduler(shift=100.0)
+    applied = caching(pipe)
+    call(pipe, steps=12, true_cfg_scale=1)
+    assert len(pipe.scheduler.timesteps.bfloat16().unique()) < 12
+    assert "skipped 4 of 12" in applied.report["cache_steps"].note
+
+
+def test_a_pass_that_ends_before_its_last_block_is_not_skipped():
+    def shorten(pipe, step, timestep, tensors):
+        Shortened.stop = 3 if step >= 2 else None
+        return {}
+
+    class Shortened(torch.nn.ModuleList):
+        stop = None
+
+        def __iter__(self):
+            return iter(list(self.children())[: self.stop])
+
+    build, call = PIPELINES["Wan"]
+    pipe = build()
+    pipe.transformer.blocks = Shortened(pipe.transformer.blocks)
+    exact = call(pipe, callback_on_step_end=shorten)
+    Shortened.stop = None
+    caching(pipe)
+    assert torch.equal(call(pipe, callback_on_step_end=shorten), exact)
+
+
+def test_it_gives_way_to_a_cache_of_diffusers():
+    build, call = PIPELINES["QwenImage"]
+    stock, pipe = build(), build()
+    applied = caching(pipe)
+    for each in (stock, pipe):
+        each.transformer.enable_cache(FirstBlockCacheConfig(threshold=0.05))
+    assert torch.equal(call(pipe), call(stock))
+    assert "a cache of diffusers" in applied.report["cache_steps"].note
+
+
+def test_another_threads_build_changes_nothing(monkeypatch):
+    build, call = PIPELINES["Wan"]
+    caching(pipe := build())
+    expected = call(pipe)
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    assert torch.equal(call(pipe), expected)
 
 
 @pytest.mark.usefixtures("traced_only")
