@@ -31,6 +31,7 @@ class CompileBlocks(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
+        from optpipe.runtime.compat import is_compiled_by_user
         from optpipe.runtime.hooks import is_wrapped
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.blocks import transformer_blocks
@@ -48,7 +49,9 @@ class CompileBlocks(Rule):
             if not (kinds := transformer_blocks(model, name)):
                 continue
             device = next(model.parameters()).device
-            if device.type == "cpu" and not self.cpu:
+            if any(map(is_compiled_by_user, model.modules())):
+                yield Skip(f"{name} is under torch.compile already")
+            elif device.type == "cpu" and not self.cpu:
                 yield Skip("a CPU gains little (set cpu: true)")
             elif device.type != "cpu" and (reason := why_no_triton(device)):
                 yield Skip(reason)

@@ -1,4 +1,4 @@
-"""Private names of torch and transformers, gathered so that a new release is mended here.
+"""Private names of the libraries, gathered so that a new release is mended here.
 
 Most are aliases, which cost a call nothing. What patches the compiler is in
 `transforms/compile/workarounds.py`, and a kernel names its own private operators.
@@ -36,6 +36,17 @@ def is_tracing() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and (
         torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
+
+
+def is_compiled_by_user(module: torch.nn.Module) -> bool:
+    """With `module.compile()`, which `compile_repeated_blocks` calls."""
+    return module._compiled_call_impl is not None
+
+
+def attention_backend() -> str | None:
+    """The one that diffusers uses where a processor names none."""
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    return dispatch and str(dispatch._AttentionBackendRegistry._active_backend)
 
 
 def clear_cublas_workspaces() -> None:

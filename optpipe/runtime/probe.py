@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optpipe.errors import first_line
 from optpipe.runtime.compat import (
     TorchDispatchMode,
     disable_current_modes,
     get_current_dispatch_mode,
+    is_compiled_by_user,
     tree_leaves,
     version_of,
 )
@@ -60,6 +61,12 @@ def find_uncapturable(function: Callable[[], object]) -> str | None:
     except _Uncapturable as reason:
         return str(reason)
     return None
+
+
+def why_no_probe(model: nn.Module) -> str | None:
+    """Dynamo gives up for good on code that it meets under a probe, or raises with `fullgraph`."""
+    layers = (layer for layer in model.modules() if layer is not model)
+    return "has layers under torch.compile" if any(map(is_compiled_by_user, layers)) else None
 
 
 def uncapturable_in_call(function: Callable[..., object], args: Any, kwargs: Any) -> str | None:

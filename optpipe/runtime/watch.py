@@ -57,6 +57,12 @@ class Watch:
         """Refresh, and say whether that found the model as it was."""
         return self.version == self.refresh().version
 
+    def release(self) -> None:
+        """Hold no weight until the next refresh, which will count as a change."""
+        with self._lock:
+            self._tensors, self._wrappers, self._snapshot = [], [], Snapshot()
+            self._addresses = [-1]
+
     def addresses_are_current(self) -> bool:
         return self._read_addresses() == self._addresses
 
@@ -69,11 +75,14 @@ class Watch:
 
     def keep_in(self, snapshot: Snapshot, *, exact: bool) -> None:
         """Have it follow the model's attributes and the formats of its weights."""
-        for container in containers_of(self.model, depth=1):
+        for container in self._containers():
             snapshot.keep(container, exact=exact)
         if self._tensors:
             matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
             snapshot.follow(partial(_formats, self._tensors, matrices), same=operator.eq)
+
+    def _containers(self) -> Iterator[Any]:
+        return containers_of(self.model, depth=1)
 
     def _record(self) -> None:
         tensors = *self.model.parameters(), *self.model.buffers()

@@ -1,4 +1,4 @@
-"""A block's LoRAs, with their names and scales left out of its graph, so that a swap is free."""
+"""A block's LoRAs. Names, scales and idle adapters stay out of its graph, so a swap is free."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optpipe.runtime.watch import Watch
 from optpipe.transforms.compile.indices import Place
 
 _UNTRACED = ("scaling", "lora_alpha", "kwargs")  # The last holds the layer's own path.
@@ -15,25 +16,65 @@ _UNTRACED = ("scaling", "lora_alpha", "kwargs")  # The last holds the layer's ow
 
 class Adapters:
     def __init__(self, block: nn.Module) -> None:
-        layers = [layer for layer in block.modules() if "lora_A" in layer._modules]
-        self._scalings: list[dict[str, Any]] = [vars(layer).get("scaling", {}) for layer in layers]
+        layers = _lora_layers(block)
+        self._scales = [
+            (_scaling(m), name) for m in layers for name in _scaling(m) if _uses(m, name)
+        ]
         self.settings: list[Place] = [(m, name) for m in layers for name in _UNTRACED]
-        names = dict.fromkeys(name for scaling in self._scalings for name in scaling)
+        names = dict.fromkeys(name for _, name in self._scales)
         self.aliases = {name: f"adapter {number}" for number, name in enumerate(names)}
+        self.left_out = {(id(scaling), name) for scaling, name in self._scales}
+        self.left_out.update(entry for layer in layers for entry in _idle_entries(layer))
 
     def scales(self) -> list[Tensor]:
-        return [_as_tensor(scale) for scaling in self._scalings for scale in scaling.values()]
+        return [_as_tensor(scaling[name]) for scaling, name in self._scales]
 
     @contextmanager
     def scaled_by(self, scales: list[Tensor]) -> Iterator[None]:
-        originals, remaining = [scaling.copy() for scaling in self._scalings], iter(scales)
+        originals = [scaling[name] for scaling, name in self._scales]
         try:
-            for scaling in self._scalings:
-                scaling.update(zip(list(scaling), remaining, strict=False))
+            self._set(scales)
             yield
         finally:
-            for scaling, original in zip(self._scalings, originals, strict=True):
-                scaling.update(original)
+            self._set(originals)
+
+    def _set(self, scales: list[Any]) -> None:
+        for (scaling, name), scale in zip(self._scales, scales, strict=True):
+            scaling[name] = scale
+
+
+class WatchButForScales(Watch):
+    """A call's LoRA scale is written into each layer before every pass, and taken out after it."""
+
+    def _containers(self) -> Iterator[Any]:
+        scalings = {id(_scaling(layer)) for layer in _lora_layers(self.model)}
+        return (found for found in super()._containers() if id(found) not in scalings)
+
+
+def _lora_layers(block: nn.Module) -> list[nn.Module]:
+    """peft's. A user's own may have a `lora_A` too, and is a layer like any other."""
+    layers = (layer for layer in block.modules() if "lora_A" in layer._modules)
+    return [layer for layer in layers if type(layer).__module__.startswith("peft.tuners.lora.")]
+
+
+def _scaling(layer: nn.Module) -> dict[str, Any]:
+    return vars(layer)["scaling"]
+
+
+def _uses(layer: Any, adapter: str) -> bool:
+    return adapter in layer.active_adapters or adapter in layer.merged_adapters
+
+
+def _idle_entries(layer: nn.Module) -> Iterator[tuple[int, str]]:
+    """Those of peft's tables that belong to an adapter that is loaded and not in use."""
+    idle = [name for name in _scaling(layer) if not _uses(layer, name)]
+    tables = [table for name, table in vars(layer).items() if not name.startswith("_")]
+    for child in layer.children():
+        if isinstance(child, nn.ModuleDict):
+            tables.append(child._modules)
+            inner = (part for name in idle if name in child for part in child[name].modules())
+            yield from ((id(m._parameters), name) for m in inner for name in m._parameters)
+    yield from ((id(table), name) for table in tables if type(table) is dict for name in idle)
 
 
 def _as_tensor(scale: float | Tensor) -> Tensor:

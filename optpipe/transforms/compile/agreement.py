@@ -44,6 +44,8 @@ def _is_close(actual: Tensor, expected: Tensor, rounding: float, inputs: Sequenc
         actual, expected = (torch.view_as_real(t.resolve_conj()) for t in (actual, expected))
     if not actual.is_floating_point():
         return torch.equal(actual, expected)
+    if (expected.isfinite() & ~actual.isfinite()).any():
+        return False
     size = _distance(expected, expected.new_zeros(()).expand_as(expected))
     alike = (t for t in inputs if t.shape == expected.shape and t.is_floating_point())
     change = min((_distance(expected, tensor) for tensor in alike), default=size)

@@ -35,7 +35,7 @@ _PROVENANCE |= {"_diffusers_version", "_use_default_values", "_class_name", "arc
 _PROVENANCE |= {"generation_config", "label2id", "_is_hf_initialized", "_weight_conversions"}
 _MODULE_MACHINERY = set(vars(nn.Module())) - {"training", "_modules", "_parameters", "_buffers"}
 _MODULE_MACHINERY |= {"forward", "_optpipe_claim", "_optpipe_changes", "_optpipe_bound"}
-_MODULE_MACHINERY |= {OWNED_FUNCTIONS}
+_MODULE_MACHINERY |= {OWNED_FUNCTIONS, "_diffusers_hook"}
 _NOT_RUN_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__annotate_func__"}
 _ABSENT = object()
 
@@ -51,9 +51,10 @@ class Architecture:
         model: nn.Module,
         hidden: Collection[tuple[nn.Module, str]] = (),
         aliases: Mapping[str, str] | None = None,
+        left_out: Collection[tuple[int, str]] = (),
     ) -> None:
         """The digests leave out the `hidden` attributes, and have `aliases` in place of names."""
-        self._hidden = hidden
+        self._hidden, self._left_out = hidden, left_out
         self._aliases = aliases or {}
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._code: dict[int, Any] = {}
@@ -112,7 +113,7 @@ class Architecture:
                 len(item or ()) if name == "id2label" else self._describe(item, depth),
             )
             for name, item in items.items()
-            if name not in _PROVENANCE
+            if name not in _PROVENANCE and (id(items), name) not in self._left_out
         ]
 
     def _describe_object(self, value: Any, depth: int) -> Any:

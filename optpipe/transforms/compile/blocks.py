@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
-from optpipe.runtime.compat import is_output_capturing, outputs_being_captured
+from optpipe.runtime.compat import is_compiled_by_user, is_output_capturing, outputs_being_captured
 from optpipe.runtime.override import Conditional, overrides_of
 from optpipe.runtime.probe import unprobed
 from optpipe.runtime.target import Target
@@ -37,6 +37,8 @@ class RunsBlocks(Protocol):
 class BlockForward(StaticForward):
     """Blocks that are alike share what any of them builds, since a graph's key holds no weights."""
 
+    watch_class = Watch
+
     def __init__(
         self,
         block: nn.Module,
@@ -49,7 +51,7 @@ class BlockForward(StaticForward):
     ) -> None:
         super().__init__(block, path, target, options)
         self.fallbacks = 0
-        self._watch = Watch(block, path)
+        self._watch = self.watch_class(block, path)
         self._ranges = ranges_inside(path, target)
         self._built = built
         self._place = place
@@ -57,6 +59,11 @@ class BlockForward(StaticForward):
         """Those in which the blocks differ. They are hidden until a trace is found to use one."""
         self._hidden: list[indices.Place] = []
         self._collected: set[str] = set()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiled_by_user(self.module):  # Dynamo may skip this frame, and enter later ones.
+            return self.inner(*args, **kwargs)
+        return self.call("forward", self.inner, *args, **kwargs)
 
     def _describe_model(self) -> ModelState:
         modules = dict(self.module.named_modules())
@@ -78,7 +85,11 @@ class BlockForward(StaticForward):
         return ModelState(self.module, self._watch, self._hidden)
 
     def _current_state(self) -> ModelState:
-        state = super()._current_state()
+        try:
+            state = super()._current_state()
+        except NotStatic:
+            self._watch.release()  # Its weights may have been replaced, as torchao does.
+            raise
         if self._collected and self._collected & outputs_being_captured():
             raise NotStatic("has inner outputs that transformers is collecting")
         return state

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from optpipe.errors import StrictError
 from optpipe.runtime.call import current_call
-from optpipe.runtime.compat import tree_leaves
+from optpipe.runtime.compat import attention_backend, tree_leaves
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.probe import uncapturable_in_call
+from optpipe.runtime.probe import uncapturable_in_call, why_no_probe
 from optpipe.runtime.watch import Watch, is_from_library
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.blocks import blocks_in
@@ -34,6 +34,7 @@ _TIMED_RUNS = 3  # The first may build, and the second may be cache_steps' rehea
 _MAX_LAG = 0.1
 """How long the GPU may go on after the last launch, as a share of the host's time."""
 _MAX_KINDS = 256
+_WHOLE = "step by step"
 
 
 class GraphedAroundBlocks(GraphedForward):
@@ -49,10 +50,11 @@ class GraphedAroundBlocks(GraphedForward):
         try:
             call = Call("forward", self.inner, *trees.split_arguments(args, kwargs))
             if self._state is None or not self._state.is_current():
+                self._state = None  # It holds the old weights, and there may be no new one.
                 self._state = ModelState(self.module, self.watch)
             state = self._state
             join, tensors = self.graphs.run(
-                (self, state.identity, state.loose_addresses(), call.layout),
+                (self, state.identity, state.loose_addresses(), call.layout, attention_backend()),
                 self.watch,
                 lambda *inputs: _split_result(call, inputs),
                 call.tensors,
@@ -67,6 +69,8 @@ class GraphedAroundBlocks(GraphedForward):
         return join(iter(tensors))
 
     def _uncapturable_reason(self, call: Call, state: ModelState) -> str | None:
+        if reason := why_no_probe(self.module):
+            return reason
         blocks = blocks_in(self.module)
         compiled = {module for block in blocks for module in block.module.modules()}
         for module in (module for module in self.module.modules() if module not in compiled):
@@ -109,6 +113,7 @@ class GraphedIfHostBound(GraphedAroundBlocks):
         super().__init__(module, watch, graphs, is_denoiser)
         self._kinds: dict[Hashable, _Kind] = {}
         self._block_graphs = BlockGraphs(graphs.monitor, graphs.max_graphs)
+        self._refreshed_in = -1
 
     def install(self, journal: Journal) -> None:
         super().install(journal)
@@ -121,7 +126,16 @@ class GraphedIfHostBound(GraphedAroundBlocks):
         with self.graphs.monitor.turn():
             result, note = self._fastest(args, kwargs)
             self.graphs.report(note)
+            if note != _WHOLE:
+                self._let_go_of_old_weights()
             return result
+
+    def _let_go_of_old_weights(self) -> None:
+        """Once a call, and while the GPU works."""
+        if self._refreshed_in != self.graphs.monitor.calls:
+            self._refreshed_in = self.graphs.monitor.calls
+            if not self.watch.is_current():
+                self._state = None
 
     def _fastest(self, args: Any, kwargs: Any) -> tuple[Any, str]:
         if len(self._kinds) >= _MAX_KINDS:
@@ -133,9 +147,10 @@ class GraphedIfHostBound(GraphedAroundBlocks):
             return self.inner(*args, **kwargs), "no graph, since the GPU is kept busy without one"
         if len(kind.lags) < _TIMED_RUNS and not is_only_run:
             return self._timed(kind.lags, args, kwargs), "no graph yet"
+        earlier = self._state
         try:
             if not (kind.by_block or self.not_whole):
-                return self._replay(args, kwargs), "step by step"
+                return self._replay(args, kwargs), _WHOLE
             if not kind.by_block:
                 self.graphs.defer_if_new(shapes, self.watch)
                 kind.by_block = self.not_whole
@@ -150,6 +165,9 @@ class GraphedIfHostBound(GraphedAroundBlocks):
             result = self.inner(*args, **kwargs)
         finally:
             self._block_graphs.is_active = False
+        if self._state is not earlier and self._state and not self._state.is_current():
+            # A call's LoRA scale does this, and describing the model for each pass would be slow.
+            kind.by_block = kind.by_block or f"{self.watch.name} changes its own attributes"
         return result, f"block by block, since {kind.by_block}" if kind.by_block else deferred
 
     def _timed(self, lags: list[float], args: Any, kwargs: Any) -> Any:

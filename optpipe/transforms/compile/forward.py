@@ -63,6 +63,8 @@ class Built:
     builds: Counter[Hashable] = field(default_factory=Counter)
     """By variety: blocks that differ each have their own allowance."""
     warned: bool = False
+    constants: set[float] | None = None
+    """The floats among the first call's arguments."""
 
 
 class StaticForward(Override):
@@ -71,6 +73,7 @@ class StaticForward(Override):
     rules = "compile", "cache_static_model"
     """Whose entries in the report tell of its passes, and of its cache."""
     backend: compiler.Backend = staticmethod(compiler.compile_package)
+    advice = "declare shapes, or raise max_builds"
     deleted_passes: tuple[str, ...] = ()
     """Set by `delete_passes`."""
     store: Store | None = None
@@ -158,6 +161,7 @@ class StaticForward(Override):
     def _current_state(self) -> ModelState:
         if self._state is None or not self._state.is_current():
             self._choices.clear()
+            self._state = None  # It holds the old weights, and there may be no new one.
             self._state = self._describe_model()
         return self._state
 
@@ -311,7 +315,7 @@ class StaticForward(Override):
     ) -> Library | NotStatic:
         """A new library, or why there can be none."""
         if self._built.builds[self._variety] >= (most := self.options.max_builds):
-            raise NotStatic(f"has used its {most} builds (declare shapes, or raise max_builds)")
+            raise NotStatic(f"has used its {most} builds ({self.advice})")
         self.monitor.before_build()
         miss = f"miss, {self.store.why_missing(parts)}" if self.store else None
         self._say_building(axes, miss)
@@ -322,7 +326,7 @@ class StaticForward(Override):
                 classes = compiler.build(
                     self.backend, call, state, axes, self.deleted_passes, replayed, folder
                 )
-                library = Library(folder, device, classes)
+                library = _open_new(folder, device, classes)
                 self._check_new(library, call, state)
             except NotStatic as error:
                 self._built.builds[self._variety] += 1
@@ -365,3 +369,10 @@ class StaticForward(Override):
         notes = self.monitor.notes.get(rule, "").split("; ")
         others = [note for note in notes if note and not note.startswith(f"{self.path}: ")]
         self.monitor.notes[rule] = "; ".join([*others, f"{self.path}: {text}"])
+
+
+def _open_new(folder: Path, device: torch.device, classes: dict[str, type]) -> Library:
+    try:
+        return Library(folder, device, classes)
+    except Exception as error:  # Loading runs generated code, and writes to Inductor's cache.
+        raise NotStatic(f"cannot be loaded once compiled ({first_line(error)[:200]})") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optpipe.runtime.compat import pytree
+from optpipe.runtime.compat import attention_backend, pytree, tree_leaves
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.shapes import MAX_SIZE
 from optpipe.transforms.compile import NotStatic
-from optpipe.transforms.compile.adapters import Adapters
+from optpipe.transforms.compile.adapters import Adapters, WatchButForScales
 from optpipe.transforms.compile.axes import Axes
 from optpipe.transforms.compile.blocks import BlockForward
 from optpipe.transforms.compile.compiler import Call
@@ -35,12 +36,19 @@ class _Size(NamedTuple):
     """Empty, with as many rows as the number."""
 
 
+class _Float(NamedTuple):
+    value: Tensor
+    """On the host."""
+
+
 class GenericBlock(BlockForward):
     tier = "generic"
     rules = "compile_blocks", "compile_blocks"
     backend = staticmethod(compile_wrapper)
     block_graphs: BlockGraphs | None = None
     """Set by `cuda_graph`."""
+    advice = "raise max_builds"
+    watch_class = WatchButForScales
     _adapters = Adapters(nn.Module())
 
     def _describe_model(self) -> ModelState:
@@ -50,29 +58,35 @@ class GenericBlock(BlockForward):
         return state
 
     def _new_state(self) -> ModelState:
-        hidden = [*self._hidden, *self._adapters.settings]
-        return ModelState(self.module, self._watch, hidden, self._adapters.aliases)
+        adapters = self._adapters
+        hidden = [*self._hidden, *adapters.settings]
+        return ModelState(self.module, self._watch, hidden, adapters.aliases, adapters.left_out)
 
     def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Sizes and LoRA scales become tensors, or each of their values would be a build."""
+        """Sizes, floats and LoRA scales become tensors, or each value would be a build."""
         device = next(iter(self._current_state().devices))
+        if (constants := self._built.constants) is None:  # Most never change, and may be tested.
+            floats = {leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is float}
+            constants = self._built.constants = floats
 
         def as_input(leaf: Any) -> Any:
             if type(leaf) is int and 1 < leaf <= MAX_SIZE:
                 return _Size(torch.empty(leaf, 0, device=device))
+            if type(leaf) is float and leaf not in constants:
+                return _Float(torch.tensor(leaf, dtype=torch.float64, device="cpu"))
             is_misplaced = isinstance(leaf, Tensor) and leaf.is_cpu and leaf.ndim
             return _on_device(device, leaf) if is_misplaced and device.type != "cpu" else leaf
 
         arguments = *pytree.tree_map(as_input, (args, kwargs)), self._adapters.scales()
-        return super()._attempt(entry, partial(self._with_numbers, function), arguments, {})
+        traceable = partial(self._with_numbers, function)
+        return super()._attempt(entry, traceable, (*arguments, attention_backend()), {})
 
     def _with_numbers(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, scales: list[Tensor]
+        self, function: Callable[..., Any], args: Any, kwargs: Any, scales: list[Tensor], _: object
     ) -> Any:
+        """The last argument only tells one graph from another."""
         args, kwargs = pytree.tree_map(
-            lambda leaf: leaf.rows.shape[0] if type(leaf) is _Size else leaf,
-            (args, kwargs),
-            is_leaf=lambda node: type(node) is _Size,
+            _as_number, (args, kwargs), is_leaf=lambda node: type(node) in (_Size, _Float)
         )
         before = state_of_arguments(args, kwargs)
         with self._adapters.scaled_by(scales):
@@ -93,7 +107,8 @@ class GenericBlock(BlockForward):
 
         if self.block_graphs is None or not self.block_graphs.is_active or state.is_mixed:
             return run(tensors)
-        return self.block_graphs.run(library, self, (state, state.loose_addresses()), run, tensors)
+        weights = weakref.ref(state), state.loose_addresses()
+        return self.block_graphs.run(library, self, weights, run, tensors)
 
     def _axes(self, call: Call) -> Axes:
         """Any size may vary, but for a width. Tracing fixes those that the weights decide."""
@@ -127,6 +142,12 @@ class GenericBlock(BlockForward):
         """A block returns its input and a little more, so that little is what is compared."""
         expected = call.make_with(call.tensors)
         return library.agrees(call.tensors + state.weights.read(), expected, call.tensors)
+
+
+def _as_number(leaf: Any) -> Any:
+    if type(leaf) is _Size:
+        return leaf.rows.shape[0]
+    return leaf.value.item() if type(leaf) is _Float else leaf
 
 
 def _on_device(device: torch.device, tensor: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class Library:
         """Whether its result is `expected`, but for rounding in the way there from `starts`."""
         try:
             outputs = self.run(inputs)
-        except RuntimeError:
+        except Exception:  # Triton's errors, and the wrapper's assertions, are no RuntimeError.
             return False
         return all(self._flags(outputs)) and results_agree(
             self.result(outputs), expected, self.details.rounding, starts

@@ -1,7 +1,7 @@
 """A model as the compiler finds it on one call, kept for as long as the model stays so."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,20 +24,22 @@ class ModelState:
         watch: Watch,
         hidden: Sequence[Place] = (),
         aliases: Mapping[str, str] | None = None,
+        left_out: Collection[tuple[int, str]] = (),
     ) -> None:
+        """`left_out` has entries that no graph reads, each as its dict's `id` and its key."""
         if is_offloaded(watch.model):
             raise NotStatic("is offloaded")
         for path, layer in module.named_modules():
             if layer is not module and is_hooked(layer):
                 raise NotStatic(f"has a hook on {path}")
         self.name = getattr(module, "function_name", type(module).__name__)
-        self.weights = Weights(module)
+        self.weights = Weights(module, left_out)
         tensors = self.weights.read()
         if odd := [type(tensor).__name__ for tensor in tensors if not trees.is_plain(tensor)]:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
         _recheck_fused_forwards(module)
-        architecture = Architecture(module, hidden, aliases)
+        architecture = Architecture(module, hidden, aliases, left_out)
         self.snapshot = architecture.snapshot
         self.global_names = architecture.global_names
         watch.keep_in(self.snapshot, exact=True)  # So that one pass serves both.

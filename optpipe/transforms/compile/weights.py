@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -29,7 +29,7 @@ class Weights:
     It holds until the model's `Watch` sees a change.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, left_out: Collection[tuple[int, str]] = ()) -> None:
         self._groups = [group for group in _joined_groups(model) if group.views()]
         joined = {id(p) for group in self._groups for p in _parameters_of(group)}
         self._containers = list(containers_of(model, _MAX_NESTING))
@@ -39,6 +39,7 @@ class Weights:
             if type(container) in (dict, list)
             for name, value in items_of(container)
             if isinstance(value, Tensor) and not isinstance(value, EmptyWeight)
+            if (id(container), name) not in left_out
         ]
         distinct = {id(tensor): tensor for *_, tensor in self._places}
         self.unjoined = [tensor for identity, tensor in distinct.items() if identity not in joined]

@@ -1,5 +1,6 @@
 """A CUDA graph for each block, where the code between them cannot be captured."""
 
+from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,23 @@ from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.cuda_graphs.graphs import NotCapturable, copy_in, record
 
 Run = Callable[[list[Tensor]], list[Tensor]]
+_STEADY_RUNS = 4
+"""With the same new scalars, before they get a graph. A step of guidance may take three."""
+
+
+@dataclass
+class _Graph:
+    weights: Hashable
+    scalars: list[Any]
+    """Those on the host, such as LoRA scales, which are read while capturing."""
+    replay: Callable[[], None] | None
+    """None if there can be no graph."""
+    missed: deque[list[Any]] = field(default_factory=lambda: deque(maxlen=_STEADY_RUNS))
+    """The scalars of the latest runs, if they were others."""
+
+    def is_outdated_by(self, scalars: list[Any]) -> bool:
+        self.missed.append(scalars)
+        return self.missed.count(scalars) == _STEADY_RUNS
 
 
 @dataclass
@@ -20,8 +38,9 @@ class _Kind:
 
     inputs: list[Tensor]
     outputs: list[Tensor]
-    replays: dict[object, tuple[Hashable, Callable[[], None] | None]] = field(default_factory=dict)
-    """By block: the weights that it was captured with, and its graph if there can be one."""
+    latest_call: int
+    graphs: dict[object, _Graph] = field(default_factory=dict)
+    """By block."""
 
 
 class BlockGraphs:
@@ -36,51 +55,55 @@ class BlockGraphs:
         self, code: Hashable, block: object, weights: Hashable, run: Run, inputs: list[Tensor]
     ) -> list[Tensor]:
         """`run(inputs)`, which is `code` on `block`'s `weights`. The caller owns the result."""
-        # A scalar on the host is read while capturing, and so belongs to the key.
-        key = code, *(t.item() if _is_scalar(t) else t.shape for t in inputs)
-        kind = self._kinds.get(key)
-        if kind is None or kind.replays.get(block, (None,))[0] != weights:
-            outputs = run(inputs)  # It also lets the libraries set themselves up.
-            self._capture(key, block, weights, run, inputs, outputs)
-            return outputs
-        if (replay := kind.replays[block][1]) is None:
-            return run(inputs)
+        key = code, *(tensor.shape for tensor in inputs)
+        scalars = [tensor.item() for tensor in inputs if _is_scalar(tensor)]
+        if kind := self._kinds.get(key):
+            kind.latest_call = self._monitor.calls
+        if kind and (graph := kind.graphs.get(block)) and graph.weights == weights:
+            if graph.replay and graph.scalars == scalars:
+                graph.missed.clear()
+                return self._replay(kind, graph.replay, inputs)
+            if not (graph.replay and graph.is_outdated_by(scalars)):
+                return run(inputs)
+        outputs = run(inputs)  # It also lets the libraries set themselves up.
+        if not self._monitor.must_be_warm() and (kind or self._make_room()):
+            with torch.inference_mode(False), torch.no_grad():
+                if kind is None:
+                    buffers = [t.clone() for t in inputs], [t.clone() for t in outputs]
+                    kind = self._kinds[key] = _Kind(*buffers, self._monitor.calls)
+                kind.graphs[block] = _Graph(weights, scalars, self._capture(kind, run, inputs))
+        return outputs
+
+    def _replay(self, kind: _Kind, replay: Callable[[], None], inputs: list[Tensor]) -> Any:
         self._order.wait_for_earlier_use(kind.outputs[0].device)
         copy_in(*([t for t in some if not _is_scalar(t)] for some in (kind.inputs, inputs)))
         replay()
         return [output.clone() for output in kind.outputs]
 
-    def _capture(
-        self,
-        key: Hashable,
-        block: object,
-        weights: Hashable,
-        run: Run,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-    ) -> None:
-        if self._monitor.must_be_warm():
-            return
-        if key not in self._kinds and len(self._kinds) >= self._max_kinds:
+    def _make_room(self) -> bool:
+        """Not if all are in use, or each pass would evict what the next one needs."""
+        if len(self._kinds) >= self._max_kinds:
+            if all(kind.latest_call >= self._monitor.calls - 1 for kind in self._kinds.values()):
+                return False
             self._kinds.clear()
-        if not any(r for kind in self._kinds.values() for _, r in kind.replays.values()):
+        return True
+
+    def _capture(self, kind: _Kind, run: Run, inputs: list[Tensor]) -> Callable[[], None] | None:
+        if len({output.device for output in kind.outputs}) != 1:
+            return None
+        if not any(g.replay for each in self._kinds.values() for g in each.graphs.values()):
             self._pool = cuda.new_pool()  # A pool ends with its last graph.
-        with torch.inference_mode(False), torch.no_grad():
-            if key not in self._kinds:
-                self._kinds[key] = _Kind([t.clone() for t in inputs], [t.clone() for t in outputs])
-            kind, replay = self._kinds[key], None
-            if len({output.device for output in outputs}) == 1:
-                try:
-                    # Nothing stays in the pool, so the graphs may replay in any order.
-                    replay, _ = record(
-                        lambda: copy_in(kind.outputs, run(kind.inputs)),
-                        outputs[0].device,
-                        self._pool,
-                    )
-                    self._monitor.stats.captures += 1
-                except NotCapturable:
-                    pass
-        kind.replays[block] = weights, replay
+        pairs = zip(kind.inputs, inputs, strict=True)
+        buffers = [given.clone() if _is_scalar(given) else buffer for buffer, given in pairs]
+        try:
+            # Nothing stays in the pool, so the graphs may replay in any order.
+            replay, _ = record(
+                lambda: copy_in(kind.outputs, run(buffers)), kind.outputs[0].device, self._pool
+            )
+        except NotCapturable:
+            return None
+        self._monitor.stats.captures += 1
+        return replay
 
 
 def _is_scalar(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from optpipe.errors import StrictError, first_line
 from optpipe.runtime.compat import pytree
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
-from optpipe.runtime.probe import uncapturable_in_call
+from optpipe.runtime.probe import uncapturable_in_call, why_no_probe
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
@@ -182,7 +182,7 @@ class GraphCache:
                 return None
             device = next(iter(watch.devices))
             inputs = [tensor.to(device, copy=True) for tensor in tensors]
-            found = uncapturable_in_call(function, *arguments(inputs))
+            found = why_no_probe(watch.model) or uncapturable_in_call(function, *arguments(inputs))
             return found and f"{watch.name} {found}"
 
         return self.run((function, structure, constants), watch, call, tensors, uncapturable_reason)
