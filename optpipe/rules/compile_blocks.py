@@ -51,6 +51,8 @@ class CompileBlocks(Rule):
             device = next(model.parameters()).device
             if any(map(is_compiled_by_user, model.modules())):
                 yield Skip(f"{name} is under torch.compile already")
+            elif odd := next(filter(None, (kind.foreign_weight() for kind in kinds)), None):
+                yield Skip(f"{name} has weights that are not plain tensors ({odd})")
             elif device.type == "cpu" and not self.cpu:
                 yield Skip("a CPU gains little (set cpu: true)")
             elif device.type != "cpu" and (reason := why_no_triton(device)):

@@ -1,9 +1,11 @@
 """Finding out whether code can be recorded in a CUDA graph, by watching it run."""
 
 import copy
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ _READS_ON_HOST = frozenset(
     {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select"}
     | {"_linalg_check_errors", "linalg_solve", "linalg_inv"}
 )
+_read: ContextVar[list[weakref.ref[Tensor]] | None] = ContextVar("probed", default=None)
 
 
 class _Uncapturable(Exception):
@@ -38,6 +41,8 @@ class _Probe(TorchDispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if (read := _read.get()) is not None:
+            read += map(weakref.ref, tensors)
         on_device = any(not tensor.is_cpu for tensor in tensors)
         # Attention is tagged as random for the sake of its dropout.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
@@ -61,6 +66,19 @@ def find_uncapturable(function: Callable[[], object]) -> str | None:
     except _Uncapturable as reason:
         return str(reason)
     return None
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[list[Tensor]]:
+    """On exit, the list has what probes saw being read and still exists, as in an `lru_cache`."""
+    read: list[weakref.ref[Tensor]] = []
+    lasting: list[Tensor] = []
+    token = _read.set(read)
+    try:
+        yield lasting
+    finally:
+        _read.reset(token)
+    lasting += (tensor for reference in read if (tensor := reference()) is not None)
 
 
 def why_no_probe(model: nn.Module) -> str | None:

@@ -57,12 +57,6 @@ class Watch:
         """Refresh, and say whether that found the model as it was."""
         return self.version == self.refresh().version
 
-    def release(self) -> None:
-        """Hold no weight until the next refresh, which will count as a change."""
-        with self._lock:
-            self._tensors, self._wrappers, self._snapshot = [], [], Snapshot()
-            self._addresses = [-1]
-
     def addresses_are_current(self) -> bool:
         return self._read_addresses() == self._addresses
 
@@ -100,6 +94,12 @@ class Watch:
             self._unsupported_reasons(is_from_library), None
         )
         self.version += 1
+
+    def release(self) -> None:
+        """Hold no weight until the next refresh, which will count as a change."""
+        with self._lock:
+            self._tensors, self._wrappers, self._snapshot = [], [], Snapshot()
+            self._addresses = [-1]
 
     def _unsupported_reasons(self, is_known: Callable[[object], bool]) -> Iterator[str]:
         for owner, name in filter(_is_patched, self._code):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.runtime.target import DENOISER_NAMES, timestep_name
 
 MIN_LINEAR_LAYERS = 2
@@ -25,6 +26,11 @@ class Repeats:
 
     def __str__(self) -> str:
         return f"{len(self.blocks)} of {type(self.blocks[0][1]).__name__}"
+
+    def foreign_weight(self) -> str | None:
+        """The class of one that is no plain tensor, such as torchao's or bitsandbytes'."""
+        kinds = map(type, self.blocks[0][1].parameters())
+        return next((k.__name__ for k in kinds if k not in (nn.Parameter, EmptyWeight)), None)
 
     def differing_integers(self) -> frozenset[tuple[str, str]]:
         """Attributes such as `layer_idx`, each as a module's path within a block and a name."""

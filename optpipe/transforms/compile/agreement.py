@@ -1,7 +1,7 @@
 """Whether a graph's result is the eager model's, but for rounding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,9 @@ def _is_close(actual: Tensor, expected: Tensor, rounding: float, inputs: Sequenc
         actual, expected = (torch.view_as_real(t.resolve_conj()) for t in (actual, expected))
     if not actual.is_floating_point():
         return torch.equal(actual, expected)
-    if (expected.isfinite() & ~actual.isfinite()).any():
+    if any(
+        (theirs.isfinite() & ~ours.isfinite()).any() for ours, theirs in _chunks(actual, expected)
+    ):
         return False
     size = _distance(expected, expected.new_zeros(()).expand_as(expected))
     alike = (t for t in inputs if t.shape == expected.shape and t.is_floating_point())
@@ -55,7 +57,11 @@ def _is_close(actual: Tensor, expected: Tensor, rounding: float, inputs: Sequenc
 
 def _distance(first: Tensor, second: Tensor) -> float:
     total = 0.0
-    for chunks in zip(*(t.flatten().split(_CHUNK) for t in (first, second)), strict=True):
-        one, other = (chunk.double().nan_to_num(0, 0, 0) for chunk in chunks)
-        total += float((one - other).square().sum())
+    for one, other in _chunks(first, second):
+        total += float((one.nan_to_num(0, 0, 0) - other.nan_to_num(0, 0, 0)).square().sum())
     return math.sqrt(total)
+
+
+def _chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for one, other in zip(*(t.flatten().split(_CHUNK) for t in (first, second)), strict=True):
+        yield one.double(), other.double()

@@ -155,7 +155,7 @@ class StaticForward(Override):
         try:
             outputs = self._execute(choice, self._placed(call.tensors, choice.device), graphs)
             return choice.library.result(outputs)
-        except RuntimeError as error:  # It says little; the uncompiled pass will say more.
+        except (RuntimeError, AssertionError) as error:  # The uncompiled pass will say more.
             raise NotStatic("failed in its compiled graph") from error
 
     def _current_state(self) -> ModelState:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from statistics import mode
 from typing import Any, NamedTuple
 
 import torch
@@ -113,7 +113,7 @@ class GenericBlock(BlockForward):
     def _axes(self, call: Call) -> Axes:
         """Any size may vary, but for a width. Tracing fixes those that the weights decide."""
         layers = (layer for layer in self.module.modules() if isinstance(layer, nn.Linear))
-        [(width, _)] = Counter(layer.in_features for layer in layers).most_common(1)
+        width = mode([layer.in_features for layer in layers] or [MAX_SIZE])
 
         def varies(tensor: Tensor, dim: int) -> bool:
             is_feature = dim == tensor.ndim - 1 and tensor.is_floating_point()

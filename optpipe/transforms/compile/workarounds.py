@@ -20,6 +20,9 @@ def applied(on_gpu: bool) -> Iterator[None]:
         # The tracer warns about itself, and logs a traceback for an error that it then raises.
         warnings.catch_warnings(action="ignore"),
         patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        # Where code branches on a value, it prints the graph so far, twice. We fall back instead.
+        patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True),
+        patch("torch.export._trace.print", lambda *_, **__: None, create=True),
         # For a line that it does not log, torch 2.11 prints all that leads up to a custom
         # operator, in a time that is exponential in the model's depth.
         patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda name, *_: str(name))),

@@ -16,7 +16,7 @@ from optpipe.errors import StrictError, first_line
 from optpipe.runtime.compat import pytree
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
-from optpipe.runtime.probe import uncapturable_in_call, why_no_probe
+from optpipe.runtime.probe import lasting_tensors, uncapturable_in_call, why_no_probe
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
@@ -88,6 +88,8 @@ class _Graph:
     outputs: _Outputs
     replay: Callable[[], None]
     pool: Any
+    tables: list[Tensor]
+    """What it reads from outside the model. A cache that dropped one would free its memory."""
     last_used: int = 0
 
 
@@ -277,8 +279,9 @@ class GraphCache:
         try:
             # The buffers must stay writable outside the caller's inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                if refusal := uncapturable_reason():
-                    raise NotCapturable(refusal)
+                with lasting_tensors() as read:
+                    if refusal := uncapturable_reason():
+                        raise NotCapturable(refusal)
                 self.monitor.before_capture()
                 buffers = [tensor.to(device, copy=True) for tensor in inputs]
                 warm_up(*buffers)  # Compiles kernels and lets libraries set themselves up.
@@ -295,8 +298,12 @@ class GraphCache:
         finally:
             _this_thread.capturing = False
         self.monitor.stats.captures += 1
+        own = {*watch.model.parameters(), *watch.model.buffers()} if read else set()
+        tables = list(set(read) - own)
         # The first run may have joined weights that a cast had detached.
-        return _Graph(watch.refresh().version, device, buffers, _Outputs(outputs), replay, pool)
+        return _Graph(
+            watch.refresh().version, device, buffers, _Outputs(outputs), replay, pool, tables
+        )
 
     def _make_room(self, watches: list[Watch]) -> Any:
         """The memory pool for the next graph."""

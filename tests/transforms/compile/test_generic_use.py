@@ -12,9 +12,12 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 import optpipe
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.watch import Watch
 from optpipe.transforms.compile import capture
 from optpipe.transforms.compile.agreement import results_agree
 from optpipe.transforms.compile.model import ModelState
+from optpipe.transforms.cuda_graphs.graphs import GraphCache
 from tests.support import fake_graphs
 from tests.support.calls import assert_agrees, count_calls
 from tests.support.models import randomize
@@ -163,6 +166,14 @@ class TestTraced:
         with attention_backend("flex"):
             assert_agrees(call(ours), call(stock))
 
+    def test_a_block_that_branches_on_a_value_falls_back_quietly(self, monkeypatch, capfd, caplog):
+        monkeypatch.setattr(Block, "forward", lambda self, x, _: x + 1 if x.sum() > 0 else x - 1)
+        expected = call(model := own_model())
+        applied = optpipe.optimize(model, GENERIC)
+        assert_agrees(call(model), expected)
+        assert "cannot be traced" in str(applied.stats.reasons)
+        assert "def forward" not in capfd.readouterr().err + caplog.text
+
     def test_a_build_that_cannot_be_loaded_falls_back(self, monkeypatch):
         expected = call(model := own_model())
         monkeypatch.setattr("optpipe.transforms.compile.wrapper.Wrapper", lambda *_: 1 / 0)
@@ -178,6 +189,32 @@ def test_a_float_that_changes_is_an_input_of_a_real_build():
     for timestep in (0.1, 0.2, 0.3, -4.0):
         assert_agrees(call(ours, timestep), call(stock, timestep), 1e-5)
     assert applied.stats.cache_misses == 2
+
+
+def test_weights_of_another_library_are_a_skip_and_no_fallback():
+    class Packed(nn.Parameter):
+        pass
+
+    expected = call(model := own_model())
+    for block in model.layers:
+        block.up.weight = Packed(block.up.weight.detach())
+    applied = optpipe.optimize(model, GENERIC, strict=True)
+    assert_agrees(call(model), expected)
+    assert "not plain tensors (Packed)" in applied.report["compile_blocks"].note
+
+
+def test_a_graph_keeps_a_table_that_a_cache_drops(device):
+    """Qwen-Image keeps its rotary tables in an `lru_cache`."""
+    model, cache = nn.Linear(8, 8).to(device), [torch.ones(8, device=device)]
+    graphs, watch = GraphCache(Monitor(strict=True), 2), Watch(model, "model")
+    table = weakref.ref(cache[0])
+    with torch.no_grad():
+        graphs.call(lambda x: model(x) + cache[0], watch, (torch.ones(8, device=device),), {})
+    cache.clear()
+    assert table() is not None
+    watch.graphs.clear()
+    gc.collect()
+    assert table() is None
 
 
 def test_one_nan_in_a_result_is_a_difference():
