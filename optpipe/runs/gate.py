@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from optpipe.measure import rounds
 from optpipe.runs import Progress
 from optpipe.runs.diff import Diff, judge_run
-from optpipe.runs.folder import GATE_FILE, open_batches, open_run, save_verdict
+from optpipe.runs.folder import GATE_FILE, MAX_RECORD_BYTES, open_batches, open_run, save_verdict
 from optpipe.runs.kind import Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import Run, json_safe
+from optpipe.runs.record import Run, json_safe, read_json
 from optpipe.runs.request import Request
 
 FORMAT_VERSION = 1
@@ -63,9 +65,22 @@ def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
     gate = Gate(not failures, failures, speedup, min_speedup, request.strict, second, diff, notes)
     if not request.is_gated:
         return gate
+    if not request.compares_with_stock and (earlier := _earlier_failures(run)):
+        note = "No row was made, so the failed gate of an earlier command stands."
+        failures = list(dict.fromkeys(earlier + failures))
+        return replace(gate, passed=False, failures=failures, notes=[note])
     saved = {"format_version": FORMAT_VERSION, **json_safe(gate)}
     del saved["diff"]  # It has a file of its own.
     return replace(gate, notes=notes + save_verdict(run.folder / GATE_FILE, saved))
+
+
+def _earlier_failures(run: Run) -> list[str]:
+    """Only a run that was resumed with no row left to make still has a verdict."""
+    try:
+        saved = read_json(run.folder / GATE_FILE, MAX_RECORD_BYTES)
+        return msgspec.convert(saved.get("failures"), list[str])
+    except (OSError, ValueError, RecursionError):
+        return []
 
 
 def _judge_second(second: Run, stock: Stock, progress: Progress) -> SecondRequest:

@@ -101,6 +101,16 @@ def test_resume_makes_a_damaged_batch_again(cli, name):
     assert not Path("many/gate.json").exists()
 
 
+def test_resuming_a_finished_run_does_not_clear_its_failed_gate(cli):
+    flags = *ROWS, "--resume", "--strict"
+    cli.run(*flags)
+    cli.run(*flags)
+    cli.run(*flags, "--min-speedup", 1000, "--repeats", 1, status=1)
+    saved = Path("many/gate.json").read_text()
+    assert "below --min-speedup 1000" in cli.run(*flags, status=1).out
+    assert Path("many/gate.json").read_text() == saved
+
+
 def test_a_run_that_an_earlier_auto_began_is_resumed(cli):
     Path("earlier.yaml").write_text("{extends: auto, rules: [compile_blocks: {enabled: false}]}")
     cli.run(*ROWS, "--profile", "earlier.yaml")
