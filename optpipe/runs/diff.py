@@ -10,7 +10,7 @@ from optpipe.profile import Tolerance
 from optpipe.runs import Progress
 from optpipe.runs.batch.folder import BATCHES
 from optpipe.runs.batch.judge import Tally, judge_rows, rows_of
-from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_verdict
+from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_or_note, save_verdict
 from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.media import picture
@@ -70,16 +70,11 @@ def diff_runs(
         choice("--reference", reference, ("float32",))
     *earlier, run = [open_run(folder) for folder in folders or [latest_run()]]
     stock = Stock(KINDS[run.record.kind], run, progress)
-    return judge_run(run, earlier[0] if earlier else None, stock, progress, reference, out)
+    return judge_run(run, earlier[0] if earlier else None, stock, reference, out)
 
 
 def judge_run(
-    run: Run,
-    other: Run | None,
-    stock: Stock,
-    progress: Progress,
-    reference: str | None = None,
-    out: Path | None = None,
+    run: Run, other: Run | None, stock: Stock, reference: str | None = None, out: Path | None = None
 ) -> Diff:
     record, inputs, kind = run.record, run.record.inputs, KINDS[run.record.kind]
     if other:
@@ -87,11 +82,12 @@ def judge_run(
     captions, texts, many = [inputs.caption(row) for row in range(inputs.batch)], record.texts, None
     # That says nothing of the run, so it must not replace an earlier verdict or picture.
     with_itself = other is not None and other.folder.samefile(run.folder)
+    path = _check_flags(run, reference, out)
+    if with_itself and not out:
+        path = None
     if record.rows:
-        path = _check_flags_suit_rows(run, reference, out)
-        path = None if with_itself and not out else path
-        tally = judge_rows(run, other, stock, progress)
-        judgement = _judgement(tally, record.rows.count, path)
+        tally = judge_rows(run, other, stock)
+        judgement = _judgement(tally, record.rows.count)
         worst = [judged.row for judged in tally.worst_rows]
         captions = [row.record.inputs.caption(0) for row in worst]
         texts = [text for row in worst for text in row.record.texts or ()] or None
@@ -102,11 +98,11 @@ def judge_run(
             lines=[line for row in worst for line in row.record.lines or ()],
             batches=[row.folder for row in worst],
         )
-    elif with_itself and not (out or reference):
-        agreement = kind.agreement(run.outputs, run.outputs, inputs.model.dtype)[0]
-        judgement = Judgement(agreement, baseline_texts=texts)
     else:
-        judgement = kind.judge(run, other, stock, reference is not None, out, progress)
+        judgement = kind.judge(run, other, stock, reference is not None)
+    unsaved = []
+    if path and judgement.picture:
+        unsaved = save_or_note(path, judgement.picture, "Choose a place with --out.")
 
     notes = [kind.random_warning] if inputs.model.random_weights else []
     notes += _device_notes(run, other, judgement.device)
@@ -130,10 +126,10 @@ def judge_run(
         rows=agreement.rows,
         worst=agreement.worst,
         reference=judgement.reference,
-        picture=judgement.picture,
+        picture=None if unsaved else path,
         baseline_texts=judgement.baseline_texts,
         texts=texts,
-        notes=notes + judgement.notes,
+        notes=notes + judgement.notes + unsaved,
         many=many,
     )
     if with_itself:
@@ -142,9 +138,9 @@ def judge_run(
     return replace(diff, notes=diff.notes + save_verdict(run.folder / DIFF_FILE, saved))
 
 
-def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) -> Path | None:
+def _check_flags(run: Run, reference: str | None, out: Path | None) -> Path | None:
     """Where the picture goes, if there is one."""
-    if reference:
+    if reference and run.record.rows:
         raise InputError(f"--reference takes one batch. Name a folder in {run.folder / BATCHES}.")
     if run.record.kind == "images":
         return picture.checked_path(out, run.folder)
@@ -153,13 +149,12 @@ def _check_flags_suit_rows(run: Run, reference: str | None, out: Path | None) ->
     return None
 
 
-def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
+def _judgement(tally: Tally, count: int) -> Judgement:
     worst = tally.worst_rows
     agreement = replace(tally.agreement, rows=[judged.agreement.worst for judged in worst])
-    texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
-    judgement = Judgement(agreement, tally.device, baseline_texts=texts or None)
-    if path is None:
-        return judgement
+    if worst[0].row.record.kind == "text":
+        texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
+        return Judgement(agreement, tally.device, baseline_texts=texts or None)
     strips = [
         picture.Pair(
             judged.row.record.first_row or 0,
@@ -171,8 +166,7 @@ def _judgement(tally: Tally, count: int, path: Path | None) -> Judgement:
         for judged in worst
     ]
     content = picture.draw_rows(strips, count, worst[0].row.record.inputs.model.random_weights)
-    judgement.picture, judgement.notes = picture.save(path, content)
-    return judgement
+    return Judgement(agreement, tally.device, picture=content)
 
 
 def check_same_inputs(first: Run, second: Run) -> None:

@@ -30,16 +30,7 @@ from optpipe.runtime import ranks
 
 def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
     source = request.source(profile)
-    pipe = load(
-        source,
-        profile=profile,
-        dtype=request.dtype,
-        device=request.device,
-        heads=request.heads,
-        vae=request.vae,
-        layers=request.layers,
-        variant=request.variant,
-    )
+    pipe = load(source, profile=profile, **request.loading)
     if request.arguments:
         from optpipe.loading.tasks import pipeline_for
 
@@ -146,11 +137,11 @@ class Trial:
         baseline = self.kind.baseline_for(caller, Run(Path(), self.record(), outputs), expected)
 
         def judged(side: Figures, found: Any, reference: Any = expected) -> Figures:
-            agreement, distance = self.kind.agreement(reference, found, self._dtype)
+            agreement = self.kind.agreement(reference, found, self._dtype)
             return {
                 **side,
                 "speedup": stock["median_seconds"] / side["median_seconds"],
-                **distance,
+                **{name: getattr(agreement.worst, name) for name in self.kind.measures},
                 "identical": agreement.identical,
                 "failures": agreement.failures(self._tolerance),
             }

@@ -24,12 +24,12 @@ from optpipe.errors import InputError, first_line
 from optpipe.runs import all_ranks, files
 from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
+from optpipe.runs.kind import OUTPUTS_FILE
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, read_json, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
-OUTPUTS_FILE = "outputs.safetensors"
 DIFF_FILE = "diff.json"
 GATE_FILE = "gate.json"
 MAX_RECORD_BYTES = 64 * 2**20
@@ -76,11 +76,6 @@ def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     return Run(folder, record, outputs)
 
 
-def start_run(record: Record, out: Path | None) -> Path:
-    """The folder of a run of many rows, with no batch yet."""
-    return save_run(record, None, out).folder
-
-
 def save_batch(record: Record, outputs: Any, folder: Path) -> None:
     with _written_beside(folder, record, outputs) as partial:
         partial.rename(folder)
@@ -91,12 +86,16 @@ def rewrite_record(folder: Path, record: Record) -> None:
 
 
 def save_verdict(path: Path, verdict: dict[str, Any]) -> list[str]:
+    return save_or_note(path, to_json(verdict).encode(), "A report will not show this verdict.")
+
+
+def save_or_note(path: Path, content: bytes, advice: str) -> list[str]:
     """A note if it cannot: the verdict on a read-only run is still worth having."""
     try:
         if all_ranks.is_first():
-            write_atomically(path, to_json(verdict).encode())
+            write_atomically(path, content)
     except OSError as error:
-        return [f"Cannot write {path}: {error.strerror}. A report will not show this verdict."]
+        return [f"Cannot write {path}: {error.strerror}. {advice}"]
     return []
 
 
@@ -117,10 +116,7 @@ def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
     inputs, kind = record.inputs, KINDS[record.kind]
     warning = kind.random_warning if inputs.model.random_weights else ""
     metadata = {"warning": warning} if warning else None
-    for name, arrays in {
-        OUTPUTS_FILE: outputs.arrays(),
-        **kind.other_files(record, outputs),
-    }.items():
+    for name, arrays in kind.array_files(record, outputs).items():
         # safetensors writes an array's memory as it lies, which would scramble channels-last.
         in_order = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
         (folder / name).write_bytes(safetensors.numpy.save(in_order, metadata))
@@ -229,15 +225,13 @@ def read_record(folder: Path) -> Record:
 
 def _with_outputs(folder: Path, record: Record) -> Run:
     def read(name: str) -> dict[str, np.ndarray] | None:
-        if name != OUTPUTS_FILE and not (folder / name).exists():
+        if not (folder / name).exists():
             return None
         with _reading(folder / name):
             return safetensors.numpy.load_file(folder / name)
 
-    kind = KINDS[record.kind]
     with _reading(folder / OUTPUTS_FILE):
-        outputs = kind.read_outputs(read(OUTPUTS_FILE) or {}, record.inputs)
-        return Run(folder, record, kind.with_other_files(outputs, read))
+        return Run(folder, record, KINDS[record.kind].read_outputs(read, record.inputs))
 
 
 @contextlib.contextmanager

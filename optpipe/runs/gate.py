@@ -42,9 +42,9 @@ def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
     sides, min_speedup = run.record.benchmark or {}, request.min_speedup
     timed = sides.get("optimized", {})
     stock = Stock(KINDS[run.record.kind], run, progress)
-    diff = judge_run(open_run(run.folder), None, stock, progress) if request.check else None
+    diff = judge_run(open_run(run.folder), None, stock) if request.check else None
     failures = list((diff and diff.failures) or timed.get("failures", ()))
-    second = _judge_second(run.second, stock, progress) if run.second else None
+    second = _judge_second(run.second, stock) if run.second else None
     if second and not failures:
         failures += [f"on a second request, {failure}" for failure in second.failures]
     if run.record.rows and request.compares_with_stock:
@@ -83,12 +83,12 @@ def _earlier_failures(run: Run) -> list[str]:
         return []
 
 
-def _judge_second(second: Run, stock: Stock, progress: Progress) -> SecondRequest:
+def _judge_second(second: Run, stock: Stock) -> SecondRequest:
     record, inputs = second.record, second.record.inputs
     stock.caller(inputs)
-    progress("Comparing the second request with stock")
+    stock.progress("Comparing the second request with stock")
     baseline = stock.baseline_for(second)
-    agreement = KINDS[record.kind].agreement(baseline, second.outputs, inputs.model.dtype)[0]
+    agreement = KINDS[record.kind].agreement(baseline, second.outputs, inputs.model.dtype)
     captions = [inputs.caption(row) for row in range(inputs.batch)]
     return SecondRequest(
         inputs.seed, captions, agreement.failures(record.tolerance), agreement.worst

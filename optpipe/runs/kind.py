@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +17,13 @@ from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import Request
 
+OUTPUTS_FILE = "outputs.safetensors"
 Load = Callable[[], tuple[Any, Model]]
 """Loads the stock pipeline or model, and says what it is."""
+Read = Callable[[str], dict[str, np.ndarray] | None]
+"""Gives the arrays of one of a run's files, or None if it is not there."""
+RowCheck = tuple[tuple[str, ...], Callable[[Row], object]]
+"""The columns that a model takes, the one that it needs first, and what refuses an unfit row."""
 
 
 class AnyCaller(Protocol):
@@ -70,7 +74,8 @@ class Judgement:
     device: str | None = None
     """Where the model ran again, if it did."""
     reference: Reference | None = None
-    picture: Path | None = None
+    picture: bytes | None = None
+    """A PNG of the worst rows."""
     baseline_texts: list[str] | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -87,6 +92,8 @@ class Kind(ABC):
     """The fields of a request that only this kind takes."""
     longest_prompt: int
     inputs_class: type
+    measures: tuple[str, ...]
+    """Those of the worst row that a benchmark reports."""
     random_warning: str
 
     def check_length(self, *texts: str | None) -> None:
@@ -106,11 +113,8 @@ class Kind(ABC):
         """Settle the inputs, and refuse what the model cannot take."""
 
     @abstractmethod
-    def row_check(
-        self, request: Request, profile: Profile
-    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
-        """The columns that the model takes, with the one that it needs first, and a function that
-        refuses a row that it cannot take. No weights are fetched."""
+    def row_check(self, request: Request, profile: Profile) -> RowCheck:
+        """No weights are fetched."""
 
     @abstractmethod
     def row_inputs(self, caller: Any, request: Request, rows: list[Row]) -> Any:
@@ -141,36 +145,24 @@ class Kind(ABC):
     def is_whole(self, content: bytes, record: Record, row: int) -> bool:
         """Whether a row's file was written to its end."""
 
-    def other_files(self, record: Record, outputs: Any) -> dict[str, dict[str, np.ndarray]]:
-        """By name, safetensors files that a run can do without."""
-        return {}
-
-    def with_other_files(self, outputs: Any, read: Callable[[str], Any]) -> Any:
-        """`read` gives a file's arrays, or None if it is not there."""
-        return outputs
+    def array_files(self, record: Record, outputs: Any) -> dict[str, dict[str, np.ndarray]]:
+        """A run's safetensors files, by name."""
+        return {OUTPUTS_FILE: outputs.arrays()}
 
     @abstractmethod
     def check_record(self, record: Record) -> None:
         """Raises ValueError if a stored record is damaged."""
 
     @abstractmethod
-    def read_outputs(self, arrays: dict[str, np.ndarray], inputs: Any) -> Any:
+    def read_outputs(self, read: Read, inputs: Any) -> Any:
         """Raises ValueError if they are damaged."""
 
     @abstractmethod
-    def agreement(self, stock: Any, side: Any, dtype: str) -> tuple[Any, dict[str, Any]]:
-        """How two sides of a benchmark agree, and the figures of it to report."""
+    def agreement(self, stock: Any, side: Any, dtype: str) -> Any:
+        """How two sides agree, as `Judgement` holds it."""
 
     @abstractmethod
-    def judge(
-        self,
-        run: Run,
-        other: Run | None,
-        stock: "Stock",
-        with_float32: bool,
-        out: Path | None,
-        progress: Progress,
-    ) -> Judgement:
+    def judge(self, run: Run, other: Run | None, stock: "Stock", with_float32: bool) -> Judgement:
         """Compare `run` with `other`, or else with stock."""
 
 
@@ -178,13 +170,13 @@ class Stock:
     """A run's model, loaded afresh when it is first needed. Undoing a rule could hide its fault."""
 
     def __init__(self, kind: Kind, run: Run, progress: Progress) -> None:
-        self._kind, self._run, self._progress = kind, run, progress
+        self._kind, self._run, self.progress = kind, run, progress
         self._caller: Any = None
 
     def caller(self, inputs: Any) -> Any:
         if self._caller is None:
             gc.collect()  # It takes the place of the optimized model.
-            self._progress(f"Loading {inputs.model.source}")
+            self.progress(f"Loading {inputs.model.source}")
             self._caller = self._kind.stock_caller(self._run)
         self._caller.use(inputs)
         return self._caller

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from optpipe.errors import InputError, suggest
 from optpipe.loading.lora_files import find_loras
@@ -121,6 +122,12 @@ class Request:
     @property
     def is_gated(self) -> bool:
         return self.compares_with_stock or self.strict
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments that `load` takes of these."""
+        names = "dtype", "device", "heads", "vae", "layers", "variant"
+        return {name: getattr(self, name) for name in names}
 
     def source(self, profile: Profile) -> str:
         return self.model or profile.model or "demo"

@@ -114,7 +114,7 @@ class Bench:
         return replace(outputs, following=self.caller.follow(self.baseline.tokens))
 
     def agreement(self, outputs: Any) -> Any:
-        return self.kind.agreement(self.baseline, outputs, self.caller.inputs.model.dtype)[0]
+        return self.kind.agreement(self.baseline, outputs, self.caller.inputs.model.dtype)
 
     def _record(self, profile: Profile) -> tuple[Any, str]:
         with self.applying(profile) as applied:

@@ -142,7 +142,7 @@ def _enter_folder(
     assert mine.rows
     place, done = Path(), b""
     if all_ranks.is_first():
-        place = resumed.resolve() if resumed else folder.start_run(mine, out)
+        place = resumed.resolve() if resumed else folder.save_run(mine, None, out).folder
         held.enter_context(lock(place / LOCK))
         for others in place.glob(f"{LOCK}-*"):  # A rank can outlive the first, and go on writing.
             with lock(others):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from optpipe.runs import Progress
 from optpipe.runs.batch.folder import single_rows
 from optpipe.runs.folder import open_batches
 from optpipe.runs.kind import Stock
@@ -43,12 +42,12 @@ def rows_of(run: Run) -> Iterator[Run]:
         yield from single_rows(batch)
 
 
-def judge_rows(run: Run, other: Run | None, stock: Stock, progress: Progress) -> Tally:
+def judge_rows(run: Run, other: Run | None, stock: Stock) -> Tally:
     assert run.record.rows
     tally, next_report = Tally(), time.perf_counter() + REPORT_SECONDS
     kind, dtype = KINDS[run.record.kind], run.record.inputs.model.dtype
-    for count, (row, baseline) in enumerate(_pairs(run, other, stock, progress), start=1):
-        agreement = kind.agreement(baseline.outputs, row.outputs, dtype)[0]
+    for count, (row, baseline) in enumerate(_pairs(run, other, stock), start=1):
+        agreement = kind.agreement(baseline.outputs, row.outputs, dtype)
         fails = bool(agreement.failures(run.record.tolerance))
         error = agreement.worst.severity
         judged = Judged(row, baseline, agreement, (fails, math.inf if math.isnan(error) else error))
@@ -60,21 +59,19 @@ def judge_rows(run: Run, other: Run | None, stock: Stock, progress: Progress) ->
         tally.device = None if other else baseline.record.device
         if time.perf_counter() >= next_report:
             next_report = time.perf_counter() + REPORT_SECONDS
-            progress(f"Compared {count:,} of {run.record.rows.count:,} rows")
+            stock.progress(f"Compared {count:,} of {run.record.rows.count:,} rows")
     return tally
 
 
-def _pairs(
-    run: Run, other: Run | None, stock: Stock, progress: Progress
-) -> Iterator[tuple[Run, Run]]:
+def _pairs(run: Run, other: Run | None, stock: Stock) -> Iterator[tuple[Run, Run]]:
     """Each row, and its baseline."""
     if other:
-        baseline_for = KINDS[run.record.kind].saved_baselines(other, progress)
+        baseline_for = KINDS[run.record.kind].saved_baselines(other, stock.progress)
         for row, saved in zip(rows_of(run), rows_of(other), strict=True):
             yield row, replace(saved, outputs=baseline_for(saved, row))
         return
     caller = stock.caller(run.record.inputs)
-    progress("Generating the stock baseline")
+    stock.progress("Generating the stock baseline")
     for batch in open_batches(run):
         judged_as = replace(batch.record, tolerance=run.record.tolerance)
         outputs = stock.baseline_for(replace(batch, record=judged_as))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,17 @@ from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream, files
 from optpipe.runs.arguments import PROMPT, split_arguments
 from optpipe.runs.batch.file import Row
-from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Reference, Stock
+from optpipe.runs.kind import (
+    OUTPUTS_FILE,
+    AnyCaller,
+    Judgement,
+    Kind,
+    Load,
+    Read,
+    Reference,
+    RowCheck,
+    Stock,
+)
 from optpipe.runs.media import labels, picture
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, parameters
 from optpipe.runs.media.metrics import Distance, compare
@@ -36,6 +45,7 @@ class Images(Kind):
     flags = ("steps", "labels", "guidance", "size", "heads", "vae", "arguments", "loras")
     longest_prompt = 10_000
     inputs_class = Inputs
+    measures = ("psnr", "latent_error")
     random_warning = RANDOM_WEIGHTS
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
@@ -53,9 +63,7 @@ class Images(Kind):
         pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
         return Caller(pipe, resolve_inputs(request, pipe, model))
 
-    def row_check(
-        self, request: Request, profile: Profile
-    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+    def row_check(self, request: Request, profile: Profile) -> RowCheck:
         from optpipe.loading.skeleton import pipeline_class
 
         source = request.source(profile)
@@ -63,15 +71,8 @@ class Images(Kind):
         accepted = parameters(stock) if stock else {}
         _check_arguments_suit_rows(request, source)
         if stock is None or "class_labels" in accepted:
-            found = resolve(
-                source,
-                profile=profile,
-                device="cpu",
-                heads=request.heads,
-                vae=request.vae,
-                variant=request.variant,
-            )
-            pipe = labels.without_weights(*found)
+            on_cpu = request.loading | {"device": "cpu", "dtype": None, "layers": None}
+            pipe = labels.without_weights(*resolve(source, profile=profile, **on_cpu))
 
             def check_label(row: Row) -> None:
                 self.check_length(row.label)
@@ -130,22 +131,9 @@ class Images(Kind):
     def is_whole(self, content: bytes, record: Record, row: int) -> bool:
         return b"IEND" in content
 
-    def other_files(self, record: Record, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
+    def array_files(self, record: Record, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
         trace = outputs.trace if record.is_judged_by_step else None
-        return {STEPS_FILE: trace.arrays()} if trace else {}
-
-    def with_other_files(self, outputs: Outputs, read: Callable[[str], Any]) -> Outputs:
-        if (arrays := read(STEPS_FILE)) is None:
-            return outputs
-        trace, rows = Trace(**arrays), len(outputs.images)
-        for name, array in trace.arrays().items():
-            if (
-                array.ndim < 3
-                or array.shape[:2] != (rows, trace.outputs.shape[1])
-                or not array.size
-            ):
-                raise ValueError(f"`{name}` of {STEPS_FILE} does not hold the steps of {rows} rows")
-        return replace(outputs, trace=trace)
+        return {OUTPUTS_FILE: outputs.arrays()} | ({STEPS_FILE: trace.arrays()} if trace else {})
 
     def check_record(self, record: Record) -> None:
         inputs = record.inputs
@@ -159,51 +147,48 @@ class Images(Kind):
         if record.tolerance.min_psnr is None or record.tolerance.max_relative_error is None:
             raise ValueError("its tolerance is incomplete")
 
-    def read_outputs(self, arrays: dict[str, np.ndarray], inputs: Inputs) -> Outputs:
+    def read_outputs(self, read: Read, inputs: Inputs) -> Outputs:
+        arrays = read(OUTPUTS_FILE) or {}
         if "images" not in arrays or arrays["images"].ndim != 4:
             raise ValueError("it has no NCHW `images`")
         outputs = Outputs(arrays["images"], arrays.get("latents"))
         for name, array in outputs.arrays().items():
             if array.dtype != np.float32 or array.shape[:1] != (inputs.batch,) or array.size == 0:
                 raise ValueError(f"`{name}` is not float32 with {inputs.batch} rows")
-        return outputs
+        steps = read(STEPS_FILE)
+        return outputs if steps is None else replace(outputs, trace=_trace(steps, inputs.batch))
 
-    def agreement(self, stock: Outputs, side: Outputs, dtype: str) -> tuple[Any, dict[str, Any]]:
-        found = compare(stock, side)
-        return found, {"psnr": found.worst.psnr, "latent_error": found.worst.latent_error}
+    def agreement(self, stock: Outputs, side: Outputs, dtype: str) -> Any:
+        return compare(stock, side)
 
-    def judge(
-        self,
-        run: Run,
-        other: Run | None,
-        stock: Stock,
-        with_float32: bool,
-        out: Path | None,
-        progress: Progress,
-    ) -> Judgement:
-        path = picture.checked_path(out, run.folder)
+    def judge(self, run: Run, other: Run | None, stock: Stock, with_float32: bool) -> Judgement:
         inputs, device, float32 = run.record.inputs, None, None
         baseline: Any = other and other.outputs
         if other is None or with_float32:
             from optpipe.runs.baseline import NoiseTape, in_float32
 
             caller, tape = stock.caller(inputs), NoiseTape()
-            progress("Generating the stock baseline")
+            stock.progress("Generating the stock baseline")
             with tape if with_float32 else nullcontext():
                 recorded, device = caller.record()[0], str(caller.device)
             baseline = baseline or self.baseline_for(caller, run, recorded)
             if with_float32:
                 del caller
                 stock.release()
-                progress("Generating the float32 reference")
+                stock.progress("Generating the float32 reference")
                 float32 = in_float32(run, tape)
         agreement = compare(baseline, run.outputs)
-        judgement = Judgement(agreement, device)
-        if float32:
-            judgement.reference = _reference(float32, baseline, run.outputs)
+        reference = _reference(float32, baseline, run.outputs) if float32 else None
         content = picture.draw(baseline, run.outputs, agreement, inputs)
-        judgement.picture, judgement.notes = picture.save(path, content)
-        return judgement
+        return Judgement(agreement, device, reference, content)
+
+
+def _trace(arrays: dict[str, np.ndarray], rows: int) -> Trace:
+    trace = Trace(**arrays)
+    for name, array in trace.arrays().items():
+        if array.ndim < 3 or array.shape[:2] != (rows, trace.outputs.shape[1]) or not array.size:
+            raise ValueError(f"`{name}` of {STEPS_FILE} does not hold the steps of {rows} rows")
+    return trace
 
 
 def _check_arguments_suit_rows(request: Request, source: str) -> None:

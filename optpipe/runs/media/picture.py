@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from optpipe.atomic import write_atomically
 from optpipe.errors import InputError
-from optpipe.runs import all_ranks, files
+from optpipe.runs import files
 from optpipe.runs.media.inputs import Inputs
 from optpipe.runs.media.metrics import Agreement, Distance
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
@@ -43,16 +42,6 @@ def checked_path(out: Path | None, run_folder: Path) -> Path:
     if path.exists() and not _is_diff_picture(path):
         raise InputError(f"{path} exists and is not a diff's picture. Choose another --out.")
     return path
-
-
-def save(path: Path, content: bytes) -> tuple[Path | None, list[str]]:
-    """Where it is, or else a note: the verdict on a read-only run is still worth having."""
-    try:
-        if all_ranks.is_first():
-            write_atomically(path, content)
-    except OSError as error:
-        return None, [f"Cannot write {path}: {error.strerror}. Choose a place with --out."]
-    return path, []
 
 
 def _is_diff_picture(path: Path) -> bool:

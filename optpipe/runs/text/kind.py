@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from optpipe.loading.sources import find
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.batch.file import Row
-from optpipe.runs.kind import AnyCaller, Judgement, Kind, Load, Stock
+from optpipe.runs.kind import OUTPUTS_FILE, AnyCaller, Judgement, Kind, Load, Read, RowCheck, Stock
 from optpipe.runs.media.inputs import fill
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
@@ -30,6 +29,7 @@ class Text(Kind):
     flags = ("max_new_tokens", "temperature", "raw", "prompt_tokens")
     longest_prompt = 100_000
     inputs_class = TextInputs
+    measures = ("kl", "top1")
     random_warning = "Random weights: the text means nothing."
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
@@ -55,9 +55,7 @@ class Text(Kind):
         )
         return TextCaller(model, inputs, tokenizer, stream)
 
-    def row_check(
-        self, request: Request, profile: Profile
-    ) -> tuple[tuple[str, ...], Callable[[Row], object]]:
+    def row_check(self, request: Request, profile: Profile) -> RowCheck:
         from optpipe.loading.language import load_config, load_tokenizer
 
         source, batch = find(request.source(profile)), request.batch or DEFAULT_ROWS_BATCH
@@ -127,14 +125,12 @@ class Text(Kind):
         if record.tolerance.max_kl is None or record.tolerance.min_top1 is None:
             raise ValueError("its tolerance is incomplete")
 
-    def read_outputs(self, arrays: dict[str, np.ndarray], inputs: TextInputs) -> TextOutputs:
+    def read_outputs(self, read: Read, inputs: TextInputs) -> TextOutputs:
+        arrays = read(OUTPUTS_FILE) or {}
         for name, dtype, rank in (("tokens", "int64", 2), ("logits", "float32", 3)):
             array = arrays.get(name, np.empty(0))
-            if not array.size or (array.dtype, array.ndim, len(array)) != (
-                dtype,
-                rank,
-                inputs.batch,
-            ):
+            is_whole = array.size and len(array) == inputs.batch
+            if not is_whole or (array.dtype, array.ndim) != (dtype, rank):
                 raise ValueError(f"it has no {dtype} `{name}` with {inputs.batch} rows")
         tokens, logits = arrays["tokens"], arrays["logits"]
         if tokens[:, 0].min() < 0 or tokens.min() < ENDED or tokens.max() >= logits.shape[2]:
@@ -144,24 +140,11 @@ class Text(Kind):
             tokens, logits, choices_for(inputs), later, find_cut_short(tokens, inputs)
         )
 
-    def agreement(
-        self, stock: TextOutputs, side: TextOutputs, dtype: str
-    ) -> tuple[Any, dict[str, Any]]:
-        agreement = compare(stock, side, dtype)
-        return agreement, {"kl": agreement.worst.kl, "top1": agreement.worst.top1}
+    def agreement(self, stock: TextOutputs, side: TextOutputs, dtype: str) -> Any:
+        return compare(stock, side, dtype)
 
-    def judge(
-        self,
-        run: Run,
-        other: Run | None,
-        stock: Stock,
-        with_float32: bool,
-        out: Path | None,
-        progress: Progress,
-    ) -> Judgement:
-        if out:
-            raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
-        inputs, device = run.record.inputs, None
+    def judge(self, run: Run, other: Run | None, stock: Stock, with_float32: bool) -> Judgement:
+        inputs, device, progress = run.record.inputs, None, stock.progress
         if other:
             baseline, texts = self.saved_baselines(other, progress)(other, run), other.record.texts
         else:
