@@ -139,13 +139,11 @@ def _load_into_denoiser(pipe: Any, path: Path, folder: str, options: dict[str, A
         )
     prefixes = (*DENOISER_NAMES, PEFT_PREFIX)
     prefix = next((p for p in prefixes if any(key.startswith(f"{p}.") for key in keys)), None)
-    journal, stock = Journal(), type(denoiser)
-    if not issubclass(stock, PeftAdapterMixin):
-        journal.set(denoiser, "__class__", type(stock.__name__, (stock, PeftAdapterMixin), {}))
-    try:
+    stock = type(denoiser)
+    with Journal() as journal:
+        if not issubclass(stock, PeftAdapterMixin):
+            journal.set(denoiser, "__class__", type(stock.__name__, (stock, PeftAdapterMixin), {}))
         denoiser.load_lora_adapter(folder, prefix, **options)
-    finally:
-        journal.undo()
 
 
 def _denoiser(pipe: Any) -> Any:

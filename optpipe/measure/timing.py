@@ -34,12 +34,9 @@ def check_compiler(device: torch.device) -> None:
 @contextmanager
 def compiled(denoiser: Any, vae: Any, device: torch.device) -> Iterator[None]:
     mode = "reduce-overhead" if device.type == "cuda" else "default"
-    journal = Journal()
-    try:
+    with Journal() as journal:
+        journal.on_undo(torch.compiler.reset)
         journal.set(denoiser, "forward", torch.compile(denoiser.forward, mode=mode))
         if vae is not None:
             journal.set(vae, "decode", torch.compile(vae.decode, mode=mode))
         yield
-    finally:
-        journal.undo()
-        torch.compiler.reset()

@@ -12,6 +12,12 @@ class Journal:
     def __init__(self) -> None:
         self._undo_steps: list[tuple[int, Callable[[], object]]] = []
 
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append((next(_clock), step))
 

@@ -43,7 +43,7 @@ class Trace:
 
 @contextmanager
 def recording(pipe: Any) -> Iterator[Trace]:
-    trace, journal = Trace(), Journal()
+    trace = Trace()
 
     def recorder_for(path: str, module: nn.Module) -> Any:
         def recorder(*args: Any, **kwargs: Any) -> Any:
@@ -57,15 +57,13 @@ def recording(pipe: Any) -> Iterator[Trace]:
 
         return recorder
 
-    try:
+    with Journal() as journal:
         for name, network in models_in(pipe).items():
             for path, module in network.named_modules(prefix=name):
                 # Decoding would take a recorder on a language model's root for `model.compile()`.
                 if module is not pipe:
                     journal.set(module, "_compiled_call_impl", recorder_for(path, module))
         yield trace
-    finally:
-        journal.undo()
 
 
 def _sample(value: Any) -> Sample | None:

@@ -69,10 +69,6 @@ def survey(name: str, source: Source, options: Options) -> Survey:
     )
 
 
-def _target(pipe: Any) -> Target:
-    return Target(pipe, models_in(pipe), Monitor(False), Shapes())
-
-
 def _components(pipe: Any) -> Iterator[Component]:
     for name, model in sorted(models_in(pipe).items()):
         count = sum(parameter.numel() for parameter in model.parameters())
@@ -110,9 +106,10 @@ def _rehearse(
     pipe: Any, rules: Sequence[Rule], device: torch.device
 ) -> tuple[dict[str, Finding], dict[str, str]]:
     """A rule may look for what an earlier one left, so all but the last rewrite the skeleton."""
-    target, steps, findings = _target(pipe), plan(rules), {}
+    target = Target(pipe, models_in(pipe), Monitor(False), Shapes())
+    steps, findings = plan(rules), {}
     target.rules = [step.rule for step in steps]
-    try:
+    with target.journal:
         for step in steps:
             rule = step.rule
             try:
@@ -127,8 +124,6 @@ def _rehearse(
                 note = cause + first_line(error)
                 findings[rule.name] = Finding(rule.name, "skipped", rule.fidelity.value, note=note)
         return findings, tiers_in(pipe)
-    finally:
-        target.journal.undo()
 
 
 class _SeenOn(TorchFunctionMode):

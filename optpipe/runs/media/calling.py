@@ -175,9 +175,6 @@ def _recording_latents(pipe: Any) -> Iterator[list[torch.Tensor]]:
         recorded.append((latents.detach().float() - shift) * scale)
         return decode(latents, *args, **kwargs)
 
-    journal = Journal()
-    journal.set(vae, "decode", recorder)
-    try:
+    with Journal() as journal:
+        journal.set(vae, "decode", recorder)
         yield recorded
-    finally:
-        journal.undo()

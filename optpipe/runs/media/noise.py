@@ -29,12 +29,9 @@ def scheduler_seeded(scheduler: Any, seeds: Sequence[int]) -> Iterator[None]:
         with noise:
             return step(*args, **kwargs)
 
-    journal = Journal()
-    journal.set(scheduler, "step", seeded_step)
-    try:
+    with Journal() as journal:
+        journal.set(scheduler, "step", seeded_step)
         yield
-    finally:
-        journal.undo()
 
 
 class _RowNoise(TorchFunctionMode):

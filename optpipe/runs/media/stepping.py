@@ -33,13 +33,11 @@ class StepRecorder:
 
     @contextmanager
     def watching(self, pipe: Any) -> Iterator[None]:
-        journal, token = Journal(), loop_observer.set(self._keep)
-        try:
+        with Journal() as journal:
+            token = loop_observer.set(self._keep)
+            journal.on_undo(lambda: loop_observer.reset(token))
             _replace_step(getattr(pipe, "scheduler", None), self._step, journal)
             yield
-        finally:
-            journal.undo()
-            loop_observer.reset(token)
 
     def trace(self) -> Trace | None:
         """None if the steps were not seen, or were too large. The device must be synchronized."""
@@ -117,8 +115,7 @@ def nudged(pipe: Any, size: float, seed: int) -> Iterator[None]:
         names = kwargs.keys() & {"hidden_states", "sample"}
         return args, kwargs | {name: tree_map_only(Tensor, nudge, kwargs[name]) for name in names}
 
-    journal = Journal()
-    try:
+    with Journal() as journal:
         for denoiser in denoisers_in(pipe).values():
             hook = denoiser.register_forward_pre_hook(before_denoiser, with_kwargs=True)
             journal.on_undo(hook.remove)
@@ -126,8 +123,6 @@ def nudged(pipe: Any, size: float, seed: int) -> Iterator[None]:
             decode = vae.decode
             journal.set(vae, "decode", lambda z, *args, **kwargs: decode(nudge(z), *args, **kwargs))
         yield
-    finally:
-        journal.undo()
 
 
 def _to_array(tensor: Tensor) -> np.ndarray:
