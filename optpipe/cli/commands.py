@@ -74,15 +74,27 @@ def diff(
 ) -> None:
     """Compare a run with its stock baseline, or two runs. Exits 1 if they disagree."""
     with guarded():
-        from optpipe.cli.blame_view import show_diff_with_blame
-        from optpipe.cli.diff_view import show_diff
+        from optpipe.cli.diff_view import show_blame, show_diff
+        from optpipe.runs import all_ranks
         from optpipe.runs.diff import diff_runs
+        from optpipe.runs.record import json_safe, to_json
 
         settings.check_switches()
         folders = [folder for folder in (first, second) if folder is not None]
         with redirect_stdout(sys.stderr):
             result = diff_runs(folders, reference, out, terminal.progress)
-        (show_diff_with_blame if blame else show_diff)(result, as_json)
+        if all_ranks.is_first() and not as_json:
+            show_diff(result)
+        found = None
+        if blame and not result.passed:
+            with redirect_stdout(sys.stderr):  # Libraries print too.
+                from optpipe.tune.blame import blame_diff
+
+                found = blame_diff(result, terminal.progress)
+        if all_ranks.is_first() and as_json:
+            sys.stdout.write(to_json(json_safe(result) | ({"blame": found} if blame else {})))
+        elif all_ranks.is_first() and found:
+            show_blame(found)
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -100,9 +112,7 @@ def rules(name: Annotated[str | None, Argument(help="A rule to describe in full.
 def passes() -> None:
     """List the graph passes that delete_passes can leave out."""
     with guarded():
-        from optpipe.cli.passes_view import show_passes
-
-        show_passes()
+        listings.show_passes()
 
 
 @app.command()

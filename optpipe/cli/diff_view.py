@@ -1,22 +1,18 @@
 """What `optpipe diff` prints."""
 
-import sys
 from types import ModuleType
+from typing import Any
 
-from optpipe.cli import terminal
-from optpipe.cli.views import VIEWS
-from optpipe.runs import all_ranks
+from optpipe import figures
+from optpipe.cli import image_view, terminal, text_view
 from optpipe.runs.diff import Diff
 from optpipe.runs.kind import Reference
-from optpipe.runs.record import to_json
+
+VIEWS: dict[str, ModuleType] = {"images": image_view, "text": text_view}
+"""The module that words each kind of run."""
 
 
-def show_diff(diff: Diff, as_json: bool) -> None:
-    if not all_ranks.is_first():
-        return
-    if as_json:
-        sys.stdout.write(to_json(diff))
-        return
+def show_diff(diff: Diff) -> None:
     view = VIEWS[diff.kind]
     baseline = terminal.short_path(diff.baseline) if diff.baseline else "its stock baseline"
     terminal.say(f"\n{terminal.short_path(diff.optimized)} against {baseline}\n", "bold")
@@ -62,3 +58,19 @@ def _show_reference(reference: Reference, view: ModuleType) -> None:
         terminal.say(
             f"\nOptimized is {reference.ratio:.2f}x as far from float32 as the baseline.\n"
         )
+
+
+def show_blame(blame: Any) -> None:
+    if blame.rule is None:
+        terminal.say(f"\nNo rule can be blamed: {blame.reason}.", "bold")
+        return
+    terminal.say(f"\nThe first rule that breaks the tolerance: {blame.rule}", "bold")
+    terminal.say(f"  With it, {blame.reason}.")
+    if blame.passed:
+        terminal.say(f"  Within the tolerance before it: {', '.join(blame.passed)}.")
+    departure = blame.departure
+    terminal.say(f"The first module seen to depart: {departure.module}", "bold")
+    if departure.call:
+        error = figures.error(departure.relative_error)
+        terminal.say(f"  In its call {departure.call}, by a relative error of {error}.")
+    terminal.say(f"  {departure.note}")

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from optpipe.cli import terminal
-from optpipe.cli.flags import JsonFlag
+from optpipe.cli.flags import JsonFlag, OutFlag, ProfileFlag
 from optpipe.cli.guard import guarded
 from optpipe.cli.request_flags import RoundsFlag, with_request_flags
 from optpipe.profile import load_profile
@@ -21,13 +19,9 @@ from optpipe.runs.request import Request
 @with_request_flags
 def explain(
     make_request: Callable[[], Request],
-    profile: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
-    ] = None,
+    profile: ProfileFlag = None,
     rounds: RoundsFlag = 9,
-    out: Annotated[
-        Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
-    ] = None,
+    out: OutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Add a profile's rules one at a time, and show what each saves and costs."""

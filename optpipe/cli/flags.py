@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,6 +20,12 @@ def switch(name: str, title: str, description: str) -> Any:
 model_flag = group("Model")
 SOURCES = "A hub id, a folder, a checkpoint file, demo or random:NAME."
 
+ProfileFlag = Annotated[
+    str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
+]
+OutFlag = Annotated[
+    Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 HeadsFlag = Annotated[int | None, model_flag("N", "Attention heads, for a bare checkpoint.")]
 VaeFlag = Annotated[str | None, model_flag("SOURCE", "The VAE's folder or hub id.")]

@@ -1,4 +1,4 @@
-"""What `optpipe rules` and `optpipe profiles` print."""
+"""What `optpipe rules`, `profiles` and `passes` print."""
 
 import inspect
 import json
@@ -6,7 +6,7 @@ import json
 from optpipe import settings
 from optpipe.cli import terminal
 from optpipe.errors import OptpipeError
-from optpipe.profile import load_profile, rule_options, shipped_profiles
+from optpipe.profile import RuleOption, load_profile, rule_options, shipped_profiles
 from optpipe.profile.options import rule_summary
 from optpipe.rules.registry import plan, rule_class, rule_names
 
@@ -32,18 +32,12 @@ def show_rule(name: str) -> None:
         f"Needs: {', '.join(rule.needs) or 'nothing'}."
     )
     terminal.say(f"\n{inspect.getdoc(rule) or ''}\n")
-    terminal.table(
-        ["option", "type", "default", "meaning"],
-        (
-            [
-                option.name,
-                option.type_name,
-                json.dumps(option.default, default=str),
-                option.description,
-            ]
-            for option in rule_options(rule)
-        ),
-    )
+    terminal.table(["option", "type", "default", "meaning"], map(_option_row, rule_options(rule)))
+
+
+def _option_row(option: RuleOption) -> list[str]:
+    default = json.dumps(option.default, default=str)
+    return [option.name, option.type_name, default, option.description]
 
 
 def show_profiles() -> None:
@@ -54,3 +48,12 @@ def show_profiles() -> None:
         rows.append([name, profile.description, rules or "none"])
     terminal.table(["profile", "description", "rules"], rows)
     terminal.say(f"\nThe default is {settings.default_profile()}.", "dim")
+
+
+def show_passes() -> None:
+    from optpipe.transforms.compile.passes import INDUCTOR_PASSES, OWN_PASSES
+
+    rows = [[name, "optpipe", summary] for name, summary in OWN_PASSES.items()]
+    rows += [[name, "Inductor", entry.summary] for name, entry in INDUCTOR_PASSES.items()]
+    terminal.table(["pass", "from", "what it does"], rows)
+    terminal.say("\nTo leave some out, add the rule `- delete_passes: [NAME, ...]`.", "dim")

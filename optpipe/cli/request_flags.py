@@ -10,10 +10,9 @@ from typer import Option
 from optpipe import settings
 from optpipe.cli.run_command import run
 from optpipe.errors import InputError
-from optpipe.runs.request import Request, parse_size
+from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
-_REPEATED = {"lora": "loras", "prompt": "prompts", "label": "labels", "arg": "arguments"}
 _FLAGS = (
     *("model", "heads", "vae", "lora", "layers", "variant", "dtype", "device"),
     *("prompt", "batch", "seed", "steps", "label", "guidance", "size", "arg"),
@@ -43,8 +42,4 @@ def _request(flags: dict[str, Any]) -> Request:
         raise InputError("INFERENCE_OPTIMIZE is off, so there is nothing to measure. Unset it.")
     if ranks.world_size() > 1:
         raise InputError("Rules are measured in one process. Give this command without torchrun.")
-    for flag, field in _REPEATED.items():
-        flags[field] = tuple(flags.pop(flag) or ())
-    if flags["size"] is not None:
-        flags["size"] = parse_size(flags["size"])
-    return Request(**flags, benchmark=True)
+    return Request.from_flags(flags | {"benchmark": True})

@@ -16,6 +16,8 @@ from optpipe.cli.flags import (
     DtypeFlag,
     HeadsFlag,
     JsonFlag,
+    OutFlag,
+    ProfileFlag,
     VaeFlag,
     VariantFlag,
     group,
@@ -25,16 +27,15 @@ from optpipe.cli.flags import (
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
 from optpipe.profile import load_profile
-from optpipe.runs.request import Request, parse_size
+from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
 _input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images", "Text"))
 
 
 def run(
-    profile: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
-    ] = None,
+    context: typer.Context,
+    profile: ProfileFlag = None,
     model: Annotated[str | None, model_flag("SOURCE", SOURCES)] = None,
     heads: HeadsFlag = None,
     vae: VaeFlag = None,
@@ -85,9 +86,7 @@ def run(
     strict: Annotated[
         bool, switch("--strict", "Gate", "Exit 1 if a call falls back to a slower path.")
     ] = False,
-    out: Annotated[
-        Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
-    ] = None,
+    out: OutFlag = None,
     dump_graph: Annotated[
         Path | None, Option(metavar="FOLDER", help="Write the graphs that `compile` makes.")
     ] = None,
@@ -95,41 +94,14 @@ def run(
 ) -> None:
     """Generate images or text with a profile applied, and save them as a run."""
     with guarded():
-        from optpipe.cli.run_view import show_gate, show_run
+        from optpipe.cli.run_view import show_gate, show_json, show_run
         from optpipe.runs import all_ranks
         from optpipe.runs.gate import judge_gate
         from optpipe.runs.start import start
 
         settings.check_switches()
         resolved = load_profile(profile)
-        request = Request(
-            model=model,
-            heads=heads,
-            vae=vae,
-            loras=tuple(lora or ()),
-            layers=layers,
-            variant=variant,
-            dtype=dtype,
-            device=device,
-            steps=steps,
-            seed=seed,
-            labels=tuple(label or ()),
-            prompts=tuple(prompt or ()),
-            guidance=guidance,
-            batch=batch,
-            size=None if size is None else parse_size(size),
-            arguments=tuple(arg or ()),
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            raw=raw,
-            prompt_tokens=prompt_tokens,
-            benchmark=benchmark,
-            against=against,
-            repeats=repeats,
-            min_speedup=min_speedup,
-            check=check,
-            strict=strict,
-        )
+        request = Request.from_flags(context.params)
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
         speaks, is_gated = all_ranks.is_first(), request.is_gated
@@ -141,13 +113,13 @@ def run(
             ranks.leave()
             return
         if speaks and not as_json:
-            show_run(finished, as_json, suggest_diff=not check)
+            show_run(finished, suggest_diff=not check)
         elif check:
             progress(f"Saved {finished.folder}")
         with redirect_stdout(sys.stderr):
             gate = judge_gate(finished, request, progress)
         if speaks and as_json:
-            show_run(finished, as_json, gate=gate if is_gated else None)
+            show_json(finished, gate if is_gated else None)
         elif speaks and is_gated:
             show_gate(gate, finished)
         ranks.leave()

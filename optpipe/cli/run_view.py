@@ -8,56 +8,57 @@ from typing import Any
 
 from optpipe import figures
 from optpipe.cli import terminal
-from optpipe.cli.diff_view import show_diff
+from optpipe.cli.diff_view import VIEWS, show_diff
 from optpipe.cli.terminal import count
-from optpipe.cli.views import VIEWS
 from optpipe.measure.rounds import speedup
 from optpipe.rules.report import NO_SITE, describe_tiers
-from optpipe.runs.gate import Gate, is_partly_timed
+from optpipe.runs.gate import Gate
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Record, Run, json_safe, to_json
 
 _TITLES = {"compile": "torch.compile"}
 
 
-def show_run(run: Run, as_json: bool, suggest_diff: bool = True, gate: Gate | None = None) -> None:
+def show_json(run: Run, gate: Gate | None) -> None:
+    verdict = {"gate": gate} if gate else {}
+    sys.stdout.write(to_json({"folder": run.folder, **json_safe(run.record), **verdict}))
+    for note in run.record.notes:
+        terminal.warn(note, stderr=True)
+
+
+def show_run(run: Run, suggest_diff: bool) -> None:
     record = run.record
-    if as_json:
-        verdict = {"gate": gate} if gate else {}
-        sys.stdout.write(to_json({"folder": run.folder, **json_safe(record), **verdict}))
-    else:
-        if not record.rows:
-            VIEWS[record.kind].show_outputs(record)
-        _show_setup(record)
-        _show_rules(record)
-        timings = {name: figures.duration(seconds) for name, seconds in record.timings.items()}
-        terminal.say(
-            "Loaded in {load_seconds}, optimized in {optimize_seconds}, "
-            "{calls} in {call_seconds}.".format(
-                calls="generated" if record.rows else "first call", **timings
-            )
+    if not record.rows:
+        VIEWS[record.kind].show_outputs(record)
+    _show_setup(record)
+    _show_rules(record)
+    timings = {name: figures.duration(seconds) for name, seconds in record.timings.items()}
+    terminal.say(
+        "Loaded in {load_seconds}, optimized in {optimize_seconds}, "
+        "{calls} in {call_seconds}.".format(
+            calls="generated" if record.rows else "first call", **timings
         )
-        if record.benchmark:
-            _show_benchmark(record.benchmark, VIEWS[record.kind], _compared(run))
-        folder = terminal.short_path(run.folder)
-        rows = record.rows.count if record.rows else record.inputs.batch
-        saved = count(rows, KINDS[record.kind].noun)
-        terminal.say(f"Saved {saved} in {folder}", "bold")
-        if suggest_diff and (record.rows or not record.benchmark):
-            terminal.say(f"Compare with stock: optpipe diff {shlex.quote(folder)}", "dim")
+    )
+    if record.benchmark:
+        _show_benchmark(record.benchmark, VIEWS[record.kind], _compared(run))
+    folder = terminal.short_path(run.folder)
+    saved = count(record.row_count, KINDS[record.kind].noun)
+    terminal.say(f"Saved {saved} in {folder}", "bold")
+    if suggest_diff and (record.rows or not record.benchmark):
+        terminal.say(f"Compare with stock: optpipe diff {shlex.quote(folder)}", "dim")
     for note in record.notes:
-        terminal.warn(note, stderr=as_json)
+        terminal.warn(note)
 
 
 def _compared(run: Run) -> str:
-    return "first batch's outputs" if is_partly_timed(run) else "outputs"
+    return "first batch's outputs" if run.record.is_partly_timed else "outputs"
 
 
 def show_gate(gate: Gate, run: Run) -> None:
     if gate.diff:
-        show_diff(gate.diff, as_json=False)
+        show_diff(gate.diff)
     for note in gate.notes:
-        terminal.warn(note, stderr=False)
+        terminal.warn(note)
     if gate.second and not gate.second.failures:
         terminal.say(f"A second request, with seed {gate.second.seed}, agrees with stock.")
     if not gate.passed:

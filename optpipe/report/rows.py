@@ -34,12 +34,8 @@ class Row:
     verdict: str = ""
 
 
-def row_count(run: Run) -> int:
-    return run.record.rows.count if run.record.rows else run.record.inputs.batch
-
-
 def _rows(run: Run) -> Iterator[Row]:
-    for batch in open_batches(run) if run.record.rows else [run]:
+    for batch in open_batches(run):
         record = batch.record
         outputs: Any = record.texts if record.kind == "text" else batch.outputs.images
         for index, output in enumerate(outputs):

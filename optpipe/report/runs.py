@@ -11,7 +11,7 @@ from optpipe.figures import duration
 from optpipe.paths import shareable
 from optpipe.report.charts import Bar, bars
 from optpipe.report.markup import Markup, aside, table, tag, warnings
-from optpipe.report.rows import Row, row_count, rows_to_show
+from optpipe.report.rows import Row, rows_to_show
 from optpipe.report.verdict import verdict
 from optpipe.rules.report import describe_tiers
 from optpipe.runs.files import png_bytes, to_picture
@@ -47,8 +47,8 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
 
     rows, which = rows_to_show(run, baseline)
     yield tag("h3", "Text" if record.kind == "text" else "Images")
-    if len(rows) < row_count(run):
-        yield aside(f"The {which} {len(rows)} of {row_count(run):,} rows.")
+    if len(rows) < record.row_count:
+        yield aside(f"The {which} {len(rows)} of {record.row_count:,} rows.")
     if baseline:
         yield aside(
             f"The baseline is {shareable(baseline.folder)} ({baseline.record.profile_name})."

@@ -58,7 +58,7 @@ def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
         if speedup < min_speedup:
             shown = int(speedup * 1000) / 1000  # Rounding up could reach the gate.
             failures.append(f"the speed-up of {shown:g} is below --min-speedup {min_speedup:g}")
-        if not request.check and is_partly_timed(run):
+        if not request.check and run.record.is_partly_timed:
             notes.append(
                 "Only the first batch was compared with stock. --check compares every row."
             )
@@ -93,11 +93,6 @@ def _judge_second(second: Run, stock: Stock) -> SecondRequest:
     return SecondRequest(
         inputs.seed, captions, agreement.failures(record.tolerance), agreement.worst
     )
-
-
-def is_partly_timed(run: Run) -> bool:
-    """Whether the run has rows beyond the batch that a benchmark times and compares."""
-    return run.record.rows is not None and run.record.rows.count > run.record.inputs.batch
 
 
 def _judged_speedup(sides: dict[str, Any], target: float) -> tuple[float, list[str]]:

@@ -119,6 +119,15 @@ class Record:
         return str(self.hardware.get("device", "cpu"))
 
     @property
+    def row_count(self) -> int:
+        return self.rows.count if self.rows else self.inputs.batch
+
+    @property
+    def is_partly_timed(self) -> bool:
+        """Whether it has rows beyond the batch that a benchmark times and compares."""
+        return self.row_count > self.inputs.batch
+
+    @property
     def is_judged_by_step(self) -> bool:
         """Whether its images may differ from stock's by rounding, and by nothing else."""
         written = msgspec.convert(self.profile.get("tolerance") or {}, Tolerance)

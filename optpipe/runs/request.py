@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from optpipe.errors import InputError, suggest
@@ -88,6 +89,15 @@ class Request:
     min_speedup: float | None = None
     check: bool = False
     strict: bool = False
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "Request":
+        """From a command's parameters by name. Those that are no part of a request are left."""
+        given = {f.name: flags[f.name] for f in fields(cls) if f.name in flags}
+        given |= {name: tuple(flags[flag[2:]] or ()) for name, flag in _REPEATED.items()}
+        if given["size"] is not None:
+            given["size"] = parse_size(given["size"])
+        return cls(**given)
 
     def __post_init__(self) -> None:
         self._check_numbers()

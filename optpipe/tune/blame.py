@@ -13,6 +13,8 @@ from optpipe.profile import Profile
 from optpipe.rules import Fidelity, Phase
 from optpipe.runs import Progress
 from optpipe.runs.baseline import setup_of
+from optpipe.runs.diff import Diff
+from optpipe.runs.folder import open_run
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Run
 from optpipe.runtime import ranks
@@ -46,9 +48,9 @@ class Blame:
 
 
 @each_warning_once()
-def blame(run: Run, progress: Progress) -> Blame:
+def blame_diff(diff: Diff, progress: Progress) -> Blame:
     try:
-        return _blame(run, progress)
+        return _blame(open_run(diff.many.batches[0] if diff.many else diff.optimized), progress)
     except NotUndone as error:
         return Blame(None, str(error).rstrip("."), [])
 
