@@ -25,7 +25,8 @@ from optpipe.errors import InputError
 from optpipe.loading import resolve
 from optpipe.loading.options import dtype_name
 from optpipe.loading.sources import Kind, find
-from optpipe.tune import starter
+from optpipe.tune import writing
+from optpipe.tune.starter import starter_profile
 
 if TYPE_CHECKING:
     from optpipe.tune.survey import Finding, Survey
@@ -47,7 +48,7 @@ def inspect(
     with guarded():
         settings.check_switches()
         if write is not None:
-            starter.check_new(write)
+            writing.check_new(write, "--write")
         if vae is not None and find(model).kind is not Kind.FILE:
             raise InputError("inspect takes --vae only for a checkpoint file. Leave it out.")
         with redirect_stdout(sys.stderr):  # Libraries print too.
@@ -59,7 +60,8 @@ def inspect(
 
             found = survey(model, source, options)
         if write is not None:
-            starter.write_new(write, starter.starter_profile(found, dtype_name(dtype or "auto")))
+            text = starter_profile(found, dtype_name(dtype or "auto"))
+            writing.write_new(write, text, "--write")
         if as_json:
             sys.stdout.write(to_json(found))
         else:

@@ -3,8 +3,8 @@
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +19,7 @@ from optpipe.errors import InputError
 from optpipe.profile import load_profile, shipped_profiles
 from optpipe.rules.registry import rule_class
 from optpipe.runs.request import Request
-from optpipe.tune import starter
+from optpipe.tune import writing
 
 _limit, _search = group("Limits"), group("Search")
 
@@ -69,8 +69,7 @@ def tune(
             fresh=fresh,
         )
         check_rounds(rounds)
-        with _named_out():
-            starter.check_new(out)
+        writing.check_new(out, "--out")
         check_creatable(out)
         check_destination(None)
         source = request.source(start)
@@ -81,8 +80,7 @@ def tune(
             search, folder = tune(request, start, goal, terminal.progress)
         command = run_command(request, out)
         if search.winner:
-            with _named_out():
-                starter.write_new(out, tuned_profile(search, start, command))
+            writing.write_new(out, tuned_profile(search, start, command), "--out")
         written = out if search.winner else None
         if as_json:
             about = {"folder": folder, "out": written, "command": command if written else None}
@@ -121,15 +119,6 @@ def _check_goal(goal: Any, request: Request, kind: Any, source: str) -> None:
         raise InputError("--check-prompt takes the place of --prompt in the check. Give both.")
     if set(goal.check_prompts) & set(request.prompts):
         raise InputError("A --check-prompt is also a --prompt, so the search would see it.")
-
-
-@contextmanager
-def _named_out() -> Iterator[None]:
-    """The writer of profiles speaks of inspect's flag."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(str(error).replace("another --write", "another --out")) from None
 
 
 def _show(search: Any, folder: Path, written: Path | None, command: str) -> None:

@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
-from optpipe.atomic import write_atomically
-from optpipe.errors import InputError
 from optpipe.profile.options import rule_summary
-from optpipe.profile.resolved import FORMAT_VERSION
 from optpipe.rules.registry import rule_class
+from optpipe.tune.writing import comment, heading, rule_item
 
 if TYPE_CHECKING:
     from optpipe.tune.survey import Finding, Survey
 
 
 def starter_profile(survey: Survey, dtype: str) -> str:
-    keys = {
-        "version": FORMAT_VERSION,
-        "description": f"Lossless rules for a {survey.type}",
-        "model": survey.model,
-        "dtype": dtype,
-    }
     # A rule that only this device skips stays in, so that the file serves on another.
     usable = [finding for finding in survey.rules if finding.fidelity and not finding.has_no_site]
     lines = [
         "# `optpipe rules NAME` shows a rule's options.",
-        yaml.safe_dump(keys, sort_keys=False, width=10_000) + "rules:",
+        heading(f"Lossless rules for a {survey.type}", survey.model, dtype) + "rules:",
         *(line for finding in usable if finding.in_auto for line in _entry(finding, survey)),
         "",
         "  # To try one of these, remove the # before its dash. Then check it with `optpipe diff`.",
@@ -46,34 +34,8 @@ def starter_profile(survey: Survey, dtype: str) -> str:
 
 def _entry(finding: Finding, survey: Survey) -> Iterator[str]:
     outcome = str(finding).partition(": ")[2]
-    comment = f"{rule_summary(rule_class(finding.rule))} On {survey.device}: {outcome}."
-    legible = "".join(letter if letter.isprintable() else " " for letter in comment)
+    summary = rule_summary(rule_class(finding.rule))
     yield ""
-    yield from (f"  # {line}" for line in textwrap.wrap(legible, 92))
-    options = finding.options and yaml.safe_dump(finding.options, default_flow_style=True).strip()
-    item = f"- {finding.rule}: {options}" if options else f"- {finding.rule}"
+    yield from comment(f"{summary} On {survey.device}: {outcome}.", "  ")
+    item = rule_item(finding.rule, finding.options)
     yield f"  {item}" if finding.in_auto else f"  # {item}"
-
-
-def check_new(path: Path) -> None:
-    try:
-        taken = path.is_symlink() or path.exists()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    if taken:
-        raise InputError(f"{path} exists, and is left as it is. Choose another --write.")
-
-
-def write_new(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(exist_ok=False)  # Claims the name, should another process want it too.
-        try:
-            write_atomically(path, text.encode())
-        except BaseException:
-            path.unlink()
-            raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Choose another --write."
-        ) from None

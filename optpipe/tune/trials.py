@@ -1,6 +1,7 @@
 """Measuring candidates once each, within a budget, and saving every result as it comes."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -22,27 +23,19 @@ from optpipe.tune.candidates import (
 from optpipe.tune.records import Candidate, Search, Trial
 
 
+@dataclass
 class Trials:
-    def __init__(
-        self,
-        search: Search,
-        folder: Path,
-        worker: Worker,
-        skipped: Collection[str],
-        budget: float | None,
-        progress: Progress,
-    ) -> None:
-        self.search = search
-        self._folder = folder
-        self._worker = worker
-        self._skipped = skipped
-        self._budget = budget
-        self._deadline: float | None = None
-        self._progress = progress
-        self._stock_seconds: float | None = None
+    search: Search
+    folder: Path
+    worker: Worker
+    skipped: Collection[str]
+    budget: float | None
+    progress: Progress
+    _deadline: float | None = None
+    _stock_seconds: float | None = None
 
     def allows(self, rules: Collection[str]) -> bool:
-        return not any(rule in self._skipped for rule in rules)
+        return not any(rule in self.skipped for rule in rules)
 
     def of(self, candidate: Candidate) -> Trial | None:
         """None if it comes to stock, does not fit the model, or has a rule that is left out."""
@@ -56,10 +49,10 @@ class Trials:
 
     def _ask(self, method: str, profile: Profile) -> Any:
         if self._deadline is None:
-            return self._worker.ask(method, profile)
+            return self.worker.ask(method, profile)
         if (left := self._deadline - monotonic()) <= 0:
             raise OutOfTime
-        return self._worker.ask(method, profile, seconds=left)
+        return self.worker.ask(method, profile, seconds=left)
 
     def _rehearse(
         self, profile: Profile, name: str | None
@@ -85,8 +78,8 @@ class Trials:
         if trial := self.search.trial(key):
             trial.profiles = list(dict.fromkeys(trial.profiles + _listed(name)))
             return trial
-        if self._budget is not None and self._deadline is None:  # Catching up on a search is free.
-            self._deadline = monotonic() + self._budget
+        if self.budget is not None and self._deadline is None:  # Catching up on a search is free.
+            self._deadline = monotonic() + self.budget
         return self._keep(self._measure(Trial(key, candidate, _listed(name))))
 
     def _measure(self, trial: Trial) -> Trial:
@@ -107,10 +100,10 @@ class Trials:
     def _keep(self, trial: Trial) -> Trial:
         trials = self.search.trials
         trials.append(trial)
-        records.save(self.search, self._folder)
+        records.save(self.search, self.folder)
         figures = "failed" if trial.failure else f"{trial.speedup:.2f}x, {trial.quality}"
         outcome = ", ".join(filter(None, [figures, self.search.objection(trial)]))
-        self._progress(f"{len(trials)}. {title(trial, trials)}: {outcome}")
+        self.progress(f"{len(trials)}. {title(trial, trials)}: {outcome}")
         return trial
 
 

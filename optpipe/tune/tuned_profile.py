@@ -1,19 +1,15 @@
 """The commented profile that `tune` writes."""
 
-import textwrap
-from collections.abc import Iterator
 from typing import Any
-
-import yaml
 
 from optpipe.profile import Profile, Tolerance
 from optpipe.profile.options import rule_summary
-from optpipe.profile.resolved import FORMAT_VERSION
 from optpipe.rules.registry import rule_class
 from optpipe.runs.kinds import KINDS
 from optpipe.tune.candidates import STOCK, stated_options
 from optpipe.tune.records import RANDOM_WEIGHTS, Quality, Search
 from optpipe.tune.tables import search_verdict
+from optpipe.tune.writing import comment, heading, inline, rule_item
 
 MAX_COMMAND = 4000
 """Long prompts must not take the profile past its limit of size."""
@@ -35,28 +31,23 @@ def tuned_profile(search: Search, start: Profile, command: str) -> str:
     if search.cut_short:
         summary += f" The budget cut the search short; candidates tried: {len(search.trials)}."
     weights = " on random weights" if setup.random_weights else ""
-    keys = {
-        "version": FORMAT_VERSION,
-        "description": f"Tuned{weights} for {setup.hardware['name']}",
-        "model": setup.model,
-        "dtype": setup.dtype,
-    }
+    keys = heading(f"Tuned{weights} for {setup.hardware['name']}", setup.model, setup.dtype)
     loading = {rule.name: stated_options(rule) for rule in start.rules if rule.name == "remap_keys"}
     rules = loading | winner.rules
     lines = [
-        *_comment(f"Found by `optpipe tune` for {setup}, with {setup.call}."),
-        *_comment(f"{summary} Tune again for another machine, size or number of steps."),
+        *comment(f"Found by `optpipe tune` for {setup}, with {setup.call}."),
+        *comment(f"{summary} Tune again for another machine, size or number of steps."),
         *(["# It was tuned for:", f"#   {command}"] if len(command) <= MAX_COMMAND else []),
-        *_comment(RANDOM_WEIGHTS if setup.random_weights else ""),
-        yaml.safe_dump(keys, sort_keys=False, width=10_000) + ("rules:" if rules else "rules: []"),
+        *comment(RANDOM_WEIGHTS if setup.random_weights else ""),
+        keys + ("rules:" if rules else "rules: []"),
     ]
     for name, options in rules.items():
-        lines += _comment(rule_summary(rule_class(name)), "  ")
-        lines.append(f"  - {name}: {_inline(options)}" if options else f"  - {name}")
+        lines += comment(rule_summary(rule_class(name)), "  ")
+        lines.append(f"  {rule_item(name, options)}")
     if winner.shapes:
-        lines.append(f"shapes: {_inline(winner.shapes)}")
-    lines += _comment("The first limit is the search's. The second allows twice the worst it saw.")
-    lines.append(f"tolerance: {_inline(_tolerance(search, qualities))}")
+        lines.append(f"shapes: {inline(winner.shapes)}")
+    lines += comment("The first limit is the search's. The second allows twice the worst it saw.")
+    lines.append(f"tolerance: {inline(_tolerance(search, qualities))}")
     return "\n".join(lines) + "\n"
 
 
@@ -70,12 +61,3 @@ def _tolerance(search: Search, qualities: list[Quality]) -> dict[str, Any]:
     worst = max((quality.latent_error or 0 for quality in qualities), default=0)
     most = max(rounding.max_relative_error or 0, float(f"{2 * worst:.2g}"))
     return {"min_psnr": search.bound.min_psnr, "max_relative_error": most}
-
-
-def _inline(data: dict[str, Any]) -> str:
-    return yaml.safe_dump(data, default_flow_style=True, sort_keys=False, width=10_000).strip()
-
-
-def _comment(text: str, indent: str = "") -> Iterator[str]:
-    legible = "".join(letter if letter.isprintable() else " " for letter in text)
-    return (f"{indent}# {line}" for line in textwrap.wrap(legible, 92))
