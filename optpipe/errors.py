@@ -1,6 +1,7 @@
 """The errors that users see, and helpers for wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -46,3 +47,14 @@ def abridge(items: Iterable[str], limit: int = 4) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """A library's error, of whatever class, becomes one line that starts with `problem`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{problem}: {first_line(error)}") from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,19 +159,14 @@ def _check_heads(heads: object, source: Source) -> None:
 def load_source(source: Source, options: Options) -> Any:
     import torch
 
-    loader = _loader(source)
+    if is_language_model(source):
+        from optpipe.loading.language import load_language_model as loader
+    elif source.kind is Kind.FILE:
+        from optpipe.loading.checkpoint import load_checkpoint as loader
+    elif source.kind is Kind.RANDOM:
+        from optpipe.loading.seeded import load_seeded as loader
+    else:
+        from optpipe.loading.folder import load_folder as loader
     # Some constructors draw random numbers, which must not move the caller's seed.
     with torch.random.fork_rng(devices=[]):
         return loader(source, options)
-
-
-def _loader(source: Source) -> Callable[[Source, Options], Any]:
-    if is_language_model(source):
-        from optpipe.loading.language import load_language_model
-
-        return load_language_model
-    from optpipe.loading.checkpoint import load_checkpoint
-    from optpipe.loading.folder import load_folder
-    from optpipe.loading.seeded import load_seeded
-
-    return {Kind.FILE: load_checkpoint, Kind.RANDOM: load_seeded}.get(source.kind, load_folder)

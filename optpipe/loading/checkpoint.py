@@ -8,7 +8,7 @@ from optpipe.errors import InputError, abridge
 from optpipe.families.declaration import import_class
 from optpipe.families.registry import BUILT_IN
 from optpipe.loading.components import load_vae
-from optpipe.loading.files import read_checkpoint, read_json
+from optpipe.loading.files import Checkpoint, read_checkpoint, read_json
 from optpipe.loading.options import Options
 from optpipe.loading.seeded import assemble
 from optpipe.loading.sources import Kind, Source
@@ -27,7 +27,7 @@ def load_checkpoint(source: Source, options: Options) -> Any:
         raise _another_architecture(source.name, list(weights), [r.title for _, r in readers])
     family, loader = next((pair for pair in readers if pair[1].recognizes(keys)), readers[0])
     args = args or loader.arguments_beside(path)
-    transformer = loader.from_checkpoint(weights, args, stated, options, source.name)
+    transformer = loader.from_checkpoint(Checkpoint(source.name, weights, args, stated), options)
     preset = next(iter(family.presets.values()))
 
     flavour = "mse" if str(args.get("vae")).lower() == "mse" else "ema"

@@ -6,9 +6,9 @@ from typing import Any
 
 import diffusers
 
-from optpipe.errors import InputError, first_line
+from optpipe.errors import InputError, explained
 from optpipe.loading import hub
-from optpipe.loading.files import read_json, read_model_folder
+from optpipe.loading.files import read_json
 from optpipe.loading.index import diffusers_class
 from optpipe.loading.libraries import (
     LOADING_INFO,
@@ -27,13 +27,11 @@ from optpipe.loading.variants import choose_variant, variant_in, weight_files
 
 
 def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:
-    config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
+    if read_json(folder / "config.json").get("quantization_config"):
         raise InputError(f"{folder} is quantized. {OWN_WAY}")
     loader = loader_for(model_class)
     if options.key_maps:
-        weights = read_model_folder(folder, options.variant)
-        return loader.fill_remapped(model_class, config, weights, options, str(folder))
+        return loader.fill_remapped(model_class, folder, options)
     model, info = _pretrained(model_class, folder, options)
     loader.restore(model, info["unexpected_keys"], folder, options)
     check_keys(info, folder, REMAP_ADVICE)
@@ -105,9 +103,5 @@ def load_vae(source: Source, options: Options, latent_channels: int | None = Non
 
 def load_scheduler(scheduler_class: Any, path: Path) -> Any:
     config = read_json(path)
-    try:
+    with explained(f"{path} does not describe a {scheduler_class.__name__}"):
         return scheduler_class.from_config(config)
-    except Exception as error:
-        raise InputError(
-            f"{path} does not describe a {scheduler_class.__name__}: {first_line(error)}"
-        ) from error

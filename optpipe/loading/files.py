@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,16 @@ MAX_JSON_BYTES = 16 * 2**20
 MAX_LAYERS = 1000
 _WEIGHTS_STEM = "diffusion_pytorch_model"
 _WRAPPER_KEYS = ("ema", "model", "state_dict")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    weights: Weights
+    args: dict[str, Any]
+    """The training script's."""
+    stated: dict[str, Any]
+    """The config beside it, if it has one."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from optpipe.loading.index import (
 )
 from optpipe.loading.libraries import calling, without_boms
 from optpipe.loading.options import Options
-from optpipe.loading.sources import Kind, Source
+from optpipe.loading.sources import Source
 from optpipe.loading.variants import choose_variant, variant_in
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
@@ -35,8 +35,7 @@ def load_folder(source: Source, options: Options) -> Any:
     if options.vae and "vae" not in homes:
         raise InputError(f"{source.name} has no VAE to replace. Leave out vae= (--vae).")
     variant = choose_variant(files, homes.values(), options.variant, source.name)
-    on_hub = source.kind is Kind.HUB
-    folder = hub.fetch_pipeline(source.name, variant) if on_hub else Path(source.name)
+    folder = hub.fetch_pipeline(source, variant)
 
     # diffusers saves an absent text encoder, such as SD3's T5, but then asks for it.
     loaded: dict[str, Any] = {name: None for name, entry in index.items() if entry == [None, None]}

@@ -1,13 +1,11 @@
 """A model's files: in a folder, on the Hugging Face hub, or in its cache when it is unreachable."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub import errors
 
-from optpipe.errors import InputError, first_line
+from optpipe.errors import InputError, explained, first_line
 from optpipe.loading.sources import Kind, Source
 
 _TIMEOUT_SECONDS = 10
@@ -30,35 +28,33 @@ def list_files(source: Source) -> list[str]:
     if source.kind is Kind.HUB:
         config, offline = _first_present(source.name, *_CONFIGS)
         if not offline:
-            with _explained(source.name):
+            with explained(f"{source.name} could not be fetched"):
                 return [name for name in hf.list_repo_files(source.name) if name.count("/") < 2]
-        root = fetch_first(source.name, config).parents[config.count("/")]
+        root = fetch(source, config).parents[config.count("/")]
     return [path.relative_to(root).as_posix() for path in (*root.glob("*"), *root.glob("*/*"))]
 
 
 def fetch(source: Source, name: str) -> Path:
-    return fetch_first(source.name, name) if source.kind is Kind.HUB else Path(source.name, name)
+    """One file, and nothing else."""
+    if source.kind is not Kind.HUB:
+        return Path(source.name, name)
+    offline = _first_present(source.name, name)[1]
+    with explained(f"{source.name} could not be fetched"):
+        return Path(hf.hf_hub_download(source.name, name, local_files_only=offline))
 
 
-def fetch_first(repo: str, *names: str) -> Path:
-    """The first of these files that the repository has, and nothing else."""
-    name, offline = _first_present(repo, *names)
-    with _explained(repo):
-        return Path(hf.hf_hub_download(repo, name, local_files_only=offline))
-
-
-def fetch_pipeline(repo: str, variant: str | None) -> Path:
+def fetch_pipeline(source: Source, variant: str | None) -> Path:
     from diffusers import DiffusionPipeline
 
-    if is_offline(repo):
-        return fetch_first(repo, "model_index.json").parent
-    with _explained(repo):
+    if source.kind is not Kind.HUB or is_offline(repo := source.name):
+        return fetch(source, "model_index.json").parent
+    with explained(f"{repo} could not be fetched"):
         return Path(DiffusionPipeline.download(repo, variant=variant, trust_remote_code=False))
 
 
 def dtypes_in(repo: str, name: str) -> set[str]:
     """The dtypes of a safetensors file, such as BF16. Only its header is fetched."""
-    with _explained(repo):
+    with explained(f"{repo} could not be fetched"):
         return set(hf.parse_safetensors_file_metadata(repo, name).parameter_count)
 
 
@@ -99,13 +95,3 @@ def _has(repo: str, name: str) -> bool:
             raise
         return False
     return True
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{repo} could not be fetched: {first_line(error)}") from error

@@ -10,7 +10,7 @@ from optpipe import models
 from optpipe.errors import InputError
 from optpipe.loading import hub
 from optpipe.loading.files import read_json
-from optpipe.loading.sources import Kind, Source
+from optpipe.loading.sources import Source
 
 INDEX = "model_index.json"
 _OWN_DENOISERS = {
@@ -22,8 +22,7 @@ _OWN_DENOISERS = {
 
 def read_index(source: Source) -> dict[str, Any]:
     """Refuse an index that would make diffusers import anything but itself and transformers."""
-    on_hub = source.kind is Kind.HUB
-    path = hub.fetch_first(source.name, INDEX) if on_hub else Path(source.name, INDEX)
+    path = hub.fetch(source, INDEX)
     if not path.is_file():
         raise InputError(
             f"{source.name} has no {INDEX}. Name the folder of a diffusers pipeline or of a "

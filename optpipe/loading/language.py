@@ -112,13 +112,10 @@ def load_tokenizer(source: Source) -> Any:
         )
         # DeepSeek's Llama distillations name the wrong class. transformers corrects that by
         # their hub ids, and so not for a copy in a folder, or for a fine-tune.
-        if "tokenizer.json" in files and " " not in tokenizer.decode(_tokens(tokenizer, "a b")):
+        tokens = tokenizer.encode("a b", add_special_tokens=False)
+        if "tokenizer.json" in files and " " not in tokenizer.decode(tokens):
             return transformers.PreTrainedTokenizerFast.from_pretrained(location, **access)
     return tokenizer
-
-
-def _tokens(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False)
 
 
 @contextmanager

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from diffusers.models.modeling_utils import no_init_weights
 
-from optpipe.errors import InputError, abridge, first_line
+from optpipe.errors import InputError, abridge, explained
 from optpipe.loading.files import Weights
 from optpipe.loading.libraries import check_depth
 from optpipe.loading.options import Options
+from optpipe.rules.remap_keys import RECORD
+from optpipe.transforms.keymap import Remapped
 
 REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
 
@@ -18,16 +20,13 @@ REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys
 def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, name: str) -> Any:
     """A network whose parameters are never written, and so take no memory."""
     check_depth(config.get("num_layers"), name)
+    misfit = f"The config of {name} does not describe a {model_class.__name__}"
     # As in from_pretrained, this decides the dtype of the buffers that no file holds.
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with no_init_weights():
+        with no_init_weights(), explained(misfit):
             return model_class.from_config(dict(config)).eval()
-    except Exception as error:
-        raise InputError(
-            f"The config of {name} does not describe a {model_class.__name__}: {first_line(error)}"
-        ) from error
     finally:
         torch.set_default_dtype(previous)
 
@@ -37,27 +36,20 @@ def loaded_dtype(model: Any, key: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if set(model._keep_in_fp32_modules or ()) & set(key.split(".")) else dtype
 
 
-def fill(model: Any, weights: Weights, options: Options, name: str) -> Any:
-    """Move `weights` into the model one at a time, emptying the dict, so none is held twice."""
-    slots = model.state_dict(keep_vars=True)
+def fill(model: Any, remapped: Remapped, options: Options, name: str) -> Any:
+    """Move the weights into the model one at a time, emptying their dict, so none is held twice."""
+    setattr(model, RECORD, remapped.changes)
+    weights, slots = remapped.weights, model.state_dict(keep_vars=True)
     for pattern in model._keys_to_ignore_on_load_unexpected or ():
         for key in [key for key in weights if key not in slots and re.search(pattern, key)]:
             del weights[key]
     _check_fit(slots, weights, name)
     for key in list(weights):
         slot = slots[key]
-        dtype = loaded_dtype(model, key, options.dtype)
+        dtype = loaded_dtype(model, key, options.dtype) if slot.is_floating_point() else slot.dtype
         # Always a copy: the file may change later, and parts of one tensor must not share storage.
-        slot.data = (
-            weights.pop(key)
-            .detach()
-            .to(
-                options.device,
-                dtype if slot.is_floating_point() else slot.dtype,
-                copy=True,
-                memory_format=torch.contiguous_format,
-            )
-        )
+        slot.data = torch.empty(slot.shape, dtype=dtype, device=options.device)
+        slot.data.copy_(weights.pop(key).detach())
     return model.to(options.device)
 
 

@@ -19,7 +19,8 @@ def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download
     if source.kind is Kind.RANDOM:
         return False
     if source.kind is Kind.FILE:
-        return _checkpoint_is_bfloat16(Path(source.name))
+        weights, args = read_checkpoint(path := Path(source.name))
+        return _holds(weights) or (args or arguments_beside(path)).get("precision") == "bf16"
     files, folders = hub.list_files(source), [""]
     if is_pipeline:
         from optpipe.loading.index import component_folders, read_index
@@ -31,11 +32,6 @@ def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download
     variant = choose_variant(files, folders, variant, source.name)
     firsts = (name for folder in folders for name in weight_files(files, folder, variant)[:1])
     return any(_stores(source, name, download) for name in firsts)
-
-
-def _checkpoint_is_bfloat16(path: Path) -> bool:
-    weights, args = read_checkpoint(path)
-    return _holds(weights) or (args or arguments_beside(path)).get("precision") == "bf16"
 
 
 def _declares(config: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import diffusers
 import torch
 from transformers import PreTrainedModel
 
-from optpipe.errors import InputError, first_line
+from optpipe.errors import explained
 from optpipe.families.declaration import import_class
 from optpipe.families.registry import find_preset
 from optpipe.loading import hub, is_language_model, load_source
@@ -40,14 +40,8 @@ def load_skeleton(source: Source, options: Options) -> Any:
         return pipe
     if source.kind is Kind.RANDOM or is_language_model(source):
         return load_source(source, replace(options, device=_META))
-    try:
+    with explained(f"{source.name} cannot be built from its configs"):
         return _pipeline(source, options.dtype)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{source.name} cannot be built from its configs: {first_line(error)}"
-        ) from error
 
 
 def pipeline_class(source: Source) -> Any:

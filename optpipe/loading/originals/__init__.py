@@ -7,10 +7,9 @@ from typing import Any
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config, import_class
 from optpipe.families.registry import family_of
-from optpipe.loading.files import Weights
+from optpipe.loading.files import Checkpoint, Weights, read_json, read_model_folder
 from optpipe.loading.networks import build_empty, fill
 from optpipe.loading.options import Options
-from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import remap
 
 
@@ -28,35 +27,21 @@ class Loader:
         """The training script's, for a checkpoint file that holds none."""
         return {}
 
-    def from_checkpoint(
-        self,
-        weights: Weights,
-        args: Config,
-        stated: Config,
-        options: Options,
-        name: str,
-    ) -> Any:
-        """`args` are the training script's, and `stated` is a config. This empties `weights`."""
+    def from_checkpoint(self, checkpoint: Checkpoint, options: Options) -> Any:
+        """This empties its weights."""
         raise NotImplementedError
 
     def restore(self, model: Any, spare_keys: list[str], folder: Path, options: Options) -> None:
         """Act on what `from_pretrained` ignored, and take its keys out of `spare_keys`."""
 
-    def fill_remapped(
-        self,
-        model_class: Any,
-        config: Config,
-        weights: Weights,
-        options: Options,
-        name: str,
-    ) -> Any:
+    def fill_remapped(self, model_class: Any, folder: Path, options: Options) -> Any:
         """diffusers' `from_pretrained` takes no state dict, so this fills the model itself."""
-        empty = build_empty(model_class, config, options.dtype, name)
+        name, weights = str(folder), read_model_folder(folder, options.variant)
+        empty = build_empty(model_class, read_json(folder / "config.json"), options.dtype, name)
         remapped = remap(weights, options.key_maps, empty.state_dict().__contains__)
         weights.clear()
         empty._fix_state_dict_keys_on_load(remapped.weights)
-        setattr(empty, RECORD, remapped.changes)
-        return fill(empty, remapped.weights, options, name)
+        return fill(empty, remapped, options, name)
 
 
 def no_null_label_error(name: str) -> InputError:

@@ -13,11 +13,10 @@ from diffusers import DiTTransformer2DModel
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config
 from optpipe.families.dit import NULL_LABEL
-from optpipe.loading.files import Weights, read_model_folder
+from optpipe.loading.files import Checkpoint, Weights, read_json, read_model_folder
 from optpipe.loading.networks import build_empty, fill, keys_error
 from optpipe.loading.options import Options
 from optpipe.loading.originals import Loader, checked_heads, no_null_label_error, require_ranks
-from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import Remapped, load_preset, remap
 
 _ORIGINAL_PRESET = "facebook_dit"
@@ -38,19 +37,13 @@ _LABEL_TABLE = "class_embedder.embedding_table.weight"
 class DiTLoader(Loader):
     title = "a DiT"
 
-    def from_checkpoint(
-        self,
-        weights: Weights,
-        args: Config,
-        stated: Config,
-        options: Options,
-        name: str,
-    ) -> Any:
+    def from_checkpoint(self, checkpoint: Checkpoint, options: Options) -> Any:
+        name, weights = checkpoint.name, checkpoint.weights
         remapped = remap(weights, [*options.key_maps, load_preset(_ORIGINAL_PRESET)], _is_dit_key)
         weights.clear()
         _check_is_dit(remapped.weights, name)
-        config = _config(remapped.weights, args, stated, options.heads, name)
-        _pad_label_tables(remapped.weights, args.get("num_classes"), name)
+        config = _config(remapped.weights, checkpoint, options.heads)
+        _pad_label_tables(remapped.weights, checkpoint.args.get("num_classes"), name)
         return _build_dit(config, remapped, options, name)
 
     def restore(self, model: Any, spare_keys: list[str], folder: Path, options: Options) -> None:
@@ -61,17 +54,9 @@ class DiTLoader(Loader):
                 model, read_model_folder(folder, options.variant)[_POSITIONS], str(folder)
             )
 
-    def fill_remapped(
-        self,
-        model_class: Any,
-        config: Config,
-        weights: Weights,
-        options: Options,
-        name: str,
-    ) -> Any:
-        remapped = remap(weights, options.key_maps, _is_dit_key)
-        weights.clear()
-        return _build_dit(config, remapped, options, name)
+    def fill_remapped(self, model_class: Any, folder: Path, options: Options) -> Any:
+        remapped = remap(read_model_folder(folder, options.variant), options.key_maps, _is_dit_key)
+        return _build_dit(read_json(folder / "config.json"), remapped, options, str(folder))
 
 
 def _is_dit_key(key: str) -> bool:
@@ -97,8 +82,7 @@ def _build_dit(config: Mapping[str, Any], remapped: Remapped, options: Options, 
         table = weights.pop(_POSITIONS)
         if _set_positions(model, table, name):
             weights[_POSITIONS] = table
-    setattr(model, RECORD, remapped.changes)
-    return fill(model, weights, options, name)
+    return fill(model, remapped, options, name)
 
 
 def _repeat_embedder(weights: Weights, depth: int) -> None:
@@ -137,7 +121,8 @@ def _check_is_dit(weights: Weights, name: str) -> None:
     require_ranks(weights, {_PATCHES: 4, _OUTPUT: 2, _POSITIONS: 3, **tables}, name)
 
 
-def _config(weights: Weights, args: Config, stated: Config, heads: int | None, name: str) -> Config:
+def _config(weights: Weights, checkpoint: Checkpoint, heads: int | None) -> Config:
+    name, args, stated = checkpoint.name, checkpoint.args, checkpoint.stated
     width, channels, patch, _ = weights[_PATCHES].shape
     depth = 1 + max(int(block[1]) for key in weights if (block := _BLOCK.match(key)))
     heads = heads or stated.get("num_attention_heads") or _known_heads(args, depth, width)

@@ -12,12 +12,11 @@ import torch
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config
 from optpipe.families.large_dit import SIZES
-from optpipe.loading.files import Weights, arguments_beside
+from optpipe.loading.files import Checkpoint, Weights, arguments_beside
 from optpipe.loading.networks import build_empty, fill, keys_error
 from optpipe.loading.options import Options
 from optpipe.loading.originals import Loader, checked_heads, no_null_label_error, require_ranks
 from optpipe.models import LargeDiTModel
-from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import load_preset, remap
 
 PRESET = "large_dit"
@@ -41,25 +40,18 @@ class LargeDiTLoader(Loader):
     def arguments_beside(self, path: Path) -> Config:
         return arguments_beside(path)
 
-    def from_checkpoint(
-        self,
-        weights: Weights,
-        args: Config,
-        stated: Config,
-        options: Options,
-        name: str,
-    ) -> Any:
+    def from_checkpoint(self, checkpoint: Checkpoint, options: Options) -> Any:
+        name, weights = checkpoint.name, checkpoint.weights
         remapped = remap(weights, [*options.key_maps, load_preset(PRESET)], _is_key)
         weights.clear()
         weights = remapped.weights
         if missing := [key for key in _one_block_keys(qk_norm=False) if key not in weights]:
             raise keys_error(name, missing, [key for key in weights if not _is_key(key)])
         require_ranks(weights, dict.fromkeys((_PATCHES, _OUTPUT, _LABELS, _KEYS, _GATE), 2), name)
-        config = stated | _block_config(weights, args, stated, options.heads, name)
-        config |= _image_config(weights, args, stated, name)
+        config = checkpoint.stated | _block_config(weights, checkpoint, options.heads)
+        config |= _image_config(weights, checkpoint)
         model = build_empty(LargeDiTModel, config, options.dtype, name)
-        setattr(model, RECORD, remapped.changes)
-        return fill(model, weights, options, name)
+        return fill(model, remapped, options, name)
 
 
 def _is_key(key: str) -> bool:
@@ -72,9 +64,8 @@ def _one_block_keys(qk_norm: bool) -> tuple[str, ...]:
     return tuple(build_empty(LargeDiTModel, config, torch.float32, "Large-DiT").state_dict())
 
 
-def _block_config(
-    weights: Weights, args: Config, stated: Config, heads: int | None, name: str
-) -> Config:
+def _block_config(weights: Weights, checkpoint: Checkpoint, heads: int | None) -> Config:
+    name, args, stated = checkpoint.name, checkpoint.args, checkpoint.stated
     width = len(weights[_PATCHES])
     depth = 1 + max(int(block[1]) for key in weights if (block := _BLOCK.match(key)))
     is_named = re.match(f"dit_llama_({'|'.join(SIZES)})_", str(args.get("model")).lower())
@@ -98,7 +89,8 @@ def _block_config(
     }
 
 
-def _image_config(weights: Weights, args: Config, stated: Config, name: str) -> Config:
+def _image_config(weights: Weights, checkpoint: Checkpoint) -> Config:
+    name, args, stated = checkpoint.name, checkpoint.args, checkpoint.stated
     features = weights[_PATCHES].shape[1]  # Channels times the patch's area: one must be known.
     named = re.search(r"_patch([1-9]\d?)$", str(args.get("model")))
     patch = int(named[1]) if named else stated.get("patch_size")
