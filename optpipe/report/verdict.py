@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -14,11 +13,8 @@ from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.runs import diff, gate
 from optpipe.runs.folder import DIFF_FILE, GATE_FILE
 from optpipe.runs.media.metrics import MAX_STEP_ERROR
-from optpipe.runs.record import read_json
-from optpipe.tune.records import MAX_BYTES
+from optpipe.runs.record import DAMAGE, read_json
 from optpipe.tune.tables import Table
-
-_DAMAGE = OSError, ValueError, TypeError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -58,22 +54,14 @@ class _Diff:
 
 
 @dataclass(frozen=True)
-class _Second:
-    failures: list[str]
-
-
-@dataclass(frozen=True)
 class _Gate:
     passed: bool
     failures: list[str]
     speedup: float | None
     min_speedup: float | None
     strict: bool
-    second: _Second | None
+    second: dict[str, object] | None
     notes: list[str]
-
-
-_Saved = TypeVar("_Saved", _Diff, _Gate)
 
 
 def verdict(folder: Path) -> list[Markup]:
@@ -84,7 +72,7 @@ def verdict(folder: Path) -> list[Markup]:
     ):
         try:
             parts += show(folder / name) if (folder / name).is_file() else []
-        except _DAMAGE as error:
+        except (OSError, *DAMAGE) as error:
             parts += warnings([f"Cannot read {name}: {first_line(error)}. {fix}"])
     return parts
 
@@ -96,7 +84,7 @@ def _outcome(saved: _Diff | _Gate, success: str) -> Markup:
 
 
 def _gate(path: Path) -> list[Markup]:
-    saved, met = _read(_Gate, path, gate.FORMAT_VERSION), []
+    saved, met = msgspec.convert(read_json(path, gate.FORMAT_VERSION), _Gate), []
     if saved.min_speedup is not None:
         met.append(f"{saved.speedup:.2f}x as fast as stock, where {saved.min_speedup:g}x is asked")
     met += ["two different requests agree with stock"] if saved.second else []
@@ -105,7 +93,7 @@ def _gate(path: Path) -> list[Markup]:
 
 
 def _diff(path: Path) -> list[Markup]:
-    saved = _read(_Diff, path, diff.FORMAT_VERSION)
+    saved = msgspec.convert(read_json(path, diff.FORMAT_VERSION), _Diff)
     how = "are identical" if saved.identical else "agree within the tolerance"
     return [
         tag("h3", f"Diff against {shareable(saved.baseline or 'stock')}"),
@@ -118,18 +106,11 @@ def _diff(path: Path) -> list[Markup]:
 def baseline_texts(folder: Path) -> dict[int, str]:
     """By row number. Of many rows, only the worst are there."""
     try:
-        saved = _read(_Diff, folder / DIFF_FILE, diff.FORMAT_VERSION)
-    except _DAMAGE:  # The verdict says so.
+        saved = msgspec.convert(read_json(folder / DIFF_FILE, diff.FORMAT_VERSION), _Diff)
+    except (OSError, *DAMAGE):  # The verdict says so.
         return {}
     numbers = saved.many.numbers if saved.many else count()
     return dict(zip(numbers, saved.baseline_texts or (), strict=False))
-
-
-def _read(kind: type[_Saved], path: Path, version: int) -> _Saved:
-    data = read_json(path, MAX_BYTES)
-    if data.get("format_version") != version:
-        raise ValueError(f"it is not of format version {version}")
-    return msgspec.convert(data, kind)
 
 
 def _measures(saved: _Diff) -> list[list[str]]:

@@ -26,13 +26,12 @@ from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kind import OUTPUTS_FILE
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run, read_json, to_json
+from optpipe.runs.record import DAMAGE, MANY_ROWS_VERSION, Record, Run, read_json, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
 DIFF_FILE = "diff.json"
 GATE_FILE = "gate.json"
-MAX_RECORD_BYTES = 64 * 2**20
 _REDO_BATCH = "Give the run's command again with --resume, which makes that batch again."
 
 
@@ -246,21 +245,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
-    except (ValueError, TypeError, OverflowError, RecursionError, SafetensorError) as error:
+    except (*DAMAGE, SafetensorError) as error:
         fix = _REDO_BATCH if is_batch else "Make the run again."
         raise Damaged(f"{path} is damaged: {first_line(error)}. {fix}") from None
 
 
 def _read_record(path: Path) -> Record:
-    data = read_json(path, MAX_RECORD_BYTES)
-    version = data.get("format_version")
-    if type(version) is not int or version < 1:
-        raise ValueError("it has no valid format_version")
-    if version > MANY_ROWS_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this optpipe reads up to "
-            f"{MANY_ROWS_VERSION}. Upgrade optpipe."
-        )
+    data = read_json(path, MANY_ROWS_VERSION)
     record = msgspec.convert({"kind": "images"} | data, Record)  # Older runs state no kind.
     if record.kind not in KINDS:
         raise ValueError(f"its kind is not one of {', '.join(KINDS)}")

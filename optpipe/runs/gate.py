@@ -8,10 +8,10 @@ import msgspec
 from optpipe.measure import rounds
 from optpipe.runs import Progress
 from optpipe.runs.diff import Diff, judge_run
-from optpipe.runs.folder import GATE_FILE, MAX_RECORD_BYTES, open_batches, open_run, save_verdict
+from optpipe.runs.folder import GATE_FILE, open_batches, open_run, save_verdict
 from optpipe.runs.kind import Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import Run, json_safe, read_json
+from optpipe.runs.record import DAMAGE, Run, json_safe, read_json
 from optpipe.runs.request import Request
 
 FORMAT_VERSION = 1
@@ -77,9 +77,9 @@ def judge_gate(run: Run, request: Request, progress: Progress) -> Gate:
 def _earlier_failures(run: Run) -> list[str]:
     """Only a run that was resumed with no row left to make still has a verdict."""
     try:
-        saved = read_json(run.folder / GATE_FILE, MAX_RECORD_BYTES)
+        saved = read_json(run.folder / GATE_FILE, FORMAT_VERSION)
         return msgspec.convert(saved.get("failures"), list[str])
-    except (OSError, ValueError, RecursionError):
+    except (OSError, *DAMAGE):
         return []
 
 

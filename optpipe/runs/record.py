@@ -11,11 +11,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from optpipe.errors import InputError
 from optpipe.profile import Tolerance
 
 FORMAT_VERSION = 1
 MANY_ROWS_VERSION = 2
 """Of a run of `--inputs`, and of its batches. It is the newest."""
+MAX_BYTES = 64 * 2**20
+DAMAGE = ValueError, TypeError, OverflowError, RecursionError
 RANDOM_WEIGHTS = "Random weights: the images mean nothing."
 
 
@@ -167,13 +170,21 @@ def to_json(value: Any) -> str:
     return json.dumps(json_safe(value), indent=2, allow_nan=False) + "\n"
 
 
-def read_json(path: Path, max_bytes: int) -> dict[str, Any]:
-    """What `to_json` wrote, ready for `msgspec.convert`. Both raise ValueError on damage."""
-    if path.stat().st_size > max_bytes:
-        raise ValueError(f"it is larger than {max_bytes // 2**20} MiB")
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """What `to_json` wrote, ready for `msgspec.convert`. Both raise one of DAMAGE on damage."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
     # msgspec's own parser refuses the lone surrogates that a file's name can hold.
     data = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
-    return msgspec.convert(data, dict[str, Any])
+    version = msgspec.convert(data, dict[str, Any]).get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError("it has no valid format_version")
+    if version > newest_version:
+        raise InputError(
+            f"{path} has format version {version}, and this optpipe reads up to {newest_version}. "
+            "Upgrade optpipe."
+        )
+    return data
 
 
 def _finite(text: str) -> float:

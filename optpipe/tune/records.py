@@ -11,10 +11,9 @@ from optpipe.atomic import write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.measure.rounds import Saving, Side
 from optpipe.profile import Tolerance
-from optpipe.runs.record import read_json, to_json
+from optpipe.runs.record import DAMAGE, read_json, to_json
 
 FORMAT_VERSION = 1
-MAX_BYTES = 64 * 2**20
 RANDOM_WEIGHTS = "Random weights: times and memory are real, but quality figures mean nothing."
 
 
@@ -175,13 +174,8 @@ def save(findings: Explanation | Search, folder: Path) -> None:
 def read(kind: type[Findings], folder: Path, fix: str) -> Findings:
     path = folder / FILES[kind]
     try:
-        data = read_json(path, MAX_BYTES)
-        version = data.get("format_version")
-        if type(version) is not int or version <= FORMAT_VERSION:
-            return msgspec.convert(data, kind)
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        return msgspec.convert(read_json(path, FORMAT_VERSION), kind)
+    except InputError:
+        raise
+    except DAMAGE as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. {fix}") from None
-    raise InputError(
-        f"{path} has format version {version}, and this optpipe reads up to {FORMAT_VERSION}. "
-        "Upgrade optpipe."
-    )
