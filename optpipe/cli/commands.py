@@ -15,7 +15,6 @@ from optpipe.cli.explain_command import explain
 from optpipe.cli.flags import JsonFlag
 from optpipe.cli.guard import guarded
 from optpipe.cli.inspect_command import inspect
-from optpipe.cli.report_command import report
 from optpipe.cli.run_command import run
 from optpipe.cli.static import cache_app
 from optpipe.cli.tune_command import tune
@@ -49,7 +48,28 @@ app.command()(run)
 app.command()(inspect)
 app.command()(explain)
 app.command()(tune)
-app.command()(report)
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="RUN...", help="Folders of run, explain or tune; by default the latest run."
+        ),
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="RUN", help="To compare with; by default what diff stored.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page of timings, searches and outputs."""
+    with guarded():
+        from optpipe.report.page import write_report
+        from optpipe.runs.folder import latest_run
+
+        write_report(folders or [latest_run()], baseline, out)
+        terminal.say(f"Wrote {out}")
 
 
 @app.command()

@@ -5,9 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from optpipe.runs.media.inputs import Inputs, fill
-from optpipe.runs.media.labels import class_names, label_names, table_rows
-from optpipe.runs.text.inputs import TextInputs, encode
+from optpipe.runs.media.labels import class_names, table_rows
 
 PROMPTS = (
     "A lighthouse in a winter storm",
@@ -37,33 +35,6 @@ def other_guidance(scale: float | None) -> float | None:
     return 1 + (scale - 1) * 0.75 if scale and scale > 1 else scale
 
 
-def other_image_inputs(inputs: Inputs, pipe: Any) -> Inputs:
-    """The shapes stay, so that the call meets the same graphs and caches."""
-    inputs = replace(_with_other_seeds(inputs), guidance=other_guidance(inputs.guidance))
-    if inputs.labels:
-        labels = fill(other_labels(pipe, inputs.labels, inputs.seed), inputs.batch)
-        inputs = replace(inputs, labels=labels, label_names=label_names(pipe, labels))
-    if inputs.prompts:
-        each = inputs.images_per_prompt
-        prompts = fill(other_prompts(inputs.prompts), inputs.batch // each)
-        inputs = replace(inputs, prompts=[prompt for prompt in prompts for _ in range(each)])
-    return inputs
-
-
-def other_text_inputs(inputs: TextInputs, raw: bool, tokenizer: Any, vocabulary: int) -> TextInputs:
-    """Each prompt keeps its length. Its end is what a chat template needs most."""
-    inputs = _with_other_seeds(inputs)
-    if not inputs.prompts:
-        draw = random.Random(inputs.seed)
-        rows = [draw.choices(range(vocabulary), k=len(row)) for row in inputs.prompt_tokens]
-        return replace(inputs, prompt_tokens=rows)
-    prompts, rows = fill(other_prompts(inputs.prompts), inputs.batch), []
-    for prompt, seen in zip(prompts, inputs.prompt_tokens, strict=True):
-        tokens = [token % vocabulary for token in encode(prompt, raw, tokenizer)]
-        rows.append(fill(tokens[::-1], len(seen))[::-1])
-    return replace(inputs, prompts=prompts, prompt_tokens=rows)
-
-
-def _with_other_seeds(inputs: Any) -> Any:
+def with_other_seeds(inputs: Any) -> Any:
     seed, *seeds = ((seed + inputs.batch) % 2**63 for seed in (inputs.seed, *(inputs.seeds or ())))
     return replace(inputs, seed=seed, seeds=seeds or None)

@@ -8,8 +8,8 @@ from optpipe.errors import InputError
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks
 from optpipe.runs.batch.file import open_rows
-from optpipe.runs.batch.resume import check_rows_are_left, resumed_folder, stored_dtype
-from optpipe.runs.folder import check_destination
+from optpipe.runs.batch.resume import check_rows_are_left, resumed_folder
+from optpipe.runs.folder import check_destination, read_record
 from optpipe.runs.kinds import kind_for
 from optpipe.runs.record import Run
 from optpipe.runs.request import Request
@@ -47,8 +47,10 @@ def start(
         request = replace(request, device=all_ranks.device_for(request.device))
         all_ranks.join(request.device)
         if resume and (request.dtype or profile.dtype) == "auto":
-            dtype = all_ranks.from_first(stored_dtype(resumed).encode() if resumed else b"")
-            request = replace(request, dtype=dtype.decode() or request.dtype)
+            # What `auto` means may have changed since, with the GPU or with optpipe.
+            stored = read_record(resumed).inputs.model.dtype if resumed else ""
+            dtype = all_ranks.from_first(stored.encode()).decode()
+            request = replace(request, dtype=dtype or request.dtype)
         if not (request.model or profile.model):
             progress("Using the bundled demo model, since no --model was named")
         if file:

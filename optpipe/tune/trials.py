@@ -39,13 +39,13 @@ class Trials:
 
     def of(self, candidate: Candidate) -> Trial | None:
         """None if it comes to stock, does not fit the model, or has a rule that is left out."""
-        return self._try(profile_of(candidate), None)
+        return self._try(profile_of(candidate), [])
 
     def of_profile(self, profile: Profile) -> Trial | None:
-        return self._try(profile, profile.name)
+        return self._try(profile, [profile.name] if profile.name else [])
 
     def sites(self, candidate: Candidate) -> dict[str, tuple[str, ...]]:
-        return self._rehearse(profile_of(candidate), None)[0]
+        return self._rehearse(profile_of(candidate), [])[0]
 
     def _ask(self, method: str, profile: Profile) -> Any:
         if self._deadline is None:
@@ -55,7 +55,7 @@ class Trials:
         return self.worker.ask(method, profile, seconds=left)
 
     def _rehearse(
-        self, profile: Profile, name: str | None
+        self, profile: Profile, names: list[str]
     ) -> tuple[dict[str, tuple[str, ...]], Trial | None]:
         """Each rule's sites, or else the trial that records why applying them fails."""
         asked = Candidate({rule.name: stated_options(rule) for rule in profile.rules})
@@ -68,19 +68,19 @@ class Trials:
         except InputError:
             return {}, None
         except Failed as error:
-            return {}, self._keep(Trial(digest(asked), asked, _listed(name), str(error)))
+            return {}, self._keep(Trial(digest(asked), asked, names, str(error)))
 
-    def _try(self, profile: Profile, name: str | None) -> Trial | None:
-        sites, failed = self._rehearse(profile, name)
+    def _try(self, profile: Profile, names: list[str]) -> Trial | None:
+        sites, failed = self._rehearse(profile, names)
         key, candidate = in_effect(profile, sites)
         if not candidate.rules or not self.allows(candidate.rules):
             return failed
         if trial := self.search.trial(key):
-            trial.profiles = list(dict.fromkeys(trial.profiles + _listed(name)))
+            trial.profiles = list(dict.fromkeys(trial.profiles + names))
             return trial
         if self.budget is not None and self._deadline is None:  # Catching up on a search is free.
             self._deadline = monotonic() + self.budget
-        return self._keep(self._measure(Trial(key, candidate, _listed(name))))
+        return self._keep(self._measure(Trial(key, candidate, names)))
 
     def _measure(self, trial: Trial) -> Trial:
         """Stock is timed before and after, so that a change in the machine's load cancels."""
@@ -113,7 +113,3 @@ def visit_stock(ask: Callable[[str, Profile], Visit]) -> Visit:
         return ask("visit", profile_of(STOCK))
     except Failed:
         return ask("visit", profile_of(STOCK))
-
-
-def _listed(name: str | None) -> list[str]:
-    return [name] if name else []

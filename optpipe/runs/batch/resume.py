@@ -62,11 +62,6 @@ def _damaged_batches(folder: Path, count: int, kind: str) -> Iterator[Path]:
             yield batch
 
 
-def stored_dtype(folder: Path) -> str:
-    """What `auto` means may have changed since, with the GPU or with optpipe."""
-    return read_record(folder).inputs.model.dtype
-
-
 def version_notes(folder: Path, mine: Record) -> list[str]:
     changes = [
         f"{name} {was or 'absent'} (now {mine.versions.get(name) or 'absent'})"

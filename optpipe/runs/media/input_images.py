@@ -1,10 +1,6 @@
 """The image files that `--arg` names."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -33,19 +29,14 @@ def find_image(written: str) -> str:
 
 def read_image(path: str) -> Image.Image:
     """Upright and in RGB, as diffusers' `load_image` gives it."""
-    with _explained(Path(path)), Image.open(path, formats=_FORMATS) as stored:
-        if max(stored.size) > MAX_SIDE:
-            raise ValueError(f"it is {stored.width}x{stored.height}")
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # A depth map, which `convert` would clip to white.
-            image = image.convert("I").point(lambda level: level / 257 + 0.5)
-        return image.convert("RGB")
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
     try:
-        yield
+        with Image.open(path, formats=_FORMATS) as stored:
+            if max(stored.size) > MAX_SIDE:
+                raise ValueError(f"it is {stored.width}x{stored.height}")
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):  # A depth map, which `convert` would clip to white.
+                image = image.convert("I").point(lambda level: level / 257 + 0.5)
+            return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{path} cannot be used as an image: {first_line(error)}. It must be one of "

@@ -27,12 +27,12 @@ from optpipe.runs.kind import (
     Stock,
 )
 from optpipe.runs.media import labels, picture
-from optpipe.runs.media.inputs import PER_PROMPT, Inputs, parameters
+from optpipe.runs.media.inputs import PER_PROMPT, Inputs, fill, parameters
 from optpipe.runs.media.metrics import Distance, compare
 from optpipe.runs.media.resolve import resolve_arguments, resolve_inputs
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run, Trace
 from optpipe.runs.request import Request
-from optpipe.runs.second import other_image_inputs
+from optpipe.runs.second import other_guidance, other_labels, other_prompts, with_other_seeds
 
 STEPS_FILE = "steps.safetensors"
 
@@ -103,7 +103,16 @@ class Images(Kind):
         return stock_caller(run)
 
     def second_inputs(self, caller: Any, request: Request) -> Inputs:
-        return other_image_inputs(caller.inputs, caller.pipe)
+        """The shapes stay, so that the call meets the same graphs and caches."""
+        inputs, pipe = with_other_seeds(caller.inputs), caller.pipe
+        if inputs.labels:
+            ids = fill(other_labels(pipe, inputs.labels, inputs.seed), inputs.batch)
+            inputs = replace(inputs, labels=ids, label_names=labels.label_names(pipe, ids))
+        if inputs.prompts:
+            each = inputs.images_per_prompt
+            prompts = fill(other_prompts(inputs.prompts), inputs.batch // each)
+            inputs = replace(inputs, prompts=[prompt for prompt in prompts for _ in range(each)])
+        return replace(inputs, guidance=other_guidance(inputs.guidance))
 
     def baseline_for(self, stock: Any, run: Run, recorded: Outputs) -> Outputs:
         from optpipe.runs.media.rounding import baseline_for

@@ -110,7 +110,7 @@ class Agreement:
             found.append(
                 f"{self.excused:,} rows are outside the limits, and a nudge excuses {most:,}"
             )
-        return found + (_excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
+        return found + (excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
 
     def notes(self, tolerance: Tolerance) -> list[str]:
         rows = "1 row is" if self.excused == 1 else f"{self.excused:,} rows are"
@@ -118,11 +118,7 @@ class Agreement:
         return [note] if self.excused else []
 
 
-def is_within(distance: Distance, tolerance: Tolerance) -> bool:
-    return not _excesses(distance, tolerance)
-
-
-def _excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
+def excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
     found = []
     least, most = tolerance.min_psnr, tolerance.max_relative_error
     if least is not None and distance.psnr < least:

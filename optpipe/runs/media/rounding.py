@@ -10,7 +10,7 @@ import torch
 
 from optpipe.profile import Tolerance
 from optpipe.runs.media.calling import Caller
-from optpipe.runs.media.metrics import Baseline, Nudges, Steps, compare, is_within
+from optpipe.runs.media.metrics import Baseline, Nudges, Steps, compare, excesses
 from optpipe.runs.media.stepping import nudged, to_tensor
 from optpipe.runs.record import Outputs, Trace
 
@@ -30,11 +30,12 @@ def baseline_for(
     agreement = compare(recorded, outputs)
     if agreement.identical or not agreement.finite:
         return recorded
+    within = [not excesses(row, tolerance) for row in agreement.rows]
     size, steps = tolerance.nudge, None
     if by_step and outputs.trace:
         size = _rounding_size(stock.inputs.model.dtype, stock.device)
         steps = _judge_steps(stock, outputs, size)
-    elif not size or all(is_within(row, tolerance) for row in agreement.rows):
+    elif not size or all(within):
         return recorded
 
     nudges = [Nudges(math.inf, 0.0, False)] * len(agreement.rows)
@@ -46,9 +47,8 @@ def baseline_for(
             error = max(nudges[index].latent_error, nudge.latent_error or 0)
             is_near = row.psnr >= psnr - 20 * math.log10(MAX_DRIFT)
             is_near &= (row.latent_error or 0) <= MAX_DRIFT * error
-            nudges[index] = Nudges(psnr, error, is_near and not is_within(row, tolerance))
-        pairs = zip(agreement.rows, nudges, strict=True)
-        is_settled = all(nudge.excuses or is_within(row, tolerance) for row, nudge in pairs)
+            nudges[index] = Nudges(psnr, error, is_near and not within[index])
+        is_settled = all(ok or nudge.excuses for ok, nudge in zip(within, nudges, strict=True))
         if is_settled or any(row.failures() for row in steps or ()):
             break
     return Baseline(recorded.images, recorded.latents, nudges=nudges, steps=steps)

@@ -1,5 +1,6 @@
 """Text, as a kind of run."""
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from typing import Any
@@ -15,7 +16,7 @@ from optpipe.runs.kind import OUTPUTS_FILE, AnyCaller, Judgement, Kind, Load, Re
 from optpipe.runs.media.inputs import fill
 from optpipe.runs.record import Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
-from optpipe.runs.second import other_text_inputs
+from optpipe.runs.second import other_prompts, with_other_seeds
 from optpipe.runs.text.inputs import TextInputs, checked_tokens, encode, encode_prompts, new_tokens
 from optpipe.runs.text.metrics import TIE_WIDTHS, compare
 from optpipe.runs.text.outputs import ENDED, Sketch, TextOutputs, choices_for, find_cut_short
@@ -84,8 +85,18 @@ class Text(Kind):
         return stock_caller(run)
 
     def second_inputs(self, caller: Any, request: Request) -> TextInputs:
+        """Each prompt keeps its length. Its end is what a chat template needs most."""
+        inputs = with_other_seeds(caller.inputs)
         vocabulary = caller.pipe.config.get_text_config().vocab_size
-        return other_text_inputs(caller.inputs, request.raw, caller.tokenizer, vocabulary)
+        if not inputs.prompts:
+            draw = random.Random(inputs.seed)
+            rows = [draw.choices(range(vocabulary), k=len(row)) for row in inputs.prompt_tokens]
+            return replace(inputs, prompt_tokens=rows)
+        prompts, rows = fill(other_prompts(inputs.prompts), inputs.batch), []
+        for prompt, seen in zip(prompts, inputs.prompt_tokens, strict=True):
+            tokens = [token % vocabulary for token in encode(prompt, request.raw, caller.tokenizer)]
+            rows.append(fill(tokens[::-1], len(seen))[::-1])
+        return replace(inputs, prompts=prompts, prompt_tokens=rows)
 
     def baseline_for(self, stock: Any, run: Run, recorded: TextOutputs) -> TextOutputs:
         if np.array_equal(recorded.tokens, run.outputs.tokens):
