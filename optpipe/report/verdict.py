@@ -8,18 +8,14 @@ import msgspec
 
 from optpipe.errors import first_line
 from optpipe.paths import shareable
-from optpipe.profile import Tolerance
 from optpipe.report.markup import Markup, aside, table, tag, warnings
 from optpipe.runs import diff, gate
+from optpipe.runs.diff import Diff
 from optpipe.runs.folder import DIFF_FILE, GATE_FILE
+from optpipe.runs.gate import Gate
 from optpipe.runs.media.metrics import MAX_STEP_ERROR
 from optpipe.runs.record import DAMAGE, read_json
 from optpipe.tune.tables import Table
-
-
-@dataclass(frozen=True)
-class _Many:
-    numbers: list[int]
 
 
 @dataclass(frozen=True)
@@ -39,31 +35,6 @@ class _Worst:
     top1: float | None = None
 
 
-@dataclass(frozen=True)
-class _Diff:
-    kind: str
-    baseline: str | None
-    passed: bool
-    identical: bool
-    failures: list[str]
-    tolerance: Tolerance
-    worst: _Worst
-    notes: list[str]
-    baseline_texts: list[str] | None = None
-    many: _Many | None = None
-
-
-@dataclass(frozen=True)
-class _Gate:
-    passed: bool
-    failures: list[str]
-    speedup: float | None
-    min_speedup: float | None
-    strict: bool
-    second: dict[str, object] | None
-    notes: list[str]
-
-
 def verdict(folder: Path) -> list[Markup]:
     parts = []
     for name, show, fix in (
@@ -77,14 +48,15 @@ def verdict(folder: Path) -> list[Markup]:
     return parts
 
 
-def _outcome(saved: _Diff | _Gate, success: str) -> Markup:
+def _outcome(saved: Diff | Gate, success: str) -> Markup:
     if saved.passed:
         return tag("p", f"Passed: {success}.")
     return warnings([f"Failed: {'; '.join(saved.failures)}."])[0]
 
 
 def _gate(path: Path) -> list[Markup]:
-    saved, met = msgspec.convert(read_json(path, gate.FORMAT_VERSION), _Gate), []
+    data = read_json(path, gate.FORMAT_VERSION) | {"diff": None}  # That has a file of its own.
+    saved, met = msgspec.convert(data, Gate), []
     if saved.min_speedup is not None:
         met.append(f"{saved.speedup:.2f}x as fast as stock, where {saved.min_speedup:g}x is asked")
     met += ["two different requests agree with stock"] if saved.second else []
@@ -93,7 +65,7 @@ def _gate(path: Path) -> list[Markup]:
 
 
 def _diff(path: Path) -> list[Markup]:
-    saved = msgspec.convert(read_json(path, diff.FORMAT_VERSION), _Diff)
+    saved = _read_diff(path)
     how = "are identical" if saved.identical else "agree within the tolerance"
     return [
         tag("h3", f"Diff against {shareable(saved.baseline or 'stock')}"),
@@ -106,20 +78,25 @@ def _diff(path: Path) -> list[Markup]:
 def baseline_texts(folder: Path) -> dict[int, str]:
     """By row number. Of many rows, only the worst are there."""
     try:
-        saved = msgspec.convert(read_json(folder / DIFF_FILE, diff.FORMAT_VERSION), _Diff)
+        saved = _read_diff(folder / DIFF_FILE)
     except (OSError, *DAMAGE):  # The verdict says so.
         return {}
     numbers = saved.many.numbers if saved.many else count()
     return dict(zip(numbers, saved.baseline_texts or (), strict=False))
 
 
-def _measures(saved: _Diff) -> list[list[str]]:
+def _read_diff(path: Path) -> Diff:
+    data = read_json(path, diff.FORMAT_VERSION)
+    return msgspec.convert(data, Diff, dec_hook=lambda _, text: Path(text))
+
+
+def _measures(saved: Diff) -> list[list[str]]:
     def row(name: str, value: float | None, form: str, side: str, limit: float | None) -> list[str]:
         unknown = "identical" if saved.identical else "-"
         bound = "-" if limit is None else f"{side} {form.format(limit)}"
         return [name, unknown if value is None else form.format(value), bound]
 
-    worst, limits = saved.worst, saved.tolerance
+    worst, limits = msgspec.convert(saved.worst, _Worst), saved.tolerance
     if saved.kind == "text":
         return [
             row("KL", worst.kl, "{:.3g}", "at most", limits.max_kl),

@@ -25,7 +25,7 @@ class Many:
     count: int
     failed: int
     """How many rows are outside the tolerance."""
-    numbers: list[int | None]
+    numbers: list[int]
     """Of the rows shown, the worst first."""
     lines: list[int]
     """Where each is in the inputs file."""
@@ -94,7 +94,7 @@ def judge_run(
         many = Many(
             count=record.rows.count,
             failed=tally.failed,
-            numbers=[row.record.first_row for row in worst],
+            numbers=[row.record.first_row or 0 for row in worst],
             lines=[line for row in worst for line in row.record.lines or ()],
             batches=[row.folder for row in worst],
         )

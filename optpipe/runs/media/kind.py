@@ -71,8 +71,10 @@ class Images(Kind):
         accepted = parameters(stock) if stock else {}
         _check_arguments_suit_rows(request, source)
         if stock is None or "class_labels" in accepted:
-            on_cpu = request.loading | {"device": "cpu", "dtype": None, "layers": None}
-            pipe = labels.without_weights(*resolve(source, profile=profile, **on_cpu))
+            on_cpu: dict[str, Any] = {"device": "cpu", "dtype": None, "layers": None}
+            pipe = labels.without_weights(
+                *resolve(source, profile=profile, **request.loading | on_cpu)
+            )
 
             def check_label(row: Row) -> None:
                 self.check_length(row.label)
