@@ -15,6 +15,8 @@ from tests.support import fake_graphs
 from tests.support.calls import FP8_BOUND, distance
 
 MARKS = {"`compile`": [pytest.mark.slow], "`quantize`, fp8 (lossy)": [needs_fp8]}
+COPY_FROM_HOST = ("ZImage", "QwenImage", "CogView4")
+"""So only their compiled blocks can be captured."""
 MODELS = matrix.FAMILIES | matrix.UNFUSED
 CELLS = [*product(matrix.ROWS, matrix.FAMILIES), *product(matrix.UNFUSED_ROWS, matrix.UNFUSED)]
 
@@ -44,6 +46,10 @@ def test_cell(request, device, monkeypatch, row, family):
         error = distance(call(pipe), expected)
     if row == "`compile`" and family in matrix.TEXT:  # Its forward pass is compiled, not generate.
         assert applied.stats.compiles
+    elif row == "`cuda_graph`" and family in COPY_FROM_HOST and device == "cuda":
+        assert list(applied.stats.reasons) == [
+            "transformer copies values between the host and the GPU"
+        ]
     else:
         assert not applied.stats.fallbacks
     is_lossy = BUILT_IN[names[-1]].fidelity is Fidelity.LOSSY
