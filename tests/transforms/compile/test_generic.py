@@ -93,7 +93,8 @@ def test_real_builds_serve_other_sizes_and_then_come_from_the_cache(name, dtype,
                 assert_agrees(generate(pipe, **size), result, bound)
                 counts.append(applied.stats.cache_misses)
             assert applied.report.tiers["transformer"] == "generic"
-    assert counts[0] == counts[1] == applied.stats.cache_hits > counts[2] == counts[3] == 0
+    assert counts[0] == counts[1] > counts[2] == counts[3] == 0
+    assert applied.stats.cache_hits >= counts[0]  # A second expert loads the first one's graph.
 
 
 @pytest.mark.usefixtures("traced_only")
