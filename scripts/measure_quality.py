@@ -10,7 +10,6 @@ import numpy as np
 
 import optpipe
 from optpipe.profile import load_profile
-from optpipe.rules import Fidelity
 from optpipe.runs.execute import prepare
 from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.metrics import compare
@@ -46,8 +45,7 @@ def main() -> None:
 
     pipe, dtype = prepare(request, profile).pipe, calls[0].model.dtype
     tolerance = profile.tolerance.for_dtype(dtype)
-    is_lossy = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
-    by_step = not (is_lossy or profile.tolerance.limits_images)
+    by_step = profile.is_judged_by_step
     verdicts = []
     for inputs, outputs in zip(calls, made, strict=True):
         stock = Caller(pipe, inputs)

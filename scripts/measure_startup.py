@@ -4,12 +4,12 @@ OPTPIPE_CACHE_DIR=new TORCHINDUCTOR_CACHE_DIR=new/inductor python scripts/measur
 """
 
 import argparse
-import time
 
 import torch
 
 import optpipe
 from optpipe.loading.seeded_prompts import seeded_prompt
+from optpipe.measure.timing import now
 
 
 def main() -> None:
@@ -20,13 +20,13 @@ def main() -> None:
     pipe = optpipe.load(options.model, dtype="bfloat16", device="cuda", layers=options.layers)
     pipe.set_progress_bar_config(disable=True)
     arguments = seeded_prompt(pipe, ["a lighthouse at dusk"])
+    device = pipe.device
 
     def finish_call() -> float:
         pipe(num_inference_steps=2, output_type="latent", **arguments)
-        torch.cuda.synchronize()
-        return time.perf_counter()
+        return now(device)
 
-    start = time.perf_counter()
+    start = now(device)
     applied = optpipe.optimize(pipe, "auto", strict=True)
     first, second = finish_call(), finish_call()
     print(

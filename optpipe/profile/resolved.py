@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from optpipe.errors import InputError, suggest
-from optpipe.rules.base import Rule
+from optpipe.rules.base import Fidelity, Rule
 from optpipe.runtime.shapes import Shapes
 
 FORMAT_VERSION = 1
@@ -80,6 +80,12 @@ class Profile:
     """The enabled rules, as listed. The engine orders them and adds prerequisites."""
     tolerance: Tolerance = Tolerance()
     shapes: Shapes = field(default_factory=Shapes)
+
+    @property
+    def is_judged_by_step(self) -> bool:
+        """Whether its images may differ from stock's by rounding, and by nothing else."""
+        is_lossy = any(rule.fidelity is Fidelity.LOSSY for rule in self.rules)
+        return not (is_lossy or self.tolerance.limits_images)
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-safe data, with every option spelt out, that `load_profile` accepts back."""

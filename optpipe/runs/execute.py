@@ -155,7 +155,7 @@ class Trial:
         self._summary["optimized"] = judged(optimized, outputs, baseline)
 
     def record(self, outputs: Any = None) -> Record:
-        caller, stats = self.caller, self._applied.stats
+        caller, report, stats = self.caller, self._applied.report, self._applied.stats
         switches = {
             "optimize": settings.optimization_enabled(),
             "triton": settings.triton_enabled(),
@@ -171,8 +171,8 @@ class Trial:
             versions=self._machine[0],
             hardware=self._machine[1],
             toggles=switches,
-            report=json_safe(self._applied.report),
-            tiers=self._applied.report.tiers,
+            report=json_safe(report),
+            tiers=report.tiers,
             stats=json_safe(stats),
             timings=dict(self.timings),
             benchmark=self._summary,

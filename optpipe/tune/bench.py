@@ -17,7 +17,6 @@ from optpipe.errors import OptpipeError
 from optpipe.measure.memory import PeakMemory, stored_bytes
 from optpipe.measure.rounds import Visit, sample
 from optpipe.profile import Profile, Tolerance
-from optpipe.rules import Fidelity
 from optpipe.rules.cache_static_model import CacheStaticModel
 from optpipe.rules.registry import plan
 from optpipe.rules.report import RuleReport
@@ -76,7 +75,7 @@ class Bench:
     def rehearse(self, profile: Profile) -> list[RuleReport]:
         """What each rule rewrites, without a call."""
         with self.applying(profile) as applied:
-            report = [applied.report[step.rule.name] for step in plan(profile.rules)]
+            report = list(applied.report) if applied else []
         self._check_undone(profile)
         return report
 
@@ -101,8 +100,7 @@ class Bench:
         outputs, fallbacks = self._record(profile)
         if self.kind.name == "text":
             return self.agreement(outputs), fallbacks
-        is_lossy = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
-        by_step = not (is_lossy or profile.tolerance.limits_images)
+        by_step = profile.is_judged_by_step
         baseline = rounding.baseline_for(self.caller, self.baseline, outputs, tolerance, by_step)
         return metrics.compare(baseline, outputs), fallbacks
 

@@ -175,7 +175,7 @@ class GraphedIfHostBound(GraphedAroundBlocks):
         result = self.inner(*args, **kwargs)
         launched = time.perf_counter()
         for device in self.watch.devices:
-            if device.type == "cuda" and not is_capturing():
+            if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
         lags.append((time.perf_counter() - launched) / (launched - start))
         return result

@@ -70,7 +70,7 @@ class Built:
 class StaticForward(Override):
     equivalent = True
     tier = "static"
-    rules = "compile", "cache_static_model"
+    passes_rule, cache_rule = "compile", "cache_static_model"
     """Whose entries in the report tell of its passes, and of its cache."""
     backend: compiler.Backend = staticmethod(compiler.compile_package)
     advice = "declare shapes, or raise max_builds"
@@ -300,8 +300,8 @@ class StaticForward(Override):
             return None
         self._built.unchecked.add(library)
         self.monitor.stats.cache_hits += 1
-        if f"{self.path}: miss" not in self.monitor.notes.get(self.rules[1], ""):
-            self._note(self.rules[1], "hit")  # One graph's miss makes it a miss.
+        if f"{self.path}: miss" not in self.monitor.notes.get(self.cache_rule, ""):
+            self._note(self.cache_rule, "hit")  # One graph's miss makes it a miss.
         self._announce(library, folder, parts)
         return library
 
@@ -336,7 +336,7 @@ class StaticForward(Override):
             self.monitor.count_compile()
             if miss:
                 self.monitor.stats.cache_misses += 1
-                self._note(self.rules[1], miss)
+                self._note(self.cache_rule, miss)
                 self._keep(parts, folder, classes)
             self._announce(library, folder, parts)
         return library
@@ -359,7 +359,7 @@ class StaticForward(Override):
 
     def _announce(self, library: Library, folder: Path, parts: Key) -> None:
         changed = [f"{name} {n}" for name, n in library.details.passes.items()]
-        self._note(self.rules[0], ", ".join(changed) or "no passes")
+        self._note(self.passes_rule, ", ".join(changed) or "no passes")
         if self.options.dump_graph is not None:
             stem = re.sub(r"[^\w.]", "_", self.path) + f"-{digest(parts)[:8]}"
             dump(folder, Path(self.options.dump_graph).expanduser(), stem)

@@ -43,7 +43,7 @@ class _Float(NamedTuple):
 
 class GenericBlock(BlockForward):
     tier = "generic"
-    rules = "compile_blocks", "compile_blocks"
+    passes_rule = cache_rule = "compile_blocks"
     backend = staticmethod(compile_wrapper)
     block_graphs: BlockGraphs | None = None
     """Set by `cuda_graph`."""
