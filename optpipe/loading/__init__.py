@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optpipe import settings
 from optpipe.errors import InputError
 from optpipe.families.registry import find_preset, presets
-from optpipe.loading.options import Options, choose_device, choose_dtype, device_of_rank, dtype_name
+from optpipe.loading.options import Options, choose_device, device_of_rank, dtype_name
 from optpipe.loading.sources import (
     Kind,
     Source,
@@ -52,23 +51,12 @@ def load(
     `layers` shortens a random language or text-to-image model.
     `variant` picks weight files such as `*.fp16.safetensors`; a model's only variant needs none.
     """
-    found, options = resolve(
-        source,
-        profile=profile,
-        dtype=dtype,
-        device=device,
-        heads=heads,
-        vae=vae,
-        layers=layers,
-        variant=variant,
-        download=True,
-    )
-    return load_source(found, options)
+    arguments = source, profile, dtype, device, heads, vae, layers, variant
+    return load_source(*resolve(*arguments, download=True))
 
 
 def resolve(
     source: str | os.PathLike[str] | None,
-    *,
     profile: ProfileSource | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
@@ -99,15 +87,10 @@ def resolve(
     place = device_of_rank(choose_device(device)) if split else choose_device(device)
     split = split if split and settings.optimization_enabled() else None
     maps = [keymap for rule in remaps for keymap in rule.key_maps()]
-    chosen = choose_dtype(precision, place, partial(_is_bfloat16, found, variant, download))
-    options = Options(place, chosen, maps, heads, found_vae, layers, split, variant)
-    return found, options
+    from optpipe.loading.precision import choose_dtype  # It imports torch.
 
-
-def _is_bfloat16(source: Source, variant: str | None, download: bool) -> bool:
-    from optpipe.loading.precision import is_bfloat16
-
-    return is_bfloat16(source, variant, not is_language_model(source), download)
+    chosen = choose_dtype(precision, place, found, variant, download)
+    return found, Options(place, chosen, maps, heads, found_vae, layers, split, variant)
 
 
 def is_language_model(source: Source) -> bool:
@@ -147,7 +130,7 @@ def _check_variant(variant: str | None, source: Source) -> None:
 def _check_heads(heads: object, source: Source) -> None:
     if heads is None:
         return
-    if not isinstance(heads, int) or isinstance(heads, bool) or heads < 1:
+    if type(heads) is not int or heads < 1:
         raise InputError(f"heads must be a whole number, 1 or more, not {heads!r}.")
     if source.kind is not Kind.FILE:
         raise InputError(

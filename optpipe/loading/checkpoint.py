@@ -8,7 +8,7 @@ from optpipe.errors import InputError, abridge
 from optpipe.families.declaration import import_class
 from optpipe.families.registry import BUILT_IN
 from optpipe.loading.components import load_vae
-from optpipe.loading.files import Checkpoint, read_checkpoint, read_json
+from optpipe.loading.files import Checkpoint, arguments_beside, read_checkpoint, read_json
 from optpipe.loading.options import Options
 from optpipe.loading.seeded import assemble
 from optpipe.loading.sources import Kind, Source
@@ -20,13 +20,23 @@ _ANY_LABEL_TABLE = re.compile(r"embedder\.embedding_table\.|label_embedder\.weig
 def load_checkpoint(source: Source, options: Options) -> Any:
     path = Path(source.name)
     weights, args = read_checkpoint(path)
-    stated = _config_beside(path)
+    # A file picked out of a diffusers folder still has that folder's config.
+    config = path.with_name("config.json")
+    is_saved_model = path.name.startswith("diffusion_pytorch_model") and config.is_file()
+    stated = read_json(config) if is_saved_model else {}
     keys = remapped_keys(weights, options.key_maps)
     readers = [(family, import_class(family.loader)()) for family in BUILT_IN if family.loader]
     if not any(map(_ANY_LABEL_TABLE.search, (*keys, *weights))):
-        raise _another_architecture(source.name, list(weights), [r.title for _, r in readers])
+        raise InputError(
+            f"{path} holds another architecture than {' or '.join(r.title for _, r in readers)}, "
+            "which optpipe reads from a single file: no table of class labels is among "
+            f"{abridge(map(repr, weights), 2)}. Name the model's folder or hub id, or load the "
+            "file with diffusers' from_single_file and call optimize. If it only names its keys "
+            "differently, use a remap_keys rule."
+        )
     family, loader = next((pair for pair in readers if pair[1].recognizes(keys)), readers[0])
-    args = args or loader.arguments_beside(path)
+    if not args and loader.saves_arguments_beside:
+        args = arguments_beside(path)
     transformer = loader.from_checkpoint(Checkpoint(source.name, weights, args, stated), options)
     preset = next(iter(family.presets.values()))
 
@@ -41,19 +51,3 @@ def load_checkpoint(source: Source, options: Options) -> Any:
             f"{path.name} holds no VAE, and the default cannot be used. {error} "
             "Name another with vae= (--vae)."
         ) from error
-
-
-def _another_architecture(name: str, keys: list[str], known: list[str]) -> InputError:
-    return InputError(
-        f"{name} holds another architecture than {' or '.join(known)}, which optpipe reads "
-        f"from a single file: no table of class labels is among {abridge(map(repr, keys), 2)}. "
-        "Name the model's folder or hub id, or load the file with diffusers' from_single_file and "
-        "call optimize. If it only names its keys differently, use a remap_keys rule."
-    )
-
-
-def _config_beside(path: Path) -> dict[str, Any]:
-    """A file picked out of a diffusers folder still has that folder's config."""
-    config = path.with_name("config.json")
-    is_saved_model = path.name.startswith("diffusion_pytorch_model") and config.is_file()
-    return read_json(config) if is_saved_model else {}

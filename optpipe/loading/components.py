@@ -13,34 +13,41 @@ from optpipe.loading.index import diffusers_class
 from optpipe.loading.libraries import (
     LOADING_INFO,
     OWN_WAY,
+    REMAP_ADVICE,
     calling,
     check_depth,
     check_keys,
     transformers_config,
     without_boms,
 )
-from optpipe.loading.networks import REMAP_ADVICE
 from optpipe.loading.options import Options
 from optpipe.loading.originals import loader_for
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, variant_in, weight_files
 
 
-def load_denoiser(model_class: Any, folder: Path, options: Options) -> Any:
-    if read_json(folder / "config.json").get("quantization_config"):
+def load_diffusers_model(
+    model_class: Any, folder: Path, options: Options, is_denoiser: bool = False
+) -> Any:
+    config, loader = read_json(folder / "config.json"), loader_for(model_class)
+    if is_denoiser and config.get("quantization_config"):
         raise InputError(f"{folder} is quantized. {OWN_WAY}")
-    loader = loader_for(model_class)
-    if options.key_maps:
-        return loader.fill_remapped(model_class, folder, options)
-    model, info = _pretrained(model_class, folder, options)
+    if is_denoiser and options.key_maps:
+        return loader.fill_remapped(model_class, config, folder, options)
+    check_depth(config.get("num_layers"), folder)
+    with calling("diffusers", folder), without_boms(folder) as readable:
+        model, info = model_class.from_pretrained(
+            str(readable), dtype=options.dtype, variant=options.variant, **LOADING_INFO
+        )
+    # diffusers trusts an index of shards, which may list a key that no shard holds.
+    unfilled = {key for key, parameter in model.named_parameters() if parameter.is_meta}
+    unfilled -= {key for key, *_ in info["mismatched_keys"]}
+    info["missing_keys"] = unfilled.union(info["missing_keys"])
+    if options.device.type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # It may be mapped from a file that changes later.
     loader.restore(model, info["unexpected_keys"], folder, options)
-    check_keys(info, folder, REMAP_ADVICE)
-    return model
-
-
-def load_diffusers_model(model_class: Any, folder: Path, options: Options) -> Any:
-    model, info = _pretrained(model_class, folder, options)
-    check_keys(info, folder)
+    check_keys(info, folder, REMAP_ADVICE if is_denoiser else "")
     return model
 
 
@@ -56,21 +63,6 @@ def load_transformers_model(model_class: Any, folder: Path, options: Options) ->
         )
     check_keys(info, folder)
     return model
-
-
-def _pretrained(model_class: Any, folder: Path, options: Options) -> tuple[Any, dict[str, Any]]:
-    check_depth(read_json(folder / "config.json").get("num_layers"), folder)
-    with calling("diffusers", folder), without_boms(folder) as readable:
-        model, info = model_class.from_pretrained(
-            str(readable), dtype=options.dtype, variant=options.variant, **LOADING_INFO
-        )
-    # diffusers trusts an index of shards, which may list a key that no shard holds.
-    unfilled = {key for key, parameter in model.named_parameters() if parameter.is_meta}
-    unfilled -= {key for key, *_ in info["mismatched_keys"]}
-    if options.device.type == "cpu":
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()  # It may be mapped from a file that changes later.
-    return model, info | {"missing_keys": unfilled.union(info["missing_keys"])}
 
 
 def load_vae(source: Source, options: Options, latent_channels: int | None = None) -> Any:

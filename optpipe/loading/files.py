@@ -19,7 +19,6 @@ from optpipe.errors import InputError, abridge, first_line
 Weights = dict[str, Tensor]
 
 MAX_JSON_BYTES = 16 * 2**20
-MAX_LAYERS = 1000
 _WEIGHTS_STEM = "diffusion_pytorch_model"
 _WRAPPER_KEYS = ("ema", "model", "state_dict")
 
@@ -100,14 +99,10 @@ def read_model_folder(folder: Path, variant: str | None) -> Weights:
 def _weights_file(folder: Path, variant: str | None) -> Path:
     tag = f".{variant}" if variant else ""
     for suffix in ("safetensors", "bin"):
-        for ending in (
-            f".{suffix}.index{tag}.json",
-            f"{tag}.{suffix}.index.json",
-            f"{tag}.{suffix}",
-        ):
-            name = _WEIGHTS_STEM + ending
-            if (folder / name).is_file():
-                return folder / name
+        indexes = f".{suffix}.index{tag}.json", f"{tag}.{suffix}.index.json"
+        for ending in (*indexes, f"{tag}.{suffix}"):
+            if (path := folder / (_WEIGHTS_STEM + ending)).is_file():
+                return path
     raise InputError(
         f"{folder} has no {_WEIGHTS_STEM}.safetensors or .bin. Copy or download the model again."
     )

@@ -15,13 +15,7 @@ from optpipe.errors import InputError
 from optpipe.families.registry import family_of
 from optpipe.loading import components, hub
 from optpipe.loading.files import read_json
-from optpipe.loading.index import (
-    component_class,
-    component_folders,
-    components_in,
-    diffusers_class,
-    read_index,
-)
+from optpipe.loading.index import Index
 from optpipe.loading.libraries import calling, without_boms
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Source
@@ -30,31 +24,31 @@ from optpipe.runtime.target import DENOISER_NAMES, models_in
 
 
 def load_folder(source: Source, options: Options) -> Any:
-    index, files = read_index(source), hub.list_files(source)
-    homes = component_folders(index, files)
+    index, files = Index(source), hub.list_files(source)
+    homes, labels = index.folders(files), index.stated.get("id2label")
     if options.vae and "vae" not in homes:
         raise InputError(f"{source.name} has no VAE to replace. Leave out vae= (--vae).")
     variant = choose_variant(files, homes.values(), options.variant, source.name)
     folder = hub.fetch_pipeline(source, variant)
 
     # diffusers saves an absent text encoder, such as SD3's T5, but then asks for it.
-    loaded: dict[str, Any] = {name: None for name, entry in index.items() if entry == [None, None]}
+    loaded: dict[str, Any] = {name: None for name, it in index.stated.items() if it == [None, None]}
     with calling("diffusers", source.name):
-        for name, entry in components_in(index).items():
+        for name, home in homes.items():
             if name == "vae" and options.vae:
                 continue
-            own = replace(options, variant=variant_in(files, homes[name], variant))
-            kind = component_class(*entry, source.name)
-            if (part := _load_component(name, kind, folder / homes[name], own)) is not None:
+            own = replace(options, variant=variant_in(files, home, variant))
+            if (
+                part := _load_component(name, index.class_of(name), folder / home, own)
+            ) is not None:
                 loaded[name] = part
         if options.vae:
             channels = _latent_channels(folder, loaded.get("transformer"))
             loaded["vae"] = components.load_vae(options.vae, options, channels)
-        if isinstance(index.get("id2label"), dict):
-            loaded["id2label"] = {int(label): name for label, name in index["id2label"].items()}
-        pipeline_class = diffusers_class(index["_class_name"], diffusers.DiffusionPipeline, folder)
+        if isinstance(labels, dict):
+            loaded["id2label"] = {int(label): name for label, name in labels.items()}
         with without_boms(folder) as readable:
-            pipe = pipeline_class.from_pretrained(
+            pipe = index.pipeline_class.from_pretrained(
                 str(readable),
                 dtype=options.dtype,
                 local_files_only=True,
@@ -62,8 +56,8 @@ def load_folder(source: Source, options: Options) -> Any:
                 **loaded,
             )
     pipe.register_to_config(_name_or_path=source.name)
-    if "id2label" in index:
-        pipe.register_to_config(id2label=index["id2label"])  # Or save_pretrained loses it.
+    if "id2label" in index.stated:
+        pipe.register_to_config(id2label=labels)  # Or save_pretrained loses it.
     for model in models_in(pipe).values():
         model.eval()
     return pipe.to(options.device, silence_dtype_warnings=True)
@@ -79,8 +73,7 @@ def _load_component(name: str, kind: Any, folder: Path, options: Options) -> Any
         return components.load_transformers_model(kind, folder, options)
     if not issubclass(kind, diffusers.ModelMixin):
         return None
-    load = components.load_denoiser if name in DENOISER_NAMES else components.load_diffusers_model
-    model = load(kind, folder, options)
+    model = components.load_diffusers_model(kind, folder, options, name in DENOISER_NAMES)
     # Moved at once, so that the host holds one network at a time.
     return model if getattr(model, "is_quantized", False) else model.to(options.device)
 

@@ -4,7 +4,7 @@ import json
 import logging
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -14,10 +14,11 @@ import torch
 from safetensors import SafetensorError
 
 from optpipe.errors import InputError, abridge, first_line
-from optpipe.loading.files import MAX_LAYERS
 from optpipe.runtime.monitor import logger
 
+MAX_LAYERS = 1000
 OWN_WAY = "Load it with from_pretrained, then call optimize."
+REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
 LOADING_INFO = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 """The arguments that make `from_pretrained` return what `check_keys` reads."""
 
@@ -51,22 +52,22 @@ def calling(library: Literal["diffusers", "transformers"], name: object) -> Iter
 
 def check_keys(info: Mapping[str, Any], name: object, advice: str = "") -> None:
     """The libraries only warn about missing weights, and leave them random."""
-    missing, spare = info["missing_keys"], info["unexpected_keys"]
-    wrong = [f"{key} is {list(a)}, not {list(b)}" for key, a, b in info["mismatched_keys"]]
-    if missing or wrong:
-        misfits = {
-            "Missing": [*map(repr, missing)],
-            "Left over": [*map(repr, spare)],
-            "Of the wrong shape": wrong,
-        }
-        found = [f"{how}: {abridge(sorted(keys))}." for how, keys in misfits.items() if keys]
-        raise InputError(
-            f"The weights of {name} do not fit its config. {' '.join(found)} {advice}".strip()
-        )
+    missing, spare = sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
+    if (wrong := sorted(info["mismatched_keys"])) or missing:
+        found = describe_misfits(missing, spare, wrong)
+        raise InputError(f"The weights of {name} do not fit its config. {found} {advice}".strip())
     if spare:
-        logger.warning(
-            "%s has keys that its model ignores: %s.", name, abridge(map(repr, sorted(spare)))
-        )
+        logger.warning("%s has keys that its model ignores: %s.", name, abridge(map(repr, spare)))
+
+
+def describe_misfits(missing: Iterable[str], spare: Iterable[str], wrong: Iterable[Any]) -> str:
+    """Each of `wrong` is a key, its shape, and the shape that the model has for it."""
+    misfits = {
+        "Missing": [*map(repr, missing)],
+        "Left over": [*map(repr, spare)],
+        "Of the wrong shape": [f"{key} is {list(a)}, not {list(b)}" for key, a, b in wrong],
+    }
+    return " ".join(f"{how}: {abridge(keys)}." for how, keys in misfits.items() if keys)
 
 
 def transformers_config(config_class: Any, location: str | Path, **options: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 from diffusers.loaders import PeftAdapterMixin
 from diffusers.utils import set_weights_and_activate_adapters
 
-from optpipe.errors import InputError, abridge, first_line
+from optpipe.errors import InputError, abridge, explained, first_line
 from optpipe.loading.files import read_json
 from optpipe.loading.libraries import without_boms
 from optpipe.loading.lora_files import PEFT_PREFIX, Lora, keys_in, peft_config, settings_in
@@ -35,17 +35,11 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
         set_weights_and_activate_adapters(model, names, [lora.scale for lora in loras])
         model.eval()  # The new layers start in training mode.
     if any(peft_config(Path(lora.path)) for lora in loras):
-        _activate_saved_modules(pipe, names)
+        from peft.functional import set_adapter
 
-
-def _activate_saved_modules(pipe: Any, names: list[str]) -> None:
-    """Loading an adapter switches off the whole modules (`modules_to_save`) of those before it."""
-    from peft.functional import set_adapter
-
-    try:
-        set_adapter(_denoiser(pipe), names, inference_mode=True)
-    except ValueError as error:
-        raise InputError(f"These LoRAs cannot be combined: {first_line(error)}") from error
+        # Loading an adapter switches off the whole modules (`modules_to_save`) of those before it.
+        with explained("These LoRAs cannot be combined"):
+            set_adapter(_denoiser(pipe), names, inference_mode=True)
 
 
 def _check_initializations(loras: Sequence[Lora]) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,10 +92,7 @@ def _find(text: str) -> tuple[Path, float]:
 
 
 def _scale(text: str) -> float:
-    try:
-        scale = float(text)
-    except ValueError:
-        scale = math.nan
-    if not math.isfinite(scale):
-        raise InputError(f"A --lora's scale is a number such as 0.8, not {text[:60]!r}.")
-    return scale
+    with suppress(ValueError):
+        if math.isfinite(scale := float(text)):
+            return scale
+    raise InputError(f"A --lora's scale is a number such as 0.8, not {text[:60]!r}.")

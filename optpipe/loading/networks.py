@@ -1,7 +1,7 @@
 """Building one diffusers network, and filling it with weights that are checked first."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,10 @@ from diffusers.models.modeling_utils import no_init_weights
 
 from optpipe.errors import InputError, abridge, explained
 from optpipe.loading.files import Weights
-from optpipe.loading.libraries import check_depth
+from optpipe.loading.libraries import REMAP_ADVICE, check_depth, describe_misfits
 from optpipe.loading.options import Options
 from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import Remapped
-
-REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
 
 
 def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, name: str) -> Any:
@@ -53,27 +51,22 @@ def fill(model: Any, remapped: Remapped, options: Options, name: str) -> Any:
     return model.to(options.device)
 
 
-def keys_error(name: str, missing: Collection[str], left_over: Collection[str]) -> InputError:
-    lists = {"Missing": missing, "Left over": left_over}
-    problems = [f"{label}: {abridge(map(repr, keys))}." for label, keys in lists.items() if keys]
-    return InputError(
-        f"The keys of {name} do not fit the model. {' '.join(problems)} {REMAP_ADVICE}"
-    )
+def keys_error(
+    name: str, missing: list[str], spare: list[str], wrong: Iterable[Any] = ()
+) -> InputError:
+    found = describe_misfits(missing, spare, wrong)
+    return InputError(f"The keys of {name} do not fit the model. {found} {REMAP_ADVICE}")
 
 
 def _check_fit(slots: Weights, weights: Weights, name: str) -> None:
     # Tied parameters have several keys, and a file need hold only one of them.
     filled = {id(slots[key]) for key in weights if key in slots}
     missing = [key for key, slot in slots.items() if id(slot) not in filled]
-    left_over = [key for key in weights if key not in slots]
-    if missing or left_over:
-        raise keys_error(name, missing, left_over)
-    if wrong := [
-        f"{key} is {list(tensor.shape)}, not {list(slots[key].shape)}"
-        for key, tensor in weights.items()
-        if tensor.shape != slots[key].shape
-    ]:
-        raise InputError(f"The shapes in {name} do not fit the model: {abridge(wrong, 3)}.")
+    spare = [key for key in weights if key not in slots]
+    shapes = ((key, weights[key].shape, slots[key].shape) for key in weights if key in slots)
+    wrong = [(key, given, wanted) for key, given, wanted in shapes if given != wanted]
+    if missing or spare or wrong:
+        raise keys_error(name, missing, spare, wrong)
     if unusable := [
         key
         for key, tensor in weights.items()

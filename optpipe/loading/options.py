@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -38,19 +37,6 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     if name not in _DTYPES:
         raise InputError(f"The dtype {dtype!r} is not one of {', '.join(_DTYPES)}.")
     return name
-
-
-def choose_dtype(name: str, device: torch.device, is_bfloat16: Callable[[], bool]) -> torch.dtype:
-    """A model that was trained in bfloat16 can overflow float16, so `auto` asks the checkpoint."""
-    import torch
-
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type != "cuda":
-        return torch.float32
-    if is_bfloat16() and torch.cuda.get_device_capability(device) >= (8, 0):
-        return torch.bfloat16
-    return torch.float16
 
 
 def device_of_rank(chosen: torch.device) -> torch.device:

@@ -1,17 +1,31 @@
-"""Telling whether a checkpoint is meant for bfloat16, from its configs and its files' headers."""
+"""What the dtype `auto` means for a checkpoint, from its configs and its files' headers."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from optpipe.loading import hub
+from optpipe.loading import hub, is_language_model
 from optpipe.loading.files import arguments_beside, read_checkpoint, read_json
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, weight_files
 
 
-def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download: bool) -> bool:
+def choose_dtype(
+    name: str, device: torch.device, source: Source, variant: str | None, download: bool
+) -> torch.dtype:
+    """A model that was trained in bfloat16 can overflow float16, so `auto` asks the checkpoint."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    is_wanted = _is_bfloat16(source, variant, download)
+    if is_wanted and torch.cuda.get_device_capability(device) >= (8, 0):
+        return torch.bfloat16
+    return torch.float16
+
+
+def _is_bfloat16(source: Source, variant: str | None, download: bool) -> bool:
     """Whether any of its networks declares or stores bfloat16.
 
     A .bin file on the hub has no header to ask for, so it is read only if `download` is set.
@@ -22,10 +36,10 @@ def is_bfloat16(source: Source, variant: str | None, is_pipeline: bool, download
         weights, args = read_checkpoint(path := Path(source.name))
         return _holds(weights) or (args or arguments_beside(path)).get("precision") == "bf16"
     files, folders = hub.list_files(source), [""]
-    if is_pipeline:
-        from optpipe.loading.index import component_folders, read_index
+    if not is_language_model(source):
+        from optpipe.loading.index import Index
 
-        folders = list(component_folders(read_index(source), files).values())
+        folders = list(Index(source).folders(files).values())
     configs = (Path(folder, "config.json").as_posix() for folder in folders)
     if any(_declares(read_json(hub.fetch(source, name))) for name in configs if name in files):
         return True

@@ -15,13 +15,7 @@ from optpipe.families.registry import find_preset
 from optpipe.loading import hub, is_language_model, load_source
 from optpipe.loading.components import load_scheduler
 from optpipe.loading.files import read_json
-from optpipe.loading.index import (
-    component_class,
-    component_folders,
-    components_in,
-    diffusers_class,
-    read_index,
-)
+from optpipe.loading.index import Index
 from optpipe.loading.libraries import transformers_config, without_boms
 from optpipe.loading.networks import build_empty
 from optpipe.loading.options import Options
@@ -48,27 +42,21 @@ def pipeline_class(source: Source) -> Any:
     """What `load` will return, if that can be told without loading. Otherwise None."""
     if source.kind is Kind.RANDOM:
         return import_class(find_preset(source.name)[1].pipeline)
-    return _index(source)[1] if source.kind in (Kind.FOLDER, Kind.HUB) else None
-
-
-def _index(source: Source) -> tuple[dict[str, Any], Any]:
-    index = read_index(source)
-    return index, diffusers_class(index["_class_name"], diffusers.DiffusionPipeline, source.name)
+    return Index(source).pipeline_class if source.kind in (Kind.FOLDER, Kind.HUB) else None
 
 
 def _pipeline(source: Source, dtype: torch.dtype) -> Any:
-    index, kind = _index(source)
-    slots = inspect.signature(kind).parameters
+    index = Index(source)
+    slots = inspect.signature(index.pipeline_class).parameters
     parts: dict[str, Any] = {
         name: None for name, slot in slots.items() if slot.default is slot.empty
     }
-    parts |= {name: value for name, value in index.items() if isinstance(value, bool)}
-    homes = component_folders(index, hub.list_files(source))
-    for name, entry in components_in(index).items():
-        parts[name] = _component(component_class(*entry, source.name), source, homes[name], dtype)
+    parts |= {name: value for name, value in index.stated.items() if isinstance(value, bool)}
+    for name, home in index.folders(hub.list_files(source)).items():
+        parts[name] = _component(index.class_of(name), source, home, dtype)
     if "requires_safety_checker" in slots:  # It would ask for an image processor.
         parts |= {"requires_safety_checker": False, "feature_extractor": _Unbuilt()}
-    return kind(**{name: part for name, part in parts.items() if name in slots})
+    return index.pipeline_class(**{name: part for name, part in parts.items() if name in slots})
 
 
 class _Unbuilt:

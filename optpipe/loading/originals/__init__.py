@@ -7,7 +7,7 @@ from typing import Any
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config, import_class
 from optpipe.families.registry import family_of
-from optpipe.loading.files import Checkpoint, Weights, read_json, read_model_folder
+from optpipe.loading.files import Checkpoint, Weights, read_model_folder
 from optpipe.loading.networks import build_empty, fill
 from optpipe.loading.options import Options
 from optpipe.transforms.keymap import remap
@@ -18,14 +18,12 @@ class Loader:
 
     title = ""
     """For messages."""
+    saves_arguments_beside = False
+    """Whether its training script keeps its arguments in a file of their own."""
 
     def recognizes(self, keys: list[str]) -> bool:
         """Whether these keys tell its checkpoints from the other families'."""
         return False
-
-    def arguments_beside(self, path: Path) -> Config:
-        """The training script's, for a checkpoint file that holds none."""
-        return {}
 
     def from_checkpoint(self, checkpoint: Checkpoint, options: Options) -> Any:
         """This empties its weights."""
@@ -34,10 +32,12 @@ class Loader:
     def restore(self, model: Any, spare_keys: list[str], folder: Path, options: Options) -> None:
         """Act on what `from_pretrained` ignored, and take its keys out of `spare_keys`."""
 
-    def fill_remapped(self, model_class: Any, folder: Path, options: Options) -> Any:
+    def fill_remapped(
+        self, model_class: Any, config: Config, folder: Path, options: Options
+    ) -> Any:
         """diffusers' `from_pretrained` takes no state dict, so this fills the model itself."""
         name, weights = str(folder), read_model_folder(folder, options.variant)
-        empty = build_empty(model_class, read_json(folder / "config.json"), options.dtype, name)
+        empty = build_empty(model_class, config, options.dtype, name)
         remapped = remap(weights, options.key_maps, empty.state_dict().__contains__)
         weights.clear()
         empty._fix_state_dict_keys_on_load(remapped.weights)

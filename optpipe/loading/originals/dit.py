@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from diffusers import DiTTransformer2DModel
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config
 from optpipe.families.dit import NULL_LABEL
-from optpipe.loading.files import Checkpoint, Weights, read_json, read_model_folder
+from optpipe.loading.files import Checkpoint, Weights, read_model_folder
 from optpipe.loading.networks import build_empty, fill, keys_error
 from optpipe.loading.options import Options
 from optpipe.loading.originals import Loader, checked_heads, no_null_label_error, require_ranks
@@ -47,16 +46,16 @@ class DiTLoader(Loader):
         return _build_dit(config, remapped, options, name)
 
     def restore(self, model: Any, spare_keys: list[str], folder: Path, options: Options) -> None:
-        _restore_frequency_shift(model, str(folder))
+        _restore_frequency_shift(model, name := str(folder))
         if _POSITIONS in spare_keys:
             spare_keys.remove(_POSITIONS)
-            _set_positions(
-                model, read_model_folder(folder, options.variant)[_POSITIONS], str(folder)
-            )
+            _set_positions(model, read_model_folder(folder, options.variant)[_POSITIONS], name)
 
-    def fill_remapped(self, model_class: Any, folder: Path, options: Options) -> Any:
+    def fill_remapped(
+        self, model_class: Any, config: Config, folder: Path, options: Options
+    ) -> Any:
         remapped = remap(read_model_folder(folder, options.variant), options.key_maps, _is_dit_key)
-        return _build_dit(read_json(folder / "config.json"), remapped, options, str(folder))
+        return _build_dit(config, remapped, options, str(folder))
 
 
 def _is_dit_key(key: str) -> bool:
@@ -70,18 +69,16 @@ def _one_block_keys() -> tuple[str, ...]:
     return tuple(build_empty(DiTTransformer2DModel, config, torch.float32, "DiT").state_dict())
 
 
-def _build_dit(config: Mapping[str, Any], remapped: Remapped, options: Options, name: str) -> Any:
+def _build_dit(config: Config, remapped: Remapped, options: Options, name: str) -> Any:
     weights = remapped.weights
     is_original = load_preset(_ORIGINAL_PRESET) in remapped.used
-    config = {**config, **(_ORIGINAL_CONFIG if is_original else {})}
+    config = config | _ORIGINAL_CONFIG if is_original else config
     model = build_empty(DiTTransformer2DModel, config, options.dtype, name)
     if is_original:
         _repeat_embedder(weights, len(model.transformer_blocks))
     _restore_frequency_shift(model, name)
-    if _POSITIONS in weights:
-        table = weights.pop(_POSITIONS)
-        if _set_positions(model, table, name):
-            weights[_POSITIONS] = table
+    if _POSITIONS in weights and not _set_positions(model, weights[_POSITIONS], name):
+        del weights[_POSITIONS]
     return fill(model, remapped, options, name)
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from optpipe.errors import InputError
 from optpipe.families.declaration import Config
 from optpipe.families.large_dit import SIZES
-from optpipe.loading.files import Checkpoint, Weights, arguments_beside
+from optpipe.loading.files import Checkpoint, Weights
 from optpipe.loading.networks import build_empty, fill, keys_error
 from optpipe.loading.options import Options
 from optpipe.loading.originals import Loader, checked_heads, no_null_label_error, require_ranks
@@ -32,13 +31,11 @@ _KEYS, _GATE = "blocks.0.attention.to_k.weight", "blocks.0.feed_forward.gate_pro
 
 class LargeDiTLoader(Loader):
     title = "a Large-DiT"
+    saves_arguments_beside = True
 
     def recognizes(self, keys: Iterable[str]) -> bool:
         """By Llama's feed-forward."""
         return any(map(_TELLTALE.search, keys))
-
-    def arguments_beside(self, path: Path) -> Config:
-        return arguments_beside(path)
 
     def from_checkpoint(self, checkpoint: Checkpoint, options: Options) -> Any:
         name, weights = checkpoint.name, checkpoint.weights

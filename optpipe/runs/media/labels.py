@@ -21,7 +21,7 @@ def without_weights(source: Source, options: Options) -> Any:
 
     pipe = skeleton.load_skeleton(source, options)
     has_index = source.kind in (Kind.FOLDER, Kind.HUB)
-    if has_index and isinstance(names := index.read_index(source).get("id2label"), dict):
+    if has_index and isinstance(names := index.Index(source).stated.get("id2label"), dict):
         return type(pipe)(**pipe.components, id2label=names)
     return pipe
 
