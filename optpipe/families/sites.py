@@ -1,6 +1,6 @@
 """Finding the modules that have a fused forward, and the pipelines that have a sampling loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from optpipe.families.declaration import import_class, is_named
 from optpipe.families.registry import family_of
 from optpipe.families.shared.fused import FusedForward
+from optpipe.families.shared.stacks import FusedBlocks
 from optpipe.families.shared.staged import StagedForward
 from optpipe.runtime.hooks import is_wrapped
 from optpipe.runtime.override import find_override
@@ -33,11 +34,18 @@ def find_sites(
             continue
         if reason := why_only_encodes(path):
             yield path, module, fused, reason
+        elif issubclass(fused, FusedBlocks) and _is_compiled(target, path):
+            yield path, module, fused, f"compile traces the blocks of {path} as they are"
         elif is_wrapped(module):
             yield path, module, fused, target.describe_hooks(path)
         else:
             unsupported = next(fused.unsupported_reasons(module), None)
             yield path, module, fused, unsupported and f"{path}: {unsupported}"
+
+
+def _is_compiled(target: Target, path: str) -> bool:
+    rules: Iterable[Any] = target.rules
+    return any(rule.name == "compile" and path in (rule.components or [path]) for rule in rules)
 
 
 def decoding_blocks(model: Any) -> Any:

@@ -56,6 +56,7 @@ class Operations:
     bias_residual: Callable[..., Tensor]
     gelu: Callable[..., Tensor] = _tanh_gelu
     gelu_beside: Callable[..., Tensor] = quantize_rows.plain_gelu_beside
+    swiglu_beside: Callable[..., Tensor] = quantize_rows.plain_swiglu_beside
 
 
 _TRITON_KERNELS = (
@@ -93,5 +94,6 @@ FP8 = replace(
     gelu=as_rows(quantize_rows.gelu_fp8),
     gelu_beside=as_rows(quantize_rows.gelu_beside_fp8),
     swiglu=as_rows(quantize_rows.swiglu_fp8),
+    swiglu_beside=as_rows(quantize_rows.swiglu_beside_fp8),
 )
 """For results that only quantized layers read: these give `Fp8Rows` in place of a tensor."""

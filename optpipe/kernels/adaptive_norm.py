@@ -1,13 +1,17 @@
 """Layer or RMS norm, with a residual added before it and modulation applied after it.
 
-`x` and `branch` are [batch, tokens, width]; `gate`, `shift` and `scale` are [batch, width].
+`x` and `branch` are [batch, tokens, width]. `gate`, `shift` and `scale` are [batch or 1, width], or
+tables from which `rows`, [batch, tokens], picks for each token. They may be wider in type than `x`.
 A gated branch may come as `Partials`: several widths side by side, and a bias, all to be summed.
+With a `branch_weight`, it gets an RMS norm of its own before the gate.
 The `_fp8` kernels give the normed rows in fp8 with their scales, for a quantized layer.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -22,48 +26,69 @@ COLUMNS_PER_WARP = 512
 
 
 def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    weight, bias = (None if vector is None else vector.to(x.dtype) for vector in (weight, bias))
     if not rms:
         return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
     normed = functional.rms_norm(x, x.shape[-1:], weight, eps)
     return normed if bias is None else normed + bias
 
 
+def _by_token(vector: Tensor, rows: Tensor | None) -> Tensor:
+    return vector[:, None] if rows is None else vector[rows]
+
+
 def _reference(
     x: Tensor,
-    shift: Tensor,
-    scale: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    rows: Tensor | None = None,
 ) -> Tensor:
-    return torch.addcmul(shift[:, None], _norm(x, weight, bias, eps, rms), 1 + scale[:, None])
+    is_wide = any(v is not None and v.dtype != x.dtype for v in (shift, scale, weight, bias))
+    out = _norm(x.float() if is_wide else x, weight, bias, eps, rms)
+    factor = out.new_ones(()) if scale is None else _by_token(1 + scale, rows)
+    out = out * factor if shift is None else torch.addcmul(_by_token(shift, rows), out, factor)
+    return out.to(x.dtype)
 
 
 def _gated_add_reference(
-    x: Tensor, branch: Tensor, gate: Tensor | None, branch_bias: Tensor | None
+    x: Tensor,
+    branch: Tensor,
+    gate: Tensor | None,
+    branch_bias: Tensor | None,
+    rows: Tensor | None = None,
+    branch_weight: Tensor | None = None,
+    eps: float = 0.0,
 ) -> Tensor:
     if branch.shape[-1] != x.shape[-1]:
         branch = branch.unflatten(-1, (-1, x.shape[-1])).sum(-2)
     if branch_bias is not None:
         branch = branch + branch_bias
-    return x + branch if gate is None else torch.addcmul(x, gate[:, None], branch)
+    if branch_weight is not None:
+        branch = _norm(branch, branch_weight, None, eps, rms=True)
+    total = x + branch if gate is None else torch.addcmul(x, _by_token(gate, rows), branch)
+    return total.to(x.dtype)
 
 
 def _gated_reference(
     x: Tensor,
     branch: Tensor,
     gate: Tensor | None,
-    shift: Tensor,
-    scale: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    rows: Tensor | None = None,
     branch_bias: Tensor | None = None,
+    branch_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    residual = _gated_add_reference(x, branch, gate, branch_bias)
-    return residual, _reference(residual, shift, scale, weight, bias, eps, rms)
+    residual = _gated_add_reference(x, branch, gate, branch_bias, rows, branch_weight, eps)
+    return residual, _reference(residual, shift, scale, weight, bias, eps, rms, rows)
 
 
 def _add_reference(
@@ -79,33 +104,17 @@ def _sum_reference(
     return _norm(x + branch, weight, bias, eps, rms)
 
 
-def _fp8_reference(
-    x: Tensor,
-    shift: Tensor,
-    scale: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    rms: bool = False,
-) -> tuple[Tensor, Tensor]:
-    return quantize(_reference(x, shift, scale, weight, bias, eps, rms), by_length=True)
+def _in_fp8(reference: Callable[..., Any], returns: object) -> Callable[..., tuple[Tensor, ...]]:
+    """`reference`, with its last result as fp8 values and their scales."""
 
+    def quantized(*args: Any) -> tuple[Tensor, ...]:
+        result = reference(*args)
+        *others, out = [result] if isinstance(result, Tensor) else result
+        return *others, *quantize(out, by_length=True)
 
-def _gated_fp8_reference(
-    x: Tensor,
-    branch: Tensor,
-    gate: Tensor | None,
-    shift: Tensor,
-    scale: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    rms: bool = False,
-    branch_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    norm = shift, scale, weight, bias, eps, rms
-    residual, out = _gated_reference(x, branch, gate, *norm, branch_bias)
-    return residual, *quantize(out, by_length=True)
+    # The operator's schema is read from it.
+    vars(quantized)["__signature__"] = signature(reference).replace(return_annotation=returns)
+    return quantized
 
 
 def _count_partials(x: Tensor, branch: Tensor | None) -> int:
@@ -122,18 +131,28 @@ def _gated_supports(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    rows: Tensor | None = None,
     branch_bias: Tensor | None = None,
+    branch_weight: Tensor | None = None,
 ) -> bool:
-    if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH:
+    if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH or x.stride(2) != 1:
         return False
     batch, tokens, width = x.shape
-    tensors = x, branch, gate, shift, scale, weight, bias, branch_bias
-    parts = (batch, tokens, _count_partials(x, branch) * width)
-    shapes = [x.shape, parts] + 3 * [(batch, width)] + 3 * [(width,)]
-    return all(
-        tensor.shape == shape and tensor.stride(-1) == 1 and tensor.dtype == x.dtype
-        for tensor, shape in zip(tensors, shapes, strict=True)
-        if tensor is not None
+    if branch is not None:
+        parts = (batch, tokens, _count_partials(x, branch) * width)
+        if (branch.shape, branch.stride(-1), branch.dtype) != (parts, 1, x.dtype):
+            return False
+    if rows is not None and (rows.shape != (batch, tokens) or not rows.is_contiguous()):
+        return False
+    tables = [table for table in (gate, shift, scale) if table is not None]
+    vectors = [v for v in (weight, bias, branch_bias, branch_weight) if v is not None]
+    return (
+        all(t.ndim == 2 and (rows is not None or t.shape[0] in (1, batch)) for t in tables)
+        and all(vector.ndim == 1 for vector in vectors)
+        and all(
+            t.shape[-1] == width and t.stride(-1) == 1 and t.dtype in FLOAT_DTYPES
+            for t in tables + vectors
+        )
     )
 
 
@@ -142,6 +161,8 @@ def _adaptive_norm_program(
     x_ptr: tl.tensor,
     branch_ptr: tl.tensor,
     branch_bias_ptr: tl.tensor,
+    branch_weight_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     shift_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -170,14 +191,15 @@ def _adaptive_norm_program(
     token = (program % tokens).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
+    table_row = batch if rows_ptr is None else tl.load(rows_ptr + row).to(tl.int64)
 
     # Every load is issued before the first reduction, so that their latencies overlap.
     x = tl.load(x_ptr + batch * x_batch_stride + token * x_token_stride + column, inside, 0.0)
     x = x.to(tl.float32)
     if shift_ptr is not None:
-        shift = tl.load(shift_ptr + batch * shift_stride + column, inside, 0.0)
+        shift = tl.load(shift_ptr + table_row * shift_stride + column, inside, 0.0)
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr + batch * scale_stride + column, inside, 0.0)
+        scale = tl.load(scale_ptr + table_row * scale_stride + column, inside, 0.0)
     if weight_ptr is not None:
         weight = tl.load(weight_ptr + column, inside, 0.0)
     if bias_ptr is not None:
@@ -189,8 +211,12 @@ def _adaptive_norm_program(
             branch += tl.load(branch_row + part * WIDTH + column, inside, 0.0).to(tl.float32)
         if branch_bias_ptr is not None:
             branch += tl.load(branch_bias_ptr + column, inside, 0.0).to(tl.float32)
+        if branch_weight_ptr is not None:
+            branch_weight = tl.load(branch_weight_ptr + column, inside, 0.0).to(tl.float32)
+            branch *= tl.rsqrt(tl.sum(branch * branch) / WIDTH + eps) * branch_weight
         if gate_ptr is not None:
-            branch *= tl.load(gate_ptr + batch * gate_stride + column, inside, 0.0).to(tl.float32)
+            gate = tl.load(gate_ptr + table_row * gate_stride + column, inside, 0.0)
+            branch *= gate.to(tl.float32)
         residual = (x + branch).to(x_ptr.dtype.element_ty)
         if residual_ptr is not None:
             tl.store(residual_ptr + row * WIDTH + column, residual, inside)
@@ -229,7 +255,9 @@ def _gated_launch(
     bias: Tensor | None,
     eps: float,
     rms: bool = False,
+    rows: Tensor | None = None,
     branch_bias: Tensor | None = None,
+    branch_weight: Tensor | None = None,
     *,
     fp8: bool = False,
     keep_sum: bool = True,
@@ -243,11 +271,11 @@ def _gated_launch(
     launch(
         _adaptive_norm_program,
         (batch * tokens,),
-        *(x, branch, branch_bias, gate, shift, scale, weight, bias, residual, out, out_scales),
-        tokens,
+        *(x, branch, branch_bias, branch_weight, rows, gate, shift, scale, weight, bias),
+        *(residual, out, out_scales, tokens),
         *x.stride()[:2],
         *((0, 0) if branch is None else branch.stride()[:2]),
-        *(0 if vector is None else vector.stride(0) for vector in (gate, shift, scale)),
+        *(0 if t is None or t.shape[0] == 1 else t.stride(0) for t in (gate, shift, scale)),
         eps,
         SPLITS=_count_partials(x, branch),
         RMS=rms,
@@ -278,12 +306,24 @@ def _sum_launch(x: Tensor, branch: Tensor, *rest: Any) -> Tensor:
     return _gated_launch(x, branch, None, None, None, *rest, keep_sum=False)[1]
 
 
-def _gated_add_supports(x: Tensor, branch: Tensor, gate: Tensor | None, bias: Any) -> bool:
-    return _gated_supports(x, branch, gate, None, None, None, None, 0.0, False, bias)
+def _without_norm(
+    x: Tensor,
+    branch: Tensor,
+    gate: Tensor | None,
+    branch_bias: Tensor | None,
+    rows: Tensor | None = None,
+    branch_weight: Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Any, ...]:
+    return x, branch, gate, None, None, None, None, eps, False, rows, branch_bias, branch_weight
 
 
-def _gated_add_launch(x: Tensor, branch: Tensor, gate: Tensor | None, bias: Any) -> Tensor:
-    return _gated_launch(x, branch, gate, None, None, None, None, 0.0, False, bias, norm=False)[0]
+def _gated_add_supports(*args: Any) -> bool:
+    return _gated_supports(*_without_norm(*args))
+
+
+def _gated_add_launch(*args: Any) -> Tensor:
+    return _gated_launch(*_without_norm(*args), norm=False)[0]
 
 
 def _fp8_supports(x: Tensor, *rest: Any) -> bool:
@@ -305,10 +345,12 @@ gated_adaptive_norm = Kernel(
 gated_add = Kernel("gated_add", _gated_add_reference, _gated_add_supports, _gated_add_launch)
 add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)
 norm_of_sum = Kernel("norm_of_sum", _sum_reference, _add_supports, _sum_launch)
-adaptive_norm_fp8 = Kernel("adaptive_norm_fp8", _fp8_reference, _fp8_supports, _fp8_launch)
+adaptive_norm_fp8 = Kernel(
+    "adaptive_norm_fp8", _in_fp8(_reference, tuple[Tensor, Tensor]), _fp8_supports, _fp8_launch
+)
 gated_adaptive_norm_fp8 = Kernel(
     "gated_adaptive_norm_fp8",
-    _gated_fp8_reference,
+    _in_fp8(_gated_reference, tuple[Tensor, Tensor, Tensor]),
     _gated_fp8_supports,
     partial(_gated_launch, fp8=True),
 )

@@ -65,14 +65,17 @@ class CacheSteps(Rule):
                 yield from self._match_blocks(name, target)
 
     def _match_blocks(self, name: str, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.shared.stacks import FusedBlocks
         from optpipe.runtime.hooks import is_wrapped
+        from optpipe.runtime.override import find_override
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.blocks import main_blocks
 
         model = target.models[name]
+        bypasses_blocks = tier_of(model) == "fused" and not find_override(model, FusedBlocks)
         if is_wrapped(model):
             yield Skip(target.describe_hooks(name))
-        elif tier_of(model) == "fused" or not (blocks := main_blocks(model, name)):
+        elif bypasses_blocks or not (blocks := main_blocks(model, name)):
             return
         elif not hasattr(target.pipeline, "scheduler"):
             yield Skip("only a pipeline has steps")

@@ -13,7 +13,7 @@ class CompileBlocks(Rule):
     size, frame count and prompt length, and any LoRA of the same shape. It is made at the first
     call, compared with the eager block on that call's inputs, and cached for later processes. A
     block that cannot be built, or that differs, runs eagerly and counts a fallback. A pipeline
-    whose denoiser has a fused forward needs no build, and gets none.
+    whose denoiser is fused needs no build, and gets none.
     """
 
     name = "compile_blocks"
@@ -29,6 +29,7 @@ class CompileBlocks(Rule):
             raise ValueError("max_builds must be at least 1")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.shared.stacks import FusedBlocks
         from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
         from optpipe.runtime.compat import is_compiled_by_user
@@ -37,7 +38,11 @@ class CompileBlocks(Rule):
         from optpipe.transforms.blocks import transformer_blocks
 
         if any(rule.name == "simplify_blocks" for rule in target.rules):
-            with_family = {path for path, *_ in find_sites(target, "simplify_blocks")}
+            with_family = {
+                path
+                for path, _, fused, unsupported in find_sites(target, "simplify_blocks")
+                if not (unsupported and issubclass(fused, FusedBlocks))
+            }
             if not with_family.isdisjoint(DENOISER_NAMES) or "model" in with_family:
                 return
         for name, model in denoisers_in(target.pipeline).items():

@@ -46,7 +46,7 @@ def is_compiled_by_user(module: torch.nn.Module) -> bool:
 def attention_backend() -> str | None:
     """The one that diffusers uses where a processor names none."""
     dispatch = sys.modules.get("diffusers.models.attention_dispatch")
-    return str(dispatch._AttentionBackendRegistry._active_backend) if dispatch else None
+    return dispatch._AttentionBackendRegistry._active_backend.value if dispatch else None
 
 
 def clear_cublas_workspaces() -> None:

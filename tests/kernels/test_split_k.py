@@ -51,7 +51,7 @@ def test_the_norm_adds_up_partials_and_their_bias(triton_device, parts):
     for dtype in DTYPES:
         x, branch = (random(triton_device, dtype, 2, 3, n * 40) for n in (1, parts))
         gate, shift, scale, (bias, _) = random(triton_device, dtype, 4, 2, 40)
-        arguments = x, branch, gate, shift, scale, None, None, 1e-6, False, bias
+        arguments = x, branch, gate, shift, scale, None, None, 1e-6, False, None, bias
         total = x.double() + gate.double()[:, None] * summed(split_k.Partials(branch, bias), 40)
         kernel = FUSED.gated_adaptive_norm
         residual, out = launch(kernel, *arguments)

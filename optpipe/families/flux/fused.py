@@ -5,23 +5,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
 from optpipe.families.flux.context_parallel import SplitStepCache, SplitTokens
 from optpipe.families.shared import joint
+from optpipe.families.shared.attention import (
+    Rotary,
+    from_repeated,
+    unsupported_in_head_norm,
+    unsupported_in_projections,
+)
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.prompted import Conditions, Step
 from optpipe.kernels.matmul.split_k import Partials
-from optpipe.runtime.compat import tree_map_only
+from optpipe.runtime.compat import attention_backend, tree_map_only
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import find_override
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
-
-FLOAT16_MAX = 65504
 
 
 class FusedFlux(joint.JointTransformer):
@@ -46,7 +49,7 @@ class FusedFlux(joint.JointTransformer):
             yield from unexpected_types((block, stock.FluxSingleTransformerBlock))
             yield from _unsupported_in_attention(block.attn)
             yield from joint.unsupported_in_adaptive_norm(block.norm)
-            yield from joint.unsupported_in_head_norm(block.attn, "q", "k")
+            yield from unsupported_in_head_norm(block.attn, "q", "k")
             if type(block.act_mlp) is not nn.GELU or block.act_mlp.approximate != "tanh":
                 yield "a single block has another activation than GELU"
 
@@ -78,16 +81,19 @@ class FusedFlux(joint.JointTransformer):
                 img_ids=img_ids,
             )
             controls = self.split.own(controls)
-        extras = *controls, controlnet_blocks_repeat, _active_backend()
+        extras = (
+            *controls,
+            controlnet_blocks_repeat,
+            attention_backend(),
+        )  # So that graphs follow it.
         prompt = encoder_hidden_states, txt_ids, img_ids
         step = Step(hidden_states, timestep, prompt, (pooled_projections, guidance), extras)
         return self._denoise(step, joint_attention_kwargs, return_dict)
 
     def encode(self, size: tuple[int, ...], *prompt: Any) -> Any:
         text, *ids = self.split.own(prompt) if self.split else prompt
-        cos, sin = self.module.pos_embed(torch.cat([i[0] if i.ndim == 3 else i for i in ids]))
-        rotary = cos[:, ::2].contiguous(), sin[:, ::2].contiguous()  # Stock repeats each angle.
-        return self.module.context_embedder(text), rotary
+        tables = self.module.pos_embed(torch.cat([i[0] if i.ndim == 3 else i for i in ids]))
+        return self.module.context_embedder(text), from_repeated(*tables)
 
     def modulate(self, timestep: Tensor, *vectors: Any) -> Tensor:
         pooled, guidance = vectors
@@ -149,7 +155,7 @@ class FusedFlux(joint.JointTransformer):
         block: Any,
         stream: Stream,
         modulation: joint.Modulation,
-        rotary: joint.Rotary,
+        rotary: Rotary,
         unread: int,
     ) -> Stream:
         """The first `unread` tokens are attended to, but left out of the result."""
@@ -166,27 +172,15 @@ class FusedFlux(joint.JointTransformer):
             branch = self.split_k(down, self.ops_into(down).gelu_beside(attended, up(x)))
         return Stream(h, (branch, gate))
 
-    def _clipped(self, stream: Stream) -> Stream:
-        if stream.h.dtype != torch.float16:
-            return stream
-        return Stream(self._settle(stream).clip(-FLOAT16_MAX, FLOAT16_MAX))
-
-    def _softmax_attention(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        backend = attention.processor._attention_backend
+    def _softmax_attention(
+        self, attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
         if self.split:
-            return self.split.attend(q, k, v, backend).flatten(2)
-        if (backend or _active_backend()) == "native":
-            return self.ops.attention(q, k, v)
-        return attention_dispatch.dispatch_attention_fn(q, k, v, backend=backend).flatten(2)
-
-
-def _active_backend() -> str:
-    """What `set_attention_backend` chose. It is among a step's extras so that graphs follow it."""
-    return attention_dispatch._AttentionBackendRegistry._active_backend.value
+            return self.split.attend(q, k, v, attention.processor._attention_backend).flatten(2)
+        return super()._softmax_attention(attention, q, k, v)
 
 
 def _unsupported_in_attention(attention: Any) -> Iterator[str]:
     yield from unexpected_types((attention, stock.FluxAttention))
     yield from unexpected_types((attention.processor, stock.FluxAttnProcessor))
-    if attention.fused_projections:
-        yield "its projections were fused by diffusers (call unfuse_qkv_projections)"
+    yield from unsupported_in_projections(attention)

@@ -8,6 +8,7 @@ from diffusers.models.attention_processor import Attention, JointAttnProcessor2_
 from torch import Tensor
 
 from optpipe.families.shared import joint
+from optpipe.families.shared.attention import unsupported_in_head_norm
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import unexpected_types
 from optpipe.families.shared.patches import (
@@ -29,7 +30,7 @@ class FusedSD3(joint.JointTransformer):
             for attention in filter(None, (block.attn, block.attn2)):
                 yield from unexpected_types((attention, Attention))
                 yield from unexpected_types((attention.processor, JointAttnProcessor2_0))
-                yield from joint.unsupported_in_head_norm(attention, "q", "k")
+                yield from unsupported_in_head_norm(attention, "q", "k")
             yield from joint.unsupported_in_joint_block(block)
 
     def compute(

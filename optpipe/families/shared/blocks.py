@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
@@ -16,6 +17,8 @@ from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.quantize.fp8 import Fp8Linear
 from optpipe.transforms.step_cache.cache import Schedule
 
+FLOAT16_MAX = 65504
+
 Update = tuple[Partials, Tensor | None]
 """A branch, and the gate that multiplies it."""
 
@@ -25,9 +28,80 @@ class Stream(NamedTuple):
 
     h: Tensor
     update: Update | None = None
+    rows: Tensor | None = None
+    """For each token, its row of the modulation. By default, its batch's."""
+    branch_norm: Any = None
+    """An RMS norm that the branch gets before its gate."""
 
 
-class DiffusionTransformer(FusedForward):
+class BlockLayers(FusedForward):
+    """What a block's equations are written in."""
+
+    def _settle(self, stream: Stream) -> Tensor:
+        if stream.update is None:
+            return stream.h
+        (branch, gate), norm = stream.update, stream.branch_norm
+        branch_norm = () if norm is None else (norm.weight, norm.eps)
+        return self.ops.gated_add(
+            stream.h, branch.sums, gate, branch.bias, stream.rows, *branch_norm
+        )
+
+    def _clipped(self, stream: Stream) -> Stream:
+        """Trained weights overflow float16, where stock goes on with the largest value."""
+        if stream.h.dtype != torch.float16:
+            return stream
+        return Stream(self._settle(stream).clip(-FLOAT16_MAX, FLOAT16_MAX))
+
+    def _norm(
+        self,
+        stream: Stream,
+        norm: Any,
+        shift: Tensor | None,
+        scale: Tensor | None,
+        *readers: object,
+    ) -> tuple[Tensor, Any]:
+        """The stream's tokens, and their modulated norm in the form that `readers` take."""
+        ops = self.ops_into(*readers) if readers else self.ops
+        return self._add_and_norm(ops, stream, norm, shift, scale)
+
+    def _add_and_norm(
+        self,
+        ops: Operations,
+        stream: Stream,
+        norm: Any,
+        shift: Tensor | None,
+        scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        h, update, rows, branch_norm = stream
+        rms = not isinstance(norm, nn.LayerNorm)
+        modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms, rows
+        if update is None:
+            return h, ops.adaptive_norm(h, *modulated_norm)
+        branch, gate = update
+        of_branch = branch.bias, None if branch_norm is None else branch_norm.weight
+        return ops.gated_adaptive_norm(h, branch.sums, gate, *modulated_norm, *of_branch)
+
+    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Partials:
+        up, _, down = feed_forward.net
+        if type(up) is not GELU or up.approximate != "tanh":
+            x = up(x)
+        elif is_plain_linear(up.proj):
+            x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
+        elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
+            x = up.proj.with_gelu(x)
+        else:
+            x = self.ops_into(down).gelu(up.proj(x))
+        return self.split_k(down, x)
+
+    def _add_feed_forward(
+        self, stream: Stream, norm: nn.Module, feed_forward: FeedForward, *modulation: Tensor
+    ) -> Stream:
+        shift, scale, gate = modulation
+        h, x = self._norm(stream, norm, shift, scale, getattr(feed_forward.net[0], "proj", None))
+        return Stream(h, (self._feed_forward(feed_forward, x), gate), stream.rows)
+
+
+class DiffusionTransformer(BlockLayers):
     """`first_block`, `other_blocks` and `head` make up a pass. `cache_steps` skips the middle."""
 
     rules = (*FusedForward.rules, "hoist_conditioning", "cache_steps")
@@ -47,53 +121,10 @@ class DiffusionTransformer(FusedForward):
         """The model's output. `size` is the end of the latents' shape."""
         raise NotImplementedError
 
-    def _settle(self, stream: Stream) -> Tensor:
-        if stream.update is None:
-            return stream.h
-        branch, gate = stream.update
-        return self.ops.gated_add(stream.h, branch.sums, gate, branch.bias)
 
-    def _norm(
-        self, stream: Stream, norm: nn.Module, shift: Tensor, scale: Tensor, *readers: object
-    ) -> tuple[Tensor, Any]:
-        """The stream's tokens, and their modulated norm in the form that `readers` take."""
-        ops = self.ops_into(*readers) if readers else self.ops
-        return self._add_and_norm(ops, *stream, norm, shift, scale)
-
-    def _add_and_norm(
-        self,
-        ops: Operations,
-        h: Tensor,
-        update: Update | None,
-        norm: nn.Module,
-        shift: Tensor,
-        scale: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        rms = isinstance(norm, nn.RMSNorm)
-        modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms
-        if update is None:
-            return h, ops.adaptive_norm(h, *modulated_norm)
-        branch, gate = update
-        return ops.gated_adaptive_norm(h, branch.sums, gate, *modulated_norm, branch.bias)
-
-    def _feed_forward(self, feed_forward: FeedForward, x: Any) -> Partials:
-        up, _, down = feed_forward.net
-        if type(up) is not GELU or up.approximate != "tanh":
-            x = up(x)
-        elif is_plain_linear(up.proj):
-            x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
-        elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
-            x = up.proj.with_gelu(x)
-        else:
-            x = self.ops_into(down).gelu(up.proj(x))
-        return self.split_k(down, x)
-
-    def _add_feed_forward(
-        self, stream: Stream, norm: nn.Module, feed_forward: FeedForward, *modulation: Tensor
-    ) -> Stream:
-        shift, scale, gate = modulation
-        h, x = self._norm(stream, norm, shift, scale, getattr(feed_forward.net[0], "proj", None))
-        return Stream(h, (self._feed_forward(feed_forward, x), gate))
+def rows_of_tokens(choice: Tensor, batch: int) -> Tensor:
+    """A stream's `rows`, where each token chooses among several batches of modulation."""
+    return choice * batch + torch.arange(batch, device=choice.device)[:, None]
 
 
 def unsupported_in_feed_forward(block: Any, feed_forward: Any) -> Iterator[str]:

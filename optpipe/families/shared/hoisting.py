@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
+
 
 class Hoisted:
     """What has been computed ahead for one guidance branch of one call."""

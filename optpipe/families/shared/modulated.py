@@ -128,10 +128,10 @@ class ModulatedTransformer(DiffusionTransformer):
         """
         shift1, scale1, gate1, shift2, scale2, _ = modulation.chunk(6, dim=1)
         ops, update = self.ops_into(*self._first_layers(block.attention)), _with_last_gate(pending)
-        h, x = self._add_and_norm(ops, h, update, block.attention_norm, shift1, scale1)
+        h, x = self._add_and_norm(ops, Stream(h, update), block.attention_norm, shift1, scale1)
         update = self._attend(block.attention, x, *positions), gate1
         ops = self.ops_into(*self._first_layers(block.feed_forward))
-        h, x = self._add_and_norm(ops, h, update, block.feed_forward_norm, shift2, scale2)
+        h, x = self._add_and_norm(ops, Stream(h, update), block.feed_forward_norm, shift2, scale2)
         return h, self._feed_forward(block.feed_forward, x)
 
 

@@ -36,8 +36,12 @@ def _beside_reference(left: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return quantize(plain_gelu_beside(left.float(), x.float()))
 
 
+def plain_swiglu_beside(left: Tensor, x: Tensor, up: Tensor) -> Tensor:
+    return torch.cat([left, functional.silu(x) * up], -1)
+
+
 def _swiglu_beside_reference(left: Tensor, x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return quantize(torch.cat([left.float(), functional.silu(x.float()) * up.float()], -1))
+    return quantize(plain_swiglu_beside(left.float(), x.float(), up.float()))
 
 
 def _beside_supports(left: Tensor, x: Tensor, up: Tensor | None = None) -> bool:

@@ -50,15 +50,10 @@ def scaled_linear_into(
     out: Tensor, x: Fp8Rows, weight_fp8: Tensor, weight_scale: Tensor, bias: Tensor | None = None
 ) -> None:
     """`out` is [batch, tokens, width], with gaps between its batches."""
-    if bias is None or out.itemsize != 2 or matmul_for(out.device) is not rowwise_matmul:
-        out.copy_(scaled_linear(x.values, x.scales, weight_fp8, weight_scale, bias, out.dtype))
-        return
     for values, scales, place in zip(x.values, x.scales, out, strict=True):
-        operands = values, weight_fp8.t(), _aligned(scales).view(-1, 1), weight_scale.view(1, -1)
-        try:
-            torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=place)
-        except RuntimeError:
-            place.copy_(_dispatch(values, scales, weight_fp8, weight_scale, bias, out.dtype))
+        result = _dispatch(values, scales, weight_fp8, weight_scale, bias, out.dtype, place)
+        if result.data_ptr() != place.data_ptr():
+            place.copy_(result)
 
 
 def _aligned(scales: Tensor) -> Tensor:
@@ -73,14 +68,17 @@ def _dispatch(
     weight_scale: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    place: Tensor | None = None,
 ) -> Tensor:
+    """The result is written to `place`, if the matmul can do that."""
+    arguments = x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype
     aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_fp8.shape)
     matmul = matmul_for(x_fp8.device) if aligned else reference
     while True:
         kind = matmul, x_fp8.shape, weight_fp8.shape, out_dtype
         if kind not in _refused:
             try:
-                return matmul(x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype)
+                return matmul(*arguments, place) if matmul is rowwise_matmul else matmul(*arguments)
             except RuntimeError as error:  # cuBLAS has no kernel for some shapes of few rows.
                 if matmul is reference or "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
                     raise
@@ -110,6 +108,7 @@ def rowwise_matmul(
     weight_scale: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    place: Tensor | None = None,
 ) -> Tensor:
     """PyTorch's row-wise matmul, within what its CUTLASS path (before CUDA 12.9) gets right."""
     if out_dtype not in (torch.float16, torch.bfloat16):  # It has no wider output.
@@ -126,8 +125,9 @@ def rowwise_matmul(
         bias=None if bias is None else bias.to(out_dtype),
         out_dtype=out_dtype,
         use_fast_accum=True,
+        out=place,
     )
-    return out.view(*x_fp8.shape[:-1], len(weight_fp8))
+    return out.view(*x_fp8.shape[:-1], weight_fp8.shape[0])
 
 
 def tensorwise_matmul(

@@ -1,19 +1,16 @@
 """One CUDA graph of a component whose blocks are compiled and whose other layers are not."""
 
 import sys
-import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from optpipe.errors import StrictError
-from optpipe.runtime.call import current_call
-from optpipe.runtime.compat import attention_backend, tree_leaves
+from optpipe.runtime.compat import attention_backend
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.probe import uncapturable_in_call, why_no_probe
 from optpipe.runtime.watch import Watch, is_from_library
@@ -29,16 +26,15 @@ from optpipe.transforms.cuda_graphs.graphs import (
     NotCapturable,
     is_capturing,
 )
+from optpipe.transforms.cuda_graphs.host_bound import MAX_KINDS, HostBound, shapes_in
 
-_TIMED_RUNS = 3  # The first may build, and the second may be cache_steps' rehearsal.
-_MAX_LAG = 0.1
-"""How long the GPU may go on after the last launch, as a share of the host's time."""
-_MAX_KINDS = 256
 _WHOLE = "step by step"
 
 
 class GraphedAroundBlocks(GraphedForward):
     """Unlike its base, it follows configs and code too, and so can admit transformers' models."""
+
+    is_optional = False
 
     def __init__(
         self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
@@ -63,6 +59,7 @@ class GraphedAroundBlocks(GraphedForward):
                     and f"{self.watch.name} {found}"
                 ),
                 checked=True,
+                optional=self.is_optional,
             )
         except NotStatic as error:
             raise NotCapturable(f"{self.watch.name} {error}") from None
@@ -92,18 +89,10 @@ class GraphedAroundBlocks(GraphedForward):
         return None if state.is_current() else "changes its own attributes"
 
 
-@dataclass
-class _Kind:
-    """Of call, by its tensors' shapes."""
-
-    lags: list[float] = field(default_factory=list)
-    by_block: str | None = None
-    """Why each block has a graph of its own, once it has."""
-
-
 class GraphedIfHostBound(GraphedAroundBlocks):
-    """A graph takes memory and a capture, and saves nothing while the GPU has work queued."""
+    """The generic tier's graph: of the whole forward, or else of each block."""
 
+    is_optional = True
     not_whole: str | None = None
     """Why one graph of the whole forward would be wrong, if that is known beforehand."""
 
@@ -111,7 +100,9 @@ class GraphedIfHostBound(GraphedAroundBlocks):
         self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
     ) -> None:
         super().__init__(module, watch, graphs, is_denoiser)
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._host_bound = HostBound(watch, graphs.monitor)
+        self._by_block: dict[Hashable, str | None] = {}
+        """For each set of shapes, why each block has a graph of its own, once it has."""
         self._block_graphs = BlockGraphs(graphs.monitor, graphs.max_graphs)
         self._refreshed_in = -1
 
@@ -124,7 +115,12 @@ class GraphedIfHostBound(GraphedAroundBlocks):
         if torch.compiler.is_compiling() or is_capturing():
             return self.inner(*args, **kwargs)
         with self.graphs.monitor.turn():
-            result, note = self._fastest(args, kwargs)
+            shapes = shapes_in(args, kwargs)
+            result, note = self._host_bound.choose(
+                shapes,
+                eager=partial(self.inner, *args, **kwargs),
+                graphed=partial(self._graphed, shapes, args, kwargs),
+            )
             self.graphs.report(note)
             if note != _WHOLE:
                 self._let_go_of_old_weights()
@@ -137,48 +133,30 @@ class GraphedIfHostBound(GraphedAroundBlocks):
             if not self.watch.is_current():
                 self._state = None
 
-    def _fastest(self, args: Any, kwargs: Any) -> tuple[Any, str]:
-        if len(self._kinds) >= _MAX_KINDS:
-            self._kinds.clear()
-        shapes = tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf))
-        kind = self._kinds.setdefault(shapes, _Kind())
-        is_only_run = current_call.get() is None and self.graphs.monitor.is_warming_up()
-        if max(kind.lags, default=0) > _MAX_LAG:
-            return self.inner(*args, **kwargs), "no graph, since the GPU is kept busy without one"
-        if len(kind.lags) < _TIMED_RUNS and not is_only_run:
-            return self._timed(kind.lags, args, kwargs), "no graph yet"
-        earlier = self._state
+    def _graphed(self, shapes: Hashable, args: Any, kwargs: Any) -> tuple[Any, str]:
+        if len(self._by_block) >= MAX_KINDS:
+            self._by_block.clear()
+        earlier, by_block = self._state, self._by_block.get(shapes)
         try:
-            if not (kind.by_block or self.not_whole):
+            if not (by_block or self.not_whole):
                 return self._replay(args, kwargs), _WHOLE
-            if not kind.by_block:
+            if not by_block:
                 self.graphs.defer_if_new(shapes, self.watch)
-                kind.by_block = self.not_whole
+                by_block = self.not_whole
         except Deferred as reason:
             deferred = str(reason)
-        except StrictError:  # A warm-up that was too short to tell must not fail a live call.
-            deferred = "no graph, since warmup made none"
         except NotCapturable as reason:  # No fallback: compiled blocks are what was promised.
-            kind.by_block = str(reason)
-        self._block_graphs.is_active = bool(kind.by_block)
+            by_block = str(reason)
+        self._block_graphs.is_active = bool(by_block)
         try:
             result = self.inner(*args, **kwargs)
         finally:
             self._block_graphs.is_active = False
         if self._state is not earlier and self._state and not self._state.is_current():
             # A call's LoRA scale does this, and describing the model for each pass would be slow.
-            kind.by_block = kind.by_block or f"{self.watch.name} changes its own attributes"
-        return result, f"block by block, since {kind.by_block}" if kind.by_block else deferred
-
-    def _timed(self, lags: list[float], args: Any, kwargs: Any) -> Any:
-        start = time.perf_counter()
-        result = self.inner(*args, **kwargs)
-        launched = time.perf_counter()
-        for device in self.watch.devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-        lags.append((time.perf_counter() - launched) / (launched - start))
-        return result
+            by_block = by_block or f"{self.watch.name} changes its own attributes"
+        self._by_block[shapes] = by_block
+        return result, f"block by block, since {by_block}" if by_block else deferred
 
 
 def _split_result(call: Call, inputs: Any) -> tuple[trees.Joiner, list[Tensor]]:

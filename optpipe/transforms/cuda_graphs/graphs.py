@@ -24,6 +24,7 @@ from optpipe.transforms.cuda_graphs import cuda
 MAX_EAGER_RUNS = 32
 """Of one kind within a call. A capture costs about ten, so by then it is sure to pay."""
 _MAX_REFUSALS = 256
+_NOT_WARMED_UP = "no graph, since warmup made none"
 # One kernel copies many tensors sooner than a copy of each would, unless they are few or large.
 _MANY_OUTPUTS, _LARGE_TENSOR = 8, 1 << 20
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
@@ -119,6 +120,7 @@ class GraphCache:
         checked: bool = False,
         warm_up: Callable[..., Any] | None = None,
         at_once: bool = False,
+        optional: bool = False,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
@@ -127,6 +129,7 @@ class GraphCache:
         only once. If `checked`, the caller answers for the model's hooks and custom modules.
         `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
         Unless `at_once`, the first call of the pipeline to need this graph gets `Deferred`.
+        So does any call that `strict` forbids to capture, if the graph is `optional`.
         """
         with self.monitor.turn():
             device = self._device_for(watch, inputs, checked)
@@ -135,6 +138,9 @@ class GraphCache:
             graph = watch.graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
+                if optional and self.monitor.must_be_warm():
+                    refusal = watch.refusals.get((key, watch.version))
+                    raise NotCapturable(refusal) if refusal else Deferred(_NOT_WARMED_UP)
                 if not at_once:
                     self.defer_if_new(key, watch)
                 self._order.wait_for_earlier_use(device)
@@ -157,7 +163,13 @@ class GraphCache:
                 raise Deferred("eager, until this kind of call comes again")
 
     def call(
-        self, function: Callable[..., Any], watch: Watch, args: Any, kwargs: Any, probe: bool = True
+        self,
+        function: Callable[..., Any],
+        watch: Watch,
+        args: Any,
+        kwargs: Any,
+        probe: bool = True,
+        optional: bool = False,
     ) -> Any:
         """`run`, for nested arguments. Each set of plain values among them has its own graph.
 
@@ -187,7 +199,8 @@ class GraphCache:
             found = why_no_probe(watch.model) or uncapturable_in_call(function, *arguments(inputs))
             return found and f"{watch.name} {found}"
 
-        return self.run((function, structure, constants), watch, call, tensors, uncapturable_reason)
+        key = function, structure, constants
+        return self.run(key, watch, call, tensors, uncapturable_reason, optional=optional)
 
     def run_ahead(
         self,

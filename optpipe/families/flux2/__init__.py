@@ -1,4 +1,4 @@
-"""FLUX.2."""
+"""FLUX.2 dev and klein."""
 
 from optpipe.families.declaration import TINY_HEADS, Family, Preset, Prompt
 from optpipe.families.flux import SHIFTED
@@ -6,6 +6,7 @@ from optpipe.families.flux import SHIFTED
 FAMILY = Family(
     name="Flux2",
     classes=("Flux2Transformer2DModel",),
+    fused="optpipe.families.flux2.fused:FusedFlux2",
     presets={
         "flux2-klein-4b": Preset(
             {

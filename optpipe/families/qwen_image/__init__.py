@@ -1,4 +1,4 @@
-"""Qwen-Image."""
+"""Qwen-Image, its Edit and Layered models, and its ControlNets."""
 
 from optpipe.families.declaration import FLOW, TINY_HEADS, Family, Preset, Prompt
 
@@ -6,7 +6,8 @@ _SHIFTS = {"max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
 
 FAMILY = Family(
     name="QwenImage",
-    classes=("QwenImageTransformer2DModel",),
+    classes=("QwenImageTransformer2DModel", "QwenImageControlNetModel"),
+    fused="optpipe.families.qwen_image.fused:FusedQwenImage",
     presets={
         "qwen-image": Preset(
             {"num_layers": 60},

@@ -6,6 +6,7 @@ from optpipe.families.flux import VAE
 FAMILY = Family(
     name="ZImage",
     classes=("ZImageTransformer2DModel",),
+    fused="optpipe.families.z_image.fused:FusedZImage",
     presets={
         "z-image-turbo": Preset(
             {"n_layers": 30, "axes_lens": [1536, 512, 512]},

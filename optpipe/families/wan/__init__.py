@@ -5,6 +5,7 @@ from optpipe.families.declaration import FLOW_SIGMAS, TINY_HEADS, Family, Preset
 FAMILY = Family(
     name="Wan",
     classes=("WanTransformer3DModel",),
+    fused="optpipe.families.wan.fused:FusedWan",
     presets={
         "wan-1.3b": Preset(
             {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960},
