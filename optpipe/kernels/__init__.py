@@ -10,6 +10,7 @@ from torch.nn import functional
 from optpipe.kernels import (
     adaptive_norm,
     bias_residual,
+    causal_norm,
     group_norm,
     rotary,
     swiglu,
@@ -54,6 +55,7 @@ class Operations:
     group_norm: Callable[..., Tensor]
     group_norm_silu: Callable[..., Tensor]
     bias_residual: Callable[..., Tensor]
+    causal_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     gelu: Callable[..., Tensor] = _tanh_gelu
     gelu_beside: Callable[..., Tensor] = quantize_rows.plain_gelu_beside
     swiglu_beside: Callable[..., Tensor] = quantize_rows.plain_swiglu_beside
@@ -73,6 +75,7 @@ _TRITON_KERNELS = (
     group_norm.group_norm,
     group_norm.group_norm_silu,
     bias_residual.bias_residual,
+    causal_norm.causal_norm,
 )
 
 PLAIN = Operations(

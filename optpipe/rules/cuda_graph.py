@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -132,9 +133,11 @@ def _custom_part(model: Any) -> str | None:
 
 
 def _decodes_video(decoder: Any) -> bool:
+    """An image model's copy of a video decoder may be 2-D, and still fill the frame cache."""
     from torch import nn
 
-    return any(isinstance(module, nn.Conv3d) for module in decoder.modules())
+    has_cache = "feat_cache" in inspect.signature(decoder.forward).parameters
+    return has_cache or any(isinstance(module, nn.Conv3d) for module in decoder.modules())
 
 
 def _device_of(module: Any) -> Any:

@@ -75,18 +75,19 @@ def store_channels_last(part: nn.Module, model: nn.Module, journal: Journal) -> 
     layers = {
         module
         for path, module in part.named_modules()
-        if isinstance(module, nn.Conv2d) and module.weight.is_contiguous()
+        if isinstance(module, nn.Conv2d | nn.Conv3d) and module.weight.is_contiguous()
         if "lora_" not in path  # diffusers saves an adapter's tensors as they are laid out.
     }
 
-    def store(memory_format: torch.memory_format) -> None:
+    def store(formats: dict[int, torch.memory_format]) -> None:
         for weight in (each for layer in layers for each in copies_of_weight(layer)):
+            memory_format = formats.get(weight.ndim, torch.contiguous_format)
             with storing_for(weight):
                 weight.data = weight.data.contiguous(memory_format=memory_format)
 
-    restore = partial(store, torch.contiguous_format)
+    restore = partial(store, {})
     journal.on_undo(restore)
-    store(torch.channels_last)
+    store({4: torch.channels_last, 5: torch.channels_last_3d})
     # Groups may go to disk through safetensors, which refuses this layout.
     holders = [module for module in model.modules() if not layers.isdisjoint(module.modules())]
     before_group_offloading(holders, restore, journal)

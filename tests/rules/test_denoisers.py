@@ -129,7 +129,7 @@ def test_a_language_model_that_encodes_prompts_is_not_reported_and_never_falls_b
     pipe.text_encoder = llamas.tiny()
     applied = optpipe.optimize(pipe, "auto", strict=True)
     for rule in ("simplify_blocks", "fuse_kernels", "preallocate_cache"):
-        assert applied.report[rule].status == "skipped"
+        assert "text_encoder" not in networks_of(applied.report[rule])
         assert "text_encoder only encodes prompts" in applied.report[rule].note
     tokens = torch.tensor([[5, 6, 7]])
     actual, expected = (

@@ -13,6 +13,7 @@ from optpipe.kernels import (
     FUSED,
     adaptive_norm,
     bias_residual,
+    causal_norm,
     group_norm,
     rotary,
     swiglu,
@@ -42,6 +43,7 @@ if __name__ == "__main__":
     for module in (
         adaptive_norm,
         bias_residual,
+        causal_norm,
         flash_attention,
         group_norm,
         quantize_rows,
@@ -64,6 +66,8 @@ if __name__ == "__main__":
     FUSED.group_norm.launcher(wide, x.new_empty(2, 2560), *x.new_empty(2, 2560), 32, 1e-6)
     FUSED.geglu.launcher(x, x)
     FUSED.bias_residual.launcher(image, channel, image)
+    clip = x.new_empty(1, 2, 8, 8, 96)
+    FUSED.causal_norm.launcher(clip, channel[:96], clip, channel[:96], 9.8, clip, True)
     across = rotary.RotaryOptions("pairs", "layer", 1e-5, channel, channel[:288], channel)
     FUSED.rotary.launcher(heads, heads[:, :, :4], *rotary.rotary_table(256, 72, x.device), *across)
     FUSED.swiglu.launcher(x, x)

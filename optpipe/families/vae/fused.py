@@ -67,12 +67,12 @@ class FusedDecoder(FusedForward):
             for resnet in block.resnets:
                 x = residual_block(ops, resnet, x)
             for upsampler in block.upsamplers or ():
-                x = ops.bias_residual(*convolve(upsampler.conv, _double_size(x)), None)
+                x = ops.bias_residual(*convolve(upsampler.conv, double_size(x)), None)
         x = ops.group_norm_silu(x, None, *norm_arguments(decoder.conv_norm_out))
         return decoder.conv_out(x).contiguous()
 
 
-def _double_size(x: Tensor) -> Tensor:
+def double_size(x: Tensor) -> Tensor:
     """Nearest-neighbour upsampling, as one copy of whole pixels."""
     batch, channels, height, width = x.shape
     pixels = x.permute(0, 2, 3, 1)[:, :, None, :, None]
