@@ -18,7 +18,7 @@ def switch(name: str, title: str, description: str) -> Any:
 
 
 model_flag = group("Model")
-SOURCES = "A hub id, a folder, a checkpoint file, demo or random:NAME."
+SOURCES = "A hub id, a folder, a checkpoint file, demo, demo-video or random:NAME."
 
 ProfileFlag = Annotated[
     str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")

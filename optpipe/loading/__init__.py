@@ -42,9 +42,9 @@ def load(
 ) -> Any:
     """Load a stock diffusers pipeline, or a causal language model of transformers, in eval mode.
 
-    `source` is a hub id, a folder, a checkpoint file, `demo` or `random:NAME`. `profile` gives
-    the defaults for `source` and `dtype`, its `remap_keys` rule, and the `parallel` rule's split of
-    a language model; `optimize` applies the rest.
+    `source` is a hub id, a folder, a checkpoint file, `demo`, `demo-video` or `random:NAME`.
+    `profile` gives the defaults for `source` and `dtype`, its `remap_keys` rule, and the `parallel`
+    rule's split of a language model; `optimize` applies the rest.
     By default the device is CUDA if there is one, and else the CPU, with float32. On CUDA the dtype
     is float16, or from Ampere on bfloat16, if the checkpoint declares or stores that.
     `heads` serves checkpoint files that do not state theirs. `vae` is a folder or a hub id.

@@ -11,7 +11,8 @@ from pathlib import Path
 from optpipe.errors import InputError, suggest
 from optpipe.families.registry import RANDOM, find_preset, presets
 
-DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+_PACKAGE = Path(__file__).parent.parent
+BUNDLED = {"demo": _PACKAGE / "demo", "demo-video": _PACKAGE / "demo_video"}
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -47,15 +48,15 @@ def _random_models() -> Iterator[str]:
 
 def canonical_source(source: str) -> str:
     """A name that means the same model from any folder."""
-    if source.lower() == "demo" or is_random(source):
+    if source.lower() in BUNDLED or is_random(source):
         return source.lower()
     path = existing(source)
     return str(path) if path else source
 
 
 def find(source: str | os.PathLike[str]) -> Source:
-    if isinstance(source, str) and source.lower() == "demo":
-        return Source(Kind.FOLDER, str(DEMO_FOLDER))
+    if isinstance(source, str) and source.lower() in BUNDLED:
+        return Source(Kind.FOLDER, str(BUNDLED[source.lower()]))
     if isinstance(source, str) and is_random(source):
         if source.lower() not in _random_models():
             hint = suggest(source, list(_random_models()))
@@ -71,7 +72,7 @@ def find(source: str | os.PathLike[str]) -> Source:
         return Source(Kind.HUB, name)
     raise InputError(
         f"There is no file or folder {name!r}. A model is a folder, a checkpoint file, "
-        f"a hub id (OWNER/NAME), demo, or one of {', '.join(_random_models())}."
+        f"a hub id (OWNER/NAME), {', '.join(BUNDLED)}, or one of {', '.join(_random_models())}."
     )
 
 

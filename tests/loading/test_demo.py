@@ -3,7 +3,7 @@
 import torch
 
 import optpipe
-from optpipe.loading.sources import DEMO_FOLDER
+from optpipe.loading.sources import BUNDLED
 from scripts.train_demo import COLOURS, NAMES, draw
 
 
@@ -15,7 +15,7 @@ def cropped(picture):
 
 
 def test_the_demo_is_at_most_six_megabytes():
-    assert 0 < sum(path.stat().st_size for path in DEMO_FOLDER.rglob("*.*")) <= 6_000_000
+    assert 0 < sum(path.stat().st_size for path in BUNDLED["demo"].rglob("*.*")) <= 6_000_000
 
 
 def test_optimized_pictures_show_their_class():
