@@ -73,6 +73,13 @@ def triton_device(device, monkeypatch):
 
 
 @pytest.fixture
+def no_fused_blocks(monkeypatch):
+    """FLUX.2, Z-Image, Qwen-Image and Wan then stand for any transformer."""
+    reasons = staticmethod(lambda model: iter(["the test wants its stock blocks"]))
+    monkeypatch.setattr("optpipe.families.shared.stacks.FusedBlocks.unsupported_reasons", reasons)
+
+
+@pytest.fixture
 def traced_only(monkeypatch):
     """Run the traced graph itself. Keys and guards are settled by then, and compiling is slow."""
     programs = {}

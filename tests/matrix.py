@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from optpipe.families import flux2, qwen_image, wan, z_image
 from optpipe.families.registry import BUILT_IN
 from tests.support import calls, llamas, models, presets, text_to_image, unets
 
@@ -21,25 +22,29 @@ def logits(model):
     return torch.cat([prompt, *llamas.generate(model, **only_one).logits])
 
 
+def from_preset(family):
+    return partial(presets.tiny_pipeline_of, family), partial(presets.sample, steps=STEPS)
+
+
 FAMILIES = {
     "DiT": (models.tiny_pipeline, partial(calls.generate, steps=STEPS)),
     "Large-DiT": (models.tiny_large_dit, partial(calls.generate, steps=STEPS)),
     "FLUX": (text_to_image.tiny_flux, partial(text_to_image.paint, steps=STEPS)),
     "SD3": (text_to_image.tiny_sd3, partial(text_to_image.paint, steps=STEPS)),
     "PixArt": (text_to_image.tiny_pixart, partial(text_to_image.paint, steps=STEPS)),
+    "FLUX.2": from_preset(flux2.FAMILY),
+    "Z-Image": from_preset(z_image.FAMILY),
+    "Qwen-Image": from_preset(qwen_image.FAMILY),
+    "Wan": from_preset(wan.FAMILY),
     "SD, SDXL": (unets.tiny_sdxl, partial(unets.paint, steps=2)),
     "DDPM": (unets.tiny_ddpm, partial(unets.paint, steps=2)),
     "Llama": (llamas.tiny, logits),
     "Other causal": (partial(llamas.tiny, "Gemma", head_dim=16), logits),
 }
-UNFUSED = {
-    family.name: (partial(presets.tiny_pipeline_of, family), partial(presets.sample, steps=STEPS))
-    for family in BUILT_IN
-    if not family.fused
-}
+UNFUSED = {family.name: from_preset(family) for family in BUILT_IN if not family.fused}
 EVERY = set(FAMILIES)
 TEXT = {"Llama", "Other causal"}
-TRANSFORMERS = {"DiT", "Large-DiT", "FLUX", "SD3", "PixArt"}
+TRANSFORMERS = EVERY - TEXT - {"SD, SDXL", "DDPM"}
 
 # The last rule of each list is the row's.
 ROWS = {

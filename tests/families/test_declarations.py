@@ -106,9 +106,9 @@ def test_a_package_is_imported_only_for_its_class_or_an_unknown_preset(install):
 
 
 def test_a_package_replaces_a_family_that_has_no_fused_forward(install):
-    wan = "WanTransformer3DModel"
-    install(f"WAN = Family(name='Mine', classes=('{wan}',))", {wan: "my_family:WAN"})
-    assert family_of(diffusers.WanTransformer3DModel).name == "Mine"
+    sana = "SanaTransformer2DModel"
+    install(f"SANA = Family(name='Mine', classes=('{sana}',))", {sana: "my_family:SANA"})
+    assert family_of(diffusers.SanaTransformer2DModel).name == "Mine"
 
 
 @pytest.mark.parametrize("value", ["print", "Family(name='Other', classes=('UNet1DModel',))"])

@@ -15,7 +15,7 @@ from tests.support import fake_graphs
 from tests.support.calls import FP8_BOUND, distance
 
 MARKS = {"`compile`": [pytest.mark.slow], "`quantize`, fp8 (lossy)": [needs_fp8]}
-COPY_FROM_HOST = ("ZImage", "QwenImage", "CogView4")
+COPY_FROM_HOST = ("Z-Image", "Qwen-Image", "CogView4")
 """So only their compiled blocks can be captured."""
 MODELS = matrix.FAMILIES | matrix.UNFUSED
 CELLS = [*product(matrix.ROWS, matrix.FAMILIES), *product(matrix.UNFUSED_ROWS, matrix.UNFUSED)]

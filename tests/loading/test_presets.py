@@ -1,4 +1,4 @@
-"""The `random:` models that have no fused forward."""
+"""The `random:` models whose own forward runs."""
 
 from dataclasses import replace
 
@@ -11,7 +11,8 @@ from optpipe.loading import load_source, resolve
 from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.presets import sample, shrink
 
-UNFUSED = [name for name, family, _ in presets() if not family.fused]
+FUSED_BLOCKS = "Flux2", "ZImage", "QwenImage", "Wan"
+NAMES = [name for name, family, _ in presets() if family.name in FUSED_BLOCKS or not family.fused]
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_the_sizes_are_the_published_ones(name, billions, vae_millions):
     assert round(pipe.vae.num_parameters() / 1e6) == vae_millions
 
 
-@pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_output_is_finite_and_depends_on_the_prompt(shrunk, name, tmp_path):
     pipe = optpipe.load(shrunk, dtype="bfloat16", device="cpu", layers=1)
     cat, dog = sample(pipe, "a cat"), sample(pipe, "a dog")
@@ -49,7 +50,7 @@ def test_the_output_is_finite_and_depends_on_the_prompt(shrunk, name, tmp_path):
     torch.testing.assert_close(pipe.transformer.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in UNFUSED if "wan" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if "wan" not in name])
 def test_an_image_model_runs_from_the_command_line(cli, shrunk, name):
     unbinned = ("--arg", "use_resolution_binning=false") if "sana" in name else ()
     flags = "--prompt", "a cat", "--layers", 1, "--size", 32, "--steps", 2, "--batch", 2, *unbinned

@@ -56,12 +56,13 @@ def test_both_experts_are_quantized():
     assert networks_of(optpipe.optimize(wan(), INT8).report[0]) == {"transformer", "transformer_2"}
 
 
-def test_both_experts_are_captured_and_the_video_is_stocks(device):
+def test_both_experts_are_captured_and_the_video_is_stocks(device, monkeypatch):
+    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
     pipe = wan().to(device)
     expected = film(pipe)
     applied = optpipe.optimize(pipe, "auto", strict=True)
     assert applied.report["cuda_graph"].sites == ("transformer", "transformer_2")
-    for _ in range(2):
+    for _ in range(5):  # The first passes are timed.
         assert_agrees(film(pipe), expected)
     assert applied.stats.captures == 2
 

@@ -146,7 +146,7 @@ def test_the_written_profile_runs_and_so_does_each_suggestion(models):
     assert {path.name: path.read_text() for path in Path("new").iterdir()} == {"mine.yaml": text}
 
 
-@pytest.mark.parametrize(("name", "tier"), [("wan-1.3b", "generic"), ("pixart-sigma", "fused")])
+@pytest.mark.parametrize(("name", "tier"), [("sana-1.6b", "generic"), ("pixart-sigma", "fused")])
 def test_a_denoisers_tier_on_a_gpu_is_named(monkeypatch, name, tier):
     monkeypatch.setattr("optpipe.kernels.dispatch.why_no_triton", lambda device: None)
     skeleton = load_skeleton(find(f"random:{name}"), Options(torch.device("cpu"), torch.float32))

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 import optpipe
 from optpipe.errors import StrictError
-from optpipe.transforms.compile import capture, passes
+from optpipe.transforms.compile import passes
 from optpipe.transforms.compile.passes.nodes import aten
+from optpipe.transforms.cuda_graphs import host_bound
 from tests.support import fake_graphs, zoo
 from tests.support.calls import FP8_BOUND, assert_agrees, distance
 from tests.support.models import randomize
@@ -19,6 +20,7 @@ from tests.support.text_to_image import tiny_flux
 from tests.support.zoo_pipelines import PIPELINES
 
 SWEEP = pytest.mark.sweep
+pytestmark = pytest.mark.usefixtures("no_fused_blocks")
 
 
 def generic(*more):
@@ -197,7 +199,7 @@ class TestTraced:
     ):
         if device == "cpu":
             fake_graphs.see_libraries(monkeypatch)
-        monkeypatch.setattr(capture, "_MAX_LAG", most_lag)
+        monkeypatch.setattr(host_bound, "_MAX_LAG", most_lag)
         build, generate = PIPELINES["Wan"]
         pipe = build().to(device)
         expected = generate(pipe, steps=3)
@@ -211,7 +213,7 @@ class TestTraced:
     ):
         if device == "cpu":
             fake_graphs.see_libraries(monkeypatch)
-        monkeypatch.setattr(capture, "_MAX_LAG", 1e9)
+        monkeypatch.setattr(host_bound, "_MAX_LAG", 1e9)
         ours, stock = own_model(device), own_model(device)
         for model in (ours, stock):
             model.noted = nn.ModuleList([Attention().to(device).eval()])  # Custom, and no block.
@@ -230,7 +232,7 @@ class TestTraced:
     def test_skipped_steps_and_graphs_of_blocks_compose(self, device, monkeypatch):
         if device == "cpu":
             fake_graphs.see_libraries(monkeypatch)
-        monkeypatch.setattr(capture, "_MAX_LAG", 1e9)
+        monkeypatch.setattr(host_bound, "_MAX_LAG", 1e9)
         build, generate = PIPELINES["Wan"]
         with optpipe.optimize(pipe := build().to(device), {"rules": ["cache_steps"]}):
             expected = generate(pipe)

@@ -14,7 +14,6 @@ from torch import nn
 import optpipe
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.watch import Watch
-from optpipe.transforms.compile import capture
 from optpipe.transforms.compile.agreement import results_agree
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.cuda_graphs.graphs import GraphCache
@@ -24,6 +23,7 @@ from tests.support.models import randomize
 from tests.support.zoo_pipelines import PIPELINES
 
 GENERIC = {"extends": "auto", "rules": [{"compile_blocks": {"cpu": True}}]}
+MAX_LAG = "optpipe.transforms.cuda_graphs.host_bound._MAX_LAG"
 
 
 class Block(nn.Module):
@@ -74,7 +74,7 @@ def call_with_scale(model, scale):
 def host_bound(device, monkeypatch):
     if device == "cpu":
         fake_graphs.see_libraries(monkeypatch)
-    monkeypatch.setattr(capture, "_MAX_LAG", 1e9)
+    monkeypatch.setattr(MAX_LAG, 1e9)
     return device
 
 
@@ -115,7 +115,7 @@ class TestTraced:
 
     @pytest.mark.parametrize("most_lag", [1e9, -1])
     def test_weights_that_were_replaced_are_freed(self, host_bound, monkeypatch, most_lag):
-        monkeypatch.setattr(capture, "_MAX_LAG", most_lag)
+        monkeypatch.setattr(MAX_LAG, most_lag)
         optpipe.optimize(model := own_model(host_bound), GENERIC)
         for _ in range(5):
             call(model)
@@ -145,6 +145,7 @@ class TestTraced:
         assert graphs
 
     @pytest.mark.sweep
+    @pytest.mark.usefixtures("no_fused_blocks")
     def test_a_cache_of_diffusers_runs_compiled_blocks(self):
         build, generate = PIPELINES["QwenImage"]
         ours, stock = build(), build()

@@ -92,6 +92,7 @@ def count_runs(block):
     return runs
 
 
+@pytest.mark.usefixtures("no_fused_blocks")
 def test_each_expert_computes_two_steps_before_it_skips():
     build, call = PIPELINES["Wan22"]
     pipe = build()
@@ -117,6 +118,7 @@ def test_a_controlnet_still_steers_skipped_steps():
     assert "skipped 2 of 8" in applied.report["cache_steps"].note
 
 
+@pytest.mark.usefixtures("no_fused_blocks")
 def test_a_model_that_keeps_an_inner_result_skips_nothing():
     build, call = PIPELINES["Wan"]
     pipe, kept = build(), []
@@ -159,6 +161,7 @@ def test_timesteps_that_are_equal_in_16_bits_are_two_steps():
     assert "skipped 4 of 12" in applied.report["cache_steps"].note
 
 
+@pytest.mark.usefixtures("no_fused_blocks")
 def test_a_pass_that_ends_before_its_last_block_is_not_skipped():
     def shorten(pipe, step, timestep, tensors):
         Shortened.stop = 3 if step >= 2 else None
@@ -179,6 +182,7 @@ def test_a_pass_that_ends_before_its_last_block_is_not_skipped():
     assert torch.equal(call(pipe, callback_on_step_end=shorten), exact)
 
 
+@pytest.mark.usefixtures("no_fused_blocks")
 def test_it_gives_way_to_a_cache_of_diffusers():
     build, call = PIPELINES["QwenImage"]
     stock, pipe = build(), build()
@@ -189,6 +193,7 @@ def test_it_gives_way_to_a_cache_of_diffusers():
     assert "a cache of diffusers" in applied.report["cache_steps"].note
 
 
+@pytest.mark.usefixtures("no_fused_blocks")
 def test_another_threads_build_changes_nothing(monkeypatch):
     build, call = PIPELINES["Wan"]
     caching(pipe := build())
@@ -197,7 +202,7 @@ def test_another_threads_build_changes_nothing(monkeypatch):
     assert torch.equal(call(pipe), expected)
 
 
-@pytest.mark.usefixtures("traced_only")
+@pytest.mark.usefixtures("traced_only", "no_fused_blocks")
 @pytest.mark.parametrize("rule", [{"compile_blocks": {"cpu": True}}, {"compile": {"blocks": True}}])
 def test_compiled_blocks_are_skipped_as_stock_ones_are(rule):
     build, call = PIPELINES["Wan"]
