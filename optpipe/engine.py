@@ -23,10 +23,9 @@ from optpipe.profile import Profile, ProfileSource, load_profile
 from optpipe.rules import Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule, plan
 from optpipe.rules.report import Report, RuleReport, merge, report_on
-from optpipe.runtime.changes import Changes, changes_of, undo
+from optpipe.runtime.changes import Changes, NotCopied, changes_of, undo
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor, Stats, logger
-from optpipe.runtime.not_copied import NotCopied
 from optpipe.runtime.target import Target, count_shards, denoisers_in, models_in, network_of, unwrap
 from optpipe.runtime.tiers import tiers_in
 
@@ -68,9 +67,7 @@ def _take_over_dropped_models(pipeline: Any) -> None:
 class Applied:
     """The result of `optimize`. As a context manager, it undoes itself on exit."""
 
-    def __init__(
-        self, pipeline: Any, profile: Profile, strict: bool, keep_originals: bool = True
-    ) -> None:
+    def __init__(self, pipeline: Any, profile: Profile, strict: bool, keep_originals: bool) -> None:
         self._pipeline = pipeline
         self._profile = profile
         self._monitor = Monitor(strict)
@@ -228,7 +225,8 @@ class Applied:
             changes = changes_of(model) or Changes(model, *maker)
             self._changes.add(changes)
         earlier = len(steps)
-        with target.recording(changes.journal if changes else self._journal):
+        with Journal() as meanwhile:
+            meanwhile.set(target, "journal", changes.journal if changes else self._journal)
             rule.rewrite(site, target)
         if changes and len(steps) > earlier:
             steps.insert(earlier, partial(setattr, changes, "is_final", True))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from optpipe.engine import Applied, optimize
 from optpipe.profile import Profile
+from optpipe.runtime.changes import NotCopied
 from optpipe.runtime.compat import is_tracing
 from optpipe.transforms.compile.architecture import OWNED_FUNCTIONS, global_names
 
@@ -73,15 +74,12 @@ def _update(kept: dict[str, Any], found: dict[str, Any]) -> None:
     kept.update(found)
 
 
-class _Optimized:
+class _Optimized(NotCopied):
     """By function: its module and its handle. A copy of the owner starts with none."""
 
     def __init__(self, owner: object = None) -> None:
         self.owner = owner
         self.functions: dict[FunctionType, tuple[FunctionModule, Applied]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
 
 class StaticFunction:

@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -26,7 +27,9 @@ class PeakMemory:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         elif device.type == "cpu":
-            self._resident_is_reset = _reset_peak_resident()
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
+                self._resident_is_reset = True
 
     def read(self) -> dict[str, int]:
         """Bytes by kind; empty where the system cannot tell."""
@@ -62,11 +65,3 @@ def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def _read_bytes(path: str, key: str) -> int:
     found = re.search(rf"{key}:\s*(\d+) kB", Path(path).read_text())
     return int(found[1]) * 1024 if found else 0
-
-
-def _reset_peak_resident() -> bool:
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        return False
-    return True

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,8 +64,9 @@ class _Draft:
 
     def add(self, root: Value, folder: Path, chain: tuple[Path, ...]) -> None:
         """`chain` holds the files whose `extends` led here, and this one."""
-        _check_version(root)
-        _check_stray_options(root)
+        if isinstance(root.data, dict):
+            _check_version(root.data.values())
+            _check_stray_options(root.data.values())
         entries = known_entries(root, _KEYS, "A profile")
         given = {key: entry.value for key, entry in entries.items() if entry.value.data is not None}
         if "extends" in given:
@@ -88,9 +89,7 @@ class _Draft:
                 inherited = self.rules[name].options if name in self.rules else {}
                 # To list a rule that a parent disabled is to ask for it.
                 kept = {key: entry for key, entry in inherited.items() if key != "enabled"}
-                self.rules[name] = _ListedRule(
-                    listed.rule_class, listed.place, kept | listed.options
-                )
+                self.rules[name] = replace(listed, options=kept | listed.options)
 
     def finish(self, name: str, place: str) -> Profile:
         tolerance = build(Tolerance, self.limits, "tolerance", place)
@@ -105,15 +104,9 @@ class _Draft:
         return Profile(name, rules=enabled, tolerance=tolerance, shapes=shapes, **self.texts)
 
 
-def _top_level(root: Value) -> list[Entry]:
-    return list(root.data.values()) if isinstance(root.data, dict) else []
-
-
-def _check_version(root: Value) -> None:
+def _check_version(entries: Iterable[Entry]) -> None:
     """This comes first, because a newer format's keys would look like mistakes."""
-    for entry in _top_level(root):
-        if entry.key.lower() != "version":
-            continue
+    for entry in (entry for entry in entries if entry.key.lower() == "version"):
         version = convert(entry.value, int, "version")
         if version > FORMAT_VERSION:
             raise entry.error(
@@ -124,8 +117,8 @@ def _check_version(root: Value) -> None:
             raise entry.error(f"There is no version {version}. Write `version: {FORMAT_VERSION}`.")
 
 
-def _check_stray_options(root: Value) -> None:
-    for entry in _top_level(root):
+def _check_stray_options(entries: Iterable[Entry]) -> None:
+    for entry in entries:
         if entry.key.lower() in option_types(Tolerance):
             raise entry.error(f"{quote(entry.key)} belongs under `tolerance:`. Indent it there.")
         if entry.key.lower() in option_types(Rule):

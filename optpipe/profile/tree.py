@@ -140,10 +140,6 @@ def read_dict(source: object) -> Value:
     return read(source, "profile", 0)
 
 
-def read_file(path: Path) -> Value:
-    return read_yaml(_read_text(path), path)
-
-
 def read_yaml(text: str, path: Path | str) -> Value:
     limits = _Limits()
 
@@ -182,7 +178,7 @@ def unquoted_scalar(text: str) -> bool | int | float | str | None:
     return text
 
 
-def _read_text(path: Path) -> str:
+def read_file(path: Path) -> Value:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_SIZE + 1)
@@ -192,10 +188,11 @@ def _read_text(path: Path) -> str:
         raise error_at(str(path), f"It is over {MAX_SIZE // 1024} KiB, the limit for a profile.")
     encoding = encoding_of(raw)
     try:
-        return raw.decode(encoding).removeprefix("\ufeff")
+        text = raw.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
         raise error_at(f"{path}:{line}", "This is not UTF-8 text. Save it as UTF-8.") from None
+    return read_yaml(text, path)
 
 
 def _compose(text: str, path: Path | str) -> yaml.Node:

@@ -10,9 +10,15 @@ from typing import Any
 
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
-from optpipe.runtime.not_copied import NotCopied
 
 _ATTRIBUTE = "_optpipe_changes"
+
+
+class NotCopied:
+    """Becomes None in a deep copy or a pickle: a copy of what was optimized is stock."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 class Changes(NotCopied):

@@ -30,10 +30,3 @@ def holders_of_forward(module: nn.Module) -> Iterator[object]:
     for holder in holders:
         yield holder
         holders += (value for value in vars(holder).values() if isinstance(value, Override))
-
-
-def describe_hooks(model: nn.Module, name: str) -> str:
-    """What every rule says when hooks make it skip a network. `strict` looks for these words."""
-    if has_offloaded_layers(model):
-        return f"{name} is offloaded"
-    return f"{name} {'is' if has_foreign_forward(model) else 'has layers'} wrapped by a hook"

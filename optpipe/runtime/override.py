@@ -80,6 +80,10 @@ def overrides_of(module: nn.Module) -> Iterator[Override]:
         forward = forward.inner
 
 
+def overrides_inside(model: nn.Module) -> Iterator[Override]:
+    return (override for module in model.modules() for override in overrides_of(module))
+
+
 def find_override(module: nn.Module, kind: type[OverrideType]) -> OverrideType | None:
     return next((found for found in overrides_of(module) if isinstance(found, kind)), None)
 

@@ -9,7 +9,6 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from optpipe.errors import InputError
@@ -17,6 +16,7 @@ from optpipe.runtime.call import calling
 from optpipe.runtime.changes import changes_of
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.shapes import Shapes
 
 if TYPE_CHECKING:
@@ -138,14 +138,6 @@ class Target:
     def sampler(self) -> None:
         self._sampler = None
 
-    @contextmanager
-    def recording(self, journal: Journal) -> Iterator[None]:
-        idle, self.journal = self.journal, journal
-        try:
-            yield
-        finally:
-            self.journal = idle
-
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Every module with its path, such as `vae.decoder.conv_in`."""
         for name, model in self.models.items():
@@ -156,11 +148,13 @@ class Target:
         return [*denoisers_in(self.pipeline), DECODER_PATH]
 
     def describe_hooks(self, path: str) -> str:
-        """The reason to give when offloading or a hook makes a rule skip the module at `path`."""
-        from optpipe.runtime.hooks import describe_hooks
+        """What a rule says when hooks make it skip `path`. `strict` looks for these words."""
+        from optpipe.runtime.hooks import has_offloaded_layers
 
-        name = network_of(path)
-        return describe_hooks(self.models[name], name)
+        model = self.models[name := network_of(path)]
+        if has_offloaded_layers(model):
+            return f"{name} is offloaded"
+        return f"{name} {'is' if has_foreign_forward(model) else 'has layers'} wrapped by a hook"
 
     def watch(self, path: str) -> Watch:
         """The watch on the network that holds the module at `path`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from optpipe.runtime.override import overrides_of
+from optpipe.runtime.override import overrides_inside
 from optpipe.runtime.target import models_in
 
 if TYPE_CHECKING:
@@ -19,5 +19,5 @@ def tiers_in(pipeline: Any) -> dict[str, str]:
 
 def tier_of(model: nn.Module) -> str:
     """`stock` covers joined and quantized layers too: the model's own code still calls each."""
-    found = {override.tier for module in model.modules() for override in overrides_of(module)}
+    found = {override.tier for override in overrides_inside(model)}
     return next((tier for tier in _BEST_FIRST if tier in found), "stock")

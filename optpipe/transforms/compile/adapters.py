@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from optpipe.runtime.journal import Journal
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.compile.indices import Place
 
@@ -27,20 +28,17 @@ class Adapters:
         self.left_out.update(entry for layer in layers for entry in _idle_entries(layer))
 
     def scales(self) -> list[Tensor]:
-        return [_as_tensor(scaling[name]) for scaling, name in self._scales]
+        """peft's own hot-swapping keeps tensors already."""
+        scales = [scaling[name] for scaling, name in self._scales]
+        return [scale if isinstance(scale, Tensor) else _on_host(scale) for scale in scales]
 
     @contextmanager
     def scaled_by(self, scales: list[Tensor]) -> Iterator[None]:
-        originals = [scaling[name] for scaling, name in self._scales]
-        try:
-            self._set(scales)
+        with Journal() as journal:
+            for (scaling, name), scale in zip(self._scales, scales, strict=True):
+                journal.on_undo(partial(scaling.__setitem__, name, scaling[name]))
+                scaling[name] = scale
             yield
-        finally:
-            self._set(originals)
-
-    def _set(self, scales: list[Any]) -> None:
-        for (scaling, name), scale in zip(self._scales, scales, strict=True):
-            scaling[name] = scale
 
 
 class WatchButForScales(Watch):
@@ -75,11 +73,6 @@ def _idle_entries(layer: nn.Module) -> Iterator[tuple[int, str]]:
             inner = (part for name in idle if name in child for part in child[name].modules())
             yield from ((id(m._parameters), name) for m in inner for name in m._parameters)
     yield from ((id(table), name) for table in tables if type(table) is dict for name in idle)
-
-
-def _as_tensor(scale: float | Tensor) -> Tensor:
-    """peft's own hot-swapping keeps tensors already."""
-    return scale if isinstance(scale, Tensor) else _on_host(scale)
 
 
 @lru_cache(256)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from optpipe.runtime.compat import is_compiled_by_user, is_output_capturing, outputs_being_captured
-from optpipe.runtime.override import Conditional, overrides_of
+from optpipe.runtime.override import Conditional, overrides_inside, overrides_of
 from optpipe.runtime.probe import unprobed
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch
@@ -211,8 +211,7 @@ def _compile_run_block(fused: RunsBlocks, blocks: list[BlockForward], target: Ta
 
 
 def blocks_in(component: nn.Module) -> list[BlockForward]:
-    found = (override for module in component.modules() for override in overrides_of(module))
-    return [override for override in found if isinstance(override, BlockForward)]
+    return [each for each in overrides_inside(component) if isinstance(each, BlockForward)]
 
 
 def _fused_forward(component: nn.Module) -> Conditional | None:

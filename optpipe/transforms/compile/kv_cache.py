@@ -5,7 +5,6 @@ needs no cache: it returns them, and they are stored afterwards.
 """
 
 import sys
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -37,17 +36,10 @@ def recorder(writes: list[Write]) -> Any:
         writes.append((key_states, value_states, layer_idx))
         return key_states, value_states
 
-    placeholder: Any = object.__new__(_recorder_class())
-    placeholder.update = update
-    return placeholder
-
-
-@cache
-def _recorder_class() -> type:
     def attribute(placeholder: object, name: str) -> Any:
         if name not in ("update", "__class__"):
             raise NotStatic(f"reads its key-value cache ({name})")
-        return object.__getattribute__(placeholder, name)
+        return update if name == "update" else type(placeholder)
 
     real = sys.modules[CACHE_MODULE].DynamicCache
-    return type(real.__name__, (real,), {"__getattribute__": attribute})
+    return object.__new__(type(real.__name__, (real,), {"__getattribute__": attribute}))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optpipe.runtime.override import Conditional, overrides_of
+from optpipe.runtime.override import Conditional, overrides_inside
 from optpipe.runtime.watch import Watch, is_hooked, is_offloaded
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.architecture import Architecture
@@ -38,7 +38,9 @@ class ModelState:
         if odd := [type(tensor).__name__ for tensor in tensors if not trees.is_plain(tensor)]:
             raise NotStatic(f"has weights that are not plain, dense tensors ({odd[0]})")
         self._watch, self._version = watch, watch.refresh().version
-        _recheck_fused_forwards(module)
+        for override in overrides_inside(module):
+            if isinstance(override, Conditional):
+                override.unsupported_reason()  # While it is traced, it goes by what it last found.
         architecture = Architecture(module, hidden, aliases, left_out)
         self.snapshot = architecture.snapshot
         self.global_names = architecture.global_names
@@ -86,11 +88,3 @@ class ModelState:
 
 def _formats(tensors: list[Tensor]) -> list[Any]:
     return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
-
-
-def _recheck_fused_forwards(model: nn.Module) -> None:
-    """While being traced, a fused forward goes by what it last found."""
-    for module in model.modules():
-        for override in overrides_of(module):
-            if isinstance(override, Conditional):
-                override.unsupported_reason()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optpipe import settings
+from optpipe.atomic import partial_sibling
 
 DEFAULT_MAX_GB = 10.0
 _MANIFEST = "manifest.json"
@@ -19,10 +19,6 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 Key = dict[str, str]
 """Everything that a graph depends on, by part. `model` names what it is a graph of."""
-
-
-class Damaged(Exception):
-    pass
 
 
 def digest(data: object) -> str:
@@ -52,7 +48,7 @@ class Store:
             return None
         folder = self.root / digest(key)
         if not _is_intact(key, folder):
-            raise Damaged("its checksum is wrong")
+            raise ValueError("its checksum is wrong")
         with suppress(OSError):  # A read-only cache still serves.
             os.utime(folder)
         return folder
@@ -60,7 +56,8 @@ class Store:
     def add(self, key: Key, files: Path) -> None:
         """Store a copy of the folder `files`. Of two processes that race, the first one wins."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial, folder = self._scratch_name(), self.root / digest(key)
+        folder = self.root / digest(key)
+        partial = partial_sibling(folder)
         try:
             partial.mkdir()
             for file in files.iterdir():
@@ -122,10 +119,7 @@ class Store:
 
     def _remove(self, folder: Path) -> None:
         with suppress(FileNotFoundError):
-            shutil.rmtree(folder.rename(self._scratch_name()))
-
-    def _scratch_name(self) -> Path:
-        return self.root / f".partial-{secrets.token_hex(6)}"
+            shutil.rmtree(folder.rename(partial_sibling(folder)))
 
 
 def _differing_parts(stored: Key, wanted: Key) -> list[str]:

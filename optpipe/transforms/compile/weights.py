@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
-from optpipe.runtime.override import overrides_of
+from optpipe.runtime.override import overrides_inside
 from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.runtime.snapshot import Snapshot, containers_of, items_of
 
@@ -30,7 +30,8 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, left_out: Collection[tuple[int, str]] = ()) -> None:
-        self._groups = [group for group in _joined_groups(model) if group.views()]
+        joiners = (each for each in overrides_inside(model) if isinstance(each, _Joins))
+        self._groups = [group for each in joiners for group in each.groups if group.views()]
         joined = {id(p) for group in self._groups for p in _parameters_of(group)}
         self._containers = list(containers_of(model, _MAX_NESTING))
         self._places = [
@@ -82,11 +83,6 @@ class Weights:
             for group in self._groups:
                 group.traced = None
             originals.restore()
-
-
-def _joined_groups(model: nn.Module) -> Iterator[JoinedLayers]:
-    overrides = (override for module in model.modules() for override in overrides_of(module))
-    return (group for each in overrides if isinstance(each, _Joins) for group in each.groups)
 
 
 def _parameters_of(group: JoinedLayers) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +16,13 @@ def applied(on_gpu: bool) -> Iterator[None]:
     from torch._inductor import cpu_vec_isa, exc
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
-    patches: list[Any] = [
+    select = torch._C._select_conv_backend
+    if on_gpu:
+        select = partial(_with_cudnn, torch._C._get_cudnn_enabled(), select)
+    else:
+        select = partial(_without_guards, select)
+    declare = _with_lasting_writers(CppWrapperCpu.codegen_int_array_var)
+    with (
         # The tracer warns about itself, and logs a traceback for an error that it then raises.
         warnings.catch_warnings(action="ignore"),
         patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
@@ -26,22 +32,11 @@ def applied(on_gpu: bool) -> Iterator[None]:
         # For a line that it does not log, torch 2.11 prints all that leads up to a custom
         # operator, in a time that is exponential in the model's depth.
         patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda name, *_: str(name))),
-        patch.object(
-            CppWrapperCpu,
-            "codegen_int_array_var",
-            _with_lasting_writers(CppWrapperCpu.codegen_int_array_var),
-        ),
-    ]
-    if on_gpu:
+        patch.object(CppWrapperCpu, "codegen_int_array_var", declare),
+        patch.object(torch._C, "_select_conv_backend", select),
         # Each of the CPU's instruction sets would be tried, in a new process that imports torch.
-        patches.append(patch.object(cpu_vec_isa, "valid_vec_isa_list", list))
-        select = partial(_with_cudnn, torch._C._get_cudnn_enabled(), torch._C._select_conv_backend)
-    else:
-        select = partial(_without_guards, torch._C._select_conv_backend)
-    patches.append(patch.object(torch._C, "_select_conv_backend", select))
-    with ExitStack() as stack:
-        for change in patches:
-            stack.enter_context(change)
+        patch.object(cpu_vec_isa, "valid_vec_isa_list", list) if on_gpu else nullcontext(),
+    ):
         yield
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -41,22 +42,20 @@ def compile_wrapper(program: ExportedProgram, options: dict[str, Any], folder: P
     constants = {f"{_INPUT}{n:04}": program.constants[name] for n, name in enumerate(lifted)}
     constants |= graph.constants
     (folder / SOURCE).write_text(graph.source_code, encoding="utf-8")
-    copies = {name: _dense_copy(tensor) for name, tensor in constants.items()}
+    copies = {name: t.to("cpu", copy=True).contiguous() for name, t in constants.items()}
     devices = {name: tensor.device.type for name, tensor in constants.items()}
     save_file(copies, folder / _CONSTANTS, devices or None)
 
 
 class Wrapper:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        from safetensors import safe_open
         from torch._inductor.codecache import PyCodeCache
 
         with safe_open(folder / _CONSTANTS, "pt") as file:
-            devices = file.metadata() or {}
-        constants = {
-            name: tensor.to("cpu" if devices[name] == "cpu" else device, copy=True)
-            for name, tensor in sorted(load_file(folder / _CONSTANTS).items())
-        }
+            constants = {
+                name: file.get_tensor(name).to("cpu" if kind == "cpu" else device, copy=True)
+                for name, kind in sorted((file.metadata() or {}).items())
+            }
         self._lifted = [constants.pop(name) for name in list(constants) if name.startswith(_INPUT)]
         source = (folder / SOURCE).read_text(encoding="utf-8")
         self._call = PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
@@ -65,7 +64,3 @@ class Wrapper:
         aligned = [t.clone() if t.data_ptr() % _ALIGNMENT else t for t in inputs]
         with torch.no_grad():
             return list(self._call(self._lifted + aligned))
-
-
-def _dense_copy(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

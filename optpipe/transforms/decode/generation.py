@@ -7,6 +7,7 @@ then collects that step.
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -48,26 +49,21 @@ _KNOWN_ARGUMENTS = {
 }
 
 
+@dataclass(eq=False)
 class _Call(StoppingCriteria):
     """One call of `generate`. As a stopping criterion, it starts each step ahead of the loop."""
 
-    def __init__(
-        self,
-        begin: Callable[[Guard | None], Decoding],
-        watch: Watch | None,
-        ahead_until: int,
-        cache_is_kept: bool,
-        monitor: Monitor,
-    ) -> None:
-        """With a `watch`, each step is guarded. A text `ahead_until` long starts no step early."""
-        self._begin = begin
-        self._watch = watch
-        self._ahead_until = ahead_until
-        self._cache_is_kept = cache_is_kept
-        self._monitor = monitor
-        self._guard: Guard | None = None
-        self._decoding: Decoding | None = None
-        self._has_token = self._is_closed = False
+    _begin: Callable[[Guard | None], Decoding]
+    _watch: Watch | None
+    """With one, each step is guarded."""
+    _ahead_until: int
+    """A text of this length starts no step early."""
+    _cache_is_kept: bool
+    _monitor: Monitor
+    _guard: Guard | None = None
+    _decoding: Decoding | None = None
+    _has_token: bool = False
+    _is_closed: bool = False
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
         self._has_token = True

@@ -88,15 +88,12 @@ class KeyMap:
         return [whole[0] if (whole := self.whole(part)) else part for part in self.parts(key)]
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
-
-
 @functools.cache
 def load_preset(name: str) -> KeyMap:
-    if name.lower() not in preset_names():
-        raise ValueError(f"there is no preset '{name}'. {suggest(name, preset_names())}")
-    return KeyMap(**yaml.safe_load((_PRESETS / f"{name.lower()}.yaml").read_bytes()))
+    presets = {path.stem: path for path in _PRESETS.glob("*.yaml")}
+    if name.lower() not in presets:
+        raise ValueError(f"there is no preset '{name}'. {suggest(name, presets)}")
+    return KeyMap(**yaml.safe_load(presets[name.lower()].read_bytes()))
 
 
 @dataclass

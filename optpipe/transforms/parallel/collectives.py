@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -40,49 +41,45 @@ class _WithoutGradient(torch.autograd.Function):
     """Autograd cannot see the other ranks, so the gradients that it found would be wrong."""
 
     @staticmethod
-    def forward(context: Any, collective: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return collective(x.clone())
+    def forward(context: Any, exchange: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+        return exchange(x.clone(), *options)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         raise InputError("The parallel rule has no gradient. Undo the profile before training.")
 
 
-def _run(collective: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    x = x.contiguous()
-    with together():
-        return _WithoutGradient.apply(collective, x) if x.requires_grad else collective(x)
+def _collective(exchange: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(exchange)
+    def run(x: Tensor, *options: Any) -> Tensor:
+        with together():
+            if x.requires_grad:
+                return _WithoutGradient.apply(exchange, x.contiguous(), *options)
+            return exchange(x.contiguous(), *options)
+
+    return run
 
 
+@_collective
 def summed(x: Tensor) -> Tensor:
     """The sum over ranks. It may overwrite `x`."""
-
-    def collective(x: Tensor) -> Tensor:
-        distributed.all_reduce(x)
-        return x
-
-    return _run(collective, x)
+    distributed.all_reduce(x)
+    return x
 
 
+@_collective
 def gathered(x: Tensor, dim: int) -> Tensor:
     """Every rank's `x`, which have one shape, side by side."""
-
-    def collective(x: Tensor) -> Tensor:
-        parts = [torch.empty_like(x) for _ in range(distributed.get_world_size())]
-        distributed.all_gather(parts, x)
-        return torch.cat(parts, dim)
-
-    return _run(collective, x)
+    parts = [torch.empty_like(x) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(parts, x)
+    return torch.cat(parts, dim)
 
 
+@_collective
 def from_first_rank(x: Tensor) -> Tensor:
     """Rank 0's `x`. It may overwrite this rank's."""
-
-    def collective(x: Tensor) -> Tensor:
-        distributed.broadcast(x, 0)
-        return x
-
-    return _run(collective, x)
+    distributed.broadcast(x, 0)
+    return x
 
 
 @contextmanager

@@ -63,11 +63,8 @@ class WholeHead(Shard):
 
 class SomeTokens(Shard):
     def forward(self, x: Tensor) -> Tensor:
-        rows, rank, last = (
-            len(self.weight),
-            distributed.get_rank(),
-            distributed.get_world_size() - 1,
-        )
+        rows, rank = len(self.weight), distributed.get_rank()
+        last = distributed.get_world_size() - 1
         own = (x // rows).clamp(0, last) == rank  # A token past the table still fails, as in stock.
         found = self.base_layer((x - rank * rows) * own)
         return collectives.summed(found * own[..., None])

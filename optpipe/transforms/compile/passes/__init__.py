@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from optpipe.errors import InputError, suggest
-from optpipe.transforms.compile.passes.inductor import INDUCTOR_PASSES, options_without
+from optpipe.transforms.compile.passes.inductor import INDUCTOR_PASSES
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -63,4 +63,8 @@ def run_passes(
 
 def inductor_options(deleted: Collection[str]) -> dict[str, Any]:
     """Patches to `torch._inductor.config` that turn off those of its passes that are named."""
-    return options_without(name for name in check_names(deleted) if name in INDUCTOR_PASSES)
+    switches = {n: INDUCTOR_PASSES[n].switch for n in check_names(deleted) if n in INDUCTOR_PASSES}
+    options: dict[str, Any] = {switch: False for switch in switches.values() if switch}
+    if listed := [name for name, switch in switches.items() if switch is None]:
+        options["disabled_passes"] = ",".join(listed).upper()
+    return options

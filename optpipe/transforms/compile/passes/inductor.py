@@ -1,8 +1,6 @@
 """The passes of Inductor that a build can do without, and how each is turned off."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,3 @@ INDUCTOR_PASSES = {
     ),
     "inplace_buffers": InductorPass("Let a kernel overwrite its dead input.", "inplace_buffers"),
 }
-
-
-def options_without(names: Iterable[str]) -> dict[str, Any]:
-    switches = {name: INDUCTOR_PASSES[name].switch for name in names}
-    options: dict[str, Any] = {switch: False for switch in switches.values() if switch}
-    if listed := [name for name, switch in switches.items() if switch is None]:
-        options["disabled_passes"] = ",".join(listed).upper()
-    return options
