@@ -8,7 +8,7 @@ from optpipe.cli import image_view, terminal, text_view
 from optpipe.runs.diff import Diff
 from optpipe.runs.kind import Reference
 
-VIEWS: dict[str, ModuleType] = {"images": image_view, "text": text_view}
+VIEWS: dict[str, ModuleType] = {"images": image_view, "video": image_view, "text": text_view}
 """The module that words each kind of run."""
 
 

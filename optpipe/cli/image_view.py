@@ -1,4 +1,4 @@
-"""What `run` and `diff` print about images. text_view has the same functions."""
+"""What `run` and `diff` print about images and videos. text_view has the same functions."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]
 def request(inputs: Inputs) -> str:
     guidance = "" if inputs.guidance is None else f", guidance {inputs.guidance:g}"
     parts = [f"{terminal.count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}"]
+    parts += [terminal.count(inputs.frames, "frame")] if inputs.frames else []
+    parts += [f"{inputs.fps} fps"] if inputs.fps else []
     parts += [
         text if len(text) <= 80 else f"{text[:77]}..."
         for text in spell_arguments(inputs.arguments or {})
@@ -36,8 +38,9 @@ def benchmark_cells(side: dict[str, Any]) -> dict[str, str]:
 
 
 def cells(distance: Distance) -> list[str]:
+    frame = "" if distance.frame is None else f" in frame {distance.frame}"
     return [
-        figures.decibels(distance.psnr),
+        figures.decibels(distance.psnr) + frame,
         f"{distance.ssim:.5f}".replace("nan", "NaN"),
         figures.error(distance.max_error),
         figures.error(distance.latent_error),
@@ -51,6 +54,8 @@ def tolerance_cells(limits: Tolerance) -> list[str]:
 def show_difference(diff: Diff) -> None:
     if diff.worst.nudges:
         _show_rounding(diff)
+    if diff.worst.frame is not None:
+        terminal.say(f"The worst frame is {diff.worst.frame}, counted from 0.")
     if diff.picture:
         terminal.say(f"Picture: {terminal.short_path(diff.picture)}")
 

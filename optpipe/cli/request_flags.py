@@ -15,7 +15,7 @@ from optpipe.runtime import ranks
 
 _FLAGS = (
     *("model", "heads", "vae", "lora", "layers", "variant", "dtype", "device"),
-    *("prompt", "batch", "seed", "steps", "label", "guidance", "size", "arg"),
+    *("prompt", "batch", "seed", "steps", "label", "guidance", "size", "frames", "fps", "arg"),
     *("max_new_tokens", "temperature", "raw", "prompt_tokens"),
 )
 

@@ -30,7 +30,7 @@ from optpipe.profile import load_profile
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
-_input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images", "Text"))
+_input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images and video", "Text"))
 
 
 def run(
@@ -63,6 +63,8 @@ def run(
     ] = None,
     guidance: Annotated[float | None, _image("SCALE", "By default the pipeline's own.")] = None,
     size: Annotated[str | None, _image("N|WxH", "Pixels, such as 512 or 768x1024.")] = None,
+    frames: Annotated[int | None, _image("N", "A video's length; by default its own.")] = None,
+    fps: Annotated[int | None, _image("N", "Frames a second; by default its own.")] = None,
     arg: Annotated[
         list[str] | None, _image("NAME=VALUE", "Another pipeline argument. Repeat for more.")
     ] = None,
@@ -92,7 +94,7 @@ def run(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Generate images or text with a profile applied, and save them as a run."""
+    """Generate images, video or text with a profile applied, and save them as a run."""
     with guarded():
         from optpipe.cli.run_view import show_gate, show_json, show_run
         from optpipe.runs import all_ranks

@@ -9,8 +9,13 @@ import torch
 from optpipe.errors import InputError
 from optpipe.families import Prompt
 from optpipe.families.registry import family_of
+from optpipe.runtime.target import denoiser_of
 
-_USUAL = Prompt(300, "caption_channels"), Prompt(77, "cross_attention_dim")
+_USUAL = (
+    Prompt(300, "caption_channels"),
+    Prompt(77, "cross_attention_dim"),
+    Prompt(226, "text_embed_dim", lambda config: config.get("pooled_projection_dim")),
+)
 """For a denoiser whose family declares none."""
 
 
@@ -27,7 +32,7 @@ def seeded_prompt(
     A row depends on its own text alone, and is the same on every device.
     """
     accepted = inspect.signature(pipe.__call__).parameters
-    denoiser = getattr(pipe, "transformer", None) or pipe.unet
+    denoiser = denoiser_of(pipe)
     shape = _shape_for(denoiser)
     arguments = _embed(denoiser, shape, prompts, shape.tokens)
     if negative_prompts or shape.is_guided:

@@ -45,6 +45,12 @@ def pipeline_class(source: Source) -> Any:
     return Index(source).pipeline_class if source.kind in (Kind.FOLDER, Kind.HUB) else None
 
 
+def pipeline_settings(source: Source) -> dict[str, Any]:
+    """The config of a pipeline whose class `pipeline_class` can tell."""
+    is_random = source.kind is Kind.RANDOM
+    return find_preset(source.name)[1].settings if is_random else Index(source).stated
+
+
 def _pipeline(source: Source, dtype: torch.dtype) -> Any:
     index = Index(source)
     slots = inspect.signature(index.pipeline_class).parameters

@@ -1,27 +1,38 @@
-"""Turning a text-to-image pipeline into its image-to-image or inpainting sibling."""
+"""Turning a pipeline into the sibling that takes an image, a mask or a video."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import diffusers
 
-_SIBLINGS = {"mask_image": "InpaintPipeline", "image": "Img2ImgPipeline"}
+from optpipe.errors import InputError
+from optpipe.families.image_to_video import SAME_WEIGHTS
+
+_SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img", "video": "VideoToVideo"}
 
 
-def class_for(pipeline_class: Any, arguments: Collection[str]) -> Any:
+def class_for(pipeline_class: Any, settings: Mapping[str, Any], arguments: Collection[str]) -> Any:
     """The class that takes these arguments: a model's folder names only one of its tasks."""
-    accepted = inspect.signature(pipeline_class.__call__).parameters
-    stem = pipeline_class.__name__.removesuffix("Pipeline").removesuffix("Img2Img")
-    for name, suffix in _SIBLINGS.items():
-        if name in arguments and name not in accepted:
-            return getattr(diffusers, stem + suffix, pipeline_class)
-    return pipeline_class
+    accepted, own = inspect.signature(pipeline_class.__call__).parameters, pipeline_class.__name__
+    missing = [name for name in _SIBLINGS if name in arguments and name not in accepted]
+    if missing == ["image"] and not {"num_frames", "frames"}.isdisjoint(accepted):
+        sibling, needed = SAME_WEIGHTS.get(own, (None, None))
+        if sibling and (needed is None or settings.get(needed)):
+            return getattr(diffusers, sibling)
+        raise InputError(
+            f"This {own} cannot start from an image: its weights were trained on text alone. "
+            "Name an image-to-video (I2V) model with --model, or leave out --arg image."
+        )
+    if not missing:
+        return pipeline_class
+    stem = own.removesuffix("Pipeline").removesuffix("Img2Img")
+    return getattr(diffusers, f"{stem}{_SIBLINGS[missing[0]]}Pipeline", pipeline_class)
 
 
 def pipeline_for(pipe: Any, arguments: Collection[str]) -> Any:
     """Unlike `from_pipe`, this leaves the components' dtypes alone."""
-    wanted = class_for(type(pipe), arguments)
+    wanted = class_for(type(pipe), pipe.config, arguments)
     if wanted is type(pipe):
         return pipe
     known = {**pipe.config, **pipe.components}

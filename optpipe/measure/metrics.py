@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 SSIM_WINDOW = 7
 
@@ -23,13 +22,21 @@ def relative_error(baseline: np.ndarray, values: np.ndarray) -> float:
 
 def ssim(baseline: np.ndarray, image: np.ndarray) -> float:
     """Structural similarity of two CHW images, with scikit-image's default settings."""
-    side = min(SSIM_WINDOW, *baseline.shape[1:])
+    return float(np.mean(list(map(_channel_ssim, baseline, image))))
+
+
+def _channel_ssim(baseline: np.ndarray, image: np.ndarray) -> float:
+    side = min(SSIM_WINDOW, *baseline.shape)
     unbiased = side**2 / max(side**2 - 1, 1)
 
     def local_mean(values: np.ndarray) -> np.ndarray:
-        for axis in (1, 2):
-            values = sliding_window_view(values, side, axis).mean(axis=-1)
-        return values
+        for _ in range(2):  # Down the columns, and then down those of the transpose.
+            count = len(values) - side + 1
+            total = values[:count].copy(order="K")
+            for start in range(1, side):
+                total += values[start : start + count]
+            values = total.T
+        return values / side**2
 
     x, y = baseline.astype(np.float64), image.astype(np.float64)
     mean_x, mean_y = local_mean(x), local_mean(y)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -32,11 +32,12 @@ def check_compiler(device: torch.device) -> None:
 
 
 @contextmanager
-def compiled(denoiser: Any, vae: Any, device: torch.device) -> Iterator[None]:
+def compiled(denoisers: Iterable[Any], vae: Any, device: torch.device) -> Iterator[None]:
     mode = "reduce-overhead" if device.type == "cuda" else "default"
     with Journal() as journal:
         journal.on_undo(torch.compiler.reset)
-        journal.set(denoiser, "forward", torch.compile(denoiser.forward, mode=mode))
+        for denoiser in denoisers:
+            journal.set(denoiser, "forward", torch.compile(denoiser.forward, mode=mode))
         if vae is not None:
             journal.set(vae, "decode", torch.compile(vae.decode, mode=mode))
         yield

@@ -20,7 +20,7 @@ from optpipe.tune.records import Explanation, Search
 
 MAX_FOLDERS = 32
 _OPENING = '<!doctype html>\n<html lang="en"><meta name="generator" content="optpipe report">'
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _SCRIPT = Markup(
     'addEventListener("input", ({target}) => '
     'target.parentNode.style.setProperty("--split", target.value + "%"));'

@@ -5,16 +5,14 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from optpipe.measure.metrics import psnr
 from optpipe.report.verdict import baseline_texts
 from optpipe.runs.files import to_picture
 from optpipe.runs.folder import open_batches
 from optpipe.runs.media import picture
+from optpipe.runs.media.metrics import clip_distance
 from optpipe.runs.record import Run
 from optpipe.tune.records import Quality
 
@@ -26,18 +24,19 @@ class Row:
     number: int
     caption: str
     output: Any
-    """A CHW array, or a text."""
+    """Frames, or a text."""
     baseline: Any = None
-    difference: Image.Image | None = None
-    gain: str = ""
-    """By how much `difference` is brightened."""
+    band: picture.Band | None = None
+    """The worst frame, as each side made it."""
+    video: Path | None = None
+    """Of both sides, from a diff."""
     verdict: str = ""
 
 
 def _rows(run: Run) -> Iterator[Row]:
     for batch in open_batches(run):
         record = batch.record
-        outputs: Any = record.texts if record.kind == "text" else batch.outputs.images
+        outputs: Any = record.texts if record.kind == "text" else batch.outputs.frames
         for index, output in enumerate(outputs):
             yield Row((record.first_row or 0) + index, record.inputs.caption(index), output)
 
@@ -60,30 +59,33 @@ def _worst(rows: Iterable[Row]) -> list[Row]:
 def _severity(row: Row) -> float:
     if isinstance(row.output, str):
         return float(row.output != row.baseline)
-    with np.errstate(all="ignore"):
-        decibels = psnr(row.baseline, row.output)
+    decibels = clip_distance(row.baseline, row.output, with_ssim=False).psnr
     return math.inf if math.isnan(decibels) else -decibels
 
 
 def _compared(row: Row) -> Row:
     if isinstance(row.output, str):
         return replace(row, verdict="differs" if _severity(row) else "identical")
-    with np.errstate(all="ignore"):
-        errors = np.nan_to_num(np.abs(row.output - row.baseline), nan=1, posinf=1)
-    gain, decibels = picture.gain_for(float(errors.max())), -_severity(row)
-    quality = Quality(None if decibels == -math.inf else 10 ** (-decibels / 20), decibels)
-    return replace(row, difference=to_picture(errors * gain), gain=str(gain), verdict=str(quality))
+    found = clip_distance(row.baseline, row.output, with_ssim=False)
+    gain, frame = picture.gain_for(found.max_error), found.frame or 0
+    both = row.baseline[frame], row.output[frame]
+    baseline, optimized = map(to_picture, both)
+    band = picture.Band(frame, baseline, optimized, picture.difference(*both, gain), str(gain))
+    quality = Quality(10 ** (-found.psnr / 20) if found.psnr > -math.inf else None, found.psnr)
+    return replace(row, band=band, verdict=str(quality))
 
 
 def _images_of_diff(run: Run) -> list[Row]:
-    """`diff` stores a baseline only in its picture. A strip counts if it shows our image."""
-    strips = picture.read_strips(run.folder / picture.FILE_NAME, *run.outputs.images.shape[2:])
+    """`diff` stores a baseline only in its picture and videos. A band counts if it shows ours."""
+    bands = picture.read_bands(run.folder / picture.FILE_NAME, *run.outputs.frames.shape[3:])
     rows = []
-    for row in islice(_rows(run), max(strips, default=-1) + 1):
-        strip = strips.get(row.number)
-        if strip and strip.optimized.tobytes() == to_picture(row.output).convert("RGB").tobytes():
-            pixels = np.asarray(strip.baseline).transpose(2, 0, 1) / 255
-            rows.append(replace(row, baseline=pixels, difference=strip.difference, gain=strip.gain))
+    for row in islice(_rows(run), max(bands, default=-1) + 1):
+        band = bands.get(row.number)
+        if not (band and 0 <= band.frame < len(row.output)):
+            continue
+        if band.optimized.tobytes() == to_picture(row.output[band.frame]).convert("RGB").tobytes():
+            video = run.folder / picture.VIDEO_NAME.format(row.number)
+            rows.append(replace(row, band=band, video=video if video.is_file() else None))
     return rows
 
 

@@ -16,6 +16,7 @@ from optpipe.report.verdict import verdict
 from optpipe.rules.report import describe_tiers
 from optpipe.runs.files import png_bytes, to_picture
 from optpipe.runs.kinds import KINDS
+from optpipe.runs.media.picture import Band, side_by_side
 from optpipe.runs.record import Record, Run
 from optpipe.tune.tables import Table, mebibytes
 
@@ -46,19 +47,21 @@ def run_section(run: Run, baseline: Run | None) -> Iterator[Markup]:
         yield tag("p", f"Tiers: {describe_tiers(record.tiers)}.")
 
     rows, which = rows_to_show(run, baseline)
-    yield tag("h3", "Text" if record.kind == "text" else "Images")
+    yield tag("h3", record.kind.capitalize())
     if len(rows) < record.row_count:
         yield aside(f"The {which} {len(rows)} of {record.row_count:,} rows.")
     if baseline:
         yield aside(
             f"The baseline is {shareable(baseline.folder)} ({baseline.record.profile_name})."
         )
-    elif rows[0].baseline is not None:
+    elif rows[0].band or rows[0].baseline is not None:
         yield aside("The baseline is from the last `optpipe diff`: stock, unless it named a run.")
     else:
         yield aside("To compare these, add --baseline RUN, or run `optpipe diff` first.")
     if record.kind == "text":
         yield from map(_text, rows)
+    elif record.kind == "video":
+        yield from (_video(row, record.inputs.fps) for row in rows)
     else:
         yield tag("div", *map(_image, rows), class_="gallery")
 
@@ -106,28 +109,48 @@ def _caption(row: Row) -> Markup:
     return tag("figcaption", tag("span", f"{row.number}: {text}" if text else row.number), outcome)
 
 
+def _embedded(media_type: str, content: bytes) -> Markup:
+    return Markup(f"data:{media_type};base64,{base64.b64encode(content).decode()}")
+
+
 def _picture(image: Image.Image, name: str) -> Markup:
     small = image.copy()
     small.thumbnail((MAX_SIDE, MAX_SIDE))
-    source = Markup(f"data:image/png;base64,{base64.b64encode(png_bytes(small)).decode()}")
+    source = _embedded("image/png", png_bytes(small))
     return tag("img", src=source, alt=name, class_="coarse" if image.width < 256 else None)
 
 
-def _image(row: Row) -> Markup:
-    ours = _picture(to_picture(row.output), "optimized")
-    if row.difference is None:
-        return tag("figure", ours, _caption(row))
+def _sides(*names: str) -> Markup:
+    return tag("small", *(tag("span", name) for name in names))
+
+
+def _comparison(band: Band) -> list[Markup]:
     slider = tag("input", type="range", min=0, max=100, value=50, aria_label="Baseline's share")
-    wipe = tag("div", ours, _picture(to_picture(row.baseline), "baseline"), slider, class_="wipe")
-    return tag(
-        "figure",
-        tag("div", wipe, tag("small", tag("span", "baseline"), tag("span", "optimized"))),
-        tag(
-            "div", _picture(row.difference, "difference"), tag("small", f"difference x {row.gain}")
-        ),
-        _caption(row),
-        class_="pair",
-    )
+    both = _picture(band.optimized, "optimized"), _picture(band.baseline, "baseline")
+    errors = _picture(band.difference, "difference")
+    return [
+        tag("div", tag("div", *both, slider, class_="wipe"), _sides("baseline", "optimized")),
+        tag("div", errors, tag("small", f"difference x {band.gain}")),
+    ]
+
+
+def _image(row: Row) -> Markup:
+    if row.band is None:
+        return tag("figure", _picture(to_picture(row.output[0]), "optimized"), _caption(row))
+    return tag("figure", *_comparison(row.band), _caption(row), class_="pair")
+
+
+def _video(row: Row, fps: int) -> Markup:
+    clips = [clip for clip in (row.baseline, row.output) if clip is not None]
+    content = row.video.read_bytes() if row.video else side_by_side(clips, fps)
+    switches = dict.fromkeys(("controls", "autoplay", "loop", "muted", "playsinline"), "")
+    parts = [_caption(row), tag("video", src=_embedded("video/mp4", content), **switches)]
+    if row.video or len(clips) > 1:
+        parts.append(_sides("baseline", "optimized"))
+    if row.band:
+        parts.append(aside(f"The worst frame, {row.band.frame}, from before encoding:"))
+        parts.append(tag("div", *_comparison(row.band), class_="pair"))
+    return tag("figure", *parts, class_="video")
 
 
 def _text(row: Row) -> Markup:

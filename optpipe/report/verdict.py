@@ -28,6 +28,7 @@ class _Worst:
     """A figure is None where it is not finite, or is for the other kind of run."""
 
     psnr: float | None = None
+    frame: int | None = None
     latent_error: float | None = None
     nudges: _Nudges | None = None
     steps: dict[str, float | None] | None = None
@@ -86,7 +87,7 @@ def baseline_texts(folder: Path) -> dict[int, str]:
 
 
 def _read_diff(path: Path) -> Diff:
-    data = read_json(path, diff.FORMAT_VERSION)
+    data = read_json(path, diff.VIDEO_VERSION)
     return msgspec.convert(data, Diff, dec_hook=lambda _, text: Path(text))
 
 
@@ -102,8 +103,9 @@ def _measures(saved: Diff) -> list[list[str]]:
             row("KL", worst.kl, "{:.3g}", "at most", limits.max_kl),
             row("top-1", worst.top1, "{:.2%}", "at least", limits.min_top1),
         ]
+    frame = "" if worst.frame is None else f" of the worst frame, {worst.frame}"
     rows = [
-        row("PSNR", worst.psnr, "{:.1f} dB", "at least", limits.min_psnr),
+        row(f"PSNR{frame}", worst.psnr, "{:.1f} dB", "at least", limits.min_psnr),
         row("latent error", worst.latent_error, "{:.3g}", "at most", limits.max_relative_error),
     ]
     if worst.nudges:

@@ -1,6 +1,6 @@
 """The work behind the command line: run a profile, time it, save it and compare it.
 
-Images and text are two implementations of `kind.Kind`. torch comes in only with a model, so bad
+Images, videos and text are implementations of `kind.Kind`. torch comes in only with a model, so bad
 input is refused, and saved runs are compared, without waiting for it.
 """
 

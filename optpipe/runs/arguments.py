@@ -13,18 +13,22 @@ from optpipe.profile.tree import MAX_DEPTH, Value, quote, read_dict, read_yaml, 
 
 MAX_LENGTH = 100_000
 PROMPT = re.compile(r"(negative_)?prompt(_\d)?")
+LENGTHS = "num_frames", "frames", "video_length"
+RATES = "fps", "frame_rate"
 _FLAGS = {
     "--prompt": ("prompt",),
     "--label": ("class_labels", "label"),
     "--steps": ("num_inference_steps", "steps"),
     "--guidance": ("guidance_scale", "guidance"),
     "--size": ("height", "width", "size"),
-    "--batch": ("batch_size", "batch"),
+    "--frames": LENGTHS,
+    "--fps": RATES,
+    "--batch": ("batch_size", "batch", "num_videos_per_prompt"),
     "--seed": ("generator", "seed"),
 }
 _TAKEN = {
     **{name: f"Use {flag}." for flag, names in _FLAGS.items() for name in names},
-    **dict.fromkeys(("output_type", "return_dict"), "A run sets it, to save the images."),
+    **dict.fromkeys(("output_type", "return_dict"), "A run sets it, to save the outputs."),
 }
 _WORDING = {
     "bool": "true or false",
@@ -82,7 +86,7 @@ def kinds_of(parameter: inspect.Parameter) -> set[str]:
     words = set(re.findall(r"\w+", outer))
     if "callable" in words:
         return set()
-    if words & {"image", "pipelineimageinput"} or parameter.name.endswith("image"):
+    if words & {"image", "pipelineimageinput"} or parameter.name.endswith(("image", "video")):
         return {"image", "str", "list"}
     return words | ({"list"} if PROMPT.fullmatch(parameter.name) else set())
 

@@ -27,7 +27,7 @@ def in_float32(run: Run, tape: "NoiseTape") -> Outputs:
 
 
 def stock_caller(run: Run, dtype: str | None = None) -> AnyCaller:
-    """Makes an image run's call again."""
+    """Makes the call of a run of images or videos again."""
     inputs = run.record.inputs
     request, profile = setup_of(run)
     request = replace(
@@ -40,6 +40,8 @@ def stock_caller(run: Run, dtype: str | None = None) -> AnyCaller:
         guidance=inputs.guidance,
         batch=inputs.batch,
         size=inputs.size,
+        frames=inputs.frames,
+        fps=inputs.fps,
         arguments=spell_arguments(inputs.arguments or {}),
     )
     caller = prepare(request, profile)

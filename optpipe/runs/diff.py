@@ -1,23 +1,26 @@
 """Comparing a run with another, or with its stock baseline."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs import Progress
+from optpipe.runs import Progress, all_ranks
 from optpipe.runs.batch.folder import BATCHES
 from optpipe.runs.batch.judge import Tally, judge_rows, rows_of
 from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_or_note, save_verdict
 from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.media import picture
+from optpipe.runs.media import mp4, picture
 from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import choice
 
 FORMAT_VERSION = 1
+VIDEO_VERSION = 2
+"""Of the diff of a run of videos."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def judge_run(
         path = None
     if record.rows:
         tally = judge_rows(run, other, stock)
-        judgement = _judgement(tally, record.rows.count)
+        judgement = _judgement(tally)
         worst = [judged.row for judged in tally.worst_rows]
         captions = [row.record.inputs.caption(0) for row in worst]
         texts = [text for row in worst for text in row.record.texts or ()] or None
@@ -101,10 +104,13 @@ def judge_run(
     else:
         judgement = kind.judge(run, other, stock, reference is not None)
     unsaved = []
-    if path and judgement.picture:
-        unsaved = save_or_note(path, judgement.picture, "Choose a place with --out.")
+    if path:
+        content = picture.draw(judgement.pairs, record.row_count, inputs.model.random_weights)
+        unsaved = save_or_note(path, content, "Choose a place with --out.")
 
     notes = [kind.random_warning] if inputs.model.random_weights else []
+    if kind.name == "video" and path == run.folder / picture.FILE_NAME and not unsaved:
+        notes += _save_videos(run, judgement.pairs)
     notes += _device_notes(run, other, judgement.device)
     if not record.toggles.get("optimize", True):
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
@@ -134,39 +140,56 @@ def judge_run(
     )
     if with_itself:
         return replace(diff, notes=[*diff.notes, "This compares a run with itself."])
-    saved = {"format_version": FORMAT_VERSION, **json_safe(diff)}
+    version = VIDEO_VERSION if kind.name == "video" else FORMAT_VERSION
+    saved = {"format_version": version, **json_safe(diff)}
     return replace(diff, notes=diff.notes + save_verdict(run.folder / DIFF_FILE, saved))
+
+
+def _save_videos(run: Run, pairs: list[picture.Pair]) -> list[str]:
+    """Beside the picture, for a report: the baseline is kept nowhere else. It returns notes."""
+    if not all_ranks.is_first():
+        return []
+    for earlier in run.folder.iterdir():
+        if re.fullmatch(r"diff-\d{3,6}\.mp4", earlier.name):
+            earlier.unlink()
+    advice = "A report will not play the baseline."
+    if not mp4.is_available():
+        return [f"PyAV is not installed. {advice} {mp4.INSTALL}"]
+    notes = []
+    for pair in pairs:
+        content = picture.side_by_side((pair.baseline, pair.candidate), run.record.inputs.fps)
+        notes += save_or_note(run.folder / picture.VIDEO_NAME.format(pair.number), content, advice)
+    return notes
 
 
 def _check_flags(run: Run, reference: str | None, out: Path | None) -> Path | None:
     """Where the picture goes, if there is one."""
     if reference and run.record.rows:
         raise InputError(f"--reference takes one batch. Name a folder in {run.folder / BATCHES}.")
-    if run.record.kind == "images":
+    if run.record.kind != "text":
         return picture.checked_path(out, run.folder)
     if out:
         raise InputError("--out is for a picture, and a diff of text has none. Leave it out.")
     return None
 
 
-def _judgement(tally: Tally, count: int) -> Judgement:
+def _judgement(tally: Tally) -> Judgement:
     worst = tally.worst_rows
     agreement = replace(tally.agreement, rows=[judged.agreement.worst for judged in worst])
     if worst[0].row.record.kind == "text":
         texts = [text for judged in worst for text in judged.baseline.record.texts or ()]
         return Judgement(agreement, tally.device, baseline_texts=texts or None)
-    strips = [
+    pairs = [
         picture.Pair(
             judged.row.record.first_row or 0,
             judged.row.record.inputs.caption(0),
             judged.agreement.worst,
-            judged.baseline.outputs,
-            judged.row.outputs,
+            judged.baseline.outputs.frames[0],
+            judged.row.outputs.frames[0],
         )
         for judged in worst
     ]
-    content = picture.draw_rows(strips, count, worst[0].row.record.inputs.model.random_weights)
-    return Judgement(agreement, tally.device, picture=content)
+    return Judgement(agreement, tally.device, pairs=pairs)
 
 
 def check_same_inputs(first: Run, second: Run) -> None:

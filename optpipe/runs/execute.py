@@ -23,7 +23,7 @@ from optpipe.runs.folder import save_run
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
 from optpipe.runs.media.inputs import Model
-from optpipe.runs.record import FORMAT_VERSION, Record, Run, json_safe
+from optpipe.runs.record import Record, Run, json_safe
 from optpipe.runs.request import DEFAULT_REPEATS, Request
 from optpipe.runtime import ranks
 
@@ -161,7 +161,7 @@ class Trial:
             "triton": settings.triton_enabled(),
         }
         return Record(
-            format_version=FORMAT_VERSION,
+            format_version=self.kind.format_version,
             kind=self.kind.name,
             created=datetime.now().astimezone().isoformat(timespec="seconds"),
             profile_name=self.profile.name,

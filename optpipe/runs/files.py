@@ -10,6 +10,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from optpipe.errors import InputError
+from optpipe.runs import spool
 
 
 def check_creatable(path: Path) -> None:
@@ -25,7 +26,7 @@ def check_creatable(path: Path) -> None:
 
 def to_picture(image: np.ndarray) -> Image.Image:
     """A CHW array in 0..1, rounded as diffusers rounds it. NaN is black."""
-    pixels = (np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8)
+    pixels = (np.nan_to_num(spool.read(image)).clip(0, 1) * 255).round().astype(np.uint8)
     return Image.fromarray(pixels[0] if len(pixels) < 3 else pixels[:3].transpose(1, 2, 0))
 
 

@@ -15,18 +15,17 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError
 
 from optpipe import settings
 from optpipe.atomic import partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
-from optpipe.runs import all_ranks, files
+from optpipe.runs import all_ranks, files, spool
 from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kind import OUTPUTS_FILE
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import DAMAGE, MANY_ROWS_VERSION, Record, Run, read_json, to_json
+from optpipe.runs.record import DAMAGE, VIDEO_VERSION, Record, Run, read_json, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
@@ -114,11 +113,8 @@ def _written_beside(folder: Path, record: Record, outputs: Any) -> Iterator[Path
 def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
     inputs, kind = record.inputs, KINDS[record.kind]
     warning = kind.random_warning if inputs.model.random_weights else ""
-    metadata = {"warning": warning} if warning else None
     for name, arrays in kind.array_files(record, outputs).items():
-        # safetensors writes an array's memory as it lies, which would scramble channels-last.
-        in_order = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-        (folder / name).write_bytes(safetensors.numpy.save(in_order, metadata))
+        spool.save(folder / name, arrays, {"warning": warning} if warning else {})
     for row, content in enumerate(kind.row_files(record, outputs)):
         (folder / _row_name(record, row)).write_bytes(content)
 
@@ -227,7 +223,7 @@ def _with_outputs(folder: Path, record: Record) -> Run:
         if not (folder / name).exists():
             return None
         with _reading(folder / name):
-            return safetensors.numpy.load_file(folder / name)
+            return spool.load(folder / name)
 
     with _reading(folder / OUTPUTS_FILE):
         return Run(folder, record, KINDS[record.kind].read_outputs(read, record.inputs))
@@ -251,7 +247,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read_record(path: Path) -> Record:
-    data = read_json(path, MANY_ROWS_VERSION)
+    data = read_json(path, VIDEO_VERSION)
     record = msgspec.convert({"kind": "images"} | data, Record)  # Older runs state no kind.
     if record.kind not in KINDS:
         raise ValueError(f"its kind is not one of {', '.join(KINDS)}")

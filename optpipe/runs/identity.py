@@ -14,7 +14,7 @@ from optpipe.loading.lora_files import identify_loras
 from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import json_safe
 from optpipe.runs.request import Request
-from optpipe.runtime.target import DENOISER_NAMES, models_in
+from optpipe.runtime.target import denoiser_of, models_in
 
 _CHUNK = 2**20  # A chunk's checksum stays below 2**55, so it is exact in int64 on any device.
 _NOT_SETTINGS = ("transformers_version", "dtype")
@@ -41,12 +41,6 @@ def _checksums(tensor: torch.Tensor) -> list[int]:
     return torch.stack(sums).tolist()
 
 
-def denoiser_of(pipe: Any) -> Any:
-    networks = models_in(pipe)
-    named = (networks[name] for name in DENOISER_NAMES if name in networks)
-    return next(named, None) or next(iter(networks.values()))
-
-
 def identify_model(pipe: Any, source: str, request: Request) -> Model:
     """Call this before optimizing, and before loading LoRAs."""
     scheduler = getattr(pipe, "scheduler", None)
@@ -71,6 +65,9 @@ def _configs(pipe: Any) -> dict[str, dict[str, Any]]:
         configs = {"model": pipe.config.to_dict()}
     else:
         configs = {name: getattr(part, "config", None) for name, part in pipe.components.items()}
+        # Such as the noise level at which a second expert takes over.
+        if own := {k: v for k, v in pipe.config.items() if isinstance(v, int | float)}:
+            configs["pipeline"] = own
     return {
         name: {k: v for k, v in config.items() if not (k.startswith("_") or k in _NOT_SETTINGS)}
         for name, config in configs.items()

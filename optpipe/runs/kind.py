@@ -14,8 +14,9 @@ from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream
 from optpipe.runs.batch.file import Row
 from optpipe.runs.media.inputs import Model
-from optpipe.runs.record import Record, Run
-from optpipe.runs.request import Request
+from optpipe.runs.media.picture import Pair
+from optpipe.runs.record import FORMAT_VERSION, Record, Run
+from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 
 OUTPUTS_FILE = "outputs.safetensors"
 Load = Callable[[], tuple[Any, Model]]
@@ -74,8 +75,8 @@ class Judgement:
     device: str | None = None
     """Where the model ran again, if it did."""
     reference: Reference | None = None
-    picture: bytes | None = None
-    """A PNG of the worst rows."""
+    pairs: list[Pair] = field(default_factory=list)
+    """The worst rows, to be drawn."""
     baseline_texts: list[str] | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -95,6 +96,13 @@ class Kind(ABC):
     measures: tuple[str, ...]
     """Those of the worst row that a benchmark reports."""
     random_warning: str
+    format_version = FORMAT_VERSION
+    """The oldest in which run.json can hold it."""
+    rows_batch = DEFAULT_ROWS_BATCH
+
+    def saved_as(self, request: Request, source: str) -> "Kind":
+        """The kind that its run will have. What could not be saved is refused before it loads."""
+        return self
 
     def check_length(self, *texts: str | None) -> None:
         if any(len(text or "") > self.longest_prompt for text in texts):

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
+from optpipe.runs import spool
 
 FORMAT_VERSION = 1
 MANY_ROWS_VERSION = 2
-"""Of a run of `--inputs`, and of its batches. It is the newest."""
+"""Of a run of `--inputs`, and of its batches."""
+VIDEO_VERSION = 3
+"""Of any run of videos. It is the newest."""
 MAX_BYTES = 64 * 2**20
 DAMAGE = ValueError, TypeError, OverflowError, RecursionError
 RANDOM_WEIGHTS = "Random weights: the images mean nothing."
@@ -43,35 +47,40 @@ class Trace:
 
 @dataclass(frozen=True)
 class Outputs:
-    images: np.ndarray
-    """float32, NCHW, in 0..1."""
+    frames: np.ndarray
+    """float32 in 0..1, as [batch, frames, channels, height, width]. An image is one frame.
+
+    These and a trace may be too large for memory: take their parts with `spool.read`.
+    """
     latents: np.ndarray | None
     trace: Trace | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"images": self.images} | ({} if self.latents is None else {"latents": self.latents})
+        return {"frames": self.frames} | ({} if self.latents is None else {"latents": self.latents})
 
     def is_finite(self) -> bool:
-        return all(np.isfinite(array).all() for array in self.arrays().values())
+        pieces = chain.from_iterable(map(spool.pieces, self.arrays().values()))
+        return all(np.isfinite(piece).all() for piece in pieces)
 
     @staticmethod
     def stacked(parts: "Sequence[Outputs]") -> "Outputs":
+        def joined(batches: Iterable[np.ndarray]) -> np.ndarray:
+            return spool.stack(list(chain.from_iterable(batches)))
+
         if len(parts) == 1:
             return parts[0]
-        images = np.concatenate([part.images for part in parts])
         latents = [part.latents for part in parts if part.latents is not None]
         traces = [part.trace.arrays().values() for part in parts if part.trace]
         return Outputs(
-            images,
+            joined(part.frames for part in parts),
             np.concatenate(latents) if len(latents) == len(parts) else None,
-            Trace(*map(np.concatenate, zip(*traces, strict=True)))
-            if len(traces) == len(parts)
-            else None,
+            Trace(*map(joined, zip(*traces, strict=True))) if len(traces) == len(parts) else None,
         )
 
     def only(self, row: int) -> "Outputs":
-        """A copy, which does not keep the batch alive, nor its trace."""
-        return Outputs(self.images[[row]], None if self.latents is None else self.latents[[row]])
+        """It does not keep the batch in memory, nor its trace."""
+        latents = None if self.latents is None else self.latents[[row]]
+        return Outputs(spool.detached(self.frames[row : row + 1]), latents)
 
 
 @dataclass(frozen=True)
@@ -137,7 +146,7 @@ class Record:
         is_lossy = any(
             rule.get("fidelity") == "lossy" and rule.get("sites") for rule in self.report
         )
-        return self.kind == "images" and not (is_lossy or written.limits_images)
+        return self.kind != "text" and not (is_lossy or written.limits_images)
 
 
 @dataclass(frozen=True)

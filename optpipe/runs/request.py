@@ -14,6 +14,7 @@ from optpipe.profile import Profile
 from optpipe.runs.arguments import split_arguments
 
 MAX_BATCH = 1024
+MAX_FPS = 240
 DEFAULT_STEPS = 25
 """For a class-conditional pipeline, and one that states no default."""
 DEFAULT_REPEATS = 10
@@ -25,6 +26,8 @@ _RANGES = {
     "seed": (0, 2**63 - 1),
     "batch": (1, MAX_BATCH),
     "size": (8, 8192),
+    "frames": (1, 10_000),
+    "fps": (1, MAX_FPS),
     "heads": (1, 1024),
     "max_new_tokens": (1, 2**20),
     "prompt_tokens": (1, 2**20),
@@ -77,6 +80,8 @@ class Request:
     batch: int | None = None
     size: int | list[int] | None = None
     """One side, or the width and the height."""
+    frames: int | None = None
+    fps: int | None = None
     arguments: tuple[str, ...] = ()
     """Each is `name=value`."""
     max_new_tokens: int | None = None

@@ -43,7 +43,8 @@ def start(
                 check_rows_are_left(resumed, file.count)
         if all_ranks.is_first() and not resumed:
             check_destination(out)
-        kind = kind_for(request, request.source(profile))
+        source = request.source(profile)
+        kind = kind_for(request, source)
         request = replace(request, device=all_ranks.device_for(request.device))
         all_ranks.join(request.device)
         if resume and (request.dtype or profile.dtype) == "auto":
@@ -57,8 +58,9 @@ def start(
             progress(f"Checking {file.count:,} row{'' if file.count == 1 else 's'}")
             from optpipe.runs.batch.execute import execute_rows
 
+            kind = kind.saved_as(request, source)
             return execute_rows(kind, request, profile, file, out, resumed, progress)
-    progress(f"Loading {request.source(profile)}")
+    progress(f"Loading {source}")
     from optpipe.runs.execute import execute
 
-    return execute(kind, request, profile, out, progress, stream)
+    return execute(kind.saved_as(request, source), request, profile, out, progress, stream)

@@ -11,7 +11,7 @@ from optpipe.errors import first_line
 from optpipe.measure.metrics import relative_error
 from optpipe.profile import Profile
 from optpipe.rules import Fidelity, Phase
-from optpipe.runs import Progress
+from optpipe.runs import Progress, spool
 from optpipe.runs.baseline import setup_of
 from optpipe.runs.diff import Diff
 from optpipe.runs.folder import open_run
@@ -19,7 +19,7 @@ from optpipe.runs.kinds import KINDS
 from optpipe.runs.record import Run
 from optpipe.runtime import ranks
 from optpipe.runtime.monitor import each_warning_once
-from optpipe.runtime.target import DECODER_PATH, DENOISER_NAMES, models_in
+from optpipe.runtime.target import DECODER_PATH, denoisers_in, models_in
 from optpipe.tune import recorders
 from optpipe.tune.bench import Bench, NotUndone
 
@@ -138,16 +138,17 @@ def _first_departure(bench: Bench, without: Profile, with_it: Profile) -> Depart
 
 def _departs(expected: np.ndarray, found: np.ndarray, limit: float) -> bool:
     with np.errstate(all="ignore"):
-        same = np.array_equal(expected, found, equal_nan=True)
-        return not (same or relative_error(expected, found) <= limit)
+        return not all(
+            np.array_equal(*pair, equal_nan=True) or relative_error(*pair) <= limit
+            for pair in zip(spool.pieces(expected), spool.pieces(found), strict=True)
+        )
 
 
 def _network_that_departs(bench: Bench, without: Any, with_it: Any, limit: float) -> str:
     expected, found = (getattr(side, "latents", None) for side in (without, with_it))
     if expected is not None and found is not None and not _departs(expected, found, limit):
         return DECODER_PATH
-    networks = models_in(bench.caller.pipe)
-    return next((name for name in DENOISER_NAMES if name in networks), next(iter(networks)))
+    return " or ".join(denoisers_in(bench.caller.pipe)) or next(iter(models_in(bench.caller.pipe)))
 
 
 def _comparable(reference: recorders.Trace, suspect: recorders.Trace) -> set[str]:

@@ -37,7 +37,7 @@ class Setup:
 
     @property
     def call(self) -> str:
-        names = ("batch", "steps", "size", "guidance", "max_new_tokens", "seed")
+        names = ("batch", "steps", "size", "frames", "guidance", "max_new_tokens", "seed")
         given = [name for name in names if self.inputs.get(name) is not None]
         return ", ".join(f"{name.replace('_', ' ')} {self.inputs[name]}" for name in given)
 

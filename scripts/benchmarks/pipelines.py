@@ -73,7 +73,7 @@ def _peer(options: Options, case: Case) -> Subject:
     stock = _loaded(options, case)
     expected, twin = stock.record()[0], copy.copy(stock.pipe)
     twin.transformer, twin.vae = copy.copy(twin.transformer), copy.copy(twin.vae)  # Same weights.
-    _open_contexts.enter_context(compiled(twin.transformer, twin.vae, stock.device))
+    _open_contexts.enter_context(compiled([twin.transformer], twin.vae, stock.device))
     caller = Caller(twin, stock.inputs)
     for _ in range(COMPILE_WARMUP_CALLS):
         caller.time()

@@ -31,9 +31,9 @@ def test_the_default_run_uses_the_demo_and_says_so(cli):
     assert folder.name.endswith("-auto")
     run = open_run(folder)
     assert run.record.inputs.labels == [0, 5, 10, 15]
-    assert run.outputs.images.shape == (4, 3, 64, 64)
+    assert run.outputs.frames[:, 0].shape == (4, 3, 64, 64)
     pixels = np.asarray(Image.open(folder / "001-green-square.png")).transpose(2, 0, 1)
-    assert np.array_equal(pixels, (run.outputs.images[1] * 255).round())
+    assert np.array_equal(pixels, (run.outputs.frames[1, 0] * 255).round())
 
 
 def test_labels_by_name_and_number_cycle_to_fill_the_batch(cli):
@@ -131,7 +131,7 @@ def test_the_fingerprint_sees_one_bit_and_a_swap(monkeypatch):
 def test_a_stored_version_1_run_opens():
     run = open_run(STORED)
     assert (run.record.format_version, run.record.inputs.labels) == (1, [3, 207])
-    assert run.outputs.images.shape == (2, 3, 16, 16)
+    assert run.outputs.frames[:, 0].shape == (2, 3, 16, 16)
     assert run.outputs.latents.shape == (2, 4, 8, 8)
 
 

@@ -20,7 +20,9 @@ def write(name, *lines):
 
 
 def images_of(folder):
-    return np.concatenate([batch.outputs.images for batch in open_batches(open_run(Path(folder)))])
+    return np.concatenate(
+        [batch.outputs.frames[:, 0] for batch in open_batches(open_run(Path(folder)))]
+    )
 
 
 def batches_in(folder):

@@ -1,4 +1,4 @@
-"""Text-to-image pipelines on disk, for tests of the command line."""
+"""Pipelines on disk, for tests of the command line."""
 
 import string
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from tests.support import text_to_image, unets
+from tests.support import text_to_image, unets, video_pipelines
 from tests.support.cli_harness import Cli
 from tests.support.models import randomize, tiny_pipeline
 
@@ -42,11 +42,13 @@ BUILDERS = {
     "sdxl": unets.tiny_sdxl,
     "ddpm": unets.tiny_ddpm,
     "dit": tiny_pipeline,
+    **video_pipelines.BUILDERS,
 }
 FLAGS = {
     "pixart": ("--prompt", "a cat", "--size", 16, "--arg", "use_resolution_binning=false"),
     **dict.fromkeys(("flux", "sd3"), ("--prompt", "a cat", "--size", 16)),
     **dict.fromkeys(("sd", "sdxl"), ("--prompt", "a cat")),
+    **dict.fromkeys(video_pipelines.BUILDERS, ("--prompt", "a cat", "--size", "64x32")),
 }
 
 

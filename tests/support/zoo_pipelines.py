@@ -15,7 +15,7 @@ from tests.support.zoo_inputs import CHANNELS, TEXT_DIM
 LAYERS = 4  # Enough for a step cache to have blocks to skip.
 
 
-def _assemble(name, transformer, scheduler=None, **parts):
+def assemble(name, transformer, scheduler=None, **parts):
     cls = getattr(diffusers, name)
     absent = {
         word: None
@@ -48,20 +48,20 @@ def flux2_klein():
         norm_num_groups=4,
     )
     transformer = zoo.build("Flux2Transformer2DModel", num_single_layers=LAYERS)
-    return _assemble("Flux2KleinPipeline", transformer, vae=vae)
+    return assemble("Flux2KleinPipeline", transformer, vae=vae)
 
 
 def z_image():
-    return _assemble("ZImagePipeline", zoo.build("ZImageTransformer2DModel", n_layers=LAYERS))
+    return assemble("ZImagePipeline", zoo.build("ZImageTransformer2DModel", n_layers=LAYERS))
 
 
 def qwen_image():
-    return _assemble("QwenImagePipeline", _model("QwenImageTransformer2DModel"))
+    return assemble("QwenImagePipeline", _model("QwenImageTransformer2DModel"))
 
 
 def wan(**parts):
     sampler = _flow_sampler(diffusers.UniPCMultistepScheduler)
-    return _assemble("WanPipeline", _model("WanTransformer3DModel"), sampler, **parts)
+    return assemble("WanPipeline", _model("WanTransformer3DModel"), sampler, **parts)
 
 
 def wan_two_experts():
@@ -70,7 +70,7 @@ def wan_two_experts():
 
 def sana(name="SanaPipeline", **parts):
     sampler = _flow_sampler(DPMSolverMultistepScheduler)
-    return _assemble(name, _model("SanaTransformer2DModel"), sampler, **parts)
+    return assemble(name, _model("SanaTransformer2DModel"), sampler, **parts)
 
 
 def sana_controlnet():
@@ -90,22 +90,22 @@ def sana_controlnet():
 
 
 def cogview4():
-    return _assemble("CogView4Pipeline", _model("CogView4Transformer2DModel"))
+    return assemble("CogView4Pipeline", _model("CogView4Transformer2DModel"))
 
 
 def hunyuan_dit():
     sampler = DDIMScheduler(prediction_type="v_prediction", clip_sample=False)
     transformer = zoo.build("HunyuanDiT2DModel")
-    return _assemble("HunyuanDiTPipeline", transformer, sampler, requires_safety_checker=False)
+    return assemble("HunyuanDiTPipeline", transformer, sampler, requires_safety_checker=False)
 
 
 def cogvideox():
     sampler = diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction", clip_sample=False)
-    return _assemble("CogVideoXPipeline", _model("CogVideoXTransformer3DModel"), sampler)
+    return assemble("CogVideoXPipeline", _model("CogVideoXTransformer3DModel"), sampler)
 
 
 def ltx_video():
-    return _assemble("LTXPipeline", _model("LTXVideoTransformer3DModel"))
+    return assemble("LTXPipeline", _model("LTXVideoTransformer3DModel"))
 
 
 def _prompts(pipe, mask=None, length=7, suffix=""):

@@ -28,7 +28,7 @@ from optpipe.runs.batch.resume import check_same_run, remove_damaged_batches, ve
 from optpipe.runs.execute import Trial, prepare
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.record import MANY_ROWS_VERSION, Record, Run
-from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
+from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
 MAX_NOTES = 20
@@ -49,7 +49,7 @@ def execute_rows(
     for row in file.rows(taken, request.seed):
         with file.at(row.line):
             check(row)
-    size, notes = _batch_size(request, profile, file.count)
+    size, notes = _batch_size(min(request.batch or kind.rows_batch, file.count), profile)
     notes += file.notes(taken)
     for note in notes:
         progress(note)
@@ -72,7 +72,7 @@ def execute_rows(
     together = trial.caller.in_step = together and is_split
     mine = replace(
         mine,
-        format_version=MANY_ROWS_VERSION,
+        format_version=max(MANY_ROWS_VERSION, kind.format_version),
         inputs=trial.caller.inputs.only(0),
         notes=notes,
         rows=file.identity(request.seed),
@@ -126,8 +126,7 @@ def _with_every_fallback(run: Run, stats: dict[str, Any]) -> dict[str, Any]:
     return stats | {"reasons": reasons, "fallbacks": sum(reasons.values())}
 
 
-def _batch_size(request: Request, profile: Profile, count: int) -> tuple[int, list[str]]:
-    size = min(request.batch or DEFAULT_ROWS_BATCH, count)
+def _batch_size(size: int, profile: Profile) -> tuple[int, list[str]]:
     if size > 1 and any(
         rule.name == "cache_steps" and getattr(rule, "threshold", None) for rule in profile.rules
     ):
@@ -180,7 +179,7 @@ def _run_batch(trial: Trial, rows: list[Row], place: Path | None) -> None:
     if place:
         record = replace(
             trial.record(outputs),
-            format_version=MANY_ROWS_VERSION,
+            format_version=max(MANY_ROWS_VERSION, trial.kind.format_version),
             first_row=rows[0].number,
             lines=[row.line for row in rows],
         )

@@ -10,9 +10,9 @@ import torch
 from optpipe.errors import InputError
 from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
 from optpipe.measure import timing
-from optpipe.runs import all_ranks
+from optpipe.runs import all_ranks, spool
 from optpipe.runs.arguments import PROMPT
-from optpipe.runs.identity import denoiser_of
+from optpipe.runs.media import products
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Item, parameters
 from optpipe.runs.media.labels import class_names
 from optpipe.runs.media.noise import global_random_state, scheduler_seeded
@@ -21,6 +21,7 @@ from optpipe.runs.media.stepping import StepRecorder
 from optpipe.runs.record import Outputs, Trace
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import capturing_at_once
+from optpipe.runtime.target import denoiser_of, denoisers_in
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
 
@@ -46,8 +47,9 @@ class Caller:
             self._arguments = _with_embeddings(self.pipe, self._arguments)
 
     def time(self) -> float:
-        """The seconds that a call takes, up to its PIL images."""
-        return sum(self._keeping_rows_apart(lambda caller, rows: caller._call("pil")[1]))
+        """The seconds that a call takes, up to its PIL images, or to a video's array."""
+        form = "np" if self.inputs.fps else "pil"
+        return sum(self._keeping_rows_apart(lambda caller, rows: caller._call(form)[1]))
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
         """The outputs of a call, and its seconds. It may follow the steps of another."""
@@ -84,16 +86,21 @@ class Caller:
         steps = StepRecorder(self.inputs.batch, followed)
         with _recording_latents(self.pipe) as recorded, steps.watching(self.pipe):
             result, seconds = self._call("np")
-        images = getattr(result, "images", None)
         batch = self.inputs.batch
-        if not isinstance(images, np.ndarray) or images.ndim != 4 or len(images) != batch:
-            raise InputError(
-                f"{type(self.pipe).__name__} did not return {batch} images, so `optpipe run` "
-                "cannot save it. Use optpipe.optimize() from Python."
-            )
         latents = torch.cat(recorded).cpu().numpy() if sum(map(len, recorded)) == batch else None
-        images = images.transpose(0, 3, 1, 2).astype(np.float32)
-        return Outputs(images, latents, steps.trace()), seconds
+        return Outputs(self._frames_of(result), latents, steps.trace()), seconds
+
+    def _frames_of(self, result: Any) -> np.ndarray:
+        made = next((getattr(result, n) for n in products.SAVED if hasattr(result, n)), ())
+        rows = [np.asarray(row) for row in made]
+        if len(rows) != self.inputs.batch or rows[0].ndim != (4 if self.inputs.fps else 3):
+            raise InputError(
+                f"{type(self.pipe).__name__} did not return one output for each of the "
+                f"{self.inputs.batch} in --batch, so `optpipe run` cannot save it. "
+                "Use optpipe.optimize() from Python."
+            )
+        clips = [np.moveaxis(row if row.ndim == 4 else row[None], -1, 1) for row in rows]
+        return spool.stack(clips, np.float32)
 
     def outputs_to_judge(self, optimized: Outputs | None) -> Outputs:
         return self.record()[0]
@@ -102,7 +109,8 @@ class Caller:
         return {}
 
     def compiled(self) -> AbstractContextManager[None]:
-        return timing.compiled(denoiser_of(self.pipe), getattr(self.pipe, "vae", None), self.device)
+        denoisers = denoisers_in(self.pipe).values()
+        return timing.compiled(denoisers, getattr(self.pipe, "vae", None), self.device)
 
     def texts(self, outputs: Outputs) -> None:
         return None
@@ -112,7 +120,11 @@ class Caller:
             yield f"Rows were generated one at a time, since {self._why_alone}."
         if self._is_seeded and not self.inputs.model.random_weights:
             yield "This pipeline has no text encoder, so each prompt only seeds an embedding."
-        height, width = outputs.images.shape[2:]
+        if "audio" in products.result_fields(type(self.pipe)):
+            yield "This pipeline also makes sound, which a run neither saves nor judges."
+        _, frames, _, height, width = outputs.frames.shape
+        if self.inputs.frames not in (None, frames):
+            yield f"The pipeline rounded --frames {self.inputs.frames} to {frames}."
         if self.inputs.size not in (None, [width, height], width if width == height else None):
             yield f"The pipeline made images of {width}x{height}, not of the --size given."
         binning = parameters(self.pipe).get("use_resolution_binning")

@@ -1,4 +1,4 @@
-"""The image files that `--arg` names."""
+"""The image and video files that `--arg` names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,12 @@ from PIL import Image, ImageOps
 
 from optpipe.errors import InputError, first_line
 from optpipe.loading.sources import existing
+from optpipe.runs.media import mp4
 
 MAX_SIDE = 8192
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")
+MAX_VIDEO_PIXELS = 500_000_000
+_CONTAINERS = "mp4", "mov", "webm", "matroska", "avi", "gif"
 
 
 def map_files(function: Callable[[str], Any], paths: Any) -> Any:
@@ -19,12 +22,44 @@ def map_files(function: Callable[[str], Any], paths: Any) -> Any:
     return None if paths is None else function(paths)
 
 
-def find_image(written: str) -> str:
+def find_files(name: str, written: Any) -> Any:
+    """The whole paths for an argument, whose files have been read once."""
+    paths = map_files(_find, written)
+    read_files(name, paths)
+    return paths
+
+
+def _find(written: str) -> str:
     path = existing(written)
     if path is None or not path.is_file():
-        raise InputError(f"There is no image file {written[:300]!r}. Name one on this machine.")
-    read_image(str(path))
+        raise InputError(f"There is no file {written[:300]!r}. Name one on this machine.")
     return str(path)
+
+
+def read_files(name: str, paths: Any) -> Any:
+    """A video is one file, or a list of images."""
+    is_video = name.endswith("video") and isinstance(paths, str)
+    return _read_video(paths) if is_video else map_files(read_image, paths)
+
+
+def _read_video(path: str) -> list[Image.Image]:
+    mp4.check_available()
+    import av
+
+    frames: list[Image.Image] = []
+    try:
+        # Other formats, such as playlists, make FFmpeg open further files.
+        with av.open(path, options={"format_whitelist": ",".join(_CONTAINERS)}) as file:
+            for frame in file.decode(video=0):
+                if (len(frames) + 1) * frame.width * frame.height > MAX_VIDEO_PIXELS:
+                    raise ValueError("it is too long")
+                frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+    except (av.FFmpegError, ValueError, IndexError) as error:
+        raise InputError(
+            f"{path} cannot be used as a video: {first_line(error)}. It must be one of "
+            f"{', '.join(_CONTAINERS)}, with at most {MAX_VIDEO_PIXELS:,} pixels in all its frames."
+        ) from None
+    return frames
 
 
 def read_image(path: str) -> Image.Image:

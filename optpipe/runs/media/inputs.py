@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from optpipe.errors import abridge
 from optpipe.loading.lora_files import Lora
-from optpipe.runs.arguments import PROMPT, kinds_of
-from optpipe.runs.media.input_images import map_files, read_image
+from optpipe.runs.arguments import LENGTHS, PROMPT, RATES, kinds_of
+from optpipe.runs.media.input_images import map_files, read_files
 
 PER_PROMPT = "num_images_per_prompt"
 Item = TypeVar("Item")
@@ -78,6 +78,10 @@ class Inputs:
     seeds: list[int] | None = None
     """With `--inputs`, each row's own."""
     negative_prompts: list[str] | None = None
+    frames: int | None = None
+    """As asked for. A pipeline may round it, or choose its own."""
+    fps: int | None = None
+    """Set for any pipeline that makes video."""
 
     @property
     def images_per_prompt(self) -> int:
@@ -85,7 +89,7 @@ class Inputs:
 
     def differences(self, other: Inputs) -> list[str]:
         names: tuple[str, ...] = ("steps", "seed", "batch", "guidance", "size", "labels", "prompts")
-        names += ("seeds", "negative_prompts")
+        names += ("seeds", "negative_prompts", "frames", "fps")
         mine, theirs = self._contents(), other._contents()
         unset = dict.fromkeys(sorted({*mine, *theirs}), "the default")
         return [
@@ -128,12 +132,14 @@ class Inputs:
             "batch_size": None if self.labels or self.prompts else self.batch,
             "height": height,
             "width": width,
+            **dict.fromkeys(LENGTHS, self.frames),
+            **dict.fromkeys(RATES, self.fps),
         }
         accepted = parameters(pipe)
         call = {key: v for key, v in wanted.items() if key in accepted and v is not None}
         for name, value in (self.arguments or {}).items():
             if name in (self.files or {}):
-                value = map_files(read_image, value)
+                value = read_files(name, value)
             elif PROMPT.fullmatch(name) and prompts and value is not None:
                 value = fill([value] if isinstance(value, str) else value, len(prompts))
             elif isinstance(value, list) and "list" not in kinds_of(accepted[name]):

@@ -1,4 +1,4 @@
-"""Images, as a kind of run."""
+"""Images and videos, as kinds of run. They differ only in their files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -9,11 +9,10 @@ import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.loading import resolve
-from optpipe.loading.sources import find
 from optpipe.paths import shareable
 from optpipe.profile import Profile, Tolerance
 from optpipe.runs import Progress, Stream, files
-from optpipe.runs.arguments import PROMPT, split_arguments
+from optpipe.runs.arguments import PROMPT
 from optpipe.runs.batch.file import Row
 from optpipe.runs.kind import (
     OUTPUTS_FILE,
@@ -26,27 +25,39 @@ from optpipe.runs.kind import (
     RowCheck,
     Stock,
 )
-from optpipe.runs.media import labels, picture
+from optpipe.runs.media import labels, mp4, picture, products
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, fill, parameters
 from optpipe.runs.media.metrics import Distance, compare
-from optpipe.runs.media.resolve import resolve_arguments, resolve_inputs
-from optpipe.runs.record import RANDOM_WEIGHTS, Outputs, Record, Run, Trace
-from optpipe.runs.request import Request
+from optpipe.runs.media.resolve import check_early, resolve_inputs
+from optpipe.runs.record import RANDOM_WEIGHTS, VIDEO_VERSION, Outputs, Record, Run, Trace
+from optpipe.runs.request import MAX_FPS, Request
 from optpipe.runs.second import other_guidance, other_labels, other_prompts, with_other_seeds
 
 STEPS_FILE = "steps.safetensors"
+BAR_DELAY = 1
+"""Seconds before a call shows its steps. A short one, whose timing it could spoil, draws none."""
 
 
 class Images(Kind):
     name = "images"
     noun = "image"
     suffix = ".png"
-    maker = "an image pipeline"
-    flags = ("steps", "labels", "guidance", "size", "heads", "vae", "arguments", "loras")
+    maker = "an image or video pipeline"
+    flags = (
+        *("steps", "labels", "guidance", "size", "frames", "fps"),
+        *("heads", "vae", "arguments", "loras"),
+    )
     longest_prompt = 10_000
     inputs_class = Inputs
     measures = ("psnr", "latent_error")
     random_warning = RANDOM_WEIGHTS
+
+    def saved_as(self, request: Request, source: str) -> Kind:
+        called = check_early(request, source)[0]
+        if not (called and products.makes_video(called)) or request.frames == 1:
+            return self
+        mp4.check_available()
+        return Videos()
 
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         return stated.for_dtype(dtype)
@@ -56,20 +67,17 @@ class Images(Kind):
     ) -> AnyCaller:
         from optpipe.runs.media.calling import Caller
 
-        if request.arguments:
-            _check_arguments_early(request, source)
+        check_early(request, source)
         pipe, model = load()
-        # None shows the bar on a terminal only.
-        pipe.set_progress_bar_config(disable=request.benchmark or None, leave=False)
+        # None shows the bar on a terminal only. A callback would turn off what the steps share.
+        pipe.set_progress_bar_config(disable=None, leave=False, delay=BAR_DELAY, unit="step")
         return Caller(pipe, resolve_inputs(request, pipe, model))
 
     def row_check(self, request: Request, profile: Profile) -> RowCheck:
-        from optpipe.loading.skeleton import pipeline_class
-
         source = request.source(profile)
-        stock = pipeline_class(find(source))  # Unknown only for a checkpoint file.
+        stock, arguments = check_early(request, source)
         accepted = parameters(stock) if stock else {}
-        _check_arguments_suit_rows(request, source)
+        _check_arguments_suit_rows(arguments)
         if stock is None or "class_labels" in accepted:
             on_cpu: dict[str, Any] = {"device": "cpu", "dtype": None, "layers": None}
             pipe = labels.without_weights(
@@ -130,7 +138,7 @@ class Images(Kind):
     def row_files(self, record: Record, outputs: Outputs) -> Iterator[bytes]:
         inputs: Inputs = record.inputs
         warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
-        for row, image in enumerate(outputs.images):
+        for row, image in enumerate(outputs.frames[:, 0]):
             yield files.png_bytes(
                 files.to_picture(image),
                 Software="optpipe",
@@ -144,7 +152,17 @@ class Images(Kind):
 
     def array_files(self, record: Record, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
         trace = outputs.trace if record.is_judged_by_step else None
-        return {OUTPUTS_FILE: outputs.arrays()} | ({STEPS_FILE: trace.arrays()} if trace else {})
+        arrays = outputs.arrays()
+        arrays |= self._stored(arrays.pop("frames"))
+        return {OUTPUTS_FILE: arrays} | ({STEPS_FILE: trace.arrays()} if trace else {})
+
+    def _stored(self, frames: np.ndarray) -> dict[str, np.ndarray]:
+        return {"images": frames[:, 0]}
+
+    def _frames_in(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        if "images" not in arrays or arrays["images"].ndim != 4:
+            raise ValueError("it has no NCHW `images`")
+        return arrays["images"][:, None]
 
     def check_record(self, record: Record) -> None:
         inputs = record.inputs
@@ -160,10 +178,8 @@ class Images(Kind):
 
     def read_outputs(self, read: Read, inputs: Inputs) -> Outputs:
         arrays = read(OUTPUTS_FILE) or {}
-        if "images" not in arrays or arrays["images"].ndim != 4:
-            raise ValueError("it has no NCHW `images`")
-        outputs = Outputs(arrays["images"], arrays.get("latents"))
-        for name, array in outputs.arrays().items():
+        outputs = Outputs(self._frames_in(arrays), arrays.get("latents"))
+        for name, array in arrays.items():
             if array.dtype != np.float32 or array.shape[:1] != (inputs.batch,) or array.size == 0:
                 raise ValueError(f"`{name}` is not float32 with {inputs.batch} rows")
         steps = read(STEPS_FILE)
@@ -190,8 +206,39 @@ class Images(Kind):
                 float32 = in_float32(run, tape)
         agreement = compare(baseline, run.outputs)
         reference = _reference(float32, baseline, run.outputs) if float32 else None
-        content = picture.draw(baseline, run.outputs, agreement, inputs)
-        return Judgement(agreement, device, reference, content)
+        pairs = picture.worst_pairs(baseline, run.outputs, agreement, inputs)
+        return Judgement(agreement, device, reference, pairs)
+
+
+class Videos(Images):
+    name = noun = "video"
+    suffix = ".mp4"
+    format_version = VIDEO_VERSION
+    rows_batch = 1
+
+    def row_files(self, record: Record, outputs: Outputs) -> Iterator[bytes]:
+        inputs = record.inputs
+        warning = f" {RANDOM_WEIGHTS}" if inputs.model.random_weights else ""
+        comment = f"Made by optpipe with {shareable(inputs.model.source)}.{warning}"
+        for row, frames in enumerate(outputs.frames):
+            pictures = map(files.to_picture, frames)
+            yield mp4.encode(pictures, inputs.fps, title=inputs.caption(row), comment=comment)
+
+    def is_whole(self, content: bytes, record: Record, row: int) -> bool:
+        return mp4.is_whole(content)
+
+    def check_record(self, record: Record) -> None:
+        super().check_record(record)
+        if not 1 <= (record.inputs.fps or 0) <= MAX_FPS:
+            raise ValueError(f"inputs.fps is not from 1 to {MAX_FPS}")
+
+    def _stored(self, frames: np.ndarray) -> dict[str, np.ndarray]:
+        return {"frames": frames}
+
+    def _frames_in(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        if "frames" not in arrays or arrays["frames"].ndim != 5:
+            raise ValueError("it has no NTCHW `frames`")
+        return arrays["frames"]
 
 
 def _trace(arrays: dict[str, np.ndarray], rows: int) -> Trace:
@@ -202,25 +249,14 @@ def _trace(arrays: dict[str, np.ndarray], rows: int) -> Trace:
     return trace
 
 
-def _check_arguments_suit_rows(request: Request, source: str) -> None:
-    for name, value in _check_arguments_early(request, source).items():
+def _check_arguments_suit_rows(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
         if name == PER_PROMPT and value not in (None, 1):
             raise InputError(
                 f"With --inputs a row is one image. Repeat rows, without --arg {name}."
             )
         if PROMPT.fullmatch(name) and isinstance(value, list):
             raise InputError(f"With --inputs, --arg {name} takes one text for all rows.")
-
-
-def _check_arguments_early(request: Request, source: str) -> dict[str, Any]:
-    """A typing mistake should not cost a download."""
-    from optpipe.loading.skeleton import pipeline_class
-    from optpipe.loading.tasks import class_for
-
-    if stock := pipeline_class(find(source)):
-        called = class_for(stock, split_arguments(request.arguments))
-        return resolve_arguments(request, parameters(called), called.__name__)[0]
-    return {}
 
 
 def _reference(float32: Outputs, baseline: Outputs, optimized: Outputs) -> Reference:

@@ -8,6 +8,7 @@ import numpy as np
 from optpipe.errors import InputError
 from optpipe.measure.metrics import psnr, relative_error, ssim
 from optpipe.profile import Tolerance
+from optpipe.runs import spool
 from optpipe.runs.record import Outputs
 
 MAX_STEP_ERROR = 4
@@ -60,17 +61,21 @@ class Baseline(Outputs):
 
     def only(self, row: int) -> "Baseline":
         own, steps = super().only(row), self.steps and [self.steps[row]]
-        return Baseline(own.images, own.latents, nudges=[self.nudges[row]], steps=steps)
+        return Baseline(own.frames, own.latents, nudges=[self.nudges[row]], steps=steps)
 
 
 @dataclass(frozen=True)
 class Distance:
+    """Each frame is held to what an image is, so the first three are of the worst frames."""
+
     psnr: float
     ssim: float
     max_error: float
     latent_error: float | None
     nudges: Nudges | None = None
     steps: Steps | None = None
+    frame: int | None = None
+    """Of a video that differs, the frame with this PSNR. It is counted from 0."""
 
     @property
     def severity(self) -> float:
@@ -122,14 +127,26 @@ def excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
     found = []
     least, most = tolerance.min_psnr, tolerance.max_relative_error
     if least is not None and distance.psnr < least:
-        found.append(f"PSNR {distance.psnr:.2f} dB is below min_psnr {least:g}")
+        where = "" if distance.frame is None else f" in frame {distance.frame}"
+        found.append(f"PSNR {distance.psnr:.2f} dB{where} is below min_psnr {least:g}")
     error = distance.latent_error
     if most is not None and error is not None and error > most:
         found.append(f"latent error {error:.3g} is above max_relative_error {most:g}")
     return found
 
 
-def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
+def clip_distance(baseline: np.ndarray, clip: np.ndarray, with_ssim: bool = True) -> Distance:
+    """SSIM takes most of the time. It is NaN if it is left out."""
+    found: list[Distance] = []
+    with np.errstate(all="ignore"):  # NaN is a result here.
+        for a, b in zip(map(spool.read, baseline), map(spool.read, clip), strict=True):
+            similarity = ssim(a, b) if with_ssim else math.nan
+            found.append(Distance(psnr(a, b), similarity, abs(a - b).max(), None, frame=len(found)))
+    worst = _worst(found)
+    return worst if len(found) > 1 and worst.max_error else replace(worst, frame=None)
+
+
+def compare(baseline: Outputs, candidate: Outputs, with_ssim: bool = True) -> Agreement:
     theirs = candidate.arrays()
     pairs = {
         name: (mine, theirs[name]) for name, mine in baseline.arrays().items() if name in theirs
@@ -137,15 +154,11 @@ def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
     for name, (first, second) in pairs.items():
         if first.shape != second.shape:
             raise InputError(f"The {name} differ in shape: {first.shape} against {second.shape}.")
-    with np.errstate(all="ignore"):  # NaN is a result here.
-        latents = zip(*pairs["latents"], strict=True) if "latents" in pairs else ()
-        errors = [relative_error(*pair) for pair in latents]
-        rows = [
-            Distance(
-                psnr(a, b), ssim(a, b), float(np.abs(a - b).max()), errors[i] if errors else None
-            )
-            for i, (a, b) in enumerate(zip(*pairs["images"], strict=True))
-        ]
+    rows = [clip_distance(a, b, with_ssim) for a, b in zip(*pairs["frames"], strict=True)]
+    if "latents" in pairs:
+        with np.errstate(all="ignore"):
+            errors = map(relative_error, *pairs["latents"])
+            rows = [replace(row, latent_error=e) for row, e in zip(rows, errors, strict=True)]
     if isinstance(baseline, Baseline):
         rows = [
             replace(
@@ -160,7 +173,7 @@ def compare(baseline: Outputs, candidate: Outputs) -> Agreement:
         worst_unexcused=_worst(unexcused) if unexcused else None,
         count=len(rows),
         excused=len(rows) - len(unexcused),
-        identical=all(np.array_equal(*pair) for pair in pairs.values()),
+        identical=not any(row.max_error or row.latent_error for row in rows),
         finite=baseline.is_finite() and candidate.is_finite(),
     )
 
@@ -176,6 +189,7 @@ def _worst(rows: list[Distance]) -> Distance:
         latent_error=float(np.max(errors)) if errors else None,
         nudges=min(nudges, key=lambda one: one.psnr, default=None),
         steps=_worst_steps(steps) if steps else None,
+        frame=rows[np.argmin([row.psnr for row in rows])].frame,
     )
 
 

@@ -1,7 +1,8 @@
-"""The baseline | optimized | difference picture."""
+"""The baseline | optimized | difference picture, and the video of both sides."""
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,26 +10,30 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from optpipe.errors import InputError
-from optpipe.runs import files
+from optpipe.runs import files, spool
+from optpipe.runs.media import mp4
 from optpipe.runs.media.inputs import Inputs
 from optpipe.runs.media.metrics import Agreement, Distance
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
 
 FILE_NAME = "diff.png"
+VIDEO_NAME = "diff-{:03}.mp4"
+"""By row number."""
 MAX_ROWS = 8
+STRIP_FRAMES = 5
 MAX_GAIN = 10_000
-_MIN_SIDE, _LINE, _GAP = 256, 22, 6
+_MIN_SIDE, _MAX_VIDEO_SIDE, _LINE, _GAP = 256, 1280, 22, 6
 _SOFTWARE = "optpipe diff"
 
 
 class Pair(NamedTuple):
-    """One row, as each side made it."""
+    """One row's frames, as each side made them."""
 
     number: int
     caption: str
     distance: Distance
-    baseline: Outputs
-    candidate: Outputs
+    baseline: np.ndarray
+    candidate: np.ndarray
 
 
 def checked_path(out: Path | None, run_folder: Path) -> Path:
@@ -61,17 +66,45 @@ def gain_for(largest_error: float) -> int:
     return max(fitting, default=1)
 
 
-def draw(baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: Inputs) -> bytes:
-    """A PNG of the worst rows, in their own order."""
-    worst_first = np.argsort(
-        np.nan_to_num([row.psnr for row in agreement.rows], nan=-1), kind="stable"
-    )
-    shown = sorted(worst_first[:MAX_ROWS].tolist())
-    strips = [
-        Pair(row, inputs.caption(row), agreement.rows[row], baseline.only(row), candidate.only(row))
-        for row in shown
+def worst_pairs(
+    baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: Inputs
+) -> list[Pair]:
+    """In their own order."""
+    rows = agreement.rows
+    worst_first = np.argsort(np.nan_to_num([row.psnr for row in rows], nan=-1), kind="stable")
+    return [
+        Pair(row, inputs.caption(row), rows[row], baseline.frames[row], candidate.frames[row])
+        for row in sorted(worst_first[:MAX_ROWS].tolist())
     ]
-    return draw_rows(strips, inputs.batch, inputs.model.random_weights)
+
+
+def difference(baseline: np.ndarray, frame: np.ndarray, gain: int) -> Image.Image:
+    with np.errstate(all="ignore"):
+        errors = np.abs(spool.read(baseline) - spool.read(frame))
+        return files.to_picture(np.nan_to_num(errors * gain, nan=1))
+
+
+def side_by_side(clips: Sequence[np.ndarray], fps: int) -> bytes:
+    """As one video, in which they cannot fall out of step."""
+    height, width = clips[0].shape[2:]
+    zoom = min(_layout(height, width)[0], _MAX_VIDEO_SIDE / max(height, width))
+    height, width = math.ceil(height * zoom), math.ceil(width * zoom)
+
+    def joined(*frames: np.ndarray) -> Image.Image:
+        sheet = Image.new("RGB", (len(frames) * width, height))
+        for index, frame in enumerate(frames):
+            tile = files.to_picture(frame).resize((width, height), Image.Resampling.BOX)
+            sheet.paste(tile, (index * width, 0))
+        return sheet
+
+    return mp4.encode(map(joined, *clips), fps)
+
+
+def _strip(pair: Pair, most: int) -> list[int]:
+    """Frames from the first to the last, of which the worst takes the place of its nearest."""
+    worst, last = pair.distance.frame or 0, len(pair.baseline) - 1
+    even = set(np.linspace(0, last, most).round().astype(int).tolist())
+    return sorted(even - {min(even, key=lambda frame: abs(frame - worst))} | {worst})
 
 
 def _layout(height: int, width: int) -> tuple[int, int, int]:
@@ -80,16 +113,19 @@ def _layout(height: int, width: int) -> tuple[int, int, int]:
     return zoom, width * zoom + _GAP, height * zoom + _LINE
 
 
-def draw_rows(shown: list[Pair], count: int, random_weights: bool) -> bytes:
+def draw(shown: list[Pair], count: int, random_weights: bool) -> bytes:
+    """A PNG with a band for each image, or for each of a few frames of each video."""
+    most = min(STRIP_FRAMES, 2 * MAX_ROWS // len(shown))
+    bands = [(pair, frame) for pair in shown for frame in _strip(pair, most)]
     gain = gain_for(float(np.max([pair.distance.max_error for pair in shown])))
-    height, width = shown[0].baseline.images.shape[2:]
+    height, width = shown[0].baseline.shape[2:]
     zoom, column, band = _layout(height, width)
     width, height = width * zoom, height * zoom
 
     warning = RANDOM_WEIGHTS if random_weights else ""
     omitted = f"The worst {len(shown)} of {count} rows." if count > len(shown) else ""
     footer = f"{warning} {omitted}".strip()
-    size = (3 * column + _GAP, _LINE + len(shown) * band + (_LINE if footer else _GAP))
+    size = (3 * column + _GAP, _LINE + len(bands) * band + (_LINE if footer else _GAP))
     sheet = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
 
@@ -100,43 +136,50 @@ def draw_rows(shown: list[Pair], count: int, random_weights: bool) -> bytes:
     titles = ("baseline", "optimized", f"difference x {gain}")
     for index, title in enumerate(titles):
         write(index * column, 0, title)
-    for place, (number, caption, distance, baseline, candidate) in enumerate(shown):
+    labels = []
+    for place, ((number, caption, distance, baseline, candidate), frame) in enumerate(bands):
         top, decibels = _LINE + place * band, distance.psnr
         verdict = "identical" if decibels == math.inf else f"{decibels:.1f} dB"
+        is_worst = frame == (distance.frame or 0)
+        if distance.frame is not None and is_worst:
+            verdict = f"frame {frame}, the worst: {verdict}"
+        elif len(baseline) > 1:
+            verdict = f"frame {frame}"
         write(0, top, f"{number}: {caption[:60]} ({verdict})")
-        first, second = baseline.images[0], candidate.images[0]
-        with np.errstate(all="ignore"):
-            difference = np.nan_to_num(np.abs(first - second) * gain, nan=1)
-        for index, image in enumerate((first, second, difference)):
-            tile = files.to_picture(image).resize((width, height), Image.Resampling.NEAREST)
-            sheet.paste(tile, (_GAP + index * column, top + _LINE))
-    write(0, _LINE + len(shown) * band, footer)
-    title, numbers = " | ".join(titles), " ".join(str(pair.number) for pair in shown)
-    return files.png_bytes(sheet, Software=_SOFTWARE, Title=title, Rows=numbers, Warning=warning)
+        labels.append(f"{number}:{frame}".removesuffix(":0") if is_worst else "-1")
+        both = baseline[frame], candidate[frame]
+        for index, tile in enumerate((*map(files.to_picture, both), difference(*both, gain))):
+            zoomed = tile.resize((width, height), Image.Resampling.NEAREST)
+            sheet.paste(zoomed, (_GAP + index * column, top + _LINE))
+    write(0, _LINE + len(bands) * band, footer)
+    title, rows = " | ".join(titles), " ".join(labels)
+    return files.png_bytes(sheet, Software=_SOFTWARE, Title=title, Rows=rows, Warning=warning)
 
 
-class Strip(NamedTuple):
+class Band(NamedTuple):
+    frame: int
     baseline: Image.Image
     optimized: Image.Image
     difference: Image.Image
     gain: str
 
 
-def read_strips(path: Path, height: int, width: int) -> dict[int, Strip]:
-    """What `draw_rows` drew, by row number."""
+def read_bands(path: Path, height: int, width: int) -> dict[int, Band]:
+    """The worst frame that `draw` drew of each row, by row number."""
     zoom, column, band = _layout(height, width)
     try:
         with Image.open(path, formats=["PNG"]) as stored:
             if stored.width != 3 * column + _GAP:
                 return {}
-            numbers = [int(word) for word in stored.info.get("Rows", "").split()]
+            words = (word.partition(":") for word in stored.info.get("Rows", "").split())
+            labels = [(int(number), int(frame or 0)) for number, _, frame in words]
             gain, sheet = stored.info.get("Title", "").rpartition(" ")[2], stored.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):  # All mean damage.
         return {}
-    strips, tops = {}, range(2 * _LINE, sheet.height - height * zoom + 1, band)
-    for number, top in zip(numbers, tops, strict=False):
+    bands, tops = {}, range(2 * _LINE, sheet.height - height * zoom + 1, band)
+    for (number, frame), top in zip(labels, tops, strict=False):
         lefts = range(_GAP, sheet.width, column)
         tiles = (sheet.crop((x, top, x + width * zoom, top + height * zoom)) for x in lefts)
-        baseline, optimized, difference = (tile.reduce(zoom) for tile in tiles)
-        strips[number] = Strip(baseline, optimized, difference, gain)
-    return strips
+        baseline, optimized, errors = (tile.reduce(zoom) for tile in tiles)
+        bands[number] = Band(frame, baseline, optimized, errors, gain)
+    return bands

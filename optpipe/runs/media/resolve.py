@@ -1,4 +1,4 @@
-"""From the flags of an image run to its inputs: the defaults, and what a pipeline cannot take."""
+"""From the flags of a run to its inputs: the defaults, and what a pipeline cannot take."""
 
 import inspect
 from collections.abc import Mapping
@@ -6,18 +6,38 @@ from typing import Any
 
 from optpipe.errors import InputError
 from optpipe.families.registry import family_of
-from optpipe.loading.sources import digest_of
-from optpipe.runs.arguments import PROMPT, kinds_of, type_arguments
+from optpipe.loading.sources import digest_of, find
+from optpipe.runs.arguments import LENGTHS, PROMPT, kinds_of, split_arguments, type_arguments
 from optpipe.runs.media import labels as class_labels
-from optpipe.runs.media.input_images import find_image, map_files
+from optpipe.runs.media import products
+from optpipe.runs.media.input_images import find_files, map_files
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Model, fill, parameters
 from optpipe.runs.request import DEFAULT_STEPS, MAX_BATCH, Request
+
+
+def check_early(request: Request, source: str) -> tuple[Any, dict[str, Any]]:
+    """The class that will be called, and the values of `--arg`. A mistake should cost no download.
+
+    The class is None for a checkpoint file.
+    """
+    from optpipe.loading.skeleton import pipeline_class, pipeline_settings
+    from optpipe.loading.tasks import class_for
+
+    found = find(source)
+    if not (stock := pipeline_class(found)):
+        return None, {}
+    called = class_for(stock, pipeline_settings(found), split_arguments(request.arguments))
+    products.check_can_keep(called)
+    _check_flags(request, called)
+    return called, resolve_arguments(request, parameters(called), called.__name__)[0]
 
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     """Fill in the defaults, and refuse what this pipeline cannot take."""
     accepted = parameters(pipe)
-    _check_flags(request, accepted, model)
+    _check_flags(request, type(pipe))
+    if "prompt" in accepted and not request.prompts:
+        raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
     guidance = request.guidance
     if guidance is None and "guidance_scale" in accepted:
         default = accepted["guidance_scale"].default
@@ -46,6 +66,8 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
                 f"Guidance needs the null label {null}, and this model has only {rows} "
                 "labels. Use --guidance 1."
             )
+    lengths = [accepted[name].default for name in LENGTHS if name in accepted]
+    is_video = products.makes_video(type(pipe))
     return Inputs(
         model=model,
         steps=steps,
@@ -58,6 +80,8 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         prompts=prompts,
         arguments=arguments or None,
         files=files or None,
+        frames=request.frames or next((n for n in lengths if isinstance(n, int)), None),
+        fps=request.fps or (products.own_fps(type(pipe)) if is_video else None),
     )
 
 
@@ -67,7 +91,7 @@ def resolve_arguments(
     """The values of `--arg`, and the digests of their files."""
     values = type_arguments(request.arguments, accepted, pipeline)
     images = [name for name in values if "image" in kinds_of(accepted[name])]
-    values |= {name: map_files(find_image, values[name]) for name in images}
+    values |= {name: find_files(name, values[name]) for name in images}
     return values, {name: map_files(digest_of, values[name]) for name in images}
 
 
@@ -110,24 +134,27 @@ def _steps(
     return request.steps or min(default, most or default)
 
 
-def _check_flags(request: Request, accepted: Mapping[str, inspect.Parameter], model: Model) -> None:
+def _check_flags(request: Request, kind: type) -> None:
+    accepted, pipeline = parameters(kind), kind.__name__
+    if (request.frames or request.fps) and not products.makes_video(kind):
+        flag = "--frames" if request.frames else "--fps"
+        raise InputError(f"{flag} is for video, and {pipeline} makes images. Leave it out.")
     alternative = {"class_labels": "--label", "prompt": "--prompt"}
     for flag, given, names in (
         ("--label", request.labels, {"class_labels"}),
         ("--prompt", request.prompts, {"prompt"}),
         ("--guidance", request.guidance is not None, {"guidance_scale"}),
+        ("--frames", request.frames, set(LENGTHS)),
         ("--batch", (request.batch or 1) > 1, {"batch_size", *alternative}),
     ):
         if given and names.isdisjoint(accepted):
             others = [alternative[name] for name in alternative if name in accepted]
             swappable = others and flag in alternative.values()
             fix = f"Use {others[0]}." if swappable else "Leave it out."
-            raise InputError(f"{model.pipeline} takes no {flag}. {fix}")
-    if "prompt" in accepted and not request.prompts:
-        raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
+            raise InputError(f"{pipeline} takes no {flag}. {fix}")
     if "num_inference_steps" not in accepted:
         raise InputError(
-            f"{model.pipeline} takes no step count, so `optpipe run` cannot call it. "
+            f"{pipeline} takes no step count, so `optpipe run` cannot call it. "
             "Use optpipe.optimize() from Python."
         )
 
@@ -138,8 +165,8 @@ def _fixed_size(pipe: Any, requested: int | list[int] | None) -> int | None:
     side = getattr(denoiser, "config", {}).get("sample_size")
     stages = getattr(getattr(pipe, "vae", None), "config", {}).get("block_out_channels", [0])
     native = side * 2 ** (len(stages) - 1) if isinstance(side, int) else None
-    if "image" in parameters(pipe):
-        native = None  # The input image decides.
+    if {"image", "video"} & set(parameters(pipe)):
+        native = None  # The input decides.
     if requested not in (None, native):
         makes = f"makes only images of {native} px" if native else "takes no size"
         raise InputError(f"This {type(pipe).__name__} {makes}. Leave out --size.")

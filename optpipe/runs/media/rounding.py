@@ -27,7 +27,7 @@ def baseline_for(
     stock: Caller, recorded: Outputs, outputs: Outputs, tolerance: Tolerance, by_step: bool
 ) -> Outputs:
     """`recorded`, with what stock shows of the distance of `outputs` from it."""
-    agreement = compare(recorded, outputs)
+    agreement = compare(recorded, outputs, with_ssim=False)
     if agreement.identical or not agreement.finite:
         return recorded
     within = [not excesses(row, tolerance) for row in agreement.rows]
@@ -41,7 +41,7 @@ def baseline_for(
     nudges = [Nudges(math.inf, 0.0, False)] * len(agreement.rows)
     for seed in range(MAX_NUDGES):
         with nudged(stock.pipe, size, seed):
-            moved = compare(recorded, stock.record()[0]).rows
+            moved = compare(recorded, stock.record()[0], with_ssim=False).rows
         for index, (row, nudge) in enumerate(zip(agreement.rows, moved, strict=True)):
             psnr = min(nudges[index].psnr, nudge.psnr)
             error = max(nudges[index].latent_error, nudge.latent_error or 0)
@@ -51,7 +51,7 @@ def baseline_for(
         is_settled = all(ok or nudge.excuses for ok, nudge in zip(within, nudges, strict=True))
         if is_settled or any(row.failures() for row in steps or ()):
             break
-    return Baseline(recorded.images, recorded.latents, nudges=nudges, steps=steps)
+    return Baseline(recorded.frames, recorded.latents, nudges=nudges, steps=steps)
 
 
 def _rounding_size(dtype: str, device: torch.device) -> float:
@@ -66,13 +66,13 @@ def _judge_steps(stock: Caller, outputs: Outputs, size: float) -> list[Steps]:
         moved = stock.record(followed=outputs.trace)[0]
     theirs, mine, nudge = outputs.trace, exact.trace, moved.trace
     if not (theirs and mine and nudge and _shapes(theirs) == _shapes(mine)):
-        return [Steps(0.0, 0, math.inf, 0, 0.0)] * len(outputs.images)
+        return [Steps(0.0, 0, math.inf, 0, 0.0)] * len(outputs.frames)
     found = []
-    for row in range(len(outputs.images)):
+    for row in range(len(outputs.frames)):
         denoiser = _in_nudges(mine.outputs[row], theirs.outputs[row], nudge.outputs[row], size)
         scheduler = _in_nudges(mine.latents[row], theirs.latents[row], mine.latents[row], size / 2)
-        vae = _in_nudges(exact.images[[row]], outputs.images[[row]], moved.images[[row]], size)
-        found.append(Steps(*_largest(denoiser), *_largest(scheduler), vae[0]))
+        vae = _in_nudges(exact.frames[row], outputs.frames[row], moved.frames[row], size)
+        found.append(Steps(*_largest(denoiser), *_largest(scheduler), _largest(vae)[0]))
     return found
 
 
@@ -83,7 +83,7 @@ def _shapes(trace: Trace) -> list[tuple[int, ...]]:
 def _in_nudges(
     exact: np.ndarray, judged: np.ndarray, moved: np.ndarray, least: float
 ) -> list[float]:
-    """Each step's error over the nudge's, which counts as at least `least` of the values."""
+    """Each step's or frame's error over the nudge's, taken as at least `least` of the values."""
     ratios = []
     for step in zip(exact, judged, moved, strict=True):
         values, *others = (to_tensor(array).double() for array in step)

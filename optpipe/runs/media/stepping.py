@@ -4,7 +4,7 @@ Every pipeline hands its denoiser's output to `scheduler.step`, so that is where
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optpipe.runs import spool
 from optpipe.runs.record import Trace
 from optpipe.runtime.call import loop_observer
 from optpipe.runtime.compat import tree_map_only
@@ -44,7 +45,7 @@ class StepRecorder:
         shapes = {(output.shape, latents.shape) for output, latents in self._steps}
         if not self._is_whole or len(shapes) != 1:
             return None
-        return Trace(*(_to_array(torch.stack(side, 1)) for side in zip(*self._steps, strict=True)))
+        return Trace(*map(_by_row, zip(*self._steps, strict=True)))
 
     def _step(self, step: Callable[[Any], Any], output: Any) -> Any:
         number, followed = len(self._steps), self._followed
@@ -125,10 +126,15 @@ def nudged(pipe: Any, size: float, seed: int) -> Iterator[None]:
         yield
 
 
+def _by_row(steps: Sequence[Tensor]) -> np.ndarray:
+    dtype = functools.reduce(torch.promote_types, (step.dtype for step in steps))
+    return spool.stack(list(zip(*(_to_array(step.to(dtype)) for step in steps), strict=True)))
+
+
 def _to_array(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
-    tensor = torch.tensor(array)
+    tensor = torch.from_numpy(spool.read(array))
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor

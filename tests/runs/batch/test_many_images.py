@@ -155,7 +155,7 @@ def test_no_batch_outlives_the_next(cli, monkeypatch):
     def watched(self):
         most.append(sum(reference() is not None for reference in made))
         outputs, seconds = record(self)
-        made.append(weakref.ref(outputs.images))
+        made.append(weakref.ref(outputs.frames))
         return outputs, seconds
 
     monkeypatch.setattr(Caller, "record", watched)

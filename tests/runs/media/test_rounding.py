@@ -108,9 +108,9 @@ def test_amplified_rounding_passes_and_a_drift_far_beyond_it_fails(monkeypatch):
     assert (agreement.failures(limits), agreement.excused) == ([], 2)
 
     # Each step is as right as before, but stock's own images are elsewhere.
-    far = replace(recorded, images=recorded.images + 0.05)
+    far = replace(recorded, frames=recorded.frames + 0.05)
     monkeypatch.setattr(
-        rounding, "compare", lambda a, b: compare(a if b is outputs else recorded, b)
+        rounding, "compare", lambda a, b, **_: compare(a if b is outputs else recorded, b)
     )
     agreement = compare(rounding.baseline_for(stock, far, outputs, limits, True), outputs)
     assert agreement.failures(limits)[0].startswith("PSNR")
@@ -125,10 +125,10 @@ def test_a_nudge_excuses_no_broken_image(cli, monkeypatch):
 
 @pytest.mark.parametrize(("count", "excused", "passes"), [(1, 1, 1), (12, 6, 0), (200, 11, 1)])
 def test_a_nudge_excuses_only_a_few_lossy_rows(count, excused, passes):
-    stock = np.zeros((count, 3, 8, 8), np.float32)
+    stock = np.zeros((count, 1, 3, 8, 8), np.float32)
     is_far = np.arange(count) < excused
     nudges = [Nudges(10.0, 0.0, bool(far)) for far in is_far]
-    images = stock + np.where(is_far, 0.3, 0.01)[:, None, None, None].astype(np.float32)
+    images = stock + np.where(is_far, 0.3, 0.01).reshape(-1, 1, 1, 1, 1).astype(np.float32)
     agreement = compare(Baseline(stock, None, nudges=nudges, steps=None), Outputs(images, None))
     assert bool(agreement.failures(load_profile("turbo").tolerance)) != passes
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from optpipe.loading.seeded_prompts import seeded_prompt
-from optpipe.runs.identity import denoiser_of
+from optpipe.runtime.target import denoiser_of
 from tests.support.cli_harness import outputs_in
 from tests.support.loading import edit_weights
 from tests.support.saved_pipelines import BUILDERS, models_fixture, stock_images  # noqa: F401

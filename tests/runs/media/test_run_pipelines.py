@@ -121,7 +121,7 @@ def test_images_are_compared_by_content(models, monkeypatch):
     save_noise("../a.png", seed=2)
     assert "has changed" in models("diff", ".", status=2).err
     Path("../a.png").unlink()
-    assert "no image file" in models("diff", ".", status=2).err
+    assert "no file" in models("diff", ".", status=2).err
 
 
 def test_deep_and_turned_images_are_read_as_they_look(tmp_path):
@@ -152,7 +152,7 @@ def test_deep_and_turned_images_are_read_as_they_look(tmp_path):
         ("cross_attention_kwargs=0.5", "a mapping"),
         ("latents=noise.pt", "from Python"),
         ("callback_on_step_end=3", "from Python"),
-        ("image=absent.png", "no image file"),
+        ("image=absent.png", "no file"),
         ("image=notes.png", "cannot be used as an image"),
         ("image=wide.png", "8193x1"),
     ],

@@ -121,9 +121,9 @@ def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--prompt a --steps 25", "--steps is for an image pipeline"),
-        ("--label 1", "--label is for an image pipeline"),
-        ("--guidance 0", "--guidance is for an image pipeline"),
+        ("--prompt a --steps 25", "--steps is for an image or video"),
+        ("--label 1", "--label is for an image or video"),
+        ("--guidance 0", "--guidance is for an image or video"),
         ("--model demo", "--max-new-tokens is for a language model"),
         ("", "needs a prompt"),
         ("--prompt=", "has no tokens"),
