@@ -91,15 +91,17 @@ class Bench:
             on_host = _weight_bytes(self.caller.pipe) + peak.get("resident", 0) - resident_before
         return Visit(median(seconds), peak.get("allocated", on_host))
 
-    def compare(self, profile: Profile) -> tuple[Any, str]:
-        """The agreement of the final outputs with stock's, and any fallbacks of that call."""
-        outputs, fallbacks = self._record(profile)
-        return self.agreement(outputs), fallbacks
+    def compare(self, profile: Profile, tolerance: Tolerance | None = None) -> tuple[Any, str]:
+        """The agreement of the final outputs with stock's, and any fallbacks of that call.
 
-    def judge_as_diff(self, profile: Profile, tolerance: Tolerance) -> tuple[Any, str]:
-        """`compare`, with the steps and the nudges that `diff` would add."""
-        outputs, fallbacks = self._record(profile)
-        if self.kind.name == "text":
+        With a `tolerance`, it has the steps and the nudges that `diff` would add.
+        """
+        with self.applying(profile) as applied:
+            outputs = self.outputs()
+            fallbacks = "; ".join(applied.stats.reasons) if applied else ""
+            self.notes = {entry.rule: entry.note for entry in applied.report} if applied else {}
+        self._check_undone(profile)
+        if tolerance is None or self.kind.name == "text":
             return self.agreement(outputs), fallbacks
         by_step = profile.is_judged_by_step
         baseline = rounding.baseline_for(self.caller, self.baseline, outputs, tolerance, by_step)
@@ -114,14 +116,6 @@ class Bench:
 
     def agreement(self, outputs: Any) -> Any:
         return self.kind.agreement(self.baseline, outputs, self.caller.inputs.model.dtype)
-
-    def _record(self, profile: Profile) -> tuple[Any, str]:
-        with self.applying(profile) as applied:
-            outputs = self.outputs()
-            fallbacks = "; ".join(applied.stats.reasons) if applied else ""
-            self.notes = {entry.rule: entry.note for entry in applied.report} if applied else {}
-        self._check_undone(profile)
-        return outputs, fallbacks
 
     def _check_undone(self, profile: Profile) -> None:
         if identity.weights_fingerprint(self.caller.pipe) != self._fingerprint:

@@ -76,7 +76,7 @@ def _blame(run: Run, progress: Progress) -> Blame:
             if prefix is None:
                 continue
             progress(f"Adding {entry.rule}")
-            agreement = bench.judge_as_diff(prefix, record.tolerance)[0]
+            agreement = bench.compare(prefix, record.tolerance)[0]
             if failures := agreement.failures(record.tolerance):
                 progress("Watching the modules")
                 departure = _first_departure(bench, before, prefix)

@@ -25,7 +25,7 @@ def explain(
     compared = {}
     for rule, so_far in measured.items():
         progress(f"Adding {rule}")
-        compared[rule] = bench.judge_as_diff(so_far, tolerance)
+        compared[rule] = bench.compare(so_far, tolerance)
     subjects = [replace(profile, rules=()), *measured.values()]
     stock, *others = interleave(subjects, bench.visit, rounds, progress)
     sides = dict(zip(measured, others, strict=True))

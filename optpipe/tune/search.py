@@ -168,11 +168,11 @@ def _decide(
     for (trial, finalist), side in zip(entrants, sides, strict=True):
         if finalist.rejection:
             continue
-        saved = saving(stock.round_seconds, side.round_seconds)
-        finalist.side, finalist.seconds_saved = side, saved
+        finalist.side = side
+        finalist.seconds_saved = saving(stock.round_seconds, side.round_seconds)
         if not search.fits(side.memory_bytes):
             finalist.rejection = "too much memory"
-        elif saved.within_noise or saved.amount <= 0:
+        elif not _beats(side, stock):
             finalist.rejection = "not clearly faster than stock"
         else:
             eligible.append((trial, finalist, side))
@@ -186,10 +186,7 @@ def _fastest(eligible: list[tuple[Trial, Finalist, Side]]) -> Candidate | None:
     for trial, finalist, side in ranked:
         if lossless and is_lossy(trial.candidate) and not _beats(side, lossless):
             finalist.rejection = "lossy, and not clearly faster than a lossless one"
-    running = [
-        (trial, finalist, side) for trial, finalist, side in ranked if not finalist.rejection
-    ]
-    if not running:
+    if not (running := [entry for entry in ranked if not entry[1].rejection]):
         return None
     leader, finalist, fastest = running[0]
     for trial, _, side in running if not leader.profiles else ():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -65,11 +65,6 @@ class Layout:
     def inner(self) -> int:
         return next((axis for axis in reversed(self.order) if self.sizes[axis] > 1), PLACE)
 
-    def with_batches_as_rows(self) -> Layout:
-        """For a layout in which the rows come straight after the batch."""
-        batches, rows, *columns = self.sizes
-        return Layout(self.shape, (1, batches * rows, *columns), self.strides, self.order)
-
 
 @lru_cache(1024)
 def _layout_of(shape: tuple[int, ...], group_size: int, order: tuple[int, ...]) -> Layout:
@@ -103,11 +98,12 @@ class Epilogue:
         may_stack: bool,
     ) -> None:
         self.layout = layout = _layout_of(shape, group_size, tuple(order))
-        rows = layout.sizes[ROW]
+        batches, rows, *columns = layout.sizes
         strides = [_broadcast_strides(operand, shape) for operand in operands]
         is_stacked = layout.order.index(ROW) == layout.order.index(BATCH) + 1
         if may_stack and is_stacked and all(batch == rows * row for batch, row, _ in strides):
-            self.layout = layout = layout.with_batches_as_rows()  # Short sequences share tiles.
+            # The batches become rows, so that short sequences share tiles.
+            self.layout = layout = replace(layout, sizes=(1, batches * rows, *columns))
         # Triton takes no text among constants: a step is its number and its operand's.
         numbers = iter(range(len(operands)))
         numbered_steps = tuple(

@@ -7,7 +7,7 @@ its indices and returns whether all were in range, which is asserted only when i
 
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,14 +34,11 @@ _TAKE_ANY_INTEGERS = {
 """Operators that no value can make read out of bounds, besides pointwise ones and views."""
 
 
-class Bounds(NamedTuple):
-    flags: int
-    """The outputs that were added, one for each device: whether its indices were all in range."""
-    takes_any_values: bool
-    """Whether no values of its inputs can make the graph fail."""
+def clamp_indices(program: ExportedProgram) -> tuple[int, bool]:
+    """Returns how many outputs were added, and whether no values of its inputs can make it fail.
 
-
-def clamp_indices(program: ExportedProgram) -> Bounds:
+    There is one such output for each device: whether its indices were all in range.
+    """
     from_inputs = _computed_from_inputs(program)
     takes_any_values = not any(_may_fail(node, from_inputs) for node in program.graph.nodes)
     flags: dict[torch.device, Node] = {}
@@ -52,7 +49,7 @@ def clamp_indices(program: ExportedProgram) -> Bounds:
             if device.type == "cpu" or index in from_inputs:
                 flags[device] = _clamp(node, place, dim, index, flags.get(device))
     _add_outputs(program, list(flags.values()))
-    return Bounds(len(flags), takes_any_values)
+    return len(flags), takes_any_values
 
 
 def _indices_of(node: Any) -> Iterator[tuple[int, int, Node]]:

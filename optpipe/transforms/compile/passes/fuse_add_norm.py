@@ -10,19 +10,17 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from optpipe.kernels.adaptive_norm import MAX_WIDTH, add_norm, norm_of_sum
 from optpipe.kernels.dispatch import FLOAT_DTYPES
-from optpipe.transforms.compile.passes.kernel_sites import (
-    is_opaque,
-    is_stored_anyway,
-    takes_a_kernel,
-)
 from optpipe.transforms.compile.passes.nodes import (
     aten,
     become,
     erase_if_unused,
     inserting,
+    is_opaque,
+    is_stored_anyway,
     is_view,
     real_users,
     same_layout,
+    takes_a_kernel,
     value_of,
 )
 

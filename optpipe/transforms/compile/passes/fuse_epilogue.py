@@ -13,17 +13,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from optpipe.kernels.matmul.epilogue import VECTOR
 from optpipe.kernels.matmul.fused_matmul import matmul_epilogue
-from optpipe.transforms.compile.passes.kernel_sites import (
-    MATMULS,
-    is_stored_anyway,
-    takes_a_kernel,
-)
 from optpipe.transforms.compile.passes.nodes import (
+    MATMULS,
     aten,
     become,
     erase_if_unused,
     inserting,
+    is_stored_anyway,
     real_users,
+    takes_a_kernel,
     value_of,
 )
 

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from optpipe.kernels.dispatch import why_no_triton
 from optpipe.runtime.compat import (
     HigherOrderOperator,
     OpOverload,
@@ -21,6 +22,14 @@ from optpipe.runtime.compat import (
 
 aten = torch.ops.aten
 
+MIN_ELEMENTS = 2**23
+"""Of a result, outside CUDA graphs. The graph launches our kernels through Python."""
+
+MATMULS = (
+    *(aten.linear.default, aten.addmm.default),
+    *(aten.matmul.default, aten.mm.default, aten.bmm.default),
+)
+_LIBRARY_CALLS = (*MATMULS, aten.conv2d.default, aten.scaled_dot_product_attention.default)
 # These can return their argument's memory, though their schemas do not say so.
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.type_as.default, aten.dropout.default)
 
@@ -50,6 +59,24 @@ def is_returned(node: Node) -> bool:
         user.op == "output"
         or isinstance(user.target, HigherOrderOperator)
         or (is_view(user) and is_returned(user))
+        for user in node.users
+    )
+
+
+def takes_a_kernel(node: Node, replayed: bool) -> bool:
+    value = value_of(node)
+    is_long = replayed or statically_known_true(value.numel() >= MIN_ELEMENTS)
+    return is_long and why_no_triton(value.device) is None
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether Inductor calls it, and so can fuse nothing into it."""
+    return node.target in _LIBRARY_CALLS or getattr(node.target, "namespace", None) == "optpipe"
+
+
+def is_stored_anyway(node: Node) -> bool:
+    return any(
+        user.op == "output" or is_opaque(user) or (is_view(user) and is_stored_anyway(user))
         for user in node.users
     )
 
