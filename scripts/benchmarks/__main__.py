@@ -11,7 +11,7 @@ import torch
 from optpipe.errors import OptpipeError, abridge
 from optpipe.transforms.compile.passes import check_names
 
-from . import decoding, dit, epilogue, language, pipelines, steps
+from . import decoding, dit, epilogue, language, pipelines, steps, vae
 from .plan import Options
 from .runner import Runner
 from .tables import report
@@ -23,6 +23,7 @@ SUITES = {
     "language": language.suite,
     "pipelines": pipelines.suite,
     "steps": steps.suite,
+    "vae": vae.suite,
 }
 
 
