@@ -107,6 +107,24 @@ def test_a_stream_may_pass_between_stock_and_fused(name, chunks, ours_first):
         assert_agrees(stream(twin.decoder, vae.decoder), stock, 1e-5)
 
 
+def test_a_user_may_compile_the_fused_decoder():
+    vae, latents = build()
+    stock = decode(vae, latents[:, :, :2])
+    with optpipe.optimize(vae, PROFILE, strict=True):
+        vae.decoder.compile(backend="aot_eager")
+        assert_agrees(decode(vae, latents[:, :, :2]), stock, 1e-5)
+
+
+def test_an_adapter_on_an_upsampler_stays_fused():
+    peft = pytest.importorskip("peft")
+    vae, latents = build()
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["resample.1"]), vae)
+    stock = decode(randomize(vae), latents)
+    with optpipe.optimize(vae, PROFILE, strict=True) as applied:
+        assert applied.report["fuse_kernels"].sites
+        assert_agrees(decode(vae, latents), stock, 1e-5)
+
+
 def test_a_decoder_called_with_no_cache():
     vae, latents = build()
     stock = vae.decoder(latents)

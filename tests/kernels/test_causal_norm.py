@@ -74,7 +74,7 @@ def test_a_layout_that_it_cannot_read_goes_to_the_reference(triton_device):
 
 @pytest.mark.gpu
 def test_offsets_past_two_to_the_31():
-    x = torch.randn(1, 3, 4096, 2900, 96, dtype=torch.float16, device="cuda")
+    x = torch.randn(1, 2, 4096, 2900, 96, dtype=torch.float16, device="cuda")
     _, bias, _, weight, scale, *_ = arguments("cuda", x.dtype, (1, 1, 1, 1, 96))
     total, window, _ = launch(FUSED.causal_norm, x, bias, None, weight, scale, None, True)
     corners = total[:, -1:, -1:], window[:, -1:, -1:], window[:, :0, -1:]

@@ -71,9 +71,8 @@ class FusedCausalDecoder(FusedForward):
             norms += resnet.norm1, resnet.norm2
             convs += resnet.conv1, resnet.conv2
         for upsampler in upsamplers:
-            resize, conv = upsampler.resample
+            resize, _ = upsampler.resample
             yield from expect("Upsample", resize)
-            yield from unexpected_types((conv, nn.Conv2d))
             if (resize.mode, resize.scale_factor) != ("nearest-exact", (2, 2)):
                 yield "an upsampler does not repeat each pixel"
             convs += [upsampler.time_conv] if upsampler.mode == "upsample3d" else []
@@ -144,7 +143,8 @@ class _Chunk:
         return total
 
     def attend(self, attention: Any) -> None:
-        self.x = _as_clip(attention(_as_stock(self.total())))
+        # Given channels-last input, stock's block is wrong under torch.compile's aot_eager.
+        self.x = _as_clip(attention(_as_stock(self.total()).contiguous()))
         self.bias, self.skip = torch.zeros_like(self.bias), None
 
     def upsample(self, upsampler: Any) -> None:
