@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from optpipe.errors import InputError, suggest
@@ -20,6 +20,13 @@ DEFAULT_STEPS = 25
 DEFAULT_REPEATS = 10
 DEFAULT_ROWS_BATCH = 8
 """With `--inputs`."""
+_DEMO_VIDEO: dict[str, Any] = {
+    "prompts": ("a red circle moving left",),
+    "size": 64,
+    "frames": 17,
+    "steps": 20,
+    "guidance": 2.0,
+}
 _REPEATED = {"prompts": "--prompt", "labels": "--label", "arguments": "--arg", "loras": "--lora"}
 _RANGES = {
     "steps": (1, 10_000),
@@ -146,6 +153,11 @@ class Request:
 
     def source(self, profile: Profile) -> str:
         return self.model or profile.model or "demo"
+
+    def with_defaults_of(self, source: str) -> "Request":
+        """The bundled video model has Wan's own defaults, which are far too large for it."""
+        defaults = _DEMO_VIDEO if source == "demo-video" else {}
+        return replace(self, **{k: value for k, value in defaults.items() if not self.gives(k)})
 
     def gives(self, name: str) -> bool:
         value = getattr(self, name)
