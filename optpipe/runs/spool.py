@@ -7,7 +7,9 @@ import json
 import math
 import mmap
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +22,34 @@ _PIECE = 2**21
 """In values."""
 
 
+class Spool:
+    """A nameless file of `size` bytes, which lasts as long as any array that is mapped from it."""
+
+    def __init__(self, size: int) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self.content = np.asarray(np.memmap(self._file, np.uint8, "r"))
+        self._file.seek(0)
+
+    def append(self, array: np.ndarray) -> np.ndarray:
+        """The same values, from the file."""
+        start = self._file.tell()
+        self._file.write(read(array).data)  # On a full disk, writing to the mapping would crash.
+        self._file.flush()
+        return self.content[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+
+
 def stack(rows: Sequence[Any] | np.ndarray, dtype: Any = None) -> np.ndarray:
-    """Rows of frames or of steps, as one array. A large one is mapped from a nameless file."""
+    """Rows of frames or of steps, as one array."""
     first = rows[0][0]
     shape, dtype = (len(rows), len(rows[0]), *first.shape), np.dtype(dtype or first.dtype)
-    if math.prod(shape) * dtype.itemsize <= MAX_IN_MEMORY:
+    if (size := math.prod(shape) * dtype.itemsize) <= MAX_IN_MEMORY:
         return np.array(rows, dtype, order="C")
-    with tempfile.TemporaryFile() as file:
-        for row in rows:
-            for item in row:
-                file.write(read(item).astype(dtype, copy=False).data)
-        file.flush()
-        return np.asarray(np.memmap(file, dtype, "r", shape=shape))
+    spool = Spool(size)
+    for item in chain.from_iterable(rows):
+        spool.append(item.astype(dtype, copy=False))
+    return spool.content.view(dtype).reshape(shape)
 
 
 def read(part: np.ndarray) -> np.ndarray:

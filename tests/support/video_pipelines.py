@@ -3,11 +3,12 @@
 import diffusers
 
 from tests.support import text_to_image, zoo, zoo_pipelines
+from tests.support.models import randomize
 from tests.support.zoo_inputs import CHANNELS
 
 
-def _causal_vae(kind=diffusers.AutoencoderKLWan):
-    return zoo.tiny(kind, base_dim=4, dim_mult=[1] * 4, num_res_blocks=1, in_channels=3)
+def _causal_vae(kind=diffusers.AutoencoderKLWan, **config):
+    return randomize(kind(base_dim=4, dim_mult=[1] * 4, num_res_blocks=1, **config))
 
 
 def _coder(kind, blocks=4, **config):
@@ -57,23 +58,17 @@ def kontext():
     return _with(text_to_image.tiny_flux(), "FluxKontextPipeline")
 
 
-def qwen_edit(name="QwenImageEditPipeline"):
-    vae = zoo.tiny(
-        diffusers.AutoencoderKLQwenImage,
-        base_dim=4,
-        dim_mult=[1] * 4,
-        num_res_blocks=1,
-        z_dim=4,
-        latents_mean=[0.0] * 4,
-        latents_std=[1.0] * 4,
+def qwen_edit():
+    statistics = {"z_dim": 4, "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+    vae = _causal_vae(diffusers.AutoencoderKLQwenImage, **statistics)
+    return zoo_pipelines.assemble(
+        "QwenImageEditPipeline", zoo.build("QwenImageTransformer2DModel"), vae=vae
     )
-    return zoo_pipelines.assemble(name, zoo.build("QwenImageTransformer2DModel"), vae=vae)
 
 
 BUILDERS = {
     "wan": wan,
     "two_experts": two_experts,
-    "second_expert": lambda: _with(two_experts(), transformer=None, boundary_ratio=1.0),
     "wan_ti2v": lambda: wan(expand_timesteps=True),
     "wan_i2v": wan_from_image,
     "cogvideox": cogvideox,
@@ -81,4 +76,5 @@ BUILDERS = {
     "hunyuan": hunyuan,
     "klein": zoo_pipelines.flux2_klein,
     "kontext": kontext,
+    "qwen_edit": qwen_edit,
 }

@@ -29,7 +29,11 @@ def check_early(request: Request, source: str) -> tuple[Any, dict[str, Any]]:
     called = class_for(stock, pipeline_settings(found), split_arguments(request.arguments))
     products.check_can_keep(called)
     _check_flags(request, called)
-    return called, resolve_arguments(request, parameters(called), called.__name__)[0]
+    values = resolve_arguments(request, parameters(called), called.__name__)[0]
+    image = parameters(called).get("image")
+    if image and image.default is image.empty and "image" not in values:
+        raise InputError(f"{called.__name__} starts from an image. Add --arg image=FILE.")
+    return called, values
 
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:

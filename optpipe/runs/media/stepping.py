@@ -28,7 +28,8 @@ class StepRecorder:
     def __init__(self, rows: int, followed: Trace | None = None) -> None:
         self._rows = rows
         self._followed = followed
-        self._steps: list[tuple[Tensor, Tensor]] = []
+        self._steps: list[list[np.ndarray]] = []
+        self._spool: spool.Spool | None = None
         self._bytes = 0
         self._is_whole = True
 
@@ -67,9 +68,14 @@ class StepRecorder:
         kept = [tensor[: self._rows].detach() for tensor in (output, latents)]
         self._bytes += sum(tensor.nbytes for tensor in kept)
         self._is_whole &= self._bytes <= MAX_TRACE_BYTES
-        if self._is_whole:
-            output, latents = (t.to("cpu", copy=True, non_blocking=t.is_cuda) for t in kept)
-            self._steps.append((output, latents))
+        if not self._is_whole:
+            return
+        if self._bytes <= spool.MAX_IN_MEMORY:  # Small steps must not make the host wait.
+            step = [_to_array(t.to("cpu", copy=True, non_blocking=t.is_cuda)) for t in kept]
+        else:
+            self._spool = self._spool or spool.Spool(MAX_TRACE_BYTES)
+            step = [self._spool.append(_to_array(tensor.cpu())) for tensor in kept]
+        self._steps.append(step)
 
 
 def _replace_step(scheduler: Any, around: Callable[..., Any], journal: Journal) -> None:
@@ -126,9 +132,10 @@ def nudged(pipe: Any, size: float, seed: int) -> Iterator[None]:
         yield
 
 
-def _by_row(steps: Sequence[Tensor]) -> np.ndarray:
-    dtype = functools.reduce(torch.promote_types, (step.dtype for step in steps))
-    return spool.stack(list(zip(*(_to_array(step.to(dtype)) for step in steps), strict=True)))
+def _by_row(steps: Sequence[np.ndarray]) -> np.ndarray:
+    if len({step.dtype for step in steps}) > 1:
+        steps = [to_tensor(step).float().numpy() for step in steps]
+    return spool.stack(list(zip(*steps, strict=True)))
 
 
 def _to_array(tensor: Tensor) -> np.ndarray:
