@@ -56,12 +56,14 @@ class Quantize(Rule):
                 raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.transforms.quantize.sites import find_layers
+        from optpipe.transforms.quantize.sites import Layer, find_layers
 
         networks = self._networks(target)
-        layers = [
-            layer for name in networks for layer in find_layers(target, name, self._format_of)
-        ]
+        found: dict[object, Layer] = {}
+        for name in networks:
+            for layer in find_layers(target, name, self._format_of):
+                found.setdefault(layer.module, layer)  # A ControlNet may share its denoiser's.
+        layers = found.values()
         self._check_patterns([layer.path for layer in layers])
         left = {
             layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
