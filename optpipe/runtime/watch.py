@@ -88,6 +88,9 @@ class Watch:
         self._code = dict.fromkeys(_entry_points(self.model))
         for place in self._code:
             self._snapshot.follow(partial(getattr, *place))
+        processors = (getattr(module, "processor", None) for module in self.model.modules())
+        if with_backend := [p for p in processors if hasattr(p, "_attention_backend")]:
+            self._snapshot.follow(partial(_backends, with_backend), same=operator.eq)
         self.devices = {tensor.device for tensor in self._tensors}
         self.unsupported_reason = next(self._unsupported_reasons(is_from_known_package), None)
         self.unsupported_in_users_code = self.unsupported_reason and next(
@@ -123,6 +126,11 @@ class Watch:
 def _formats(tensors: list[Tensor], matrices: list[Tensor]) -> list[Any]:
     """A matrix that is cut short or transposed through `.data` keeps its address."""
     return [*map(_dtype_of, tensors), *map(_shape_of, matrices), *map(Tensor.stride, matrices)]
+
+
+def _backends(processors: list[Any]) -> list[Any]:
+    """`set_attention_backend` changes no module, but a graph would keep the old kernel."""
+    return list(map(operator.attrgetter("_attention_backend"), processors))
 
 
 def _entry_points(model: nn.Module) -> Iterator[tuple[type, str]]:
