@@ -23,6 +23,7 @@ class ConcatQkv(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.runtime.compat import is_compiled_by_user
         from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
         from optpipe.transforms.blocks import transformer_blocks
@@ -36,6 +37,8 @@ class ConcatQkv(Rule):
         denoisers = denoisers_in(target.pipeline).items()
         repeats = (kind for name, model in denoisers for kind in transformer_blocks(model, name))
         in_blocks = {m for kind in repeats for _, block in kind.blocks for m in block.modules()}
+        compiled = (module for _, module in target.modules() if is_compiled_by_user(module))
+        in_compiled = {inner for module in compiled for inner in module.modules()}
         for path, module in target.modules():
             is_known = type(module) in joined or is_diffusers_attention(module)
             if not (is_known or (module in in_blocks and joinable_layers(module))):
@@ -44,13 +47,18 @@ class ConcatQkv(Rule):
             layers = [layer for group in joinable_layers(module) for layer in group]
             if model in offloaded or any(map(has_foreign_forward, layers)):
                 yield Skip(target.describe_hooks(path))
+            elif module in in_compiled:
+                yield Skip(f"{model} is under torch.compile already")
             elif not layers:
                 yield Skip(f"{model} has projections that are fused already, or not plain layers")
             else:
                 yield Site(path, module)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.transforms.join_linears import JoinedAttention
+        from optpipe.transforms.join_linears import CompileRepeatedBlocks, JoinedAttention
 
         model = target.models[site.path.partition(".")[0]]
         JoinedAttention(site.subject, model).install(target.journal)
+        method = "compile_repeated_blocks"
+        if getattr(model, "_repeated_blocks", None) and method not in vars(model):
+            target.journal.set(model, method, CompileRepeatedBlocks(model))

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -153,15 +154,17 @@ class JoinedAttention(Override):
         super().__init__(attention)
         self.groups = [JoinedLayers(layers, model) for layers in joinable_layers(attention)]
         self.call = _CallState()
+        self.forwards = Journal()
 
     def install(self, journal: Journal) -> None:
-        super().install(journal)
+        journal.on_undo(self.forwards.undo)
+        super().install(self.forwards)
         for group in self.groups:
             journal.on_undo(group.separate)
             group.join()
             cuda.release_if_large(group.parameter_sets()[0][0])
             for layer in group.layers:
-                _JoinedLayer(layer, group, self.call).install(journal)
+                _JoinedLayer(layer, group, self.call).install(self.forwards)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -183,6 +186,24 @@ class JoinedAttention(Override):
             yield
         finally:
             self.call.waiting = None
+
+
+@dataclass
+class CompileRepeatedBlocks:
+    """In place of diffusers' method. Dynamo would compile every block anew for its replaced
+    `forward`s, and give up after eight. They do nothing under it, so they are taken out."""
+
+    model: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for module in self.model.modules():
+            while joined := find_override(module, JoinedAttention):
+                joined.forwards.undo()
+        type(self.model).compile_repeated_blocks(self.model, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets the stock method."""
+        return getattr, (self.model, "compile_repeated_blocks")
 
 
 class _JoinedLayer(Override):
