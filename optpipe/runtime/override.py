@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from optpipe.runtime.journal import Journal
@@ -32,6 +33,12 @@ class Override:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def stock_forward(self) -> Callable[..., Any]:
+        """`inner`, unless that is a method which its class has since replaced."""
+        if isinstance(self.inner, MethodType):
+            return MethodType(type(self.module).forward, self.module)
+        return self.inner
 
     def install(self, journal: Journal) -> None:
         if isinstance(outer := self.inner, Override) and outer.stays_outermost:

@@ -1,7 +1,6 @@
 """The base of a family's forward pass: it runs only while the model is as the family expects."""
 
-from collections.abc import Callable, Iterator
-from types import MethodType
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -91,12 +90,6 @@ class FusedForward(Override):
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)
         return self.stock_forward()(*args, **kwargs)
-
-    def stock_forward(self) -> Callable[..., Any]:
-        """`inner`, unless that is a method which its class has since replaced."""
-        if isinstance(self.inner, MethodType):
-            return MethodType(type(self.module).forward, self.module)
-        return self.inner
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:

@@ -20,7 +20,13 @@ from optpipe.families.shared.attention import AttentionLayers
 from optpipe.families.shared.fused import FusedForward, unexpected_types
 from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
-from optpipe.runtime.compat import attention_backend, pytree, tree_leaves, tree_map_only
+from optpipe.runtime.compat import (
+    attention_backend,
+    is_compiled_by_user,
+    pytree,
+    tree_leaves,
+    tree_map_only,
+)
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override
 from optpipe.transforms.cuda_graphs.graphs import Deferred, NotCapturable, is_capturing
@@ -68,6 +74,8 @@ class FusedBlocks(StagedForward, AttentionLayers):
             if _parameters(stack.stock.forward) != _parameters(stack.equations)[1:]:
                 yield f"this release of diffusers has another {stack.stock.__name__}"
             for block in getattr(model, name) or ():
+                if is_compiled_by_user(block):
+                    yield "its blocks are under torch.compile"
                 yield from unexpected_types((block, stack.stock))
                 for path, kind in stack.parts.items():
                     yield from unexpected_types((attrgetter(path)(block), kind))
@@ -165,9 +173,10 @@ class _Part(Override):
         self.owner = owner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        this = None if torch.compiler.is_compiling() else _running.get(None)
-        if this is None or this.owner is not self.owner:
+        if torch.compiler.is_compiling():
             return self.inner(*args, **kwargs)
+        if (this := _running.get(None)) is None or this.owner is not self.owner:
+            return self.stock_forward()(*args, **kwargs)
         return self.in_pass(this, args, kwargs)
 
     def in_pass(self, this: _Pass, args: Any, kwargs: Any) -> Any:
