@@ -108,7 +108,7 @@ def ltx_video():
     return assemble("LTXPipeline", _model("LTXVideoTransformer3DModel"))
 
 
-def _prompts(pipe, mask=None, length=7, suffix=""):
+def prompts(pipe, mask=None, length=7, suffix=""):
     """A prompt's and a negative prompt's embeddings, and their masks under the pipeline's word."""
     generator = torch.Generator().manual_seed(length)
     given = {}
@@ -122,15 +122,15 @@ def _prompts(pipe, mask=None, length=7, suffix=""):
 
 
 def _listed(pipe):
-    return {name: list(embeds) for name, embeds in _prompts(pipe).items()}
+    return {name: list(embeds) for name, embeds in prompts(pipe).items()}
 
 
 def _masked(pipe):
-    return _prompts(pipe, "attention_mask")
+    return prompts(pipe, "attention_mask")
 
 
 def _two_encoders(pipe):
-    return {**_masked(pipe), **_prompts(pipe, "attention_mask", length=5, suffix="_2")}
+    return {**_masked(pipe), **prompts(pipe, "attention_mask", length=5, suffix="_2")}
 
 
 def _controlled(pipe):
@@ -138,7 +138,7 @@ def _controlled(pipe):
     return {**_masked(pipe), "control_image": image.to(pipe.device, pipe.transformer.dtype)}
 
 
-def _caller(conditions=_prompts, **defaults):
+def caller(conditions=prompts, **defaults):
     def call(pipe, steps=8, **overrides):
         arguments = {
             "height": 64,
@@ -160,25 +160,25 @@ _LARGER = {"height": 128, "width": 192}  # For a VAE that shrinks a side 32 time
 
 PIPELINES = {
     # A stack with two streams, then one with a single stream; guidance as two calls.
-    "Flux2Klein": (flux2_klein, _caller()),
+    "Flux2Klein": (flux2_klein, caller()),
     # One stream after two refiner stacks; lists of tensors; guidance as one batch.
-    "ZImage": (z_image, _caller(_listed)),
+    "ZImage": (z_image, caller(_listed)),
     # Two streams; guidance as two calls.
-    "QwenImage": (qwen_image, _caller(lambda pipe: _prompts(pipe, "embeds_mask"))),
+    "QwenImage": (qwen_image, caller(lambda pipe: prompts(pipe, "embeds_mask"))),
     # One stream; guidance as two calls; a multistep sampler.
-    "Wan": (wan, _caller(num_frames=5)),
+    "Wan": (wan, caller(num_frames=5)),
     # The second expert takes over halfway.
-    "Wan22": (wan_two_experts, _caller(num_frames=5)),
+    "Wan22": (wan_two_experts, caller(num_frames=5)),
     # One stream; guidance as one batch.
-    "Sana": (sana, _caller(_masked, negative_prompt=None, **_UNBINNED, **_LARGER)),
+    "Sana": (sana, caller(_masked, negative_prompt=None, **_UNBINNED, **_LARGER)),
     # A second denoiser, whose outputs are added between the blocks of the first.
-    "SanaControlNet": (sana_controlnet, _caller(_controlled, negative_prompt=None, **_UNBINNED)),
+    "SanaControlNet": (sana_controlnet, caller(_controlled, negative_prompt=None, **_UNBINNED)),
     # Two streams, returned in the other order than Qwen-Image's; guidance as two calls.
-    "CogView4": (cogview4, _caller()),
+    "CogView4": (cogview4, caller()),
     # Long skips from early blocks to late ones.
-    "HunyuanDiT": (hunyuan_dit, _caller(_two_encoders, **_UNBINNED)),
+    "HunyuanDiT": (hunyuan_dit, caller(_two_encoders, **_UNBINNED)),
     # Two streams; guidance as one batch; a DDIM sampler.
-    "CogVideoX": (cogvideox, _caller(num_frames=5)),
+    "CogVideoX": (cogvideox, caller(num_frames=5)),
     # Video as tokens; guidance as one batch.
-    "LTXVideo": (ltx_video, _caller(_masked, num_frames=9, **_LARGER)),
+    "LTXVideo": (ltx_video, caller(_masked, num_frames=9, **_LARGER)),
 }
