@@ -43,6 +43,8 @@ class Preset:
     """The pipeline's own."""
     depths: tuple[str, ...] = ("num_layers",)
     """The keys of `config` that `layers` shortens: the first to it, and the rest in proportion."""
+    second_expert: str | None = None
+    """The pipeline's name for another denoiser of the same shape."""
     drawn_on_cpu: bool = False
     """Then every device gets the same weights, but billions of them would take minutes."""
 

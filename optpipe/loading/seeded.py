@@ -4,6 +4,7 @@ import inspect
 import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,19 +26,21 @@ def load_seeded(source: Source, options: Options) -> Any:
     family, preset = find_preset(source.name)
     denoiser_class, config = import_class(family.classes[0]), preset.shortened(options.layers)
     vae_class, vae_config = import_class(preset.vae[0]), preset.vae[1]
+    others = [preset.second_expert] if preset.second_expert else []
+    empty = partial(build_empty, denoiser_class, config, options.dtype, source.name)
     with torch.device("meta"):
-        empty = build_empty(denoiser_class, config, options.dtype, source.name)
-    check_memory(empty, source, options)
+        check_memory(nn.ModuleList(empty() for _ in range(1 + len(others))), source, options)
     if options.vae:
         own = build_empty(vae_class, vae_config, options.dtype, source.name).config
         vae = load_vae(options.vae, options, own.get("latent_channels") or own.z_dim)
     else:
         vae = _seeded(vae_class, vae_config, options)
     drawn_on = _CPU if preset.drawn_on_cpu else options.device
-    return assemble(preset, _seeded(denoiser_class, config, options, drawn_on), vae)
+    denoiser = partial(_seeded, denoiser_class, config, options, drawn_on)
+    return assemble(preset, denoiser(), vae, **{name: denoiser(salt=name) for name in others})
 
 
-def assemble(preset: Preset, denoiser: Any, vae: Any) -> Any:
+def assemble(preset: Preset, denoiser: Any, vae: Any, **others: Any) -> Any:
     """The pipeline has no text encoders: `seeded_prompt` stands in for them."""
     pipeline_class, (scheduler, settings) = import_class(preset.pipeline), preset.scheduler
     slots = inspect.signature(pipeline_class).parameters
@@ -47,11 +50,16 @@ def assemble(preset: Preset, denoiser: Any, vae: Any) -> Any:
         vae=vae,
         scheduler=import_class(scheduler)(**settings),
         **preset.settings,
+        **others,
     )
 
 
 def _seeded(
-    model_class: Any, config: dict[str, Any], options: Options, drawn_on: torch.device = _CPU
+    model_class: Any,
+    config: dict[str, Any],
+    options: Options,
+    drawn_on: torch.device = _CPU,
+    salt: str = "",
 ) -> Any:
     """Values drawn on the CPU are the same for every device. All dtypes round the same values."""
     if options.device.type == "meta":
@@ -60,7 +68,7 @@ def _seeded(
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:
-        return _initial_values(model, key, drawn_on).to(parameters[key].dtype)
+        return _initial_values(model, key, drawn_on, salt).to(parameters[key].dtype)
 
     parameters = dict(model.named_parameters())
     for key, parameter in parameters.items():  # First, so that no temporary fragments the memory.
@@ -76,13 +84,13 @@ def _seeded(
     return model.to(options.device)
 
 
-def _initial_values(model: nn.Module, key: str, device: torch.device) -> Tensor:
+def _initial_values(model: nn.Module, key: str, device: torch.device, salt: str) -> Tensor:
     """PyTorch's default distributions, in float32."""
     path, _, kind = key.rpartition(".")
     layer = model.get_submodule(path)
     values = torch.empty(model.get_parameter(key).shape, dtype=torch.float32, device=device)
     # Every block's embedder gets block 0's seed: in the released model they are equal.
-    seed = zlib.crc32(_BLOCK_OF_EMBEDDER.sub("0", key).encode())
+    seed = zlib.crc32((salt + _BLOCK_OF_EMBEDDER.sub("0", key)).encode())
     generator = torch.Generator(device).manual_seed(seed)
     if isinstance(layer, nn.Embedding) or kind.endswith("_token"):
         return values.normal_(generator=generator)

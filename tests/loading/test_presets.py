@@ -27,6 +27,7 @@ def shrunk(monkeypatch, name):
         ("z-image-turbo", 6.15, 84),
         ("qwen-image", 20.43, 127),
         ("wan-1.3b", 1.42, 127),
+        ("wan-a14b", 14.29, 127),
         ("sana-1.6b", 1.6, 312),
         ("cogview4-6b", 6.37, 406),
     ],
@@ -57,3 +58,19 @@ def test_an_image_model_runs_from_the_command_line(cli, shrunk, name):
     for folder, profile in (("stock", "stock"), ("fast", "auto")):
         cli.run("--model", shrunk, *flags, "--profile", profile, "--out", folder)
     cli("diff", "stock", "fast")
+
+
+@pytest.mark.parametrize("name", ["random:wan-a14b"])
+def test_a_second_expert_has_its_own_weights_and_takes_over(shrunk):
+    pipe = optpipe.load(shrunk, device="cpu", layers=1)
+    first, second = (model.blocks[0].ffn.net[2] for model in (pipe.transformer, pipe.transformer_2))
+    assert not torch.equal(first.weight, second.weight)
+    both = sample(pipe)
+    second.load_state_dict(first.state_dict())
+    assert not torch.equal(sample(pipe), both)
+
+
+def test_both_experts_must_fit(monkeypatch):
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 1, "SC_PAGE_SIZE": 2**30}.get)
+    with pytest.raises(optpipe.OptpipeError, match="takes 5[34] GiB"):
+        optpipe.load("random:wan-a14b", dtype="bfloat16", device="cpu")
