@@ -58,6 +58,14 @@ if __name__ == "__main__":
     FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
     FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True)
     adaptive_norm.gated_adaptive_norm_fp8.launcher(x, x, row, row, row, channel, None, 1e-6)
+    table, picks = row.float(), x.new_zeros(x.shape[:2], dtype=torch.int64)
+    by_token = table, table, table, None, None, 1e-6, False, picks, channel
+    sandwich = row, None, row, channel, None, 1e-5, True, picks, None, channel
+    for kernel in (FUSED.gated_adaptive_norm, adaptive_norm.gated_adaptive_norm_fp8):
+        kernel.launcher(x, x, *by_token)
+        kernel.launcher(x, x, *sandwich)
+    FUSED.adaptive_norm.launcher(x, None, None, table[0], table[0], 1e-6)
+    FUSED.gated_add.launcher(x, x, None, None, picks, channel, 1e-5)
     quantize_rows.gelu_fp8.launcher(x)
     quantize_rows.swiglu_fp8.launcher(x[..., :1024], x[..., :1024])
     FUSED.attention.launcher(heads, heads, heads)
