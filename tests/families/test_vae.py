@@ -3,13 +3,16 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
 
 import diffusers
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import optpipe
+from optpipe.families.vae.fused import double_size
 from optpipe.kernels import FUSED
 from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.models import randomize, tiny_pipeline
@@ -43,7 +46,9 @@ def build(name="wan-2.1", device="cpu", batch=1, size=(3, 5)):
 
 
 def decode(vae, latents):
-    return vae.decode(latents.to(vae.dtype)).sample
+    # On CUDA, stock's attention to a single pixel has a stride that the fast backends refuse.
+    with sdpa_kernel(SDPBackend.MATH) if latents.shape[3:] == (1, 1) else nullcontext():
+        return vae.decode(latents.to(vae.dtype)).sample
 
 
 @every_vae
@@ -52,8 +57,8 @@ def test_it_decodes_as_stock_does(device, name, use):
     vae, latents = build(name, device, batch=2, size=(1, 1) if use == "one pixel" else (3, 5))
     if use == "slicing":
         vae.enable_slicing()
-    if use == "tiling":
-        vae.enable_tiling(*(n * vae.spatial_compression_ratio for n in (3, 3, 2, 2)))
+    if use == "tiling":  # The last tile is 1 x 2: see `decode`.
+        vae.enable_tiling(*(n * vae.spatial_compression_ratio for n in (3, 4, 2, 3)))
     stock = decode(vae, latents)
     with optpipe.optimize(vae, PROFILE, strict=True) as applied:
         for _ in range(2):
@@ -223,3 +228,10 @@ def test_flux2_has_the_fused_image_decoder(device):
         assert applied.report["fuse_kernels"].sites == ("model.decoder",)
         assert_agrees(decode(vae, latents), stock)
         assert not applied.stats.fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 4, 1, 1), (2, 6, 2, 3), (1, 8, 3, 1)], ids=str)
+def test_pixels_of_any_width_are_doubled(device, dtype, shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device, dtype)
+    assert torch.equal(double_size(x), nn.functional.interpolate(x, scale_factor=2))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock2D
 from diffusers.models.upsampling import Upsample2D
@@ -75,6 +76,8 @@ class FusedDecoder(FusedForward):
 def double_size(x: Tensor) -> Tensor:
     """Nearest-neighbour upsampling, as one copy of whole pixels."""
     batch, channels, height, width = x.shape
-    pixels = x.permute(0, 2, 3, 1)[:, :, None, :, None]
-    doubled = pixels.expand(batch, height, 2, width, 2, channels).contiguous()
-    return doubled.view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+    pixels = x.permute(0, 2, 3, 1).flatten()
+    if channels * x.element_size() % 8 == 0:  # A strided copy costs by the element, not the byte.
+        pixels = pixels.view(torch.int64)
+    doubled = pixels.view(batch, height, 1, width, 1, -1).expand(-1, -1, 2, -1, 2, -1).contiguous()
+    return doubled.view(x.dtype).view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
