@@ -13,8 +13,10 @@ class FuseKernels(Rule):
     rotary positions, for SwiGLU, and for attention on short sequences and to a prompt; GELU runs
     inside its matmul. Llama gets residual + norm, rotary positions, SwiGLU and GEMVs. UNets and the
     decoder run channels-last, with kernels for group norm + SiLU, bias + residual, residual + norm
-    and GEGLU. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch
-    reference stands in.
+    and GEGLU. The causal decoders of Wan and Qwen-Image run their 3-D convolutions as 2-D ones,
+    with one kernel for bias + residual + RMS norm + SiLU that also keeps the frame cache. Where
+    Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference
+    stands in.
     """
 
     name = "fuse_kernels"

@@ -20,16 +20,17 @@ def arguments(device, dtype, shape, past_frames=2, has_skip=True, keep_sum=True)
 
 
 def check(results, x, bias, skip, weight, scale, past, keep_sum):
-    total, window, last = results
+    total, windows, last = results
     norm = WanRMS_norm(len(weight), channel_first=False)
     norm.gamma.data = weight.double()
     exact = x.double() + bias + (0 if skip is None else skip)
     past = x[:, :0] if past is None else past
-    count = past.shape[1]
+    count, taps = past.shape[1], windows.split(len(weight), dim=-1)
+    clip = torch.cat([past, taps[-1]], dim=1)
     assert distance(total, exact) < BOUNDS[x.dtype] if keep_sum else not total.numel()
-    assert distance(window[:, count:], torch.nn.functional.silu(norm(exact))) < BOUNDS[x.dtype]
-    assert torch.equal(window[:, :count], past)
-    assert torch.equal(last, window[:, window.shape[1] - count :])
+    assert distance(taps[-1], torch.nn.functional.silu(norm(exact))) < BOUNDS[x.dtype]
+    assert torch.equal(torch.stack(taps, dim=-1), clip.unfold(1, count + 1, 1))
+    assert torch.equal(last, clip[:, x.shape[1] :])
 
 
 @pytest.mark.usefixtures("sentinels")

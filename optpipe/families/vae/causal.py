@@ -1,8 +1,9 @@
 """The causal decoder of Wan and Qwen-Image, which the VAE calls on one chunk of a clip at a time.
 
-Clips here are [batch, frames, height, width, channels]. A convolution reads a window: two past
-frames, then the chunk. The past stays in the VAE's own `feat_cache`, as stock would leave it,
-so either forward pass can go on from the other.
+Clips here are [batch, frames, height, width, channels]. A 3-D convolution runs as a 2-D one on
+windows, each a frame stacked as channels with the two before it: cuDNN is up to twice as fast so.
+The past stays in the VAE's own `feat_cache`, as stock would leave it, so either forward pass can
+go on from the other.
 """
 
 import sys
@@ -18,13 +19,13 @@ from optpipe.families.shared.fused import FusedForward, Unsupported, unexpected_
 from optpipe.families.shared.residual import convolve
 from optpipe.families.vae.fused import double_size
 from optpipe.kernels import Operations
+from optpipe.kernels.causal_norm import PAST_FRAMES, stack_windows
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.watch import Watch
 from optpipe.runtime.weights import store_channels_last
 
-PAST_FRAMES = 2
 NO_PAST = "Rep"  # Stock's mark for an upsampler that has seen only the first chunk.
 
 
@@ -120,7 +121,7 @@ class _Chunk:
 
     def __init__(self, ops: Operations, cache: Any, index: list[int], conv: Any, x: Tensor) -> None:
         self.ops, self.cache, self.index = ops, cache, index
-        self.x, self.bias = _convolve_window(conv, self._window(x)), conv.bias
+        self.x, self.bias = _convolve_windows(conv, self._windows(x)), conv.bias
         self.skip: Tensor | None = None
 
     def total(self) -> Tensor:
@@ -134,12 +135,12 @@ class _Chunk:
 
     def norm_and_convolve(self, norm: Any, conv: Any, keep_sum: bool = False) -> Tensor:
         past = self._past(self.x)
-        total, window, last = self.ops.causal_norm(
+        total, windows, last = self.ops.causal_norm(
             self.x, self.bias, self.skip, norm.gamma.flatten(), norm.scale, past, keep_sum
         )
-        self._remember(window if past is None else last)
+        self._remember(windows if past is None else last)
         del self.x, self.skip, past  # Free them before the convolution allocates.
-        self.x, self.bias, self.skip = _convolve_window(conv, window), conv.bias, None
+        self.x, self.bias, self.skip = _convolve_windows(conv, windows), conv.bias, None
         return total
 
     def attend(self, attention: Any) -> None:
@@ -154,18 +155,18 @@ class _Chunk:
             self.cache[self.index[0]] = NO_PAST
             self.index[0] += 1
         elif upsampler.mode == "upsample3d":
-            x = _convolve_window(upsampler.time_conv, self._window(x)) + upsampler.time_conv.bias
+            x = _convolve_windows(upsampler.time_conv, self._windows(x)) + upsampler.time_conv.bias
             x = x.unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)  # Each half is a frame.
         images, bias = convolve(upsampler.resample[1], double_size(_as_images(x)))
         self.x = _from_images(images, x)
         self.bias = x.new_zeros(images.shape[1]) if bias is None else bias
 
-    def _window(self, x: Tensor) -> Tensor:
+    def _windows(self, x: Tensor) -> Tensor:
         """For the few small convolutions that follow no norm."""
         past = self._past(x)
-        window = x if past is None else torch.cat([past, x], dim=1)
-        self._remember(window[:, -PAST_FRAMES:].clone())
-        return window
+        windows, last = stack_windows(past, x)
+        self._remember(x.clone() if past is None else last)
+        return windows
 
     def _past(self, x: Tensor) -> Tensor | None:
         """Zeros stand for frames before the clip, but a lone first frame needs none."""
@@ -181,18 +182,14 @@ class _Chunk:
         self.index[0] += 1
 
 
-def _convolve_window(conv: Any, window: Tensor) -> Tensor:
+def _convolve_windows(conv: Any, windows: Tensor) -> Tensor:
     """Without the bias. A lone frame meets only the last of the filter's three slices in time."""
-    weight, channels = conv.weight, conv.out_channels
-    if channels % 8:  # cuDNN's tensor-core kernels write 8 channels at a time.
-        weight = torch.cat([weight, weight.new_zeros(-channels % 8, *weight.shape[1:])])
+    weight = conv.weight
+    if weight.ndim == 5:
+        taps = windows.shape[-1] // conv.in_channels
+        weight = weight[:, :, -taps:].permute(0, 3, 4, 2, 1).flatten(3).movedim(-1, 1)
     padding = weight.shape[-2] // 2, weight.shape[-1] // 2
-    if window.shape[1] > 1:
-        out = _as_clip(functional.conv3d(_as_stock(window), weight, padding=(0, *padding)))
-    else:
-        weight = weight[:, :, -1] if weight.ndim == 5 else weight
-        out = _from_images(functional.conv2d(_as_images(window), weight, padding=padding), window)
-    return out[..., :channels].contiguous()
+    return _from_images(functional.conv2d(_as_images(windows), weight, padding=padding), windows)
 
 
 def _upsampler_of(block: Any) -> Any:
