@@ -24,6 +24,7 @@ from optpipe.kernels.matmul import (
     gemv,
     linear_beside,
     linear_gelu,
+    persistent,
     split_k,
 )
 from optpipe.kernels.matmul.split_k import Partials
@@ -47,6 +48,7 @@ class Operations:
     cross_attention: Callable[..., Tensor]
     linear_beside: Callable[..., Tensor]
     linear_gelu: Callable[..., Tensor]
+    linear_swiglu: Callable[..., Tensor]
     split_k_linear: Callable[..., Partials]
     rotary: Callable[..., tuple[Tensor, Tensor]]
     gemv: Callable[..., Tensor]
@@ -81,12 +83,14 @@ _TRITON_KERNELS = (
 PLAIN = Operations(
     linear_beside=linear_beside.reference,
     linear_gelu=linear_gelu.reference,
+    linear_swiglu=persistent.swiglu_reference,
     split_k_linear=split_k.reference,
     **{kernel.name: kernel.reference for kernel in _TRITON_KERNELS},
 )
 FUSED = Operations(
     linear_beside=linear_beside.linear_beside,
     linear_gelu=linear_gelu.linear_gelu,
+    linear_swiglu=persistent.linear_swiglu,
     split_k_linear=split_k.split_k_linear,
     **{kernel.name: kernel for kernel in _TRITON_KERNELS},
 )

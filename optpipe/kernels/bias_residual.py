@@ -28,7 +28,7 @@ def _supports(x: Tensor, bias: Tensor, skip: Tensor | None) -> bool:
     )
 
 
-@jit
+@jit(do_not_specialize=["pixels"])
 def _bias_residual_program(
     x_ptr: tl.tensor,
     bias_ptr: tl.tensor,

@@ -55,7 +55,7 @@ def is_compiled() -> bool:
 
 
 @cache
-def _capability(device: torch.device) -> tuple[int, int]:
+def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
@@ -76,14 +76,14 @@ def why_no_triton(device: torch.device) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return "Triton needs a CUDA device"
-    if _capability(device) < (8, 0):
+    if capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or newer"
     return None
 
 
 def launch(program: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
     """Run a Triton program on the device of its first argument, noting any compilation."""
-    with torch.cuda.device_of(args[0]):
+    with torch.cuda.device_of(getattr(args[0], "base", args[0])):  # A descriptor has one.
         binary = program[grid](*args, **options)
     if binary is not None and binary.hash not in _binaries_seen:
         _binaries_seen.add(binary.hash)

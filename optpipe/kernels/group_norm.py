@@ -59,7 +59,7 @@ def _supports(
     )
 
 
-@jit
+@jit(do_not_specialize=["pixels"])
 def _sums_program(
     x_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -94,7 +94,7 @@ def _sums_program(
     tl.store(sums + channels, tl.sum(second, 0), real)
 
 
-@jit
+@jit(do_not_specialize=["pixels", "chunks"])
 def _statistics_program(
     x_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -135,7 +135,7 @@ def _statistics_program(
     tl.store(affine + channels, weight * tl.rsqrt(variance + eps), real)
 
 
-@jit
+@jit(do_not_specialize=["pixels"])
 def _result_program(
     x_ptr: tl.tensor,
     affine_ptr: tl.tensor,

@@ -257,6 +257,14 @@ def project_joined(
         return [layer(x) for layer in layers]
 
 
+def plain_matrix(module: nn.Module, names: Sequence[str]) -> Tensor | None:
+    """The named layers' weights as one matrix, if they are that and have no bias."""
+    layers = layers_of(module, names)
+    if not all(weights.is_plain_linear(layer) and layer.bias is None for layer in layers):
+        return None
+    return layers[0].weight if len(layers) == 1 else weights.joined_view([x.weight for x in layers])
+
+
 def project_into(module: nn.Module, names: Sequence[str], x: Any, out: Tensor) -> None:
     """`project_joined`, with the outputs side by side in `out`. A joined matmul writes there."""
     joined = None if torch.compiler.is_compiling() else find_override(module, JoinedAttention)

@@ -19,6 +19,7 @@ from optpipe.kernels import (
     swiglu,
 )
 from optpipe.kernels.attention import flash_attention
+from optpipe.kernels.matmul import persistent
 from optpipe.kernels.quant import quantize_rows, scaled_matmul
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, quantize
 
@@ -33,7 +34,8 @@ def compile_instead(program, grid, *args, **options):
         for name in program.arg_names
     }
     has_fp8 = "*fp8e4nv" in signature.values()
-    for capability in (89 if has_fp8 else 80, 90):
+    needs_hopper = any("tensordesc" in kind for kind in signature.values())
+    for capability in [90] if needs_hopper else [89 if has_fp8 else 80, 90]:
         source = ASTSource(program, signature, constants)
         binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         print(program.__name__, capability, len(binary.asm["cubin"]), "bytes of machine code")
@@ -46,6 +48,7 @@ if __name__ == "__main__":
         causal_norm,
         flash_attention,
         group_norm,
+        persistent,
         quantize_rows,
         rotary,
         scaled_matmul,
@@ -88,6 +91,8 @@ if __name__ == "__main__":
     quantize_rows.gelu_beside_fp8.launcher(x, x)
     quantize_rows.swiglu_beside_fp8.launcher(x, x, x)
     rows, (weight_q, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
+    persistent.launch_gelu(weight_q, rows, scales, channel)
+    persistent.launch_swiglu(x.bfloat16(), x[0].bfloat16())
     for with_gelu in (False, True):
         *_, candidate = scaled_matmul.autotuner(
             with_gelu, weight_q, rows, scales, channel

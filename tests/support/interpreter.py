@@ -1,4 +1,4 @@
-"""What the tests change in Triton's interpreter: two corrections, and work that it does in vain."""
+"""What the tests change in Triton's interpreter: three corrections, and work that it does in vain."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 def install(monkeypatch):
     round_fp8_as_a_gpu_does(monkeypatch)
     type_comparisons_as_booleans(monkeypatch)
+    loop_up_to_scalars(monkeypatch)
     patch_the_language_once_a_launch(monkeypatch)
     remember_types(monkeypatch)
     builder = interpreter.interpreter_builder
@@ -42,6 +43,17 @@ def type_comparisons_as_booleans(monkeypatch):
         return result
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", corrected)
+
+
+def loop_up_to_scalars(monkeypatch):
+    """The interpreter's scalars have a dimension, which NumPy no longer turns into an index."""
+    patch = interpreter._patch_lang_tensor
+
+    def corrected(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", corrected)
 
 
 def patch_the_language_once_a_launch(monkeypatch):

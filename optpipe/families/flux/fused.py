@@ -162,8 +162,9 @@ class FusedFlux(joint.JointTransformer):
         attention, up, down = block.attn, block.proj_mlp, block.proj_out
         shift, scale, gate = modulation[block.norm].chunk(3, 1)
         h, x = self._norm(stream, block.norm.norm, shift, scale, up, *layers_of(attention, QKV))
-        attended = self._attend(attention, project_qkv(attention, x), rotary, unread=unread)
-        if unread:
+        attended = self._attend(attention, project_qkv(attention, x), rotary)
+        if unread:  # Fewer queries would save little, and cost cuDNN a second plan for each size.
+            attended = attended[:, unread:]
             h, x = h[:, unread:], tree_map_only(Tensor, lambda t: t[:, unread:].contiguous(), x)
         if is_plain_linear(up) and is_plain_linear(down):
             hidden = self.ops.linear_gelu(x, up.weight, up.bias)

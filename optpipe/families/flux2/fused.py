@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor, nn
+from torch.nn import functional
 
 from optpipe.families.shared.attention import (
     from_repeated,
@@ -81,11 +82,9 @@ class FusedFlux2(FusedBlocks):
         return t, self._settle(self._add_swiglu(image, block.norm2, block.ff, *own[3:]))
 
     def _add_swiglu(self, stream: Stream, norm: Any, layers: Any, *modulation: Tensor) -> Stream:
-        (shift, scale, gate), up, down = modulation, layers.linear_in, layers.linear_out
-        h, x = self._norm(stream, norm, shift, scale, up)
-        return Stream(
-            h, (self.split_k(down, self.ops_into(down).swiglu(*up(x).chunk(2, -1))), gate)
-        )
+        (shift, scale, gate), down = modulation, layers.linear_out
+        h, x = self._norm(stream, norm, shift, scale, layers.linear_in)
+        return Stream(h, (self.split_k(down, self._swiglu(layers, ["linear_in"], x, down)), gate))
 
     def single_block(
         self,
@@ -99,18 +98,17 @@ class FusedFlux2(FusedBlocks):
         text_seq_len: None = None,
     ) -> Tensor:
         attention, rotary = block.attn, self.once("rotary", from_repeated, *image_rotary_emb)
-        (shift, scale, gate), up, down = (
-            temb_mod.chunk(3, 1),
-            attention.to_qkv_mlp_proj,
-            attention.to_out,
-        )
+        shift, scale, gate = temb_mod.chunk(3, 1)
+        up, down, width = attention.to_qkv_mlp_proj, attention.to_out, attention.inner_dim
         h, x = self._norm(Stream(hidden_states), block.norm, shift, scale, up)
-        parts = up(x).split([attention.inner_dim] * 3 + [attention.mlp_hidden_dim] * 2, -1)
-        attended = self._attend(attention, parts[:3], rotary)
-        if is_plain_linear(down):
-            hidden = self.ops.swiglu(*parts[3:])
+        if is_plain_linear(up) and is_plain_linear(down) and up.bias is None:
+            qkv = functional.linear(x, up.weight[: 3 * width]).chunk(3, -1)
+            hidden = self.ops.linear_swiglu(x, up.weight[3 * width :])
+            attended = self._attend(attention, qkv, rotary)
             branch = Partials(self.ops.linear_beside(attended, hidden, down.weight, down.bias))
         else:
+            parts = up(x).split([width] * 3 + [attention.mlp_hidden_dim] * 2, -1)
+            attended = self._attend(attention, parts[:3], rotary)
             branch = self.split_k(down, self.ops_into(down).swiglu_beside(attended, *parts[3:]))
         return self._settle(self._clipped(Stream(h, (branch, gate))))
 

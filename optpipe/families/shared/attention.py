@@ -30,7 +30,7 @@ class AttentionLayers(BlockLayers):
         qkv = x.new_empty(size, dtype=image.dtype)
         project_into(attention, ADDED_QKV, text, qkv[:, :text_tokens])
         project_into(attention, QKV, image, qkv[:, text_tokens:])
-        attended = self._attend(attention, qkv.chunk(3, -1), rotary, text_tokens, mask=mask)
+        attended = self._attend(attention, qkv.chunk(3, -1), rotary, text_tokens, mask)
         return attended[:, text_tokens:], attended[:, :text_tokens]
 
     def _from_slice(self, layer: Any, x: Tensor) -> Partials:
@@ -45,10 +45,9 @@ class AttentionLayers(BlockLayers):
         qkv: Sequence[Tensor],
         rotary: Rotary,
         text_tokens: int = 0,
-        unread: int = 0,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """The first `text_tokens` have the added norms, and the first `unread` get no result."""
+        """The first `text_tokens` have the added norms."""
         q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
         if (norm := attention.norm_q) is not None:
             options = RotaryOptions(
@@ -63,7 +62,7 @@ class AttentionLayers(BlockLayers):
             q, k = self.ops.rotary(q, k, *rotary, *options)
         elif rotary[0] is not None:
             q, k = self.ops.rotary(q, k, *rotary, *RotaryOptions())
-        return self._softmax_attention(attention, q[:, unread:] if unread else q, k, v, mask)
+        return self._softmax_attention(attention, q, k, v, mask)
 
     def _softmax_attention(
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None

@@ -1,6 +1,6 @@
 """What every diffusion transformer is made of: modulated norms and GELU layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from optpipe.kernels import Operations
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
+from optpipe.transforms.join_linears import plain_matrix, project_joined
 from optpipe.transforms.quantize.fp8 import Fp8Linear
 from optpipe.transforms.step_cache.cache import Schedule
 
@@ -88,10 +89,17 @@ class BlockLayers(FusedForward):
         elif is_plain_linear(up.proj):
             x = self.ops.linear_gelu(x, up.proj.weight, up.proj.bias)
         elif isinstance(x, Fp8Rows) and type(down) is Fp8Linear:
-            x = up.proj.with_gelu(x)
+            x = up.proj.with_gelu(x, self.autotunes)
         else:
             x = self.ops_into(down).gelu(up.proj(x))
         return self.split_k(down, x)
+
+    def _swiglu(self, module: nn.Module, names: Sequence[str], x: Any, reader: object) -> Any:
+        """Of the named gate and up layers, or of one layer that is both."""
+        if (weight := plain_matrix(module, names)) is not None:
+            return self.ops.linear_swiglu(x, weight)
+        gate, *up = project_joined(module, names, x)
+        return self.ops_into(reader).swiglu(*((gate, *up) if up else gate.chunk(2, -1)))
 
     def _add_feed_forward(
         self, stream: Stream, norm: nn.Module, feed_forward: FeedForward, *modulation: Tensor

@@ -25,6 +25,8 @@ class FusedForward(Override):
     rules: tuple[str, ...] = ("simplify_blocks", "fuse_kernels")
     """Those that find a site in it."""
     serves_subclasses = True
+    autotunes = True
+    """Whether matmuls try other kernels than cuBLAS's. That pays only at a few hundred rows."""
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
 
@@ -55,6 +57,8 @@ class FusedForward(Override):
 
     def split_k(self, layer: Any, x: Any) -> Partials:
         """`layer(x)`, for a norm kernel to finish."""
+        if not self.autotunes:
+            return Partials(layer(x))
         if is_plain_linear(layer):
             return self.ops.split_k_linear(x, layer.weight, layer.bias)
         return layer.split_k(x) if self.ops_into(layer) is kernels.FP8 else Partials(layer(x))

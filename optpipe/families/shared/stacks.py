@@ -1,7 +1,7 @@
 """Fused blocks: the model's own forward runs, and its blocks' equations use our kernels.
 
-What follows from the prompt and the size is kept from a guidance branch's first pass, which is
-eager. Later passes read it, and are a graph if the GPU would otherwise wait for Python.
+What follows from the prompt and the size is kept from a guidance branch's first pass. Where the GPU
+would wait for Python, a pass is a graph instead, in which computing that again costs little.
 """
 
 from collections import Counter
@@ -60,6 +60,7 @@ _running: ContextVar[_Pass] = ContextVar("fused_blocks")
 
 class FusedBlocks(StagedForward, AttentionLayers):
     rules = (*FusedForward.rules, "hoist_conditioning")
+    autotunes = False
     module: Any
     stacks: ClassVar[Mapping[str, Stack]]
     """By their names in the model."""
@@ -116,34 +117,37 @@ class FusedBlocks(StagedForward, AttentionLayers):
             return self.inner(*args, **kwargs)
         given = dict(zip(_parameters(type(self.module).forward), args, strict=False)) | kwargs
         scale = lora_scale_in(given.get("attention_kwargs") or given.get("joint_attention_kwargs"))
-        kept = self._kept_for(given)
-        arguments = {} if kept is None else kept, self.for_step(given, scale), args, kwargs
         function = WithLoraScale(self.module, self._pass)
-        if self.graphs is None or kept == {} or is_capturing():
-            return function(*arguments)
-        result, note = self._host_bound.choose(
-            shapes_in(args, kwargs),
-            eager=partial(function, *arguments),
-            graphed=partial(self._graphed, function, (*arguments, attention_backend())),
-        )
+        arguments = self.for_step(given, scale), args, kwargs
+
+        def eager() -> Any:
+            return function(*arguments, self._constants_for(given))
+
+        if self.graphs is None or is_capturing():
+            return eager()
+        graphed = partial(self._graphed, function, arguments, eager)
+        result, note = self._host_bound.choose(shapes_in(args, kwargs), eager, graphed)
         self.graphs.report(note)
         return result
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         return FusedForward.run_stock(self, reason, *args, **kwargs)
 
-    def _kept_for(self, given: Mapping[str, Any]) -> Known | None:
-        """The constants of this guidance branch so far. None if they may not be kept."""
+    def _constants_for(self, given: Mapping[str, Any]) -> Known:
+        """The constants of this guidance branch so far. A new dict, if they may not be kept."""
         others = {name: value for name, value in given.items() if name not in self.varying}
         leaves, structure = pytree.tree_flatten(others)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         settings = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         latents = [getattr(x, "shape", None) for x in tree_leaves(given.get(self.varying[0]))]
         hoisted = self.hoisted_for(tensors, structure, settings, latents)
-        return hoisted.once(dict) if hoisted else None
+        return hoisted.once(dict) if hoisted else {}
 
-    def _graphed(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, str]:
+    def _graphed(
+        self, function: Callable[..., Any], arguments: Any, eager: Callable[[], Any]
+    ) -> tuple[Any, str]:
         assert self.graphs is not None
+        arguments = *arguments, {}, attention_backend()
         try:
             result = self.graphs.call(function, self.watch, arguments, {}, optional=True)
         except Deferred as reason:
@@ -152,9 +156,9 @@ class FusedBlocks(StagedForward, AttentionLayers):
             note = f"no graph, since {reason}"
         else:
             return result, "step by step"
-        return function(*arguments), note
+        return eager(), note
 
-    def _pass(self, constants: Known, of_step: Known, args: Any, kwargs: Any, *_: object) -> Any:
+    def _pass(self, of_step: Known, args: Any, kwargs: Any, constants: Known, *_: object) -> Any:
         """Any further argument only tells one graph from another."""
         token = _running.set(_Pass(self, constants, of_step))
         try:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from optpipe.families.shared.attention import from_complex, unsupported_in_head_norm
 from optpipe.families.shared.blocks import Stream, rows_of_tokens
 from optpipe.families.shared.stacks import FusedBlocks, Stack
-from optpipe.transforms.join_linears import QKV, layers_of, project_joined, project_qkv
+from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
 
 _NORMS = "attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"
 _GATE_AND_UP = "w1", "w3"
@@ -72,8 +72,7 @@ class FusedZImage(FusedBlocks):
 
         stream = Stream(h, (branch, gate1), rows, block.attention_norm2)
         h, x = self._norm(stream, block.ffn_norm1, None, scale2, *layers_of(layers, _GATE_AND_UP))
-        hidden = self.ops_into(layers.w2).swiglu(*project_joined(layers, _GATE_AND_UP, x))
-        branch = self.split_k(layers.w2, hidden)
+        branch = self.split_k(layers.w2, self._swiglu(layers, _GATE_AND_UP, x, layers.w2))
         return self._settle(Stream(h, (branch, gate2), rows, block.ffn_norm2))
 
     stacks: ClassVar = dict.fromkeys(

@@ -74,3 +74,27 @@ def store_scale(scale_ptr: tl.tensor, size: tl.tensor) -> tl.tensor:
     scale = tl.maximum(size, 1e-12) / 448.0
     tl.store(scale_ptr, scale)
     return 1.0 / scale
+
+
+@jit
+def largest_of_layer(
+    weight_scale_ptr: tl.tensor, bias_ptr: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """Its largest scale, and its largest bias."""
+    scales, biases = tl.zeros((2048,), tl.float32), tl.zeros((2048,), tl.float32)
+    for start in tl.static_range(0, WIDTH, 2048):
+        column = start + tl.arange(0, 2048)
+        scales = tl.maximum(scales, tl.load(weight_scale_ptr + column, column < WIDTH, 0.0))
+        if bias_ptr is not None:
+            biases = tl.maximum(biases, tl.abs(tl.load(bias_ptr + column, column < WIDTH, 0.0)))
+    return tl.split(tl.max(tl.join(scales, biases), 0))
+
+
+@jit
+def bounding_scale(x_scale: tl.tensor, largest: tl.tuple) -> tl.tensor:
+    """For a layer's result or its GELU, of which no tile of a matmul sees a whole row.
+
+    Quantized rows are 448 long, or a sixteenth more once rounded.
+    """
+    scale, bias = largest
+    return tl.maximum(476.0 * 476.0 * x_scale * scale + bias, 1e-12, tl.PropagateNan.ALL) / 448.0

@@ -22,8 +22,15 @@ from optpipe.kernels.dispatch import (
     tl,
     why_no_triton,
 )
+from optpipe.kernels.matmul import persistent
 from optpipe.kernels.matmul.split_k import Partials, can_split
-from optpipe.kernels.quant.fp8_rows import Fp8Rows, empty_rows, triton_can_store
+from optpipe.kernels.quant.fp8_rows import (
+    Fp8Rows,
+    bounding_scale,
+    empty_rows,
+    largest_of_layer,
+    triton_can_store,
+)
 from optpipe.kernels.quant.quantize_rows import gelu_fp8
 from optpipe.kernels.quant.scaled_linear import WIDTH_MULTIPLE, scaled_linear
 
@@ -49,21 +56,6 @@ PART_TILINGS = (
     Tiling(128, 128, warps=8, stages=4, splits=3),
 )
 GELU_TILINGS = (Tiling(128, 128, warps=8, stages=3), Tiling(128, 128, warps=8, stages=4, tail=16))
-
-
-@jit
-def _bound(
-    x_scale: tl.tensor, weight_scale_ptr: tl.tensor, bias_ptr: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Of each row of the result. Quantized rows are 448 long, or a sixteenth more once rounded."""
-    scales, biases = tl.zeros((2048,), tl.float32), tl.zeros((2048,), tl.float32)
-    for start in tl.static_range(0, WIDTH, 2048):
-        column = start + tl.arange(0, 2048)
-        scales = tl.maximum(scales, tl.load(weight_scale_ptr + column, column < WIDTH, 0.0))
-        if bias_ptr is not None:
-            biases = tl.maximum(biases, tl.abs(tl.load(bias_ptr + column, column < WIDTH, 0.0)))
-    scale, bias = tl.split(tl.max(tl.join(scales, biases), 0))
-    return 476.0 * 476.0 * x_scale * scale + bias
 
 
 @jit
@@ -131,9 +123,7 @@ def _scaled_program(
 
     out_scale = tl.full((ROWS,), 1.0, tl.float32)
     if out_scale_ptr is not None:
-        # No tile sees a whole row, so the scale comes from a bound. GELU enlarges nothing.
-        bound = _bound(x_scale, weight_scale_ptr, bias_ptr, WIDTH)
-        out_scale = tl.maximum(bound, 1e-12, tl.PropagateNan.ALL) / 448.0
+        out_scale = bounding_scale(x_scale, largest_of_layer(weight_scale_ptr, bias_ptr, WIDTH))
         tl.store(out_scale_ptr + row, out_scale, real_row & (first_column == 0))
     out_rows = out_ptr + (row * SPLITS + part) * WIDTH
     by_row = real_row, x_scale, out_rows, out_scale
@@ -224,6 +214,11 @@ def scaled_split_k(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | 
     return _run(False, weight_q, x, scales, bias)
 
 
-def scaled_gelu(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Fp8Rows:
+def scaled_gelu(
+    x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None, autotune: bool = True
+) -> Fp8Rows:
     """A layer and its tanh GELU. Both `x` and the weight must have been quantized by length."""
-    return _run(True, weight_q, x, scales, bias)
+    arguments = weight_q, x, scales, bias
+    if persistent.suits(x.values, weight_q):
+        return or_else("fp8 matmul", persistent.launch_gelu, _library_gelu, *arguments)
+    return _run(True, *arguments) if autotune else _library_gelu(*arguments)

@@ -63,5 +63,5 @@ class Fp8Linear(QuantizedLinear):
         rows = x if isinstance(x, Fp8Rows) else as_rows(quantize_rows)(x)
         return scaled_split_k(rows, self.weight_q, self.scales, self.bias)
 
-    def with_gelu(self, normed: Fp8Rows) -> Fp8Rows:
-        return scaled_gelu(normed, self.weight_q, self.scales, self.bias)
+    def with_gelu(self, normed: Fp8Rows, autotune: bool) -> Fp8Rows:
+        return scaled_gelu(normed, self.weight_q, self.scales, self.bias, autotune)
