@@ -16,6 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="One with no text encoder, such as random:qwen-image.")
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--profile", default="auto")
     options = parser.parse_args()
     pipe = optpipe.load(options.model, dtype="bfloat16", device="cuda", layers=options.layers)
     pipe.set_progress_bar_config(disable=True)
@@ -27,7 +28,7 @@ def main() -> None:
         return now(device)
 
     start = now(device)
-    applied = optpipe.optimize(pipe, "auto", strict=True)
+    applied = optpipe.optimize(pipe, options.profile, strict=True, keep_originals=False)
     first, second = finish_call(), finish_call()
     print(
         f"{options.model} on {torch.cuda.get_device_name()}: optimize and a first call take "

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from optpipe.errors import OptpipeError, abridge
+from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.transforms.compile.passes import check_names
 
 from . import decoding, dit, epilogue, language, pipelines, steps, vae
@@ -52,6 +53,8 @@ def parse_arguments() -> argparse.Namespace:
         help="also time optpipe with these passes deleted; repeat it for more variants",
     )
     add("--kernels", action="store_true", help="write where the time goes to kernels.txt")
+    add("--generic", action="store_true", help="in steps, also time the generic tier")
+    add("--rounds", type=int, default=MIN_ROUNDS, help="with fewer, all counts as noise")
     add("--out", type=Path, default=Path("runs/benchmarks"), help="for results.json and the log")
     add("--caches", type=Path, help="keep the compilers' caches here; by default they start empty")
     add("--deadline", type=float, default=300, help="seconds after which builds are given up")
@@ -82,7 +85,8 @@ def main() -> int:
     models, orders = tuple(dict.fromkeys(given.models)), tuple(dict.fromkeys(given.orders))
     variants = tuple(dict.fromkeys([(), *given.without]))
     cases = models, orders, tuple(given.pipelines), tuple(given.llamas), tuple(given.denoisers)
-    options = Options(given.device, given.tiny, *cases, variants, given.kernels)
+    settings = given.kernels, given.rounds, given.generic
+    options = Options(given.device, given.tiny, *cases, variants, *settings)
     suites = {name: SUITES[name](options) for name in given.suites}
     given.out.mkdir(parents=True, exist_ok=True)
     for name in ("kernels.txt", "workers.log"):

@@ -25,6 +25,8 @@ class Options:
     variants: tuple[tuple[str, ...], ...]
     """For each of optpipe's sides, the passes that it leaves out."""
     kernels: bool
+    rounds: int
+    generic: bool
     gpu_dtype: str = "float16"
 
     @property

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from optpipe.atomic import write_atomically
-from optpipe.measure.rounds import MIN_ROUNDS, Visit, interleave
+from optpipe.measure.rounds import Visit, interleave
 from optpipe.measure.worker import Failed
 
 from . import remote
@@ -138,7 +138,7 @@ class Runner:
         for entry in self._working(entries):
             if entry.side.late:
                 self._build_side(entry, REQUEST_SECONDS)
-        interleave(entries, self._visit, MIN_ROUNDS, lambda _: None)
+        interleave(entries, self._visit, self._options.rounds, lambda _: None)
         self._save()
 
     def _visit(self, entry: _Entry) -> Visit:

@@ -17,7 +17,7 @@ from optpipe.profile import load_profile
 from optpipe.runs.media.inputs import parameters
 from optpipe.runtime.target import models_in
 
-from .plan import Check, Job, Options, Side, Subject, Suite
+from .plan import Check, Job, Options, Side, Subject, Suite, Timer
 from .timing import relative_error, seconds, top_kernels
 
 
@@ -26,6 +26,8 @@ class Case(NamedTuple):
     steps: int
     lossy: tuple[str, ...] = ("fp8", "turbo")
     arguments: Mapping[str, Any] = {}
+    request_steps: int | None = None
+    """Of a whole request, which decodes its image, if one is timed too."""
 
 
 _VIDEO = {"height": 480, "width": 832, "num_frames": 81}
@@ -34,14 +36,20 @@ CASES = {
     "sd3": Case("random:sd3-medium", 20),
     "pixart": Case("random:pixart-sigma", 20),
     "sdxl": Case("random:sdxl", 20, ()),
-    "klein": Case("random:flux2-klein-4b", 10, arguments={"guidance_scale": 1}),
-    "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}),
+    "klein": Case("random:flux2-klein-4b", 10, ("fp8",), {"guidance_scale": 1}, 4),
+    "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}, 9),
     "qwen-image": Case("random:qwen-image", 4, ("fp8",)),
-    "wan": Case("random:wan-1.3b", 2, (), _VIDEO),
+    "wan": Case("random:wan-1.3b", 2, ("fp8",), _VIDEO),
+    "wan-a14b": Case("random:wan-a14b", 1, (), _VIDEO),
     "sana": Case("random:sana-1.6b", 10, ()),
     "cogview4": Case("random:cogview4-6b", 4, ()),
 }
-FP8 = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
+FP8: dict[str, Any] = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
+_UNFUSED = [
+    {rule: {"enabled": False}} for rule in ("simplify_blocks", "hoist_conditioning", "fuse_kernels")
+]
+GENERIC = {"extends": "auto", "rules": _UNFUSED}
+GENERIC_FP8 = {"extends": "turbo", "rules": [*FP8["rules"], *_UNFUSED]}
 ALWAYS = 1e9
 """As a threshold. How many steps random weights would skip means nothing, so all are skipped."""
 
@@ -51,6 +59,8 @@ def suite(common: Options) -> Suite:
     options, jobs = replace(common, gpu_dtype="bfloat16"), []
     for name in options.denoisers:
         builders: dict[str, Any] = {"stock": _stock, "ours": partial(_ours, "auto"), "peer": _peer}
+        if options.generic:
+            builders["ours-generic"] = partial(_ours, GENERIC)
         sides = [
             Side(name, side, partial(build, options, name)) for side, build in builders.items()
         ]
@@ -65,6 +75,9 @@ def suite(common: Options) -> Suite:
             Side(name, f"ours-{s}", partial(lossy[s], options, name)) for s in CASES[name].lossy
         ]
         jobs += [Job(f"{name} fp8", 60, sides, threads=2)] if sides else []
+        if options.generic and sides:
+            side = Side(name, "ours-generic-fp8", partial(_ours, GENERIC_FP8, options, name))
+            jobs.append(Job(f"{name} generic fp8", 70, [side], threads=2))
     title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
     return Suite(
         f"{title}; peer: each block compiled, or diffusers' first-block cache", "peer", jobs
@@ -122,14 +135,26 @@ def _peak_memory(options: Options, name: str, call: partial[Any]) -> dict[str, i
 @cache
 def _baseline(options: Options, name: str) -> tuple[Tensor, dict[str, int]]:
     call = _caller(options, name, _loaded(options, name))
-    return call(), _peak_memory(options, name, partial(call, num_inference_steps=2))
+    brief = partial(call, num_inference_steps=min(CASES[name].steps, 2))
+    return call(), _peak_memory(options, name, brief)
 
 
-def _subject(call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
+def _request_timer(name: str, call: partial[Tensor]) -> dict[str, Timer]:
+    if not (steps := CASES[name].request_steps):
+        return {}
+    request = partial(call, output_type="pil", num_inference_steps=steps)
+    for _ in range(2):  # The second captures the decoder.
+        request()
+    return {"request": lambda: [seconds(request)]}
+
+
+def _subject(name: str, call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
     kernels = (
         partial(top_kernels, call, call.keywords["num_inference_steps"], 20) if profiled else str
     )
-    return Subject({"step": lambda: [_step_seconds(call)]}, check, kernels)
+    return Subject(
+        {"step": lambda: [_step_seconds(call)], **_request_timer(name, call)}, check, kernels
+    )
 
 
 def _against(options: Options, expected: Tensor, call: Any, profile: Any, note: str = "") -> Check:
@@ -142,7 +167,8 @@ def _stock(options: Options, name: str) -> Subject:
     call = _caller(options, name, _loaded(options, name))
     _baseline(options, name)
     once = (_step_seconds(call) for _ in range(2))  # It is slow, and far from the others.
-    return Subject({"step": lambda: list(once)}, lambda: Check(0, True), str)
+    timers = {"step": lambda: list(once), **_request_timer(name, call)}
+    return Subject(timers, lambda: Check(0, True), str)
 
 
 def _peer(options: Options, name: str) -> Subject:
@@ -154,20 +180,34 @@ def _peer(options: Options, name: str) -> Subject:
     call = _caller(options, name, pipe)
     note = f", first call {seconds(call):.1f} s"
     check = partial(_against, options, _baseline(options, name)[0], call, "auto", note)
-    return _subject(call, check)
+    return _subject(name, call, check)
 
 
 def _ours(profile: Any, options: Options, name: str) -> Subject:
     expected, stock_memory = _baseline(options, name)
-    pipe = _twin(options, name) if profile == "auto" else _loaded(options, name)
-    optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
+    pipe = _twin(options, name) if profile in ("auto", GENERIC) else _loaded(options, name)
+    applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, name, pipe)
     first_calls: list[float] = []
     memory = _peak_memory(options, name, partial(_timed, first_calls, call))
-    call()  # It captures.
     note = f", first call {first_calls[0]:.1f} s"
     note += "".join(f", {kind} {size / stock_memory[kind]:.3f}x" for kind, size in memory.items())
-    return _subject(call, partial(_against, options, expected, call, profile, note))
+
+    def check() -> Check:
+        graphs = f", {applied.stats.captures} graphs"
+        return _against(options, expected, call, profile, note + graphs)
+
+    subject = _subject(name, call, check)
+    step = subject.timers["step"]
+    # Not before the other builds have ended, since a busy GPU needs no graph.
+    warm_up = cache(partial(applied.warmup, **call.keywords))
+
+    def warm_step() -> list[float]:
+        warm_up()
+        return step()
+
+    subject.timers["step"] = warm_step
+    return subject
 
 
 def _timed(times: list[float], call: partial[Tensor], **arguments: Any) -> None:
@@ -182,7 +222,7 @@ def _turbo(options: Options, name: str) -> Subject:
     call()
     note = f", {applied.report['cache_steps'].note}"
     check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
-    return _subject(call, check, profiled=False)
+    return _subject(name, call, check, profiled=False)
 
 
 def _our_skipping(options: Options, name: str) -> Subject:
@@ -192,7 +232,7 @@ def _our_skipping(options: Options, name: str) -> Subject:
     call = _caller(options, name, pipe)
     call()
     theirs = _diffusers_caller(options, name)
-    return _subject(call, lambda: _against(options, theirs(), call, "auto"), profiled=False)
+    return _subject(name, call, lambda: _against(options, theirs(), call, "auto"), profiled=False)
 
 
 @cache
@@ -205,4 +245,4 @@ def _diffusers_caller(options: Options, name: str) -> partial[Tensor]:
 def _diffusers_skipping(options: Options, name: str) -> Subject:
     call = _diffusers_caller(options, name)
     call()
-    return _subject(call, lambda: Check(0, True), profiled=False)
+    return _subject(name, call, lambda: Check(0, True), profiled=False)

@@ -1,8 +1,6 @@
 """Decoding a clip or an image with the VAE alone, beside stock."""
 
 import copy
-import itertools
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,10 +10,9 @@ from torch import Tensor
 import optpipe
 from optpipe.families.declaration import import_class
 from optpipe.measure.memory import PeakMemory
-from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.profile import Tolerance
 
-from .plan import Check, Job, Options, Side, Subject, Suite, Timer
+from .plan import Check, Job, Options, Side, Subject, Suite
 from .timing import relative_error, seconds, top_kernels
 
 
@@ -24,12 +21,11 @@ class Case(NamedTuple):
     latents: tuple[int, ...]
     """Channels, frames if it has them, height and width."""
     dtype: str = "bfloat16"
-    rounds: int = MIN_ROUNDS
 
 
 CASES = {
-    "wan": Case("AutoencoderKLWan", (16, 21, 60, 104), rounds=2),
-    "wan-float32": Case("AutoencoderKLWan", (16, 21, 60, 104), "float32", rounds=2),
+    "wan": Case("AutoencoderKLWan", (16, 21, 60, 104)),
+    "wan-float32": Case("AutoencoderKLWan", (16, 21, 60, 104), "float32"),
     "qwen-image": Case("AutoencoderKLQwenImage", (16, 1, 128, 128)),
     "flux2": Case("AutoencoderKLFlux2", (32, 128, 128)),
 }
@@ -43,7 +39,7 @@ def suite(options: Options) -> Suite:
         for side, build in (("stock", _stock), ("ours", _ours))
     ]
     title = (
-        "Random weights, bfloat16 unless named: 81 frames of 480 x 832 (two rounds), or 1024 px"
+        "Random weights, bfloat16 unless named: 81 frames of 480 x 832, or 1024 px"
         "; float32 convolutions are TF32"
     )
     return Suite(title, "stock", [Job("vae", 30, sides, threads=2)])
@@ -78,17 +74,12 @@ def _baseline(options: Options, case: Case) -> tuple[Tensor, float, dict[str, in
     return _first_call(*_loaded(options, case))
 
 
-def _timer(case: Case, call: Callable[[], Tensor]) -> Timer:
-    visits = itertools.count()
-    return lambda: [seconds(call)] if next(visits) < case.rounds else []
-
-
 def _stock(options: Options, case: Case) -> Subject:
     _, time, memory = _baseline(options, case)
     sizes = (f"{kind} {size / 2**30:.2f} GiB" for kind, size in memory.items())
     check = Check(0, True, ", ".join([f"first call {time:.1f} s", *sizes]))
     call = partial(_decode, *_loaded(options, case))
-    return Subject({"decode": _timer(case, call)}, lambda: check, str)
+    return Subject({"decode": lambda: [seconds(call)]}, lambda: check, str)
 
 
 def _ours(options: Options, case: Case) -> Subject:
@@ -108,4 +99,4 @@ def _ours(options: Options, case: Case) -> Subject:
         return Check(error, passed, ", ".join([*notes, *applied.stats.reasons]))
 
     call = partial(_decode, vae, latents)
-    return Subject({"decode": _timer(case, call)}, check, partial(top_kernels, call))
+    return Subject({"decode": lambda: [seconds(call)]}, check, partial(top_kernels, call))

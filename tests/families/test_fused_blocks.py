@@ -223,7 +223,7 @@ def test_turbo_skips_steps(twins):
 
 
 @families
-def test_a_graph_serves_all_passes_but_a_branchs_first(twins, name, device):
+def test_one_graph_serves_every_pass(twins, name, device):
     pipe, stock, call = twins
     applied = optpipe.optimize(pipe, "auto", strict=True)
     call(pipe, steps=1)

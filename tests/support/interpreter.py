@@ -1,4 +1,4 @@
-"""What the tests change in Triton's interpreter: three corrections, and work that it does in vain."""
+"""What the tests change in Triton's interpreter: corrections, and work that it does in vain."""
 
 import dataclasses
 

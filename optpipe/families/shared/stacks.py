@@ -133,21 +133,21 @@ class FusedBlocks(StagedForward, AttentionLayers):
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         return FusedForward.run_stock(self, reason, *args, **kwargs)
 
-    def _constants_for(self, given: Mapping[str, Any]) -> Known:
-        """The constants of this guidance branch so far. A new dict, if they may not be kept."""
+    def _constants_for(self, given: Mapping[str, Any]) -> Known | None:
+        """The constants of this guidance branch so far. None if they may not be kept."""
         others = {name: value for name, value in given.items() if name not in self.varying}
         leaves, structure = pytree.tree_flatten(others)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         settings = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         latents = [getattr(x, "shape", None) for x in tree_leaves(given.get(self.varying[0]))]
         hoisted = self.hoisted_for(tensors, structure, settings, latents)
-        return hoisted.once(dict) if hoisted else {}
+        return hoisted.once(dict) if hoisted else None
 
     def _graphed(
         self, function: Callable[..., Any], arguments: Any, eager: Callable[[], Any]
     ) -> tuple[Any, str]:
         assert self.graphs is not None
-        arguments = *arguments, {}, attention_backend()
+        arguments = *arguments, None, attention_backend()
         try:
             result = self.graphs.call(function, self.watch, arguments, {}, optional=True)
         except Deferred as reason:
@@ -158,9 +158,11 @@ class FusedBlocks(StagedForward, AttentionLayers):
             return result, "step by step"
         return eager(), note
 
-    def _pass(self, of_step: Known, args: Any, kwargs: Any, constants: Known, *_: object) -> Any:
+    def _pass(
+        self, of_step: Known, args: Any, kwargs: Any, constants: Known | None, *_: object
+    ) -> Any:
         """Any further argument only tells one graph from another."""
-        token = _running.set(_Pass(self, constants, of_step))
+        token = _running.set(_Pass(self, {} if constants is None else constants, of_step))
         try:
             return self.inner(*args, **kwargs)
         finally:

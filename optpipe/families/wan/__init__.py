@@ -1,8 +1,12 @@
 """Wan 2.1 and 2.2, which make video."""
 
-from optpipe.families.declaration import FLOW_SIGMAS, TINY_HEADS, Family, Preset, Prompt
+from optpipe.families.declaration import FLOW_SIGMAS, TINY_HEADS, Family, Part, Preset, Prompt
 
-_PARTS = "WanPipeline", ("UniPCMultistepScheduler", FLOW_SIGMAS), ("AutoencoderKLWan", {})
+_PARTS: tuple[str, Part, Part] = (
+    "WanPipeline",
+    ("UniPCMultistepScheduler", FLOW_SIGMAS),
+    ("AutoencoderKLWan", {}),
+)
 
 FAMILY = Family(
     name="Wan",

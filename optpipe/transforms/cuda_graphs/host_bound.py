@@ -43,7 +43,7 @@ class HostBound:
             return graphed()
         kind.runs += 1
         # Now and then it looks again, since another process may have been using the GPU.
-        if kind.waits or kind.runs.bit_count() == 1:
+        if kind.waits or kind.runs.bit_count() == 1 or self._monitor.is_warming_up():
             result, lag = self._timed(eager)
             kind.waits = kind.waits + 1 if lag <= _MAX_LAG else 0
         else:
