@@ -24,10 +24,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "wan": Case("AutoencoderKLWan", (16, 21, 60, 104)),
+    "wan-bfloat16": Case("AutoencoderKLWan", (16, 21, 60, 104)),
     "wan-float32": Case("AutoencoderKLWan", (16, 21, 60, 104), "float32"),
-    "qwen-image": Case("AutoencoderKLQwenImage", (16, 1, 128, 128)),
-    "flux2": Case("AutoencoderKLFlux2", (32, 128, 128)),
+    "qwen-image-vae": Case("AutoencoderKLQwenImage", (16, 1, 128, 128)),
+    "flux2-vae": Case("AutoencoderKLFlux2", (32, 128, 128)),
 }
 
 
