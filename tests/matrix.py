@@ -59,14 +59,20 @@ ROWS = {
     "`quantize`, int8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
     "`cache_steps` (lossy)": (["cache_steps"], TRANSFORMERS),
 }
+NEEDED_OPTION = {("`compile`", "Z-Image"): "blocks"}  # Its forward fills a table as it runs.
 UNFUSED_ROWS = [row for row in ROWS if re.search("concat_qkv|cuda_graph|quantize|cache_steps", row)]
 """What they get, as any transformer does. The table has no columns for them."""
 
 
+def cell(row, family):
+    if option := NEEDED_OPTION.get((row, family)):
+        return f"with `{option}`"
+    return "yes" if family in ROWS[row][1] else ""
+
+
 def page_with_table():
     lines = [["", *FAMILIES], ["---"] * (1 + len(FAMILIES))]
-    for title, (_, families) in ROWS.items():
-        lines.append([title, *("yes" if family in families else "" for family in FAMILIES)])
+    lines += [[row, *(cell(row, family) for family in FAMILIES)] for row in ROWS]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     return re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text(), count=1)
 

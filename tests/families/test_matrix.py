@@ -37,6 +37,8 @@ def test_cell(request, device, monkeypatch, row, family):
     (build, call), (names, families) = MODELS[family], matrix.ROWS[row]
     rules = {name: {"optional": True} for name in names}
     rules[names[-1]] |= {"format": "int8"} if "int8" in row else {}
+    if option := matrix.NEEDED_OPTION.get((row, family)):
+        rules[names[-1]][option] = True
     pipe, expected = build().to(device), stock_result(family, device)
     with optpipe.optimize(pipe, {"rules": [{n: o} for n, o in rules.items()]}) as applied:
         sites = [site for site in applied.report[names[-1]].sites if not site.startswith("vae")]
