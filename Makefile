@@ -19,7 +19,8 @@ NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_fore
 	transforms/decode/test_generation families/test_llama transforms/decode/test_midway \
 	transforms/compile/test_blocks transforms/parallel/test_parallel kernels/test_kernels \
 	transforms/quantize/test_quantized_use transforms/quantize/test_quantized_writes \
-	runtime/test_lora runs/media/test_run_lora loading/test_loading loading/test_loading_formats \
+	runtime/test_lora runs/media/test_run_lora runs/media/test_video \
+	loading/test_loading loading/test_loading_formats \
 	loading/test_text_loading runs/batch/test_row_file runs/text/test_text_runs cli/test_cli
 
 .PHONY: demo test sweep test-newest lint setup setup-newest
@@ -53,7 +54,7 @@ setup: $(INSTALLED)
 setup-newest: setup
 	$(PYTHON) -m venv --clear $(NEWEST)
 	$(BIN)/python -m hatchling build --target wheel --directory $(NEWEST)
-	$(NEWEST)/bin/pip install --quiet $(PIP_OPTIONS) "$$(echo $(NEWEST)/*.whl)[dev]" \
+	$(NEWEST)/bin/pip install --quiet $(PIP_OPTIONS) "$$(echo $(NEWEST)/*.whl)[dev,video]" \
 		$$(grep '^torch==' requirements.txt) $(NEIGHBOURS)
 	$(NEWEST)/bin/pip list --format freeze | xargs
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,7 @@ def test_every_dependency_is_pinned_within_its_range():
     pins = {canonicalize_name(name): version for name, version in pairs}
     assert not any("+" in version for version in pins.values()), "PyPI has no local versions"
     assert "triton" not in pins, "It would conflict with the one that CUDA builds of torch pin"
-    declared = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
+    declared = chain(project["dependencies"], *project["optional-dependencies"].values())
     for requirement in map(Requirement, declared):
         if requirement.name != "triton":
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier

@@ -91,10 +91,10 @@ def side_by_side(clips: Sequence[np.ndarray], fps: int) -> bytes:
     height, width = math.ceil(height * zoom), math.ceil(width * zoom)
 
     def joined(*frames: np.ndarray) -> Image.Image:
-        sheet = Image.new("RGB", (len(frames) * width, height))
+        sheet = Image.new("RGB", (len(frames) * (width + _GAP) - _GAP, height), "white")
         for index, frame in enumerate(frames):
             tile = files.to_picture(frame).resize((width, height), Image.Resampling.BOX)
-            sheet.paste(tile, (index * width, 0))
+            sheet.paste(tile, (index * (width + _GAP), 0))
         return sheet
 
     return mp4.encode(map(joined, *clips), fps)
