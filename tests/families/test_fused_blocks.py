@@ -61,8 +61,8 @@ def blocks_of(pipe, name):
 
 
 def is_captured(name, device):
-    """The forward passes of the others copy from the host, which a real graph cannot."""
-    return device == "cpu" or name in ("Flux2Klein", "Wan")
+    """With a mask, Qwen-Image's forward copies from the host, which a real graph cannot."""
+    return device == "cpu" or name != "QwenImage"
 
 
 def other_prompts(pipe, name):
@@ -226,6 +226,15 @@ def test_turbo_skips_steps(twins):
     assert 0 < distance(call(pipe, steps=6), call(stock, steps=6)) < 0.45
     assert "skipped 1 of 6" in applied.report["cache_steps"].note
     assert applied.report.tiers["transformer"] == "fused"
+
+
+@pytest.mark.parametrize("name", ["QwenImage"])
+def test_modulation_is_right_when_the_scheduler_keeps_no_count(twins, monkeypatch):
+    pipe, stock, call = twins
+    optpipe.optimize(pipe, "auto", strict=True)
+    stuck = "optpipe.families.qwen_image.fused.place_of"
+    monkeypatch.setattr(stuck, lambda pipe: (pipe.scheduler.timesteps, 0))
+    assert_agrees(call(pipe, steps=3), call(stock, steps=3))
 
 
 @families

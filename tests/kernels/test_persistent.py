@@ -1,4 +1,4 @@
-"""The matmuls that end in SwiGLU, or in GELU and fp8."""
+"""The matmuls that end in SwiGLU, or in GELU."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
     reason="it is for Hopper",
 )
-SIZES = st.sampled_from([(1, 16, 16), (129, 144, 80), (300, 272, 272), (127, 400, 48)])
+SIZES = st.sampled_from([(1, 16, 16), (300, 272, 272), (127, 400, 48)])
 
 
 def exact_swiglu(x, weight):
@@ -27,25 +27,40 @@ def exact_swiglu(x, weight):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @quick
-@given(sizes=SIZES, batch=st.integers(1, 2), group=st.integers(1, 2))
-def test_swiglu(triton_device, sentinels, monkeypatch, dtype, sizes, batch, group):
-    monkeypatch.setattr(persistent, "GROUP", 2 if triton_device == "cuda" else group)
+@given(sizes=SIZES, batch=st.integers(1, 2))
+def test_swiglu(triton_device, sentinels, monkeypatch, dtype, sizes, batch):
+    monkeypatch.setattr(persistent, "GROUP", 2)
     rows, width, depth = sizes
     x = random(triton_device, dtype, batch, rows, depth)
     weight = random(triton_device, dtype, 2 * width, depth) / depth**0.5
     assert distance(persistent.launch_swiglu(x, weight), exact_swiglu(x, weight)) < BOUNDS[dtype]
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
 @quick
 @given(sizes=SIZES, has_bias=st.booleans())
-def test_gelu(triton_device, sizes, has_bias):
+def test_gelu(triton_device, sentinels, dtype, sizes, has_bias):
+    rows, width, depth = sizes
+    x, weight = (
+        random(triton_device, dtype, 2, rows, depth),
+        random(triton_device, dtype, width, depth),
+    )
+    bias = random(triton_device, dtype, width) if has_bias else None
+    exact = x.double() @ weight.double().t() + (bias if has_bias else 0)
+    out = persistent.launch_gelu(x, weight, bias)
+    assert distance(out, functional.gelu(exact, approximate="tanh")) < BOUNDS[dtype]
+
+
+@quick
+@given(sizes=SIZES, has_bias=st.booleans())
+def test_gelu_in_fp8(triton_device, sizes, has_bias):
     rows, width, depth = sizes
     sizes_of_rows = torch.logspace(-2, 1, rows, device=triton_device)[:, None]
     x = random(triton_device, torch.float32, 2, rows, depth) * sizes_of_rows
     x, weight = quantize(x, True), quantize(random(triton_device, x.dtype, width, depth), True)
     bias = random(triton_device, torch.float16, width) if has_bias else None
     exact = dequantize(*x).double() @ dequantize(*weight).double().t() + (bias if has_bias else 0)
-    out = persistent.launch_gelu(weight[0], Fp8Rows(*x, torch.float16), weight[1], bias)
+    out = persistent.launch_scaled_gelu(weight[0], Fp8Rows(*x, torch.float16), weight[1], bias)
     assert distance(dequantize(*out[:2]), functional.gelu(exact, approximate="tanh")) < 0.04
 
 

@@ -18,7 +18,7 @@ from optpipe.kernels import (
     rotary,
     swiglu,
 )
-from optpipe.kernels.attention import flash_attention
+from optpipe.kernels.attention import flash_attention, padded_attention
 from optpipe.kernels.matmul import persistent
 from optpipe.kernels.quant import quantize_rows, scaled_matmul
 from optpipe.kernels.quant.fp8_rows import Fp8Rows, quantize
@@ -48,6 +48,7 @@ if __name__ == "__main__":
         causal_norm,
         flash_attention,
         group_norm,
+        padded_attention,
         persistent,
         quantize_rows,
         rotary,
@@ -91,7 +92,9 @@ if __name__ == "__main__":
     quantize_rows.gelu_beside_fp8.launcher(x, x)
     quantize_rows.swiglu_beside_fp8.launcher(x, x, x)
     rows, (weight_q, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
-    persistent.launch_gelu(weight_q, rows, scales, channel)
+    padded_attention.attention(*[wide[:, :200]] * 3)
+    persistent.launch_gelu(x, x[0], channel)
+    persistent.launch_scaled_gelu(weight_q, rows, scales, channel)
     persistent.launch_swiglu(x.bfloat16(), x[0].bfloat16())
     for with_gelu in (False, True):
         *_, candidate = scaled_matmul.autotuner(

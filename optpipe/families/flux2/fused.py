@@ -6,7 +6,7 @@ single:                  qkv, u = up(norm(h) · (1 + scale) + shift)
                          h += gate · down([attention(qkv), swiglu(u)])
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from diffusers.models.transformers import transformer_flux2 as stock
@@ -53,10 +53,10 @@ class FusedFlux2(FusedBlocks):
         yield from unsupported_in_head_norm(block.attn, "q", "k", *added)
         yield from unsupported_in_projections(block.attn)
 
-    def for_step(self, given: Mapping[str, Any], lora_scale: float) -> Known:
+    def step(self, given: Mapping[str, Any], lora_scale: float, run: Callable[[Known], Any]) -> Any:
         if given.get("kv_cache_mode") is not None:
             raise Unsupported("it caches its reference images' keys and values")
-        return {}
+        return run({})
 
     def joint_block(
         self,
@@ -100,7 +100,9 @@ class FusedFlux2(FusedBlocks):
         attention, rotary = block.attn, self.once("rotary", from_repeated, *image_rotary_emb)
         shift, scale, gate = temb_mod.chunk(3, 1)
         up, down, width = attention.to_qkv_mlp_proj, attention.to_out, attention.inner_dim
-        h, x = self._norm(Stream(hidden_states), block.norm, shift, scale, up)
+        h, norm, x = self.of_step.pop("normed", (None, None, None))
+        if h is not hidden_states or norm != _kind_of_norm(block):
+            h, x = self._norm(Stream(hidden_states), block.norm, shift, scale, up)
         if is_plain_linear(up) and is_plain_linear(down) and up.bias is None:
             qkv = functional.linear(x, up.weight[: 3 * width]).chunk(3, -1)
             hidden = self.ops.linear_swiglu(x, up.weight[3 * width :])
@@ -110,7 +112,10 @@ class FusedFlux2(FusedBlocks):
             parts = up(x).split([width] * 3 + [attention.mlp_hidden_dim] * 2, -1)
             attended = self._attend(attention, parts[:3], rotary)
             branch = self.split_k(down, self.ops_into(down).swiglu_beside(attended, *parts[3:]))
-        return self._settle(self._clipped(Stream(h, (branch, gate))))
+        # All single blocks share their modulation, so one kernel also does the next one's norm.
+        h, x = self._norm(self._clipped(Stream(h, (branch, gate))), block.norm, shift, scale, up)
+        self.of_step["normed"] = h, _kind_of_norm(block), x
+        return h
 
     stacks: ClassVar = {
         "transformer_blocks": Stack(stock.Flux2TransformerBlock, joint_block, _JOINT_PARTS),
@@ -118,3 +123,8 @@ class FusedFlux2(FusedBlocks):
             stock.Flux2SingleTransformerBlock, single_block, _SINGLE_PARTS
         ),
     }
+
+
+def _kind_of_norm(block: Any) -> tuple[Any, ...]:
+    """Equal for blocks that compute the same norm, and take it in the same form."""
+    return block.norm.eps, id(block.norm.weight), type(block.attn.to_qkv_mlp_proj)

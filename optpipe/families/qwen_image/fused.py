@@ -6,7 +6,7 @@
 Modulation is a third of the weights, so it is computed for many steps and both branches at once.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -18,13 +18,14 @@ from torch.nn import functional
 
 from optpipe.families.shared.attention import Rotary, from_complex, unsupported_in_head_norm
 from optpipe.families.shared.blocks import Stream, rows_of_tokens, unsupported_in_feed_forward
-from optpipe.families.shared.hoisting import HOISTED_ROWS
+from optpipe.families.shared.hoisting import HOISTED_ROWS, place_of, read_later
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.families.shared.stacks import FusedBlocks, Known, Stack
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of
 
 _PARTS = {
     **dict.fromkeys(("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"), nn.LayerNorm),
+    **dict.fromkeys(("img_mod.0", "txt_mod.0"), nn.SiLU),
     "attn": Attention,
     "attn.processor": stock.QwenDoubleStreamAttnProcessor2_0,
     "attn.to_out.1": nn.Dropout,
@@ -47,27 +48,32 @@ class FusedQwenImage(FusedBlocks):
         yield from unsupported_in_feed_forward(block, block.img_mlp)
         yield from unsupported_in_feed_forward(block, block.txt_mlp)
 
-    def for_step(self, given: Mapping[str, Any], lora_scale: float) -> Known:
-        latents, timestep = given["hidden_states"], given["timestep"]
-        if given.get("additional_t_cond") is not None or timestep.dtype != latents.dtype:
-            return {}
-        call, hoisted = self.pipeline_call(), self.hoisted_for((), len(latents), lora_scale)
-        if not (call and hoisted and (timeline := self.timeline(call, timestep))):
-            return {}
+    def step(self, given: Mapping[str, Any], lora_scale: float, run: Callable[[Known], Any]) -> Any:
+        """The scheduler's place is taken for the timestep's, and checked behind the pass."""
+        latents, timestep, call = given["hidden_states"], given["timestep"], self.pipeline_call()
+        place = call and self not in call.notes and place_of(call.pipeline)
+        is_plain = given.get("additional_t_cond") is None and timestep.dtype == latents.dtype
+        if not (call and place and is_plain):
+            return run({})
+        timesteps, index = place
+        if not (hoisted := self.hoisted_for([timesteps], len(latents), lora_scale)):
+            return run({})
+        times = hoisted.once(_as_given, timesteps, timestep)
+        is_right = read_later((timestep == times[index]).all())
         ahead = partial(WithLoraScale(self.module, self._modulate_ahead, lora_scale), latents)
-        steps = HOISTED_ROWS // len(latents)
-        return hoisted.at_step(ahead, timeline.as_given, timeline.index, steps)
+        result = run(hoisted.at_step(ahead, times, index, HOISTED_ROWS // len(latents)))
+        if is_right():
+            return result
+        call.notes[self] = "its timesteps are not its scheduler's"
+        return run({})
 
-    def _as_given(self, timesteps: Tensor, like: Tensor) -> Tensor:
-        return timesteps.to(like) / 1000
-
-    def _modulate_ahead(self, latents: Tensor, timesteps: Tensor) -> list[Known]:
-        blocks, times = self.module.transformer_blocks, timesteps[:, None].expand(-1, len(latents))
+    def _modulate_ahead(self, latents: Tensor, times: Tensor) -> list[Known]:
+        blocks, by_row = self.module.transformer_blocks, times[:, None].expand(-1, len(latents))
         if blocks[0].zero_cond_t:  # Reference images are modulated as if they had no noise.
-            times = torch.cat([times, times * 0], 1)
-        temb = self.module.time_text_embed(times.flatten(), latents)
-        tables = (_modulation(block, temb).chunk(len(timesteps)) for block in blocks)
-        return [dict(zip(blocks, step, strict=True)) for step in zip(*tables, strict=True)]
+            by_row = torch.cat([by_row, by_row * 0], 1)
+        table = _modulation(blocks, self.module.time_text_embed(by_row.flatten(), latents))
+        steps = table.unflatten(2, (len(times), -1)).movedim(2, 0).contiguous()
+        return [dict(zip(blocks, step.unbind(), strict=True)) for step in steps]
 
     def block(
         self,
@@ -81,33 +87,39 @@ class FusedQwenImage(FusedBlocks):
         modulate_index: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         attention, rows, mask = block.attn, None, None
-        modulation = self.of_step[block] if self.of_step else _modulation(block, temb)
-        own = added = modulation.chunk(12, 1)
+        modulation = self.of_step[block] if self.of_step else _modulation([block], temb)[0]
+        own, added = modulation.unbind()
         if modulate_index is not None:
-            batch = len(modulation) // 2
-            rows = self.once("rows", rows_of_tokens, modulate_index, batch)
-            added = modulation[:batch].chunk(12, 1)
+            added = added[: len(added) // 2]
+            rows = self.once("rows", rows_of_tokens, modulate_index, len(added))
+        own, added = own.chunk(6, 1), added.chunk(6, 1)
         if encoder_hidden_states_mask is not None:
             mask = self.once("mask", _joint_mask, encoder_hidden_states_mask, hidden_states)
         rotary = self.once("rotary", _joint_rotary, *image_rotary_emb)
 
         image, text = Stream(hidden_states, rows=rows), Stream(encoder_hidden_states)
         h, x = self._norm(image, block.img_norm1, *own[:2], *layers_of(attention, QKV))
-        t, y = self._norm(text, block.txt_norm1, *added[6:8], *layers_of(attention, ADDED_QKV))
+        t, y = self._norm(text, block.txt_norm1, *added[:2], *layers_of(attention, ADDED_QKV))
         for_image, for_text = self._attend_jointly(attention, x, y, rotary, mask)
 
         image = Stream(h, (self._from_slice(attention.to_out[0], for_image), own[2]), rows)
-        image = self._add_feed_forward(image, block.img_norm2, block.img_mlp, *own[3:6])
-        text = Stream(t, (self._from_slice(attention.to_add_out, for_text), added[8]))
-        text = self._add_feed_forward(text, block.txt_norm2, block.txt_mlp, *added[9:])
+        image = self._add_feed_forward(image, block.img_norm2, block.img_mlp, *own[3:])
+        text = Stream(t, (self._from_slice(attention.to_add_out, for_text), added[2]))
+        text = self._add_feed_forward(text, block.txt_norm2, block.txt_mlp, *added[3:])
         return self._settle(self._clipped(text)), self._settle(self._clipped(image))
 
     stacks: ClassVar = {"transformer_blocks": Stack(stock.QwenImageTransformerBlock, block, _PARTS)}
 
 
-def _modulation(block: Any, temb: Tensor) -> Tensor:
-    """Two shifts, scales and gates for the image, and then the text's."""
-    return torch.cat([block.img_mod(temb), block.txt_mod(temb)], 1)
+def _modulation(blocks: Iterable[Any], temb: Tensor) -> Tensor:
+    """[blocks, image and text, rows, two shifts, scales and gates]"""
+    condition = functional.silu(temb)
+    tables = [layers[1](condition) for block in blocks for layers in (block.img_mod, block.txt_mod)]
+    return torch.stack(tables).unflatten(0, (-1, 2))
+
+
+def _as_given(timesteps: Tensor, like: Tensor) -> Tensor:
+    return timesteps.to(like) / 1000
 
 
 def _joint_rotary(image: Tensor, text: Tensor) -> Rotary:

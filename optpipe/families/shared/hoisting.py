@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
@@ -28,6 +29,29 @@ class Hoisted:
             results = function(timesteps[step : step + max(most, 1)])
             self._by_step = {(timesteps, n): result for n, result in enumerate(results, step)}
         return self._by_step[timesteps, step]
+
+
+def place_of(pipeline: Any) -> tuple[Tensor, int] | None:
+    """Its scheduler's timesteps, and the one that is due, if the scheduler keeps count."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    timesteps = getattr(scheduler, "timesteps", None)
+    index = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
+    is_known = isinstance(timesteps, Tensor) and timesteps.ndim == 1 and index < len(timesteps)
+    return (timesteps, index) if timesteps is not None and is_known else None
+
+
+def read_later(flag: Tensor) -> Callable[[], bool]:
+    """Reading it then waits for no work that was queued meanwhile, so the GPU is never idle."""
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(flag.device))
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return read
 
 
 class Timeline:

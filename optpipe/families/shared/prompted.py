@@ -13,9 +13,10 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from optpipe.families.shared.blocks import DiffusionTransformer
-from optpipe.families.shared.hoisting import HOISTED_ROWS, Hoisted
+from optpipe.families.shared.hoisting import HOISTED_ROWS, Hoisted, Timeline
 from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
+from optpipe.runtime.call import PipelineCall
 from optpipe.transforms.step_cache.cache import NOISY_STEPS, StepCache
 
 UNKNOWN_STEPS = "latest call: nothing skipped, as its timesteps are not its scheduler's"
@@ -57,6 +58,10 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         """Each module that is modulated, and the width of its part."""
         raise NotImplementedError
 
+    def _as_given(self, timesteps: Tensor, like: Tensor) -> Tensor:
+        """The scheduler's timesteps, as the pipeline hands them to the denoiser."""
+        return timesteps.to(like)
+
     def _modulation(self, conditions: Conditions) -> dict[nn.Module, Tensor]:
         modules, widths = zip(*self._modulated(), strict=True)
         return dict(zip(modules, conditions.modulation.split(list(widths), 1), strict=True))
@@ -73,7 +78,7 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         skips = bool(self.schedule and call and "cache_steps" in call.rules)
         if call and skips and call.adds_noise:
             skips, self.monitor.notes["cache_steps"] = False, NOISY_STEPS
-        timeline = self.timeline(call, step.timestep) if call and (skips or hoisted) else None
+        timeline = self._timeline(call, step) if call and (skips or hoisted) else None
         if timeline is None:
             sample = run(self._whole_pass, step)
             if skips:
@@ -92,6 +97,16 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
             else:
                 sample = run(self._all_blocks, step.latents, conditions)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def _timeline(self, call: PipelineCall, step: Step) -> Timeline | None:
+        timesteps = getattr(getattr(call.pipeline, "scheduler", None), "timesteps", None)
+        if not isinstance(timesteps, Tensor) or timesteps.ndim != 1:
+            return None
+        timeline = call.notes.get((self, Timeline))
+        if timeline is None or timeline.timesteps is not timesteps:
+            timeline = Timeline(timesteps, self._as_given(timesteps, step.timestep))
+            call.notes[self, Timeline] = timeline
+        return timeline if timeline.arrive(step.timestep) else None
 
     def _whole_pass(self, step: Step) -> Tensor:
         modulation = self.modulate(step.timestep, *step.vectors).expand(step.latents.shape[0], -1)

@@ -87,12 +87,13 @@ class FusedBlocks(StagedForward, AttentionLayers):
         """What the types of its `parts` do not show."""
         raise NotImplementedError
 
-    def for_step(self, given: Mapping[str, Any], lora_scale: float) -> Known:
-        """What the blocks will find in `of_step`. It is in no graph, and may wait for the GPU."""
-        return {}
+    def step(self, given: Mapping[str, Any], lora_scale: float, run: Callable[[Known], Any]) -> Any:
+        """`run` makes the pass, with what its blocks find in `of_step`. This is in no graph."""
+        return run({})
 
     @property
     def of_step(self) -> Known:
+        """A block may also leave something here for the next."""
         return _running.get().of_step
 
     def once(self, name: Hashable, function: Callable[..., T], *args: Any) -> T:
@@ -117,8 +118,10 @@ class FusedBlocks(StagedForward, AttentionLayers):
             return self.inner(*args, **kwargs)
         given = dict(zip(_parameters(type(self.module).forward), args, strict=False)) | kwargs
         scale = lora_scale_in(given.get("attention_kwargs") or given.get("joint_attention_kwargs"))
-        function = WithLoraScale(self.module, self._pass)
-        arguments = self.for_step(given, scale), args, kwargs
+        return self.step(given, scale, partial(self._fastest, given, args, kwargs))
+
+    def _fastest(self, given: Mapping[str, Any], args: Any, kwargs: Any, of_step: Known) -> Any:
+        function, arguments = WithLoraScale(self.module, self._pass), (of_step, args, kwargs)
 
         def eager() -> Any:
             return function(*arguments, self._constants_for(given))
@@ -162,7 +165,7 @@ class FusedBlocks(StagedForward, AttentionLayers):
         self, of_step: Known, args: Any, kwargs: Any, constants: Known | None, *_: object
     ) -> Any:
         """Any further argument only tells one graph from another."""
-        token = _running.set(_Pass(self, {} if constants is None else constants, of_step))
+        token = _running.set(_Pass(self, {} if constants is None else constants, dict(of_step)))
         try:
             return self.inner(*args, **kwargs)
         finally:

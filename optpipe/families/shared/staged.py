@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optpipe.families.shared.fused import FusedForward
-from optpipe.families.shared.hoisting import Hoisted, Timeline
+from optpipe.families.shared.hoisting import Hoisted
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, is_capturing
@@ -45,21 +45,6 @@ class StagedForward(FusedForward):
         if not (self.hoisted and call and call.is_undisturbed):
             return None
         return call.branch((self, self.watch.version, settings), tensors, Hoisted)
-
-    def timeline(self, call: PipelineCall, timestep: Tensor) -> Timeline | None:
-        """At `timestep`. None if that is not one of the scheduler's."""
-        timesteps = getattr(getattr(call.pipeline, "scheduler", None), "timesteps", None)
-        if not isinstance(timesteps, Tensor) or timesteps.ndim != 1:
-            return None
-        timeline = call.notes.get((self, Timeline))
-        if timeline is None or timeline.timesteps is not timesteps:
-            timeline = Timeline(timesteps, self._as_given(timesteps, timestep))
-            call.notes[self, Timeline] = timeline
-        return timeline if timeline.arrive(timestep) else None
-
-    def _as_given(self, timesteps: Tensor, like: Tensor) -> Tensor:
-        """The scheduler's timesteps, as the pipeline hands them to the denoiser."""
-        return timesteps.to(like)
 
 
 def _is_recorded() -> bool:

@@ -7,7 +7,7 @@
 Modulation is in float32, and q and k are normed across their heads.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -50,16 +50,16 @@ class FusedWan(FusedBlocks):
         yield from unsupported_in_projections(block.attn2)
         yield from unsupported_in_feed_forward(block, block.ffn)
 
-    def for_step(self, given: Mapping[str, Any], lora_scale: float) -> Known:
+    def step(self, given: Mapping[str, Any], lora_scale: float, run: Callable[[Known], Any]) -> Any:
         """Wan 2.2 may give each token a timestep. Few differ, so one token stands for each."""
         if (timestep := given["timestep"]).ndim != 2:
-            return {}
+            return run({})
         distinct, rows = timestep.unique(return_inverse=True)
         tokens = torch.arange(rows.numel(), device=rows.device)
         examples = rows.new_zeros(len(distinct))
         examples.scatter_reduce_(0, rows.flatten(), tokens, "amax")
         rows = rows.expand(len(given["hidden_states"]), -1).contiguous()
-        return {"rows": rows, "examples": examples}
+        return run({"rows": rows, "examples": examples})
 
     def block(
         self,

@@ -3,9 +3,10 @@
 The inputs are [batch, tokens, heads, head size] views; the result is [batch, queries, width].
 A head is split into two power-of-two parts, so DiT's 72 costs 64 + 16 columns rather than 128.
 
-`attention` is unmasked self-attention over whole tiles. `cross_attention` takes any lengths and a
-[batch, keys] `bias`. Trailing keys whose bias is 9,000 or more below the greatest are padding, and
-are not read, so the cost follows the length of the prompt.
+`attention` is unmasked self-attention over whole tiles, and hands very long ones to
+`padded_attention`. `cross_attention` takes any lengths and a [batch, keys] `bias`. Trailing keys
+whose bias is 9,000 or more below the greatest are padding, and are not read, so the cost follows
+the length of the prompt.
 
 On Hopper, Triton 3.6 miscompiles the loop unless it is pipelined. That takes 16-byte loads and, if
 the length is a constant, two tiles or more.
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from optpipe.kernels.attention import padded_attention
 from optpipe.kernels.dispatch import (
     Kernel,
     blocks_needed,
@@ -62,13 +64,12 @@ def _is_readable(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def _supports_self(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> bool:
+def _supports_self(query: Tensor, key: Tensor, value: Tensor) -> bool:
     _, tokens, _, head_size = key.shape
     return (
         tokens in range(2 * TILE, MAX_TOKENS + 1, TILE)
         and head_size in range(16, 129, 8)
         and (query.shape, query.stride()) == (key.shape, key.stride())
-        and bias is None
         and _is_readable(query, key, value)
     )
 
@@ -221,5 +222,17 @@ def _launch(
     return out
 
 
-attention = Kernel("attention", _reference, _supports_self, partial(_launch, False))
+def _supports_any(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> bool:
+    return bias is None and (
+        _supports_self(query, key, value) or padded_attention.supports(query, key, value)
+    )
+
+
+def _launch_any(query: Tensor, key: Tensor, value: Tensor, bias: None = None) -> Tensor:
+    if key.shape[1] > MAX_TOKENS:
+        return padded_attention.attention(query, key, value)
+    return _launch(False, query, key, value)
+
+
+attention = Kernel("attention", _reference, _supports_any, _launch_any)
 cross_attention = Kernel("cross_attention", _reference, _supports_cross, partial(_launch, True))

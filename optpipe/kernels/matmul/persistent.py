@@ -1,4 +1,4 @@
-"""Large matmuls with an activation that cuBLAS cannot apply: SwiGLU, and GELU into fp8.
+"""Large matmuls that end in their activation: SwiGLU, or GELU in 16 bits or in fp8.
 
 Each program stays on its multiprocessor and takes tile after tile, loaded by Hopper's tensor memory
 accelerator (TMA). That multiplies as fast as cuBLAS, and the activation needs no pass of its own.
@@ -26,8 +26,8 @@ from optpipe.kernels.swiglu import swiglu
 
 ROWS, HALF = 128, 128  # A tile is two halves wide. For SwiGLU they are the gate's and the up's.
 STEP_BYTES = 128
-GROUP = 16  # Rows of tiles that are taken together, so that their inputs stay in the L2 cache.
-STAGES = 4
+GROUP = 18  # Rows of tiles that are taken together, so that their inputs stay in the L2 cache.
+STAGES = {2: 3, 1: 4}  # By the bytes of a value.
 MIN_TILES = 4  # For each multiprocessor. With fewer, too many are idle during the last.
 
 
@@ -41,19 +41,21 @@ def _corner(
 
 
 @jit
-def _scaled_gelu(
+def _gelu(
     total: tl.tensor,
     column: tl.tensor,
-    x_scale: tl.tensor,
-    out_scale: tl.tensor,
+    row_scales: tl.tuple,
     weight_scale_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    out = total * x_scale[:, None] * tl.load(weight_scale_ptr + column, column < WIDTH)[None, :]
+    x_scale, out_scale = row_scales
+    if weight_scale_ptr is not None:
+        total *= x_scale[:, None] * tl.load(weight_scale_ptr + column, column < WIDTH, 0.0)[None, :]
     if bias_ptr is not None:
-        out += tl.load(bias_ptr + column, column < WIDTH).to(tl.float32)[None, :]
-    return (tanh_gelu(out, ROUGH=True) * (1.0 / out_scale)[:, None]).to(tl.float8e4nv)
+        total += tl.load(bias_ptr + column, column < WIDTH, 0.0).to(tl.float32)[None, :]
+    out = tanh_gelu(total, ROUGH=True)  # As cuBLAS has it.
+    return out if weight_scale_ptr is None else out * (1.0 / out_scale)[:, None]
 
 
 @jit(do_not_specialize=["rows"])
@@ -66,6 +68,7 @@ def _persistent_program(
     bias_ptr: tl.tensor,
     out_scale_ptr: tl.tensor,
     rows: int,
+    SWIGLU: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -74,8 +77,7 @@ def _persistent_program(
     GROUP: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
-    """With scales it gives GELU in fp8, and without them SwiGLU."""
-    columns: tl.constexpr = HALF if x_scale_ptr is None else 2 * HALF
+    columns: tl.constexpr = HALF if SWIGLU else 2 * HALF
     across: tl.constexpr = (WIDTH + columns - 1) // columns
     down = tl.cdiv(rows, ROWS)
     if x_scale_ptr is not None:
@@ -86,7 +88,7 @@ def _persistent_program(
         total = tl.zeros((ROWS, 2 * HALF), tl.float32)
         for k in range((DEPTH + STEP - 1) // STEP):
             inputs = x.load([m * ROWS, k * STEP])
-            if x_scale_ptr is None:
+            if SWIGLU:
                 weights = weight.load([0, n * columns, k * STEP]).reshape(2 * HALF, STEP)
             else:
                 weights = weight.load([n * columns, k * STEP])
@@ -95,18 +97,21 @@ def _persistent_program(
         stored += PROGRAMS
         m, n = _corner(stored, down, across, GROUP)
         left, right = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, HALF)), (0, 2, 1)))
-        if x_scale_ptr is None:
+        if SWIGLU:
             product = silu(left, ROUGH=out.dtype == tl.bfloat16) * right
             out.store([m * ROWS, n * columns], product.to(out.dtype))
         else:
             row, column = m * ROWS + tl.arange(0, ROWS), n * columns + tl.arange(0, HALF)
-            x_scale = tl.load(x_scale_ptr + row, row < rows, 0.0)
-            out_scale = bounding_scale(x_scale, largest)
-            tl.store(out_scale_ptr + row, out_scale, (row < rows) & (n == 0))
-            rest = x_scale, out_scale, weight_scale_ptr, bias_ptr
-            out.store([m * ROWS, n * columns], _scaled_gelu(left, column, *rest, WIDTH))
-            right = _scaled_gelu(right, column + HALF, *rest, WIDTH)
-            out.store([m * ROWS, n * columns + HALF], right)
+            x_scale, out_scale = 1.0, 1.0
+            if x_scale_ptr is not None:
+                x_scale = tl.load(x_scale_ptr + row, row < rows, 0.0)
+                out_scale = bounding_scale(x_scale, largest)
+                tl.store(out_scale_ptr + row, out_scale, (row < rows) & (n == 0))
+            left = _gelu(left, column, (x_scale, out_scale), weight_scale_ptr, bias_ptr, WIDTH)
+            out.store([m * ROWS, n * columns], left.to(out.dtype))
+            column += HALF
+            right = _gelu(right, column, (x_scale, out_scale), weight_scale_ptr, bias_ptr, WIDTH)
+            out.store([m * ROWS, n * columns + HALF], right.to(out.dtype))
 
 
 def _launch(x: Tensor, weight: Tensor, out: Tensor, *scales_and_bias: Tensor | None) -> None:
@@ -122,6 +127,7 @@ def _launch(x: Tensor, weight: Tensor, out: Tensor, *scales_and_bias: Tensor | N
         TensorDescriptor.from_tensor(out.flatten(0, -2), [ROWS, HALF]),
         *scales_and_bias,
         x.numel() // x.shape[-1],
+        SWIGLU=weight.ndim == 3,
         WIDTH=out.shape[-1],
         DEPTH=x.shape[-1],
         ROWS=ROWS,
@@ -130,7 +136,7 @@ def _launch(x: Tensor, weight: Tensor, out: Tensor, *scales_and_bias: Tensor | N
         GROUP=GROUP,
         PROGRAMS=programs,
         num_warps=8,
-        num_stages=STAGES,
+        num_stages=STAGES[x.itemsize],
     )
 
 
@@ -169,7 +175,15 @@ def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
     return _swiglu_in_two(x, weight)
 
 
-def launch_gelu(weight_q: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None) -> Fp8Rows:
+def launch_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(*x.shape[:-1], weight.shape[0])
+    _launch(x, weight, out, None, None, bias, None)
+    return out
+
+
+def launch_scaled_gelu(
+    weight_q: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None
+) -> Fp8Rows:
     values, out_scales = empty_rows((*x.scales.shape, weight_q.shape[0]), weight_q.device)
     _launch(x.values, weight_q, values, x.scales.contiguous(), scales, bias, out_scales)
     return Fp8Rows(values, out_scales, x.dtype)

@@ -220,5 +220,5 @@ def scaled_gelu(
     """A layer and its tanh GELU. Both `x` and the weight must have been quantized by length."""
     arguments = weight_q, x, scales, bias
     if persistent.suits(x.values, weight_q):
-        return or_else("fp8 matmul", persistent.launch_gelu, _library_gelu, *arguments)
+        return or_else("fp8 matmul", persistent.launch_scaled_gelu, _library_gelu, *arguments)
     return _run(True, *arguments) if autotune else _library_gelu(*arguments)
