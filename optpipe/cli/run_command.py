@@ -54,7 +54,7 @@ def run(
         bool, switch("--resume", "Inputs", "Continue --inputs in --out, or its latest run.")
     ] = False,
     batch: Annotated[
-        int | None, _input("N", "Rows a call; labels or prompts cycle to fill. 8 with --inputs.")
+        int | None, _input("N", "Rows a call; prompts cycle to fill. With --inputs, 8, or 1 video.")
     ] = None,
     seed: Annotated[int, _input("N", "Seeds all the noise and sampling.")] = Request.seed,
     steps: Annotated[int | None, _image("N", "By default the pipeline's own; 25 for DiT.")] = None,

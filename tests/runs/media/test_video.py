@@ -284,3 +284,19 @@ def test_a_call_that_is_kept_in_files_is_the_same(models, monkeypatch):
     models.run("wan", *flags, "--out", "files")
     for name in "outputs.safetensors", "steps.safetensors":
         assert Path("memory", name).read_bytes() == Path("files", name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "ltx", "hunyuan"])
+def test_other_layouts_are_judged_by_their_steps(models, plug_in, name):
+    save_noise("a.png")
+    flags = "--frames", 9, *(["--arg=image=a.png"] if name == "ltx" else [])
+    models.run(name, *flags, *profile_file({"wrong": {"path": "transformer.proj_out"}}))
+    steps = models("diff", "--json", status=1).json["worst"]["steps"]
+    assert steps["denoiser"] > 4
+    assert (steps["scheduler"], steps["vae"]) == (0, 0)
+
+
+def test_the_demo_passes_the_gate_on_its_graphs(models, device):
+    flags = "--model", "demo-video", "--steps", 3, *SHORT, "--device", device
+    found = models("run", *flags, "--check", "--strict", "--json").json
+    assert found["stats"]["captures"] and found["gate"]["diff"]["worst"]["steps"]
