@@ -50,12 +50,6 @@ def twins(device, name):
     return build().to(device), build().to(device), partial(call, steps=2)
 
 
-def optimize(pipe, profile):
-    """Strictly, but for Z-Image's ControlNet on a GPU, whose graph falls back."""
-    falls_back = pipe.device.type == "cuda" and isinstance(pipe, diffusers.ZImageControlNetPipeline)
-    return optpipe.optimize(pipe, profile, strict=not falls_back)
-
-
 def blocks_of(pipe, name):
     return getattr(pipe.transformer, BLOCKS.get(name, "transformer_blocks"))
 
@@ -103,24 +97,26 @@ def test_a_pipeline_gives_stocks_result_and_undo_leaves_stock(device, name):
     build, call = BLOCK_PIPELINES[name]
     pipe = build().to(device)
     expected = call(pipe, steps=5)
-    with optimize(pipe, "auto") as applied:
+    with optpipe.optimize(pipe, "auto", strict=True) as applied:
         assert_agrees(call(pipe, steps=5), expected)
-        assert applied.report.tiers["transformer"] == "fused"
+        tiers = applied.report.tiers
+        assert tiers["transformer"] == tiers.get("controlnet", "fused") == "fused"
     assert not any("forward" in vars(module) for module in pipe.transformer.modules())
 
 
-@families
+@pytest.mark.parametrize("name", [*FAMILIES, "Z-Image, ControlNet"])
 def test_no_processor_runs_until_undo(twins, monkeypatch):
     pipe, _, call = twins
-    kinds = {type(m.processor) for m in pipe.transformer.modules() if hasattr(m, "processor")}
+    model = getattr(pipe, "controlnet", pipe.transformer)
+    kinds = {type(m.processor) for m in model.modules() if hasattr(m, "processor")}
     # A patched processor would bring back the stock pass, so its attention is counted instead.
-    (home,) = {kind.__module__ for kind in kinds}
-    attended = count_calls(monkeypatch, sys.modules[home], "dispatch_attention_fn")
+    homes = {sys.modules[kind.__module__] for kind in kinds}
+    attended = [count_calls(monkeypatch, home, "dispatch_attention_fn") for home in homes]
     with optpipe.optimize(pipe, "auto", strict=True):
         call(pipe)
-    assert not attended
+    assert not any(attended)
     call(pipe)
-    assert attended
+    assert all(attended)
 
 
 @families
@@ -209,20 +205,22 @@ def test_a_lora_on_every_layer(twins, name, is_loaded_first):
 
 @pytest.mark.parametrize("name", [*FAMILIES, "Z-Image, ControlNet", "Wan, from an image"])
 @pytest.mark.parametrize("kind", [pytest.param("fp8", marks=needs_fp8), "int8"])
-def test_quantized_layers_give_what_they_do_in_stock_blocks(twins, kind):
+def test_quantized_layers_give_what_they_do_in_stock_blocks(twins, name, kind):
     pipe, stock, call = twins
+    scale = "true_cfg_scale" if name == "QwenImage" else "guidance_scale"
+    call = partial(call, **{scale: 0})  # Guidance would multiply the error.
     exact, rule = call(stock), {"quantize": {"format": kind}}
     optpipe.optimize(stock, {"rules": [rule]}, strict=True)
-    optimize(pipe, {"extends": "auto", "rules": [rule]})
+    optpipe.optimize(pipe, {"extends": "auto", "rules": [rule]}, strict=True)
     error = distance(call(stock), exact)
-    assert 0 < distance(call(pipe), exact) < 1.5 * error < 4 * FP8_BOUND
+    assert 0 < distance(call(pipe), exact) < 1.5 * error < 2 * FP8_BOUND
 
 
 @needs_fp8
 @pytest.mark.parametrize("name", [*FAMILIES, "Qwen-Image, ControlNet", "Z-Image, ControlNet"])
 def test_turbo_skips_steps(twins):
     pipe, stock, call = twins
-    applied = optimize(pipe, "turbo")
+    applied = optpipe.optimize(pipe, "turbo", strict=True)
     assert 0 < distance(call(pipe, steps=6), call(stock, steps=6)) < 0.45
     assert "skipped 1 of 6" in applied.report["cache_steps"].note
     assert applied.report.tiers["transformer"] == "fused"

@@ -34,9 +34,10 @@ def qwen_controlnet():
     return qwen("QwenImageControlNetPipeline", controlnet=controlnet)
 
 
-def z_image_controlnet():
+def z_image_controlnet(refiner=None):
     """The ControlNet runs the transformer's own embedders and refiners."""
     places = {"control_layers_places": [0, 2], "control_in_dim": CHANNELS}
+    places |= {"add_control_noise_refiner": refiner, "control_refiner_layers_places": [0, 1]}
     heads = {"dim": 48, "n_heads": 3, "n_kv_heads": 3}
     controlnet = zoo.tiny(diffusers.ZImageControlNetModel, seed=1, **places, **heads)
     vae = diffusers.AutoencoderKL(
@@ -112,6 +113,14 @@ BLOCK_PIPELINES = {
     ),
     "Z-Image, guidance that ends": (z_image, caller(_ragged, cfg_truncation=0.3)),
     "Z-Image, ControlNet": (z_image_controlnet, caller(_ragged, control_image=picture())),
+    "Z-Image, ControlNet that refines": (
+        partial(z_image_controlnet, "control_noise_refiner"),
+        caller(_ragged, control_image=picture(), guidance_scale=0),
+    ),
+    "Z-Image, ControlNet whose blocks run twice": (
+        partial(z_image_controlnet, "control_layers"),
+        caller(_ragged, control_image=picture()),
+    ),
     "Qwen-Image, ControlNet": (
         qwen_controlnet,
         caller(_masked, control_image=picture(), control_guidance_end=0.6),

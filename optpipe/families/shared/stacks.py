@@ -70,8 +70,12 @@ class FusedBlocks(StagedForward, AttentionLayers):
     """The paths of modules, or of lists of them, whose results do not follow from those."""
 
     @classmethod
+    def stacks_of(cls, model: Any) -> Mapping[str, Stack]:
+        return cls.stacks
+
+    @classmethod
     def unsupported_reasons(cls, model: Any) -> Iterator[str]:
-        for name, stack in cls.stacks.items():
+        for name, stack in cls.stacks_of(model).items():
             if _parameters(stack.stock.forward) != _parameters(stack.equations)[1:]:
                 yield f"this release of diffusers has another {stack.stock.__name__}"
             for block in getattr(model, name) or ():
@@ -106,7 +110,7 @@ class FusedBlocks(StagedForward, AttentionLayers):
     def install(self, journal: Journal) -> None:
         super().install(journal)
         self._host_bound = HostBound(self.watch, self.monitor)
-        for name, stack in self.stacks.items():
+        for name, stack in self.stacks_of(self.module).items():
             for block in getattr(self.module, name) or ():
                 _FusedBlock(block, self, name, stack.equations).install(journal)
         for found in (attrgetter(path)(self.module) for path in self.constant):

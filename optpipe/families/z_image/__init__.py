@@ -1,4 +1,4 @@
-"""Z-Image."""
+"""Z-Image and its ControlNets."""
 
 from optpipe.families.declaration import FLOW, Family, Preset, Prompt
 from optpipe.families.flux import VAE
@@ -25,4 +25,10 @@ FAMILY = Family(
         "cap_feat_dim": 24,
         "axes_dims": [8, 4, 4],
     },
+)
+
+CONTROLNET = Family(
+    name="ZImageControlNet",
+    classes=("ZImageControlNetModel",),
+    fused="optpipe.families.z_image.controlnet:FusedZImageControlNet",
 )

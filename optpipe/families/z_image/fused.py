@@ -22,18 +22,27 @@ from optpipe.transforms.join_linears import QKV, layers_of, project_qkv
 
 _NORMS = "attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"
 _GATE_AND_UP = "w1", "w3"
-_PARTS = {
-    **dict.fromkeys(_NORMS, RMSNorm),
-    "attention": Attention,
-    "attention.processor": stock.ZSingleStreamAttnProcessor,
-    "attention.to_out.1": nn.Dropout,
-    "feed_forward": stock.FeedForward,
-}
+
+
+def parts_in(home: Any) -> dict[str, type]:
+    """The ControlNet's module has its own copies of the transformer's classes."""
+    return {
+        **dict.fromkeys(_NORMS, RMSNorm),
+        "attention": Attention,
+        "attention.processor": home.ZSingleStreamAttnProcessor,
+        "attention.to_out.1": nn.Dropout,
+        "feed_forward": home.FeedForward,
+    }
 
 
 class FusedZImage(FusedBlocks):
-    varying = "x", "t", "controlnet_block_samples"
-    constant = "cap_embedder", "context_refiner", "siglip_embedder", "siglip_refiner"
+    varying: ClassVar[tuple[str, ...]] = "x", "t", "controlnet_block_samples"
+    constant: ClassVar[tuple[str, ...]] = (
+        "cap_embedder",
+        "context_refiner",
+        "siglip_embedder",
+        "siglip_refiner",
+    )
 
     @staticmethod
     def unsupported_in_block(block: Any) -> Iterator[str]:
@@ -65,7 +74,7 @@ class FusedZImage(FusedBlocks):
 
         stream = Stream(x, rows=rows)
         h, x = self._norm(stream, block.attention_norm1, None, scale1, *layers_of(attention, QKV))
-        rotary = self.once("rotary", from_complex, freqs_cis)
+        rotary = self.once(freqs_cis.shape, from_complex, freqs_cis)  # A stack may run twice.
         mask = None if attn_mask is None else attn_mask[:, None, None]
         attended = self._attend(attention, project_qkv(attention, x), rotary, mask=mask)
         branch = self.split_k(attention.to_out[0], attended)
@@ -77,5 +86,5 @@ class FusedZImage(FusedBlocks):
 
     stacks: ClassVar = dict.fromkeys(
         ("noise_refiner", "context_refiner", "siglip_refiner", "layers"),
-        Stack(stock.ZImageTransformerBlock, block, _PARTS),
+        Stack(stock.ZImageTransformerBlock, block, parts_in(stock)),
     )
