@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
@@ -33,6 +33,11 @@ class CacheSteps(Rule):
     )
     first_steps: int = option(3, "Steps at the start that are never skipped.")
     last_steps: int = option(1, "Steps at the end that are never skipped.")
+    hoist: bool = option(
+        True,
+        "Bring in `hoist_conditioning`. Set to false where a profile disables it and "
+        "`simplify_blocks`; DiT, Large-DiT, FLUX, SD3 and PixArt then skip nothing.",
+    )
 
     def __post_init__(self) -> None:
         if self.interval is not None and self.interval < 2:
@@ -41,6 +46,10 @@ class CacheSteps(Rule):
             raise ValueError("threshold must be above 0, or no step would be skipped")
         if self.first_steps < 1 or self.last_steps < 0:
             raise ValueError("first_steps must be at least 1, and last_steps at least 0")
+
+    def needs_among(self, named: Collection[str]) -> tuple[str, ...]:
+        fuses = any(name in named for name in ("simplify_blocks", "fuse_kernels", *self.needs))
+        return self.needs if self.hoist or fuses else ()
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.sites import find_sites, why_no_steps
@@ -51,7 +60,9 @@ class CacheSteps(Rule):
             if unsupported:
                 continue
             fused.add(path)
-            if _is_compiled_whole(target, by_blocks=issubclass(family, RunsBlocks)):
+            if not any(rule.name in self.needs for rule in target.rules):
+                yield Skip(f"{path} skips steps only with hoist_conditioning")
+            elif _is_compiled_whole(target, by_blocks=issubclass(family, RunsBlocks)):
                 yield Skip(_COMPILED_WHOLE)
             elif reason := why_no_steps(target, family):
                 yield Skip(reason)

@@ -226,6 +226,24 @@ def test_turbo_skips_steps(twins):
     assert applied.report.tiers["transformer"] == "fused"
 
 
+@pytest.mark.parametrize(("name", "why"), [*product(FAMILIES, ["profile"]), ("Wan", "variant")])
+@pytest.mark.usefixtures("traced_only")
+def test_the_generic_tier_skips_the_same_steps(twins, why):
+    pipe, fused, call = twins
+    rules = [*ON_A_CPU["rules"], {"quantize": {"enabled": False}}]
+    optpipe.optimize(fused, {"extends": "turbo", "rules": rules}, strict=True)
+    if why == "variant":
+        pipe.transformer.fuse_qkv_projections()
+    else:
+        off = "simplify_blocks", "hoist_conditioning", "fuse_kernels"
+        rules += [{rule: {"enabled": False}} for rule in off]
+        rules.append({"cache_steps": {"hoist": False}})
+    applied = optpipe.optimize(pipe, {"extends": "turbo", "rules": rules})
+    assert_agrees(call(pipe, steps=6), call(fused, steps=6))
+    assert "skipped 1 of 6" in applied.report["cache_steps"].note
+    assert applied.report.tiers["transformer"] == "generic"
+
+
 @pytest.mark.parametrize("name", ["QwenImage"])
 def test_modulation_is_right_when_the_scheduler_keeps_no_count(twins, monkeypatch):
     pipe, stock, call = twins

@@ -191,3 +191,10 @@ def test_a_fused_forward_with_compiled_blocks_skips_the_same_steps():
     applied = optpipe.optimize(pipe, {"rules": ["cache_steps", compiled]}, strict=True)
     assert_agrees(generate(pipe, steps=8), expected)
     assert applied.stats.compiles and "skipped 2 of 8" in applied.report["cache_steps"].note
+
+
+def test_a_fused_forward_skips_nothing_without_hoisting():
+    rules = [{"cache_steps": {"hoist": False, "optional": True}}]
+    report = optpipe.optimize(tiny_pipeline(), {"rules": rules}).report
+    assert "only with hoist_conditioning" in report["cache_steps"].note
+    assert report.tiers["transformer"] == "stock"
