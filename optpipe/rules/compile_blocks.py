@@ -13,7 +13,8 @@ class CompileBlocks(Rule):
     size, frame count and prompt length, and any LoRA of the same shape. It is made at the first
     call, compared with the eager block on that call's inputs, and cached for later processes. A
     block that cannot be built, or that differs, runs eagerly and counts a fallback. A pipeline
-    whose denoiser is fused needs no build, and gets none.
+    whose denoiser is fused needs no build, and gets none. A variant of FLUX.2, Z-Image, Qwen-Image
+    or Wan that their fused blocks do not compute is served here.
     """
 
     name = "compile_blocks"

@@ -18,7 +18,9 @@ class CudaGraph(Rule):
     new capture, as does a new step count or scheduler for a whole loop. Under `preallocate_cache`,
     a language model's decoding step is one graph for each batch bucket. A denoiser of the generic
     tier is captured only if the GPU would otherwise wait for Python, and block by block where its
-    own forward cannot be. It needs a CUDA device.
+    own forward cannot be. FLUX.2, Z-Image, Qwen-Image and Wan too are captured only if the GPU
+    would wait; where they cannot be, their fused blocks run with no graph and no fallback. It
+    needs a CUDA device.
     """
 
     name = "cuda_graph"

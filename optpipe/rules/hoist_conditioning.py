@@ -10,10 +10,12 @@ class HoistConditioning(Rule):
     """Move work that does not depend on the latents out of the block loop and the step loop.
 
     Every block's shifts, scales and gates are computed for many steps at once, so their weights, a
-    third of DiT's and a quarter of FLUX's, are read once instead of at each step. What follows from
-    the prompt and the size is computed once a call: its projection, the tables of positions, and
-    cross-attention's keys and values in PixArt and UNets. Nothing is kept between calls. A call
-    with a callback, or of a pipeline class of your own, computes all this at each step.
+    third of DiT's and Qwen-Image's and a quarter of FLUX's, are read once instead of at each step.
+    FLUX.2, Z-Image and Wan have few such weights, and read them at each step. What follows from the
+    prompt and the size is computed once a call: its projection, the tables of positions, Z-Image's
+    refined prompt, and cross-attention's keys and values in PixArt, Wan and UNets. Nothing is kept
+    between calls. A call with a callback, or of a pipeline class of your own, computes all this at
+    each step.
     """
 
     name = "hoist_conditioning"

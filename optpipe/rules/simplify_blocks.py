@@ -13,7 +13,8 @@ class SimplifyBlocks(Rule):
     the same weights in place. Each block keeps its own embedder, so fine-tunes stay right. A call
     that finds hooks, a custom attention processor, gradients or autocast runs the stock pass and
     counts a fallback. It applies to DiT, Large-DiT, FLUX, SD3, PixArt, Llama, Mistral and Qwen2.
-    A UNet keeps diffusers' own pass around fused, channels-last blocks.
+    UNets, FLUX.2, Z-Image, Qwen-Image and Wan keep diffusers' own pass around fused blocks, as do
+    the ControlNets of Z-Image and Qwen-Image. A UNet's are channels-last.
     """
 
     name = "simplify_blocks"
