@@ -39,8 +39,8 @@ def is_tracing() -> bool:
 
 
 def is_compiled_by_user(module: torch.nn.Module) -> bool:
-    """With `module.compile()`, which `compile_repeated_blocks` calls."""
-    return module._compiled_call_impl is not None
+    """With `module.compile()`, as by `compile_repeated_blocks`. A recorder is not that."""
+    return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
 
 
 def attention_backend() -> str | None:

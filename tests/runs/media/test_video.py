@@ -19,6 +19,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from optpipe.errors import InputError
+from optpipe.families.wan.fused import FusedWan
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.runs import execute, spool
 from optpipe.runs.folder import open_batches, open_run
@@ -300,3 +301,15 @@ def test_the_demo_passes_the_gate_on_its_graphs(models, device):
     flags = "--model", "demo-video", "--steps", 3, *SHORT, "--device", device
     found = models("run", *flags, "--check", "--strict", "--json").json
     assert found["stats"]["captures"] and found["gate"]["diff"]["worst"]["steps"]
+
+
+def test_a_fault_in_the_fused_block_fails_the_demo_and_is_blamed(models, monkeypatch, caplog):
+    def swapped(self, stream, norm, shift, scale, *layers, right=FusedWan._norm):
+        return right(self, stream, norm, scale, shift, *layers)
+
+    monkeypatch.setattr(FusedWan, "_norm", swapped)
+    flags = "--model", "demo-video", "--steps", 1, "--size", 16, *SHORT, "--device", "cpu"
+    models("run", *flags, *profile_file("simplify_blocks"), "--check", status=1)
+    blame = models("diff", "--blame", "--json", status=1).json["blame"]
+    assert blame["departure"]["module"].startswith("transformer.blocks.0")
+    assert "slower path" not in caplog.text
