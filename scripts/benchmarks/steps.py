@@ -36,7 +36,7 @@ CASES = {
     "sd3": Case("random:sd3-medium", 20),
     "pixart": Case("random:pixart-sigma", 20),
     "sdxl": Case("random:sdxl", 20, ()),
-    "klein": Case("random:flux2-klein-4b", 10, ("fp8",), {"guidance_scale": 1}, 4),
+    "klein": Case("random:flux2-klein-4b", 20, ("fp8",), {"guidance_scale": 1}, 4),
     "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}, 9),
     "qwen-image": Case("random:qwen-image", 8, ("fp8",)),
     "wan": Case("random:wan-1.3b", 1, ("fp8",), _VIDEO),
@@ -199,8 +199,12 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
 
     subject = _subject(name, call, check)
     step = subject.timers["step"]
-    # Not before the other builds have ended, since a busy GPU needs no graph.
-    warm_up = cache(partial(applied.warmup, **call.keywords))
+
+    @cache
+    def warm_up() -> None:
+        """Not before the other builds have ended, since a busy GPU needs no graph."""
+        decodes = {"output_type": "pil"} if CASES[name].request_steps else {}
+        applied.warmup(**call.keywords | decodes)
 
     def warm_step() -> list[float]:
         warm_up()

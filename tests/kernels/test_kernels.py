@@ -265,4 +265,4 @@ def test_kernels_compile_for_ampere_and_hopper():
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("bytes of machine code") == 2 * 32 + 3
+    assert result.stdout.count("bytes of machine code") == 2 * 32 + 2

@@ -93,7 +93,6 @@ if __name__ == "__main__":
     quantize_rows.swiglu_beside_fp8.launcher(x, x, x)
     rows, (weight_q, scales) = Fp8Rows(*quantize(x), x.dtype), quantize(x[0])
     padded_attention.attention(*[wide[:, :200]] * 3)
-    persistent.launch_gelu(x, x[0], channel)
     persistent.launch_scaled_gelu(weight_q, rows, scales, channel)
     persistent.launch_swiglu(x.bfloat16(), x[0].bfloat16())
     for with_gelu in (False, True):

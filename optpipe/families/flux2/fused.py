@@ -20,7 +20,7 @@ from optpipe.families.shared.attention import (
 )
 from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import Unsupported
-from optpipe.families.shared.stacks import FusedBlocks, Known, Stack
+from optpipe.families.shared.stacks import FusedBlocks, Known, Normed, Stack
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of
@@ -70,16 +70,24 @@ class FusedFlux2(FusedBlocks):
     ) -> tuple[Tensor, Tensor]:
         attention, rotary = block.attn, self.once("rotary", from_repeated, *image_rotary_emb)
         own, added = temb_mod_img.chunk(6, 1), temb_mod_txt.chunk(6, 1)
-        image, text = Stream(hidden_states), Stream(encoder_hidden_states)
-        h, x = self._norm(image, block.norm1, *own[:2], *layers_of(attention, QKV))
-        t, y = self._norm(text, block.norm1_context, *added[:2], *layers_of(attention, ADDED_QKV))
+
+        def norms(block: Any, image: Stream, text: Stream) -> Normed:
+            return [
+                self._norm(image, block.norm1, *own[:2], *layers_of(block.attn, QKV)),
+                self._norm(
+                    text, block.norm1_context, *added[:2], *layers_of(block.attn, ADDED_QKV)
+                ),
+            ]
+
+        (h, x), (t, y) = self.normed(block, norms, hidden_states, encoder_hidden_states)
         for_image, for_text = self._attend_jointly(attention, x, y, rotary)
 
+        image = Stream(h, (self._from_slice(attention.to_out[0], for_image), own[2]))
+        image = self._add_swiglu(image, block.norm2, block.ff, *own[3:])
         text = Stream(t, (self._from_slice(attention.to_add_out, for_text), added[2]))
         text = self._add_swiglu(text, block.norm2_context, block.ff_context, *added[3:])
-        t = self._settle(self._clipped(text))
-        image = Stream(h, (self._from_slice(attention.to_out[0], for_image), own[2]))
-        return t, self._settle(self._add_swiglu(image, block.norm2, block.ff, *own[3:]))
+        h, t = self.hand_on(block, norms, image, self._clipped(text))
+        return t, h
 
     def _add_swiglu(self, stream: Stream, norm: Any, layers: Any, *modulation: Tensor) -> Stream:
         (shift, scale, gate), down = modulation, layers.linear_out
@@ -100,9 +108,11 @@ class FusedFlux2(FusedBlocks):
         attention, rotary = block.attn, self.once("rotary", from_repeated, *image_rotary_emb)
         shift, scale, gate = temb_mod.chunk(3, 1)
         up, down, width = attention.to_qkv_mlp_proj, attention.to_out, attention.inner_dim
-        h, norm, x = self.of_step.pop("normed", (None, None, None))
-        if h is not hidden_states or norm != _kind_of_norm(block):
-            h, x = self._norm(Stream(hidden_states), block.norm, shift, scale, up)
+
+        def norms(block: Any, stream: Stream) -> Normed:
+            return [self._norm(stream, block.norm, shift, scale, block.attn.to_qkv_mlp_proj)]
+
+        [(h, x)] = self.normed(block, norms, hidden_states)
         if is_plain_linear(up) and is_plain_linear(down) and up.bias is None:
             qkv = functional.linear(x, up.weight[: 3 * width]).chunk(3, -1)
             hidden = self.ops.linear_swiglu(x, up.weight[3 * width :])
@@ -112,10 +122,7 @@ class FusedFlux2(FusedBlocks):
             parts = up(x).split([width] * 3 + [attention.mlp_hidden_dim] * 2, -1)
             attended = self._attend(attention, parts[:3], rotary)
             branch = self.split_k(down, self.ops_into(down).swiglu_beside(attended, *parts[3:]))
-        # All single blocks share their modulation, so one kernel also does the next one's norm.
-        h, x = self._norm(self._clipped(Stream(h, (branch, gate))), block.norm, shift, scale, up)
-        self.of_step["normed"] = h, _kind_of_norm(block), x
-        return h
+        return self.hand_on(block, norms, self._clipped(Stream(h, (branch, gate))))[0]
 
     stacks: ClassVar = {
         "transformer_blocks": Stack(stock.Flux2TransformerBlock, joint_block, _JOINT_PARTS),
@@ -123,8 +130,3 @@ class FusedFlux2(FusedBlocks):
             stock.Flux2SingleTransformerBlock, single_block, _SINGLE_PARTS
         ),
     }
-
-
-def _kind_of_norm(block: Any) -> tuple[Any, ...]:
-    """Equal for blocks that compute the same norm, and take it in the same form."""
-    return block.norm.eps, id(block.norm.weight), type(block.attn.to_qkv_mlp_proj)

@@ -20,7 +20,7 @@ from optpipe.families.shared.attention import Rotary, from_complex, unsupported_
 from optpipe.families.shared.blocks import Stream, rows_of_tokens, unsupported_in_feed_forward
 from optpipe.families.shared.hoisting import HOISTED_ROWS, place_of, read_later
 from optpipe.families.shared.lora import WithLoraScale
-from optpipe.families.shared.stacks import FusedBlocks, Known, Stack
+from optpipe.families.shared.stacks import FusedBlocks, Known, Normed, Stack
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of
 
 _PARTS = {
@@ -87,26 +87,40 @@ class FusedQwenImage(FusedBlocks):
         modulate_index: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         attention, rows, mask = block.attn, None, None
-        modulation = self.of_step[block] if self.of_step else _modulation([block], temb)[0]
-        own, added = modulation.unbind()
         if modulate_index is not None:
-            added = added[: len(added) // 2]
-            rows = self.once("rows", rows_of_tokens, modulate_index, len(added))
-        own, added = own.chunk(6, 1), added.chunk(6, 1)
+            rows = self.once("rows", rows_of_tokens, modulate_index, len(temb) // 2)
         if encoder_hidden_states_mask is not None:
             mask = self.once("mask", _joint_mask, encoder_hidden_states_mask, hidden_states)
         rotary = self.once("rotary", _joint_rotary, *image_rotary_emb)
 
-        image, text = Stream(hidden_states, rows=rows), Stream(encoder_hidden_states)
-        h, x = self._norm(image, block.img_norm1, *own[:2], *layers_of(attention, QKV))
-        t, y = self._norm(text, block.txt_norm1, *added[:2], *layers_of(attention, ADDED_QKV))
+        def norms(block: Any, image: Stream, text: Stream) -> Normed:
+            (own, added), image = self._parts(block, temb), image._replace(rows=rows)
+            return [
+                self._norm(image, block.img_norm1, *own[:2], *layers_of(block.attn, QKV)),
+                self._norm(text, block.txt_norm1, *added[:2], *layers_of(block.attn, ADDED_QKV)),
+            ]
+
+        (h, x), (t, y) = self.normed(block, norms, hidden_states, encoder_hidden_states)
         for_image, for_text = self._attend_jointly(attention, x, y, rotary, mask)
 
+        own, added = self._parts(block, temb)
         image = Stream(h, (self._from_slice(attention.to_out[0], for_image), own[2]), rows)
         image = self._add_feed_forward(image, block.img_norm2, block.img_mlp, *own[3:])
         text = Stream(t, (self._from_slice(attention.to_add_out, for_text), added[2]))
         text = self._add_feed_forward(text, block.txt_norm2, block.txt_mlp, *added[3:])
-        return self._settle(self._clipped(text)), self._settle(self._clipped(image))
+        h, t = self.hand_on(block, norms, self._clipped(image), self._clipped(text))
+        return t, h
+
+    def _parts(self, block: Any, temb: Tensor) -> Any:
+        """Of its modulation: two shifts, scales and gates for the image, and the text's."""
+        known = self.of_step
+        if (block, "parts") not in known:
+            own, added = (
+                known[block] if block in known else _modulation([block], temb)[0]
+            ).unbind()
+            added = added[: len(added) // 2] if block.zero_cond_t else added
+            known[block, "parts"] = own.chunk(6, 1), added.chunk(6, 1)
+        return known[block, "parts"]
 
     stacks: ClassVar = {"transformer_blocks": Stack(stock.QwenImageTransformerBlock, block, _PARTS)}
 

@@ -5,11 +5,12 @@ would wait for Python, a pass is a graph instead, in which computing that again 
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from inspect import signature
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.families.shared.attention import AttentionLayers
+from optpipe.families.shared.blocks import Stream
 from optpipe.families.shared.fused import FusedForward, unexpected_types
 from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
@@ -26,6 +28,7 @@ from optpipe.runtime.compat import (
     pytree,
     tree_leaves,
     tree_map_only,
+    version_of,
 )
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override
@@ -34,6 +37,8 @@ from optpipe.transforms.cuda_graphs.host_bound import HostBound, shapes_in
 
 T = TypeVar("T")
 Known = dict[Hashable, Any]
+Normed = list[tuple[Tensor, Any]]
+"""Each stream's tokens, and their first norm in a block."""
 
 
 class Stack(NamedTuple):
@@ -53,6 +58,8 @@ class _Pass:
     of_step: Known
     stack: str = ""
     calls: Counter[nn.Module] = field(default_factory=Counter)
+    handed_on: tuple[Any, Normed] = field(default_factory=lambda: (None, []))
+    """What the next block must be given, and then its first norms."""
 
 
 _running: ContextVar[_Pass] = ContextVar("fused_blocks")
@@ -97,7 +104,6 @@ class FusedBlocks(StagedForward, AttentionLayers):
 
     @property
     def of_step(self) -> Known:
-        """A block may also leave something here for the next."""
         return _running.get().of_step
 
     def once(self, name: Hashable, function: Callable[..., T], *args: Any) -> T:
@@ -106,6 +112,27 @@ class FusedBlocks(StagedForward, AttentionLayers):
         if (key := (this.stack, name)) not in this.constants:
             this.constants[key] = function(*args)
         return this.constants[key]
+
+    def normed(self, block: nn.Module, norms: Callable[..., Normed], *tokens: Tensor) -> Normed:
+        """`norms(block, *streams)`, which the block before may have handed on."""
+        this = _running.get()
+        (expected, normed), this.handed_on = this.handed_on, (None, [])
+        return (
+            normed if expected == _identity(block, tokens) else norms(block, *map(Stream, tokens))
+        )
+
+    def hand_on(self, block: nn.Module, norms: Callable[..., Normed], *streams: Stream) -> Any:
+        """The streams' tokens. The kernel that adds their branch also norms for the next block."""
+        this = _running.get()
+        after = self.once("next", lambda: dict(pairwise(getattr(self.module, this.stack)))).get(
+            block
+        )
+        if after is None:
+            return [self._settle(stream) for stream in streams]
+        normed = norms(after, *streams)
+        tokens = [h for h, _ in normed]
+        this.handed_on = _identity(after, tokens), normed
+        return tokens
 
     def install(self, journal: Journal) -> None:
         super().install(journal)
@@ -215,6 +242,10 @@ class _Constant(_Part):
         if key not in this.constants:
             this.constants[key] = self.inner(*args, **kwargs)
         return tree_map_only(Tensor, Tensor.clone, this.constants[key])  # An adapter may add to it.
+
+
+def _identity(block: nn.Module, tokens: Iterable[Tensor]) -> object:
+    return block, [(id(h), version_of(h)) for h in tokens]
 
 
 @cache

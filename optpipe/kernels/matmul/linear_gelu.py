@@ -1,11 +1,8 @@
-"""A linear layer and its tanh GELU. The activation is applied as the product is stored."""
+"""A linear layer and its tanh GELU. cuBLAS applies the activation as it stores the product."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from optpipe.kernels.dispatch import or_else
-from optpipe.kernels.matmul import persistent
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -13,12 +10,6 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.itemsize == 2 and persistent.suits(x, weight):
-        return or_else("GELU matmul", persistent.launch_gelu, _by_cublas, x, weight, bias)
-    return _by_cublas(x, weight, bias)
-
-
-def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Off CUDA this operator computes the erf form of GELU, which is another function.
     if not x.is_cuda or bias is None or torch.compiler.is_compiling():
         return reference(x, weight, bias)

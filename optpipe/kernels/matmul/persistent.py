@@ -1,4 +1,4 @@
-"""Large matmuls that end in their activation: SwiGLU, or GELU in 16 bits or in fp8.
+"""Large matmuls with an activation that cuBLAS cannot apply: SwiGLU, or GELU into fp8.
 
 Each program stays on its multiprocessor and takes tile after tile, loaded by Hopper's tensor memory
 accelerator (TMA). That multiplies as fast as cuBLAS, and the activation needs no pass of its own.
@@ -44,18 +44,16 @@ def _corner(
 def _gelu(
     total: tl.tensor,
     column: tl.tensor,
-    row_scales: tl.tuple,
+    x_scale: tl.tensor,
+    out_scale: tl.tensor,
     weight_scale_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    x_scale, out_scale = row_scales
-    if weight_scale_ptr is not None:
-        total *= x_scale[:, None] * tl.load(weight_scale_ptr + column, column < WIDTH, 0.0)[None, :]
+    total *= x_scale[:, None] * tl.load(weight_scale_ptr + column, column < WIDTH, 0.0)[None, :]
     if bias_ptr is not None:
         total += tl.load(bias_ptr + column, column < WIDTH, 0.0).to(tl.float32)[None, :]
-    out = tanh_gelu(total, ROUGH=True)  # As cuBLAS has it.
-    return out if weight_scale_ptr is None else out * (1.0 / out_scale)[:, None]
+    return (tanh_gelu(total, ROUGH=True) * (1.0 / out_scale)[:, None]).to(tl.float8e4nv)
 
 
 @jit(do_not_specialize=["rows"])
@@ -80,7 +78,7 @@ def _persistent_program(
     columns: tl.constexpr = HALF if SWIGLU else 2 * HALF
     across: tl.constexpr = (WIDTH + columns - 1) // columns
     down = tl.cdiv(rows, ROWS)
-    if x_scale_ptr is not None:
+    if not SWIGLU:
         largest = largest_of_layer(weight_scale_ptr, bias_ptr, WIDTH)
     stored = tl.program_id(0) - PROGRAMS  # A count of its own lets the next tile's loads start.
     for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
@@ -102,16 +100,12 @@ def _persistent_program(
             out.store([m * ROWS, n * columns], product.to(out.dtype))
         else:
             row, column = m * ROWS + tl.arange(0, ROWS), n * columns + tl.arange(0, HALF)
-            x_scale, out_scale = 1.0, 1.0
-            if x_scale_ptr is not None:
-                x_scale = tl.load(x_scale_ptr + row, row < rows, 0.0)
-                out_scale = bounding_scale(x_scale, largest)
-                tl.store(out_scale_ptr + row, out_scale, (row < rows) & (n == 0))
-            left = _gelu(left, column, (x_scale, out_scale), weight_scale_ptr, bias_ptr, WIDTH)
-            out.store([m * ROWS, n * columns], left.to(out.dtype))
-            column += HALF
-            right = _gelu(right, column, (x_scale, out_scale), weight_scale_ptr, bias_ptr, WIDTH)
-            out.store([m * ROWS, n * columns + HALF], right.to(out.dtype))
+            x_scale = tl.load(x_scale_ptr + row, row < rows, 0.0)
+            out_scale = bounding_scale(x_scale, largest)
+            tl.store(out_scale_ptr + row, out_scale, (row < rows) & (n == 0))
+            rest = x_scale, out_scale, weight_scale_ptr, bias_ptr
+            out.store([m * ROWS, n * columns], _gelu(left, column, *rest, WIDTH))
+            out.store([m * ROWS, n * columns + HALF], _gelu(right, column + HALF, *rest, WIDTH))
 
 
 def _launch(x: Tensor, weight: Tensor, out: Tensor, *scales_and_bias: Tensor | None) -> None:
@@ -173,12 +167,6 @@ def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
     if x.itemsize == 2 and suits(x, weight):
         return or_else("SwiGLU matmul", launch_swiglu, _swiglu_in_two, x, weight)
     return _swiglu_in_two(x, weight)
-
-
-def launch_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], weight.shape[0])
-    _launch(x, weight, out, None, None, bias, None)
-    return out
 
 
 def launch_scaled_gelu(
