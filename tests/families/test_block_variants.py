@@ -23,6 +23,12 @@ def test_the_equations_are_stocks(device, variant):
     assert torch.equal(denoise(variant, model), expected)
 
 
+def test_one_timestep_serves_a_batch_with_reference_images(device, monkeypatch):
+    name, config, call = VARIANTS["Z-Image Omni"]
+    monkeypatch.setitem(VARIANTS, "one", (name, config, lambda d: call(d) | {"t": d.time(1)[:1]}))
+    test_the_equations_are_stocks(device, "one")
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_kernels_take_every_call_and_are_as_exact_as_stock(

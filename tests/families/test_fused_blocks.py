@@ -380,12 +380,18 @@ CHANGES = {
         next(m.processor for m in block.modules() if hasattr(m, "processor")), "__call__"
     ),
     "a block": lambda pipe, block: subclass_of(block, "forward"),
+    "more modulation": lambda pipe, block: block.img_mod.append(torch.nn.Tanh()),
+    "less modulation": lambda pipe, block: setattr(block, "img_mod", block.img_mod[1]),
 }
 
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [*product(FAMILIES, ["a processor", "a block"]), *product(["Flux2Klein", "Wan"], ["joined"])],
+    [
+        *product(FAMILIES, ["a processor", "a block"]),
+        *product(["Flux2Klein", "Wan"], ["joined"]),
+        *product(["QwenImage"], ["more modulation", "less modulation"]),
+    ],
 )
 def test_another_block_is_not_fused(twins, name, change):
     pipe, stock, call = twins

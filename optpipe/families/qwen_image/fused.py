@@ -25,6 +25,7 @@ from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of
 
 _PARTS = {
     **dict.fromkeys(("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"), nn.LayerNorm),
+    **dict.fromkeys(("img_mod", "txt_mod"), nn.Sequential),
     **dict.fromkeys(("img_mod.0", "txt_mod.0"), nn.SiLU),
     "attn": Attention,
     "attn.processor": stock.QwenDoubleStreamAttnProcessor2_0,
@@ -47,6 +48,8 @@ class FusedQwenImage(FusedBlocks):
         yield from unsupported_in_head_norm(block.attn, "q", "k", "added_q", "added_k")
         yield from unsupported_in_feed_forward(block, block.img_mlp)
         yield from unsupported_in_feed_forward(block, block.txt_mlp)
+        if not len(block.img_mod) == len(block.txt_mod) == 2:
+            yield "a block's modulation has further layers"
 
     def step(self, given: Mapping[str, Any], lora_scale: float, run: Callable[[Known], Any]) -> Any:
         """The scheduler's place is taken for the timestep's, and checked behind the pass."""

@@ -66,7 +66,7 @@ class FusedZImage(FusedBlocks):
         scale1 = scale2 = gate1 = gate2 = None
         if block.modulation:
             if noise_mask is not None:  # The tokens of reference images are clean.
-                rows = self.once("rows", rows_of_tokens, noise_mask == 1, len(x))
+                rows = self.once("rows", rows_of_tokens, noise_mask == 1, len(adaln_clean))
                 adaln_input = torch.cat([adaln_clean, adaln_noisy])
             modulation = block.adaLN_modulation(adaln_input).unflatten(1, (4, -1))
             scale1, _, scale2, _ = modulation.unbind(1)
