@@ -14,8 +14,8 @@ class HoistConditioning(Rule):
     FLUX.2, Z-Image and Wan have few such weights, and read them at each step. What follows from the
     prompt and the size is computed once a call: its projection, the tables of positions, Z-Image's
     refined prompt, and cross-attention's keys and values in PixArt, Wan and UNets. Nothing is kept
-    between calls. A call with a callback, or of a pipeline class of your own, computes all this at
-    each step.
+    between calls. A call with a callback, or with a pipeline class or modular blocks of your own,
+    computes all this at each step.
     """
 
     name = "hoist_conditioning"

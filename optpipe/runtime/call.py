@@ -80,6 +80,12 @@ def _equal(old: Any, new: Any) -> bool:
     return (old.dtype, old.device) == (new.dtype, new.device) and old.equal(new)
 
 
+def _has_stock_blocks(block: Any) -> bool:
+    """Of a modular pipeline, whose loop may run blocks of the user's between steps."""
+    is_stock = type(block).__module__.startswith("diffusers.")
+    return is_stock and all(map(_has_stock_blocks, vars(block).get("sub_blocks", {}).values()))
+
+
 @contextmanager
 def calling(
     pipeline: Any,
@@ -90,6 +96,8 @@ def calling(
 ) -> Iterator[None]:
     own_code = stock_class.__module__, type(getattr(pipeline, "scheduler", None)).__module__
     is_stock = all(module.startswith("diffusers.") for module in own_code)
+    if stock_class.__module__.startswith("diffusers.modular_pipelines."):
+        is_stock = is_stock and _has_stock_blocks(vars(pipeline).get("_blocks"))
     is_undisturbed = is_stock and not any(map(callable, (*args, *kwargs.values())))
     given = kwargs
     if args and "cache_steps" in rules:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.modular_pipelines.wan.modular_blocks_wan import WanCoreDenoiseStep
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -161,6 +162,34 @@ def test_a_callback_may_change_the_prompt_and_a_weight(twins, name):
     pipe, stock, call = twins
     optpipe.optimize(pipe, "auto", strict=True)
     assert_agrees(*(call(each, steps=3, callback_on_step_end=change) for each in (pipe, stock)))
+
+
+class NegatesKeys(diffusers.ModularPipelineBlocks):
+    def __call__(self, components, state, i, t):
+        components.transformer.blocks[1].attn2.to_k.weight.data.neg_()
+        return components, state
+
+
+@pytest.mark.parametrize("name", ["Wan"])
+@pytest.mark.parametrize("own", [{}, {"own": NegatesKeys()}], ids=["stock", "own"])
+def test_a_modular_pipeline_hoists_unless_it_has_a_block_of_the_users(twins, own):
+    def modular(source):
+        blocks = WanCoreDenoiseStep()
+        blocks.sub_blocks["denoise"].sub_blocks.update(own)
+        built = blocks.init_pipeline()
+        built.update_components(transformer=source.transformer, scheduler=source.scheduler)
+        return built
+
+    def call(each):
+        size = {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 3}
+        return each(**prompts(each), **size, generator=torch.manual_seed(0), output="latents")
+
+    pipe, stock = map(modular, twins[:2])
+    optpipe.optimize(pipe, HOISTING, strict=True)
+    with Readers() as readers:
+        assert_agrees(call(pipe), call(stock))
+    weight = pipe.transformer.condition_embedder.text_embedder.linear_1.weight
+    assert readers.counts[weight.data_ptr()] == (6 if own else 2)
 
 
 @pytest.mark.parametrize("name", ["QwenImage", "Qwen-Image, from an image"])
