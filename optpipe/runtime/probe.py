@@ -47,7 +47,7 @@ class _Probe(TorchDispatchMode):
         # Attention is tagged as random for the sake of its dropout.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise _Uncapturable("draws random numbers")
-        if on_device and name in _READS_ON_HOST:
+        if on_device and (name in _READS_ON_HOST or _counts_a_mask(name, args)):
             raise _Uncapturable("waits for values from the GPU")
         sides = {tensor.is_cpu for tensor in tensors if tensor.ndim > 0 or name == "copy_"}
         if name in ("_to_copy", "to"):
@@ -56,6 +56,13 @@ class _Probe(TorchDispatchMode):
         if len(sides) > 1 or (on_device and name == "lift_fresh" and args[0].numel()):
             raise _Uncapturable("copies values between the host and the GPU")
         return func(*args, **kwargs)
+
+
+def _counts_a_mask(name: str, args: Any) -> bool:
+    """Indexing by a mask calls `nonzero` out of a probe's sight, unless it only fills."""
+    if name != "index" and not (name in ("index_put", "index_put_") and args[2].numel() > 1):
+        return False
+    return any(i is not None and i.dtype == torch.bool and not i.is_cpu for i in args[1])
 
 
 def find_uncapturable(function: Callable[[], object]) -> str | None:
