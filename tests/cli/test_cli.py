@@ -120,7 +120,7 @@ def test_a_failure_is_one_line_unless_debugging(cli, monkeypatch, error, message
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_save_leaves_nothing(cli, monkeypatch, number):
-    monkeypatch.setattr(files, "to_picture", lambda image: signal.raise_signal(number))
+    monkeypatch.setattr(files, "with_alpha", lambda image: signal.raise_signal(number))
     # A shell starts its background jobs with Ctrl-C ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -36,10 +36,17 @@ def _find(written: str) -> str:
     return str(path)
 
 
-def read_files(name: str, paths: Any) -> Any:
+def read_files(name: str, paths: Any, mode: str = "RGB") -> Any:
     """A video is one file, or a list of images."""
-    is_video = name.endswith("video") and isinstance(paths, str)
-    return _read_video(paths) if is_video else map_files(read_image, paths)
+    if name.endswith("video") and isinstance(paths, str):
+        return _read_video(paths)
+    return map_files(lambda path: read_image(path, mode), paths)
+
+
+def mode_for(pipe: Any) -> str:
+    """Some VAEs encode transparency too."""
+    config = getattr(getattr(pipe, "vae", None), "config", {})
+    return "RGBA" if 4 in (config.get("in_channels"), config.get("input_channels")) else "RGB"
 
 
 def _read_video(path: str) -> list[Image.Image]:
@@ -62,8 +69,8 @@ def _read_video(path: str) -> list[Image.Image]:
     return frames
 
 
-def read_image(path: str) -> Image.Image:
-    """Upright and in RGB, as diffusers' `load_image` gives it."""
+def read_image(path: str, mode: str = "RGB") -> Image.Image:
+    """Upright, as diffusers' `load_image` gives it."""
     try:
         with Image.open(path, formats=_FORMATS) as stored:
             if max(stored.size) > MAX_SIDE:
@@ -71,7 +78,7 @@ def read_image(path: str) -> Image.Image:
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I;16"):  # A depth map, which `convert` would clip to white.
                 image = image.convert("I").point(lambda level: level / 257 + 0.5)
-            return image.convert("RGB")
+            return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{path} cannot be used as an image: {first_line(error)}. It must be one of "

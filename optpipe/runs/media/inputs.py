@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from optpipe.errors import abridge
 from optpipe.loading.lora_files import Lora
 from optpipe.runs.arguments import LENGTHS, PROMPT, RATES, kinds_of
-from optpipe.runs.media.input_images import map_files, read_files
+from optpipe.runs.media.input_images import map_files, mode_for, read_files
 
 PER_PROMPT = "num_images_per_prompt"
 Item = TypeVar("Item")
@@ -62,7 +62,7 @@ def _listed(loras: list[Lora] | None) -> str:
 @dataclass(frozen=True)
 class Inputs:
     model: Model
-    steps: int
+    steps: int | None
     seed: int
     batch: int
     guidance: float | None
@@ -139,7 +139,7 @@ class Inputs:
         call = {key: v for key, v in wanted.items() if key in accepted and v is not None}
         for name, value in (self.arguments or {}).items():
             if name in (self.files or {}):
-                value = read_files(name, value)
+                value = read_files(name, value, mode_for(pipe))
             elif PROMPT.fullmatch(name) and prompts and value is not None:
                 value = fill([value] if isinstance(value, str) else value, len(prompts))
             elif isinstance(value, list) and "list" not in kinds_of(accepted[name]):

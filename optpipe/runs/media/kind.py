@@ -140,7 +140,7 @@ class Images(Kind):
         warning = RANDOM_WEIGHTS if inputs.model.random_weights else ""
         for row, image in enumerate(outputs.frames[:, 0]):
             yield files.png_bytes(
-                files.to_picture(image),
+                files.with_alpha(image),
                 Software="optpipe",
                 Title=inputs.caption(row),
                 Source=shareable(inputs.model.source),

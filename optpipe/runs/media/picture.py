@@ -81,6 +81,8 @@ def worst_pairs(
 def difference(baseline: np.ndarray, frame: np.ndarray, gain: int) -> Image.Image:
     with np.errstate(all="ignore"):
         errors = np.abs(spool.read(baseline) - spool.read(frame))
+        if len(errors) > 3:  # An error in alpha shows in every colour.
+            errors = np.maximum(errors[:3], errors[3])
         return files.to_picture(np.nan_to_num(errors * gain, nan=1))
 
 
