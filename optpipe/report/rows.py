@@ -5,13 +5,12 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from optpipe.report.verdict import baseline_texts
 from optpipe.runs.files import to_picture
 from optpipe.runs.folder import open_batches
-from optpipe.runs.media import picture
+from optpipe.runs.media import mp4, picture
 from optpipe.runs.media.metrics import clip_distance
 from optpipe.runs.record import Run
 from optpipe.tune.records import Quality
@@ -28,7 +27,7 @@ class Row:
     baseline: Any = None
     band: picture.Band | None = None
     """The worst frame, as each side made it."""
-    video: Path | None = None
+    video: bytes | None = None
     """Of both sides, from a diff."""
     verdict: str = ""
 
@@ -84,8 +83,9 @@ def _images_of_diff(run: Run) -> list[Row]:
         if not (band and 0 <= band.frame < len(row.output)):
             continue
         if band.optimized.tobytes() == to_picture(row.output[band.frame]).convert("RGB").tobytes():
-            video = run.folder / picture.VIDEO_NAME.format(row.number)
-            rows.append(replace(row, band=band, video=video if video.is_file() else None))
+            path = run.folder / picture.VIDEO_NAME.format(row.number)
+            video = path.read_bytes() if path.is_file() else b""
+            rows.append(replace(row, band=band, video=video if mp4.is_whole(video) else None))
     return rows
 
 

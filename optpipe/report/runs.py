@@ -142,7 +142,7 @@ def _image(row: Row) -> Markup:
 
 def _video(row: Row, fps: int) -> Markup:
     clips = [clip for clip in (row.baseline, row.output) if clip is not None]
-    content = row.video.read_bytes() if row.video else side_by_side(clips, fps)
+    content = row.video or side_by_side(clips, fps)
     switches = dict.fromkeys(("controls", "autoplay", "loop", "muted", "playsinline"), "")
     parts = [_caption(row), tag("video", src=_embedded("video/mp4", content), **switches)]
     if row.video or len(clips) > 1:
