@@ -1,5 +1,6 @@
 """Telling a pipeline's verdict on its arguments from a failure while running."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from optpipe.errors import InputError, first_line
+from optpipe.errors import InputError, OptpipeError, first_line
+from optpipe.runs.arguments import LENGTHS
 from optpipe.runs.media.inputs import parameters
 
 _IMAGES = "image", "mask_image", "control_image"
+_MISFIT = re.compile(r"shape '|The size of tensor|Sizes of tensors")
 
 
 @contextmanager
@@ -32,6 +35,18 @@ def refusals_explained(pipe: Any, arguments: dict[str, Any]) -> Iterator[None]:
         reason = first_line(error)[:300].rstrip(".")
         advice = _advice(pipe, arguments, reason)
         raise InputError(f"{type(pipe).__name__} refuses this call: {reason}. {advice}") from error
+    except RuntimeError as error:  # Many sizes are not checked, and fail deep in a network.
+        if not (_MISFIT.match(str(error)) and (flags := _shaping_flags(arguments))):
+            raise
+        raise OptpipeError(
+            f"{type(pipe).__name__} failed: {first_line(error)[:300].rstrip('.')}. If it does with "
+            f"--profile stock too, the model cannot take this {' or '.join(flags)}."
+        ) from error
+
+
+def _shaping_flags(arguments: dict[str, Any]) -> list[str]:
+    flags = {"height": "--size", **dict.fromkeys(LENGTHS, "--frames"), "image": "--arg image"}
+    return [flag for name, flag in flags.items() if name in arguments]
 
 
 def _advice(pipe: Any, arguments: dict[str, Any], reason: str) -> str:
@@ -39,4 +54,5 @@ def _advice(pipe: Any, arguments: dict[str, Any], reason: str) -> str:
         return "Use --dtype float16 or float32."
     if missing := [name for name in _IMAGES if name in parameters(pipe) and name not in arguments]:
         return f"It may need {' and '.join(f'--arg {name}=FILE' for name in missing)}."
-    return "Check --size and --arg."
+    has_length = not parameters(pipe).keys().isdisjoint(LENGTHS)
+    return f"Check --size{', --frames' * has_length} and --arg."
