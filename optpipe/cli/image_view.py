@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from optpipe import figures
 from optpipe.cli import terminal
 from optpipe.profile import Tolerance
@@ -16,7 +18,8 @@ MEASURES = ["PSNR", "SSIM", "largest error", "latent error"]
 
 def request(inputs: Inputs) -> str:
     guidance = "" if inputs.guidance is None else f", guidance {inputs.guidance:g}"
-    parts = [f"{terminal.count(inputs.steps, 'step')}, seed {inputs.seed}{guidance}"]
+    parts = [terminal.count(inputs.steps, "step")] if inputs.steps else []
+    parts += [f"seed {inputs.seed}{guidance}"]
     parts += [terminal.count(inputs.frames, "frame")] if inputs.frames else []
     parts += [f"{inputs.fps} fps"] if inputs.fps else []
     parts += [
@@ -55,7 +58,8 @@ def show_difference(diff: Diff) -> None:
     if diff.worst.nudges:
         _show_rounding(diff)
     if diff.worst.frame is not None:
-        terminal.say(f"The worst frame is {diff.worst.frame}, counted from 0.")
+        row = diff.row_name(int(np.argmin([row.psnr for row in diff.rows])))
+        terminal.say(f"The worst frame is {diff.worst.frame} of row {row}, counted from 0.")
     if diff.picture:
         terminal.say(f"Picture: {terminal.short_path(diff.picture)}")
 

@@ -88,7 +88,20 @@ def kinds_of(parameter: inspect.Parameter) -> set[str]:
         return set()
     if words & {"image", "pipelineimageinput"} or parameter.name.endswith(("image", "video")):
         return {"image", "str", "list"}
+    if parameter.annotation in (list, tuple):  # It does not say of what.
+        return {*words, "any"}
     return words | ({"list"} if PROMPT.fullmatch(parameter.name) else set())
+
+
+def has_flag(name: str) -> bool:
+    return name in _TAKEN
+
+
+def how_to_give(parameter: inspect.Parameter) -> str:
+    kinds = kinds_of(parameter)
+    if kinds.isdisjoint({*_WORDING, "any"}):
+        return _advice(kinds)
+    return f"Add --arg {parameter.name}={'FILE' if 'image' in kinds else 'VALUE'}."
 
 
 def _parse(name: str, text: str, takes_text: bool) -> Value:

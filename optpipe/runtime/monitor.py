@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Token
 from dataclasses import dataclass, field
@@ -15,20 +15,24 @@ logger = logging.getLogger("optpipe")
 
 
 @contextmanager
-def each_warning_once() -> Iterator[None]:
-    """For a command that applies profiles many times, and would repeat their warnings."""
-    said: set[str] = set()
+def each_warning_once(
+    sources: Sequence[logging.Filterer] = (logger,), earlier: set[str] | None = None
+) -> Iterator[None]:
+    """For a command that applies a profile or makes a call many times, and would repeat them."""
+    said = set() if earlier is None else earlier
 
     def is_new(record: logging.LogRecord) -> bool:
         known = record.getMessage() in said
         said.add(record.getMessage())
         return not known
 
-    logger.addFilter(is_new)
+    for source in sources:
+        source.addFilter(is_new)
     try:
         yield
     finally:
-        logger.removeFilter(is_new)
+        for source in sources:
+            source.removeFilter(is_new)
 
 
 class _ThreadState(threading.local):

@@ -1,10 +1,14 @@
 """Tiny video and editing pipelines with real VAEs, to be saved for the command line."""
 
-import diffusers
+import string
 
+import diffusers
+import transformers
+
+import optpipe
 from tests.support import text_to_image, zoo, zoo_pipelines
 from tests.support.models import randomize
-from tests.support.zoo_inputs import CHANNELS
+from tests.support.zoo_inputs import CHANNELS, TEXT_DIM
 
 
 def _causal_vae(kind=diffusers.AutoencoderKLWan, **config):
@@ -54,15 +58,52 @@ def hunyuan():
     )
 
 
+def helios():
+    """It takes no step count, and needs a text encoder."""
+    demo = optpipe.load("demo-video", device="cpu")
+    return zoo_pipelines.assemble(
+        "HeliosPyramidPipeline",
+        zoo.build("HeliosTransformer3DModel", text_dim=demo.text_encoder.config.d_model),
+        diffusers.HeliosScheduler(gamma=0.25),  # The default is singular in float32.
+        vae=_causal_vae(),
+        text_encoder=demo.text_encoder,
+        tokenizer=demo.tokenizer,
+    )
+
+
 def kontext():
     return _with(text_to_image.tiny_flux(), "FluxKontextPipeline")
 
 
+def _qwen_vae(z_dim=4, **config):
+    statistics = {"z_dim": z_dim, "latents_mean": [0.0] * z_dim, "latents_std": [1.0] * z_dim}
+    return _causal_vae(diffusers.AutoencoderKLQwenImage, **statistics, **config)
+
+
 def qwen_edit():
-    statistics = {"z_dim": 4, "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
-    vae = _causal_vae(diffusers.AutoencoderKLQwenImage, **statistics)
     return zoo_pipelines.assemble(
-        "QwenImageEditPipeline", zoo.build("QwenImageTransformer2DModel"), vae=vae
+        "QwenImageEditPipeline", zoo.build("QwenImageTransformer2DModel"), vae=_qwen_vae()
+    )
+
+
+def qwen_layered():
+    """RGBA in and out, and a text encoder that has a token for each letter."""
+    sizes = {"hidden_size": TEXT_DIM, "intermediate_size": 8}
+    rotary = {"rope_type": "default", "mrope_section": [TEXT_DIM // 2 - 2, 1, 1]}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "rope_parameters": rotary}
+    tokens = {"vocab_size": 32, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={"num_hidden_layers": 1, **sizes, **heads, **tokens},
+        vision_config={"depth": 1, "num_heads": 1, "out_hidden_size": TEXT_DIM, **sizes},
+    )
+    vocabulary = {token: n for n, token in enumerate(["<|endoftext|>", *string.ascii_lowercase])}
+    layered = {"use_layer3d_rope": True, "use_additional_t_cond": True}
+    return zoo_pipelines.assemble(
+        "QwenImageLayeredPipeline",
+        zoo.build("QwenImageTransformer2DModel", in_channels=8, out_channels=2, **layered),
+        vae=_qwen_vae(2, input_channels=4),  # With 4, an RGBA image would pass for latents.
+        text_encoder=randomize(transformers.Qwen2_5_VLForConditionalGeneration(config)),
+        tokenizer=transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]),
     )
 
 
@@ -74,7 +115,9 @@ BUILDERS = {
     "cogvideox": cogvideox,
     "ltx": ltx,
     "hunyuan": hunyuan,
+    "helios": helios,
     "klein": zoo_pipelines.flux2_klein,
     "kontext": kontext,
     "qwen_edit": qwen_edit,
+    "qwen_layered": qwen_layered,
 }

@@ -1,5 +1,6 @@
 """Calling a pipeline repeatably, and keeping what it makes."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -20,7 +21,7 @@ from optpipe.runs.media.refusals import refusals_explained
 from optpipe.runs.media.stepping import StepRecorder
 from optpipe.runs.record import Outputs, Trace
 from optpipe.runtime.journal import Journal
-from optpipe.runtime.monitor import capturing_at_once
+from optpipe.runtime.monitor import capturing_at_once, each_warning_once
 from optpipe.runtime.target import denoiser_of, denoisers_in
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
@@ -38,6 +39,7 @@ class Caller:
         self._takes_generator = "generator" in parameters(pipe)
         self._seeds_scheduler = False
         self._why_alone = ""
+        self._warned: set[str] = set()
         self.use(inputs)
 
     def use(self, inputs: Inputs) -> None:
@@ -91,8 +93,7 @@ class Caller:
         return Outputs(self._frames_of(result), latents, steps.trace()), seconds
 
     def _frames_of(self, result: Any) -> np.ndarray:
-        made = next((getattr(result, n) for n in products.SAVED if hasattr(result, n)), ())
-        rows = [np.asarray(row) for row in made]
+        rows = products.rows_of(type(self.pipe), result)
         if len(rows) != self.inputs.batch or rows[0].ndim != (4 if self.inputs.fps else 3):
             raise InputError(
                 f"{type(self.pipe).__name__} did not return one output for each of the "
@@ -122,6 +123,8 @@ class Caller:
             yield "This pipeline has no text encoder, so each prompt only seeds an embedding."
         if "audio" in products.result_fields(type(self.pipe)):
             yield "This pipeline also makes sound, which a run neither saves nor judges."
+        if products.makes_layers(type(self.pipe)):
+            yield "Each picture holds its layers, one below another."
         _, frames, _, height, width = outputs.frames.shape
         if self.inputs.frames not in (None, frames):
             yield f"The pipeline rounded --frames {self.inputs.frames} to {frames}."
@@ -153,6 +156,7 @@ class Caller:
             np.errstate(invalid="ignore"),  # NaN outputs get a warning of their own.
             refusals_explained(self.pipe, arguments),
             capturing_at_once(),
+            each_warning_once(logging.getLogger("diffusers").handlers, self._warned),
             scheduler_seeded(self.pipe.scheduler, seeds) if by_row else nullcontext(),
         ):
             result = self.pipe(**arguments)

@@ -5,15 +5,15 @@ import inspect
 import re
 from typing import Any
 
+import numpy as np
+
 from optpipe.errors import InputError
-from optpipe.runs.arguments import RATES
+from optpipe.runs.arguments import LENGTHS, RATES
 from optpipe.runs.media.inputs import parameters
 
-SAVED = "frames", "images", "image"
-"""The fields of a result that a run can keep."""
 DEFAULT_FPS = 16
-_SEVERAL_PICTURES = {"frame_size": "3-D models", "layers": "layers of images"}
-"""By an argument of the call. These come as `images` too."""
+_SAVED = "frames", "video", "images", "image"
+"""The fields of a result that a run can keep."""
 
 
 def result_fields(kind: type) -> list[str]:
@@ -27,13 +27,30 @@ def result_fields(kind: type) -> list[str]:
 
 
 def makes_video(kind: type) -> bool:
-    return "frames" in result_fields(kind)
+    return "frames" in result_fields(kind) or makes_one_clip(kind)
+
+
+def makes_one_clip(kind: type) -> bool:
+    """Its result is a clip, with no axis for the batch."""
+    has_length = not parameters(kind).keys().isdisjoint(LENGTHS)
+    return has_length and "frames" not in result_fields(kind)
+
+
+def makes_layers(kind: type) -> bool:
+    return "layers" in parameters(kind)
+
+
+def rows_of(kind: type, result: Any) -> list[np.ndarray]:
+    """Each is an image or a clip, with the channels last."""
+    made = next((getattr(result, name) for name in _SAVED if hasattr(result, name)), ())
+    if makes_one_clip(kind):
+        return [np.asarray(made)]
+    return [np.concatenate(row) if makes_layers(kind) else np.asarray(row) for row in made]
 
 
 def check_can_keep(kind: type) -> None:
-    accepted, fields = parameters(kind), result_fields(kind)
-    made = [what for name, what in _SEVERAL_PICTURES.items() if name in accepted]
-    made += [f"`{name}`" for name in fields[:1] if name not in SAVED]
+    made = ["3-D models"] if "frame_size" in parameters(kind) else []  # They come as `images`.
+    made += [f"`{name}`" for name in result_fields(kind)[:1] if name not in _SAVED]
     if made:
         raise InputError(
             f"{kind.__name__} returns {made[0]}, and a run holds only images, video or text. "

@@ -7,12 +7,22 @@ from typing import Any
 from optpipe.errors import InputError
 from optpipe.families.registry import family_of
 from optpipe.loading.sources import digest_of, find
-from optpipe.runs.arguments import LENGTHS, PROMPT, kinds_of, split_arguments, type_arguments
+from optpipe.runs.arguments import (
+    LENGTHS,
+    PROMPT,
+    has_flag,
+    how_to_give,
+    kinds_of,
+    split_arguments,
+    type_arguments,
+)
 from optpipe.runs.media import labels as class_labels
 from optpipe.runs.media import products
 from optpipe.runs.media.input_images import find_files, map_files
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Model, fill, parameters
 from optpipe.runs.request import DEFAULT_STEPS, MAX_BATCH, Request
+
+_SCALES = "guidance_scale", "cfg_scale"
 
 
 def check_early(request: Request, source: str) -> tuple[Any, dict[str, Any]]:
@@ -30,10 +40,17 @@ def check_early(request: Request, source: str) -> tuple[Any, dict[str, Any]]:
     products.check_can_keep(called)
     _check_flags(request, called)
     values = resolve_arguments(request, parameters(called), called.__name__)[0]
-    image = parameters(called).get("image")
-    if image and image.default is image.empty and "image" not in values:
-        raise InputError(f"{called.__name__} starts from an image. Add --arg image=FILE.")
+    _check_required(called, values)
     return called, values
+
+
+def _check_required(kind: type, given: Mapping[str, Any]) -> None:
+    for name, parameter in list(parameters(kind).items())[1:]:  # The first is `self`.
+        is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if not is_named or parameter.default is not parameter.empty or name in given:
+            continue
+        if not has_flag(name):
+            raise InputError(f"{kind.__name__} needs `{name}`. {how_to_give(parameter)}")
 
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
@@ -53,7 +70,7 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     steps = _steps(request, arguments, accepted, model)
     if "strength" in accepted and hasattr(pipe, "unet"):  # These round the steps down.
         strength = arguments.get("strength", accepted["strength"].default)
-        if isinstance(strength, float) and steps * strength < 1:
+        if isinstance(strength, float) and steps and steps * strength < 1:
             raise InputError(
                 f"A strength of {strength:g} leaves none of the {steps} steps. "
                 "Raise --steps or --arg strength."
@@ -125,7 +142,9 @@ def _steps(
     arguments: Mapping[str, Any],
     accepted: Mapping[str, inspect.Parameter],
     model: Model,
-) -> int:
+) -> int | None:
+    if "num_inference_steps" not in accepted:
+        return None
     for name in ("timesteps", "sigmas"):
         if isinstance(schedule := arguments.get(name), list):
             if request.steps not in (None, len(schedule)):
@@ -144,24 +163,28 @@ def _check_flags(request: Request, kind: type) -> None:
     if (request.frames or request.fps) and not products.makes_video(kind):
         flag = "--frames" if request.frames else "--fps"
         raise InputError(f"{flag} is for video, and {pipeline} makes images. Leave it out.")
-    alternative = {"class_labels": "--label", "prompt": "--prompt"}
-    for flag, given, names in (
-        ("--label", request.labels, {"class_labels"}),
-        ("--prompt", request.prompts, {"prompt"}),
-        ("--guidance", request.guidance is not None, {"guidance_scale"}),
-        ("--frames", request.frames, set(LENGTHS)),
-        ("--batch", (request.batch or 1) > 1, {"batch_size", *alternative}),
-    ):
-        if given and names.isdisjoint(accepted):
-            others = [alternative[name] for name in alternative if name in accepted]
-            swappable = others and flag in alternative.values()
-            fix = f"Use {others[0]}." if swappable else "Leave it out."
-            raise InputError(f"{pipeline} takes no {flag}. {fix}")
-    if "num_inference_steps" not in accepted:
+    if accepted.keys().isdisjoint({"num_inference_steps", "prompt"}):
         raise InputError(
-            f"{pipeline} takes no step count, so `optpipe run` cannot call it. "
+            f"{pipeline} takes no step count or prompt, so `optpipe run` cannot call it. "
             "Use optpipe.optimize() from Python."
         )
+    if products.makes_one_clip(kind) and (request.batch or len(request.prompts)) > 1:
+        raise InputError(f"{pipeline} makes one clip a call. For more, use --inputs, not --batch.")
+
+    def like(*words: str) -> list[str]:
+        return [f"--arg {name}" for name in accepted if any(word in name for word in words)]
+
+    for flag, given, names, others in (
+        ("--label", request.labels, {"class_labels"}, ["--prompt"] * ("prompt" in accepted)),
+        ("--prompt", request.prompts, {"prompt"}, ["--label"] * ("class_labels" in accepted)),
+        ("--steps", request.steps, {"num_inference_steps"}, like("inference_steps", "sigmas")),
+        ("--guidance", request.guidance is not None, {"guidance_scale"}, like(*_SCALES)),
+        ("--frames", request.frames, set(LENGTHS), []),
+        ("--batch", (request.batch or 1) > 1, {"batch_size", "class_labels", "prompt"}, []),
+    ):
+        if given and names.isdisjoint(accepted):
+            fix = f"Use {' or '.join(others)}." if others else "Leave it out."
+            raise InputError(f"{pipeline} takes no {flag}. {fix}")
 
 
 def _fixed_size(pipe: Any, requested: int | list[int] | None) -> int | None:

@@ -18,7 +18,6 @@ from diffusers.utils import load_image
 from PIL import Image
 from safetensors.numpy import save_file
 
-from optpipe.errors import InputError
 from optpipe.families.wan.fused import FusedWan
 from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.runs import execute, spool
@@ -92,7 +91,7 @@ def test_diff_names_the_worst_frame_and_the_report_plays_both_sides(models):
         frames[0, 7] += 0.5 * (name == "b")
         save_file({"frames": frames}, f"{name}/outputs.safetensors")
     said = models("diff", "a", "b", status=1).out
-    assert "PSNR 6.02 dB in frame 7" in said and "The worst frame is 7" in said
+    assert "PSNR 6.02 dB in frame 7" in said and "The worst frame is 7 of row 0" in said
     saved = json.loads(Path("b/diff.json").read_text())
     assert (saved["format_version"], saved["worst"]["frame"]) == (2, 7)
     with Image.open("b/diff.png") as strip:
@@ -106,6 +105,10 @@ def test_diff_names_the_worst_frame_and_the_report_plays_both_sides(models):
         assert (len(frames), rate, "The worst frame, 7" in page) == (13, 24, sides == 2)
         levels = [side[6:8].mean((1, 2, 3)) for side in np.split(frames, sides, axis=3)]
         np.testing.assert_allclose(levels, [[0.25, 0.25], [0.25, 0.75]][:sides], atol=0.02)
+    Path("b/diff-000.mp4").write_bytes(Path("b/diff-000.mp4").read_bytes()[:-1])
+    models("report", "b")
+    (source,) = re.findall('base64,(.*?)" controls', Path("report.html").read_text())
+    assert len(decoded(base64.b64decode(source))[0]) == 13
     models.run("wan", *STOCK, *SHORT, "--fps", 24, "--out", "c")
     assert "frames: 13 against 5" in models("diff", "a", "c", status=2).err
 
@@ -214,10 +217,7 @@ def test_diffusers_own_image_and_video_pipelines_are_not_refused():
     for task in "TEXT2IMAGE", "IMAGE2IMAGE", "INPAINT", "TEXT2VIDEO", "IMAGE2VIDEO":
         for pipeline in tables[f"AUTO_{task}_PIPELINES_MAPPING"].values():
             assert products.makes_video(pipeline) or not task.endswith("VIDEO")
-            if "Layered" not in pipeline.__name__:
-                products.check_can_keep(pipeline)
-    with pytest.raises(InputError, match="layers"):
-        products.check_can_keep(diffusers.QwenImageLayeredPipeline)
+            products.check_can_keep(pipeline)
 
 
 def test_without_pyav_a_run_stops_before_loading_and_a_diff_still_judges(models, monkeypatch):
