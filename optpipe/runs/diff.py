@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from optpipe.errors import InputError
+from optpipe.errors import InputError, OptpipeError
 from optpipe.profile import Tolerance
 from optpipe.runs import Progress, all_ranks
 from optpipe.runs.batch.folder import BATCHES
@@ -14,7 +14,7 @@ from optpipe.runs.batch.judge import Tally, judge_rows, rows_of
 from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_or_note, save_verdict
 from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.media import mp4, picture
+from optpipe.runs.media import picture
 from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import choice
 
@@ -153,11 +153,12 @@ def _save_videos(run: Run, pairs: list[picture.Pair]) -> list[str]:
         if re.fullmatch(r"diff-\d{3,6}\.mp4", earlier.name):
             earlier.unlink()
     advice = "A report will not play the baseline."
-    if not mp4.is_available():
-        return [f"PyAV is not installed. {advice} {mp4.INSTALL}"]
     notes = []
     for pair in pairs:
-        content = picture.side_by_side((pair.baseline, pair.candidate), run.record.inputs.fps)
+        try:
+            content = picture.side_by_side((pair.baseline, pair.candidate), run.record.inputs.fps)
+        except OptpipeError as error:  # The verdict is still worth having.
+            return [f"{error} {advice}"]
         notes += save_or_note(run.folder / picture.VIDEO_NAME.format(pair.number), content, advice)
     return notes
 

@@ -106,6 +106,9 @@ def _written_beside(folder: Path, record: Record, outputs: Any) -> Iterator[Path
             _write_outputs(partial, record, outputs)
         (partial / RECORD_FILE).write_text(to_json(record), encoding="utf-8")
         yield partial
+    except OSError as error:  # A failed write names no file.
+        error.filename = error.filename or str(folder)
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

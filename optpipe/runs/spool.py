@@ -9,6 +9,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,30 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from optpipe.errors import OptpipeError
+
 MAX_IN_MEMORY = 2**25
 """In bytes."""
 _PIECE = 2**21
 """In values."""
 
 
+@contextmanager
+def in_temporary_folder() -> Iterator[None]:
+    """It is often a small disk, and not the one that the user would look at."""
+    try:
+        yield
+    except OSError as error:
+        raise OptpipeError(
+            f"Cannot write in {tempfile.gettempdir()}: {error.strerror}. "
+            "Free some space there, or set TMPDIR to another folder."
+        ) from error
+
+
 class Spool:
     """A nameless file of `size` bytes, which lasts as long as any array that is mapped from it."""
 
+    @in_temporary_folder()
     def __init__(self, size: int) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -32,6 +48,7 @@ class Spool:
         self.content = np.asarray(np.memmap(self._file, np.uint8, "r"))
         self._file.seek(0)
 
+    @in_temporary_folder()
     def append(self, array: np.ndarray) -> np.ndarray:
         """The same values, from the file."""
         start = self._file.tell()

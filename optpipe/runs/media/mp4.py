@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from optpipe.errors import InputError
+from optpipe.runs.spool import in_temporary_folder
 
-INSTALL = "Run `pip install av`, which is optpipe's `video` extra."
 _ENCODER = {
     "crf": "18",
     "preset": "fast",
@@ -22,15 +22,15 @@ _ENCODER = {
 }
 
 
-def is_available() -> bool:
-    return importlib.util.find_spec("av") is not None
-
-
 def check_available() -> None:
-    if not is_available():
-        raise InputError(f"Video files need PyAV, which is not installed. {INSTALL}")
+    if importlib.util.find_spec("av") is None:
+        raise InputError(
+            "Video files need PyAV, which is not installed. "
+            "Run `pip install av`, which is optpipe's `video` extra."
+        )
 
 
+@in_temporary_folder()
 def encode(pictures: Iterable[Image.Image], fps: int, **tags: str) -> bytes:
     """H.264 in 4:2:0. That needs even sides, so an odd one repeats its last pixels."""
     check_available()
