@@ -7,7 +7,7 @@ from typing import Any
 import diffusers
 
 from optpipe.errors import InputError
-from optpipe.families.image_to_video import SAME_WEIGHTS
+from optpipe.families.video import SAME_WEIGHTS
 
 _SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img", "video": "VideoToVideo"}
 

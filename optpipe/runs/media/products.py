@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optpipe.errors import InputError
+from optpipe.families.video import FPS_BY_SETTING
 from optpipe.runs.arguments import LENGTHS, RATES
 from optpipe.runs.media.inputs import parameters
 
@@ -58,10 +59,13 @@ def check_can_keep(kind: type) -> None:
         )
 
 
-def own_fps(kind: Any) -> int:
+def own_fps(pipe: Any) -> int:
     """The rate that its call takes by default, or else the one in its documented example."""
-    for name, parameter in parameters(kind).items():
+    for setting, fps in FPS_BY_SETTING.items():
+        if pipe.config.get(setting):
+            return fps
+    for name, parameter in parameters(pipe).items():
         if name in RATES and isinstance(parameter.default, int | float):
             return round(parameter.default)
-    example = re.search(r"export_to_video\(.*fps=([1-9]\d*)", kind.__call__.__doc__ or "")
+    example = re.search(r"export_to_video\(.*fps=([1-9]\d*)", pipe.__call__.__doc__ or "")
     return int(example[1]) if example else DEFAULT_FPS

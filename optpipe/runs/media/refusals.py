@@ -45,7 +45,8 @@ def refusals_explained(pipe: Any, arguments: dict[str, Any]) -> Iterator[None]:
 
 
 def _shaping_flags(arguments: dict[str, Any]) -> list[str]:
-    flags = {"height": "--size", **dict.fromkeys(LENGTHS, "--frames"), "image": "--arg image"}
+    flags = {"height": "--size", **dict.fromkeys(LENGTHS, "--frames")}
+    flags |= {name: f"--arg {name}" for name in ("image", "video")}
     return [flag for name, flag in flags.items() if name in arguments]
 
 

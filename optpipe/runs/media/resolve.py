@@ -55,9 +55,8 @@ def _check_required(kind: type, given: Mapping[str, Any]) -> None:
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     """Fill in the defaults, and refuse what this pipeline cannot take."""
-    request = request.with_defaults_of(model.source)
-    accepted = parameters(pipe)
     _check_flags(request, type(pipe))
+    request, accepted = request.with_defaults_of(model.source), parameters(pipe)
     if "prompt" in accepted and not request.prompts:
         raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
     guidance = request.guidance
@@ -88,7 +87,7 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
                 f"Guidance needs the null label {null}, and this model has only {rows} "
                 "labels. Use --guidance 1."
             )
-    lengths = [accepted[name].default for name in LENGTHS if name in accepted]
+    lengths = [request.frames or accepted[name].default for name in LENGTHS if name in accepted]
     is_video = products.makes_video(type(pipe))
     return Inputs(
         model=model,
@@ -102,8 +101,8 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         prompts=prompts,
         arguments=arguments or None,
         files=files or None,
-        frames=request.frames or next((n for n in lengths if isinstance(n, int)), None),
-        fps=request.fps or (products.own_fps(type(pipe)) if is_video else None),
+        frames=next((n for n in lengths if isinstance(n, int)), None),
+        fps=request.fps or (products.own_fps(pipe) if is_video else None),
     )
 
 

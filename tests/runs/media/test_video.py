@@ -1,6 +1,7 @@
 """Every command on pipelines that return frames. The stock pipeline is the oracle."""
 
 import base64
+import errno
 import io
 import json
 import re
@@ -59,7 +60,7 @@ def as_class(name, pipe, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "fps"), [("wan", 16), ("cogvideox", 8), ("ltx", 25), ("hunyuan", 15)]
+    ("name", "fps"), [("wan", 16), ("wan_ti2v", 24), ("cogvideox", 8), ("ltx", 25), ("hunyuan", 15)]
 )
 def test_the_frames_are_stocks_and_play_at_the_models_rate(models, name, fps):
     flags = "--prompt", "dog", "--frames", 9, "--out", "run", "--json"
@@ -313,3 +314,25 @@ def test_a_fault_in_the_fused_block_fails_the_demo_and_is_blamed(models, monkeyp
     blame = models("diff", "--blame", "--json", status=1).json["blame"]
     assert blame["departure"]["module"].startswith("transformer.blocks.0")
     assert "slower path" not in caplog.text
+
+
+def test_the_demos_default_length_is_not_blamed_on_the_user(models):
+    pytest.importorskip("ftfy")
+    Path("in.mp4").write_bytes(mp4.encode([Image.new("RGB", (16, 16))] * 5, 8))
+    flags = "--model", "demo-video", "--steps", 2, "--size", 16, "--arg", "video=in.mp4"
+    said = models("run", *flags, status=3).err  # That pipeline misreads a VAE with patches.
+    assert "--arg video" in said and "--frames" not in said
+
+
+def test_a_full_disk_is_named_and_a_diff_keeps_its_verdict(models, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    models.run("wan", *STOCK, *SHORT, "--out", "run")
+    monkeypatch.setattr(av, "open", full)
+    assert "set TMPDIR" in models("diff", "run", "--json").json["notes"][0]
+    monkeypatch.setattr(spool, "save", full)
+    assert f"device: {Path.cwd() / 'b'}." in models.run("wan", *SHORT, "--out", "b", status=3).err
+    monkeypatch.setattr(spool, "MAX_IN_MEMORY", 0)
+    monkeypatch.setattr("tempfile.TemporaryFile", full)
+    assert "set TMPDIR" in models.run("wan", *SHORT, status=3).err
