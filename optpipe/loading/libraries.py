@@ -43,6 +43,8 @@ def calling(library: Literal["diffusers", "transformers"], name: object) -> Iter
         is_damage = isinstance(error, OSError | SafetensorError)
         fix = " Copy or download the model again." if is_damage else ""
         cause = first_line(error).rstrip(".")
+        if isinstance(error, ImportError) and "not found in your environment. " in cause:
+            cause, fix = cause.partition(". ")[0], " Install it with pip."  # The rest is cut short.
         raise InputError(f"{library} cannot load {name}: {cause}.{fix}") from error
     finally:
         logs.set_verbosity(verbosity)

@@ -1,8 +1,10 @@
 """Pipelines whose calls or results are unlike the others'. The stock pipeline is the oracle."""
 
+import importlib.util
 import io
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import diffusers
@@ -113,3 +115,17 @@ def test_image_to_video_reads_its_prompt_with_a_text_encoder(models):
     stock = diffusers.WanImageToVideoPipeline(**parts, expand_timesteps=True)
     expected = stock(image, "blue", **call, generator=seeded(), output_type="pt").frames
     np.testing.assert_allclose(outputs_in("run")["frames"], expected, atol=1e-4)
+
+
+def test_a_processor_that_needs_torchvision_says_so(models):
+    if importlib.util.find_spec("torchvision"):
+        pytest.skip("torchvision is installed")
+    folder = Path(shutil.copytree(models.folder("qwen_layered"), "model"))
+    shutil.copytree(folder / "tokenizer", folder / "processor")
+    types = {"image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "processor/preprocessor_config.json").write_text(json.dumps(types))
+    index = json.loads((folder / "model_index.json").read_text())
+    index["processor"] = "transformers", "Qwen2VLProcessor"
+    (folder / "model_index.json").write_text(json.dumps(index))
+    said = models("run", "--model", folder, "--prompt", "a", status=2).err
+    assert "Torchvision" in said and said.endswith("environment. Install it with pip.\n")
