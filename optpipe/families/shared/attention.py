@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models import attention_dispatch
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
@@ -71,7 +71,7 @@ class AttentionLayers(BlockLayers):
         backend = getattr(attention.processor, "_attention_backend", "native")
         if mask is None and (backend or attention_backend()) == "native":
             return self.ops.attention(q, k, v)
-        return dispatch_attention_fn(q, k, v, mask, backend=backend).flatten(2)
+        return attention_dispatch.dispatch_attention_fn(q, k, v, mask, backend=backend).flatten(2)
 
 
 def from_repeated(cos: Tensor, sin: Tensor) -> Rotary:
