@@ -117,7 +117,8 @@ def matmul(request, device, monkeypatch):
     if request.param == "tensorwise":
         return scaled_linear.tensorwise_matmul
 
-    def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
+    def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum, out):
+        assert out is None
         assert a.is_contiguous() and b.t().is_contiguous()
         assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
         assert out_dtype in (torch.float16, torch.bfloat16)
