@@ -32,9 +32,9 @@ def batch_folder(folder: Path, first_row: int, size: int) -> Path:
     return folder / BATCHES / f"{first_row:06}-{first_row + size - 1:06}"
 
 
-def _sizes(folder: Path, count: int) -> "array[int]":
-    """The size of the batch that starts at each row, or 0. A list of names would be far larger."""
-    sizes = array("H", [0]) * count
+def _spans(folder: Path, count: int) -> Iterator[tuple[int, int]]:
+    """The first row and the size of each batch, in order."""
+    sizes = array("H", [0]) * count  # By first row. A list of names would be far larger.
     if (folder / BATCHES).is_dir():
         with os.scandir(folder / BATCHES) as entries:
             for entry in entries:
@@ -42,13 +42,8 @@ def _sizes(folder: Path, count: int) -> "array[int]":
                     first, last = int(found[1]), int(found[2])
                     if first <= last < min(count, first + 2**15):
                         sizes[first] = last - first + 1
-    return sizes
-
-
-def _spans(folder: Path, count: int) -> Iterator[tuple[int, int]]:
-    """The first row and the size of each batch, in order."""
     reached = 0
-    for first, size in enumerate(_sizes(folder, count)):
+    for first, size in enumerate(sizes):
         if size and first >= reached:
             reached = first + size
             yield first, size

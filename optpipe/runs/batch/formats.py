@@ -30,6 +30,7 @@ MAX_ARRAY = 20_000_000
 HEADER_LINES = 20
 """A header may follow a title, within so many lines."""
 _NOT_ASCII = re.compile(r"[A-Za-z]{0,20}[^\0-\x7f]\w*")
+_JSON = json.JSONDecoder(object_pairs_hook=tuple)  # A dict would hide a repeated key.
 _NO_DELIMITER = "\0"
 _SELDOM_QUOTED = ("\t", _NO_DELIMITER)
 """Files of these delimiters are often written with no quoting at all."""
@@ -123,16 +124,8 @@ class Parser:
     def _json_records(self) -> Iterator[tuple[int, Cells]]:
         advice = 'Write one object on each line, such as {"prompt": "a fox", "seed": 1}.'
         for number, line in enumerate(self._lines(), start=1):
-            if not line.strip():
-                continue
-            with self.at(number):
-                try:
-                    data = json.loads(line, object_pairs_hook=tuple)
-                except (ValueError, RecursionError) as error:
-                    reason = getattr(error, "msg", "it is too deep or too long")
-                    raise InputError(f"This is not JSON: {reason}. {advice}") from None
-                cells = _json_cells(data, advice)
-            yield number, cells
+            if line.strip():
+                yield self._json_record(number, self._decode(line, advice, number), advice)
 
     def _array_records(self) -> Iterator[tuple[int, Cells]]:
         advice = 'Write one array of objects, such as [{"prompt": "a fox", "seed": 1}].'
@@ -145,23 +138,33 @@ class Parser:
                     f"The limit is {MAX_ARRAY:,} characters for a JSON array. Convert it to JSON "
                     "Lines, as `jq -c '.[]'` does.",
                 )
-        text, decoder = whole.getvalue(), json.JSONDecoder(object_pairs_hook=tuple)
-        try:
-            items = decoder.decode(text)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it is too deep or too long")
-            place = getattr(error, "lineno", 1)
-            raise self._error(place, f"This is not JSON: {reason}. {advice}") from None
+        text = whole.getvalue()
+        items = self._decode(text, advice)
         # The parser keeps no places, so step over each item again to find its line.
         number, start, end = 1, 0, text.index("[") + 1
         for item in items:
             while text[end] in ", \t\n":
                 end += 1
             number += text.count("\n", start, end)
-            start, end = end, decoder.raw_decode(text, end)[1]
-            with self.at(number):
-                cells = _json_cells(item, advice)
-            yield number, cells
+            start, end = end, _JSON.raw_decode(text, end)[1]
+            yield self._json_record(number, item, advice)
+
+    def _decode(self, text: str, advice: str, line: int | None = None) -> Any:
+        """`text` is that line, or else the whole file."""
+        try:
+            return _JSON.decode(text)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is too deep or too long")
+            place = line or getattr(error, "lineno", 1)
+            raise self._error(place, f"This is not JSON: {reason}. {advice}") from None
+
+    def _json_record(self, line: int, data: Any, advice: str) -> tuple[int, Cells]:
+        if isinstance(data, list) or data is None:
+            raise self._error(line, f"This is not an object. {advice}")
+        pairs = data if isinstance(data, tuple) else [(BARE, data)]
+        with self.at(line):
+            names = column_names(name for name, _ in pairs)
+        return line, dict(zip(names, (value for _, value in pairs), strict=True))
 
     def _table_records(
         self, header_line: int, delimiter: str, header: list[str]
@@ -232,13 +235,6 @@ def _check_row(cells: list[str], width: int, delimiter: str) -> None:
             f"This row has only {len(cells)} of the header's {width} cells. Add a {delimiter!r} "
             "for each empty cell, or remove the line if it is no input."
         )
-
-
-def _json_cells(data: Any, advice: str) -> Cells:
-    if isinstance(data, list) or data is None:
-        raise InputError(f"This is not an object. {advice}")
-    pairs = data if isinstance(data, tuple) else [(BARE, data)]
-    return dict(zip(column_names(k for k, _ in pairs), (v for _, v in pairs), strict=True))
 
 
 def _header(line: str, strict: bool, aliases: bool = False) -> tuple[str, list[str]] | None:
