@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.rules.compile import compiled_sites
 from optpipe.runtime.target import Target
 from optpipe.transforms.compile.store import DEFAULT_MAX_GB, Store
 
@@ -27,14 +28,7 @@ class CacheStaticModel(Rule):
             raise ValueError("max_gb must be above 0")
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.runtime.override import find_override
-        from optpipe.transforms.compile.forward import StaticForward
-
-        found = [(path, find_override(module, StaticForward)) for path, module in target.modules()]
-        sites = [Site(path, static) for path, static in found if static]
-        yield from sites
-        if not sites:
-            yield Skip("nothing is compiled")
+        return compiled_sites(target)
 
     def rewrite(self, site: Site, target: Target) -> None:
         target.journal.set(site.subject, "store", Store(self.max_gb))

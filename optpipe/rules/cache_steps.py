@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.rules.compile import Compile
+from optpipe.runtime.override import find_override
 from optpipe.runtime.target import DENOISER_NAMES, Target, denoisers_in, timestep_name
 
 _COMPILED_WHOLE = "compile runs the denoiser in one piece"
@@ -78,7 +79,6 @@ class CacheSteps(Rule):
     def _match_blocks(self, name: str, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.shared.stacks import FusedBlocks
         from optpipe.runtime.hooks import is_wrapped
-        from optpipe.runtime.override import find_override
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.blocks import main_blocks
 
@@ -98,7 +98,6 @@ class CacheSteps(Rule):
             yield Site(name, blocks)
 
     def rewrite(self, site: Site, target: Target) -> None:
-        from optpipe.runtime.override import find_override
         from optpipe.transforms.step_cache.cache import Schedule
         from optpipe.transforms.step_cache.denoiser import CachedSteps
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from optpipe.errors import ProfileError, suggest
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
+from optpipe.runtime.override import find_override, has_foreign_forward
 from optpipe.runtime.target import Target, models_in, network_of
 
 
@@ -39,7 +40,6 @@ class Compile(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
-        from optpipe.runtime.override import has_foreign_forward
         from optpipe.transforms.compile.blocks import plan_blocks
         from optpipe.transforms.compile.compiler import require_compiler
 
@@ -79,3 +79,12 @@ class Compile(Rule):
         if fused is not None and fused.module is component:
             # A sampler that hoists conditioning enters the denoiser here, not through `forward`.
             target.journal.set(fused, "denoise", partial(static.call, "denoise", fused.denoise))
+
+
+def compiled_sites(target: Target, note: str = "") -> Iterator[Site | Skip]:
+    """For the rules that adjust what `compile` has installed."""
+    from optpipe.transforms.compile.forward import StaticForward
+
+    found = ((path, find_override(module, StaticForward)) for path, module in target.modules())
+    sites: list[Site | Skip] = [Site(path, static, note) for path, static in found if static]
+    yield from sites or [Skip("nothing is compiled")]

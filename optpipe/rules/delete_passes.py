@@ -2,7 +2,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
-from optpipe.runtime.override import find_override
+from optpipe.rules.compile import compiled_sites
 from optpipe.runtime.target import Target
 from optpipe.transforms.compile.passes import check_names
 
@@ -30,17 +30,7 @@ class DeletePasses(Rule):
         return tuple(name for name in ("compile", "compile_blocks") if name in named) or self.needs
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.transforms.compile.forward import StaticForward
-
-        note = ", ".join(check_names(self.passes)) or "no pass is named"
-        sites = [
-            Site(path, static, note)
-            for path, module in target.modules()
-            if (static := find_override(module, StaticForward))
-        ]
-        yield from sites
-        if not sites:
-            yield Skip("nothing is compiled")
+        return compiled_sites(target, ", ".join(check_names(self.passes)) or "no pass is named")
 
     def rewrite(self, site: Site, target: Target) -> None:
         target.journal.set(site.subject, "deleted_passes", check_names(self.passes))
