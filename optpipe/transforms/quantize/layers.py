@@ -1,6 +1,8 @@
-"""Linear layers with a quantized weight, and a scale for each output channel.
+"""Linear layers with a quantized weight.
 
-A format is a subclass in a file of its own, such as fp8.py, and a line in `sites.FORMATS`.
+A format is a subclass in a file of its own, such as fp8.py, and a line in `sites.FORMATS`. Its
+`layout` declares the buffers that hold the weight. Each has a row for each output channel, so
+that layers can be joined, and encoded some rows at a time.
 """
 
 from __future__ import annotations
@@ -27,6 +29,9 @@ from optpipe.transforms.cuda_graphs import cuda
 
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
 
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and type of each buffer, by its name."""
+
 
 class _WithoutGradient(torch.autograd.Function):
     """Detaching the result would leave the layers before it with wrong gradients."""
@@ -44,6 +49,7 @@ class _WithoutGradient(torch.autograd.Function):
 class _StockWeight:
     """Not a module, so that the original is neither listed nor moved with the layer's tensors."""
 
+    shape: torch.Size
     dtype: torch.dtype
     original: Tensor | None
     """In host memory; None if it was freed."""
@@ -79,10 +85,22 @@ class QuantizedLayer(nn.Module):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         return cls.matmul(x, weight_q, scales, bias, dtype)
 
+    @classmethod
+    def layout(cls, outputs: int, inputs: int) -> Layout:
+        return {
+            "weight_q": ((outputs, inputs), cls.weight_q_dtype),
+            "scales": ((outputs,), torch.float32),
+        }
+
     @staticmethod
     def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
-        """From some rows of the weight to theirs of `weight_q` and `scales`."""
+        """From some rows of the weight to theirs of each buffer."""
         raise NotImplementedError
+
+    @staticmethod
+    def decode(weight_q: Tensor, scales: Tensor) -> Tensor:
+        """The weight in float32, as [outputs, inputs]."""
+        return weight_q.float() * scales[:, None]
 
     @staticmethod
     def matmul(
@@ -105,7 +123,7 @@ class QuantizedLayer(nn.Module):
 
     @property
     def weight_q(self) -> Tensor:
-        """[outputs, inputs]. `functional_call` swaps a weight unseen, which shows only here."""
+        """`functional_call` swaps a weight unseen, which shows only here."""
         if torch.compiler.is_compiling() or type(self._parameters["weight"]) is EmptyWeight:
             return self._buffers["weight_q"]
         raise InputError(NO_WRITES)
@@ -113,8 +131,13 @@ class QuantizedLayer(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
-        weight = self.orient((self.weight_q.float() * self.scales[:, None]).to(self._stock.dtype))
+        weight = self.orient(self.decode(self.weight_q, self.scales).to(self._stock.dtype))
         return weight if torch.compiler.is_compiling() else weight.as_subclass(Dequantized)
+
+    def weight_buffers(self) -> dict[str, Tensor]:
+        """Those that `layout` declares. `state_dict` has the stock weight in their place."""
+        sizes = self.orient(torch.empty(self._stock.shape, device="meta")).shape
+        return {name: getattr(self, name) for name in self.layout(*sizes)}
 
     def __setattr__(self, name: str, value: Any) -> None:
         _refuse_weight(name)
@@ -149,15 +172,14 @@ class QuantizedLayer(nn.Module):
         )
         state = {name: value for name, value in vars(self).items() if name != "_stock"}
         state["_parameters"] = self._parameters | {"weight": weight}
-        state["_buffers"] = {
-            k: v for k, v in self._buffers.items() if k not in ("weight_q", "scales")
-        }
+        own = self.weight_buffers()
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in own}
         return object.__new__, (self.stock,), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` moves `weight_q` and scales, but casts only the parameters and the original."""
+        """`.to()` moves the weight's buffers, but casts only the parameters and the original."""
         result = fn(self.scales.new_empty(0, dtype=self._stock.dtype))
-        moved = {name: _move(getattr(self, name), result.device) for name in ("weight_q", "scales")}
+        moved = {name: _move(old, result.device) for name, old in self.weight_buffers().items()}
         self._buffers.update(dict.fromkeys(moved))
         self._parameters["weight"].__class__ = nn.Parameter
         try:
@@ -177,12 +199,12 @@ class QuantizedLayer(nn.Module):
             requantize = partial(_requantize, self, original)
             destination[f"{prefix}weight"] = Guarded.of(original.detach(), requantize)
         else:  # Saving must fail, but peft lists the keys to load a LoRA.
-            empty = self.scales.new_empty((), dtype=self._stock.dtype).expand(self.weight_q.shape)
-            destination[f"{prefix}weight"] = self.orient(empty).as_subclass(Absent)
+            empty = self.scales.new_empty((), dtype=self._stock.dtype).expand(self._stock.shape)
+            destination[f"{prefix}weight"] = empty.as_subclass(Absent)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         metadata, _, missing, _, errors = rest
-        key, shape = f"{prefix}weight", self.orient(self.weight_q).shape
+        key, shape = f"{prefix}weight", self._stock.shape
         others = {name: value for name, value in state_dict.items() if name != key}
         super()._load_from_state_dict(others, prefix, *rest)
         if key not in state_dict:
@@ -193,7 +215,7 @@ class QuantizedLayer(nn.Module):
         else:
             if metadata.get("assign_to_params_buffers"):
                 self.to(weight.device, weight.dtype)
-            _encode(type(self), weight.to(self._stock.dtype), self.weight_q, self.scales)
+            _encode(type(self), weight.to(self._stock.dtype), self.weight_buffers())
             if (original := self._stock.original) is not None:
                 with storing_for(original):
                     original.copy_(weight)
@@ -220,41 +242,73 @@ def _move(buffer: Tensor, device: torch.device) -> Tensor:
     return buffer
 
 
-def _encode(kind: type[QuantizedLayer], weight: Tensor, weight_q: Tensor, scales: Tensor) -> None:
+def _encode(kind: type[QuantizedLayer], weight: Tensor, buffers: dict[str, Tensor]) -> None:
     """In place, so that joined layers stay joined and CUDA graphs stay valid."""
-    weight = kind.orient(weight)
+    weight, weight_q = kind.orient(weight), buffers["weight_q"]
     rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
     with storing_for(weight_q):
         for start in range(0, len(weight), rows):
             chunk = slice(start, start + rows)
-            weight_q[chunk], scales[chunk] = kind.encode(weight[chunk].to(weight_q.device))
+            parts = kind.encode(weight[chunk].to(weight_q.device))
+            for buffer, part in zip(buffers.values(), parts, strict=True):
+                buffer[chunk] = part
 
 
 def _requantize(layer: nn.Module, written: Tensor) -> None:
     """After a cast, an old state_dict's tensor is no longer the layer's, as in stock."""
     if isinstance(layer, QuantizedLayer) and layer._stock.original is written:
-        _encode(type(layer), written, layer.weight_q, layer.scales)
+        _encode(type(layer), written, layer.weight_buffers())
 
 
 def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
     """With a journal, the original weight waits in host memory for undo. Otherwise it is freed."""
     weight = layer.weight
+    buffers = _empty_buffers(kind, weight, weight.device)
+    _encode(kind, weight, buffers)
+    _replace_weight(layer, kind, buffers, keep_original=journal is not None)
+    if journal:
+        journal.on_undo(lambda: _restore(layer))
+    elif layer.weight_q.is_cpu:
+        _release_host_memory()
+    cuda.release_if_large(layer.weight_q)
+
+
+def make_empty(layer: Any, kind: type[QuantizedLayer], device: torch.device | str) -> None:
+    """Make a stock layer a quantized one, whose `weight_buffers()` on `device` are to be filled.
+
+    Only the weight's shape and type are read, so it may be on the meta device.
+    """
+    stock = layer.weight
+    buffers = _empty_buffers(kind, stock, device)
+    with storing_for(stock):  # A parameter cannot leave the meta device in place.
+        shaped = torch.empty((), dtype=stock.dtype, device=device).expand(stock.shape)
+        layer.weight = nn.Parameter(shaped, stock.requires_grad)
+    _replace_weight(layer, kind, buffers, keep_original=False)
+
+
+def _empty_buffers(
+    kind: type[QuantizedLayer], weight: Tensor, device: torch.device | str
+) -> dict[str, Tensor]:
     with storing_for(weight):
-        weight_q = weight.new_empty(kind.orient(weight).shape, dtype=kind.weight_q_dtype)
-        scales = weight.new_empty(len(weight_q), dtype=torch.float32)
-        _encode(kind, weight, weight_q, scales)
-        layer._stock = _StockWeight(weight.dtype, weight.data.cpu() if journal else None)
+        return {
+            name: torch.empty(shape, dtype=dtype, device=device)
+            for name, (shape, dtype) in kind.layout(*kind.orient(weight).shape).items()
+        }
+
+
+def _replace_weight(
+    layer: Any, kind: type[QuantizedLayer], buffers: dict[str, Tensor], keep_original: bool
+) -> None:
+    weight = layer.weight
+    with storing_for(weight):
+        original = weight.data.cpu() if keep_original else None
+        layer._stock = _StockWeight(weight.shape, weight.dtype, original)
         # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
         weight.data = weight.data.new_empty(0, 0)
     weight.__class__ = EmptyWeight
-    layer.register_buffer("weight_q", weight_q, persistent=False)
-    layer.register_buffer("scales", scales, persistent=False)
+    for name, buffer in buffers.items():
+        layer.register_buffer(name, buffer, persistent=False)
     _change_class(layer, kind)
-    if journal:
-        journal.on_undo(lambda: _restore(layer))
-    elif weight_q.is_cpu:
-        _release_host_memory()
-    cuda.release_if_large(weight_q)
 
 
 def _release_host_memory() -> None:
@@ -269,14 +323,15 @@ def _restore(layer: Any) -> None:
 
 
 def _widen(layer: Any) -> None:
-    weight_q, weight = layer.weight_q, layer._parameters["weight"]
+    buffers, weight_q, weight = layer.weight_buffers(), layer.weight_q, layer._parameters["weight"]
     weight.__class__ = nn.Parameter
     with storing_for(weight):
         weight.data = layer._stock.original.to(weight_q.device)
     with storing_for(weight_q):  # A watch may still hold the buffer.
         weight_q.data = weight_q.new_empty(0)
     _change_class(layer, layer.stock)
-    del layer.weight_q, layer.scales, layer._stock
+    for name in (*buffers, "_stock"):
+        delattr(layer, name)
 
 
 def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
