@@ -103,6 +103,9 @@ class Applied:
         import torch
 
         devices = {p.device for m in models_in(self._pipeline).values() for p in m.parameters()}
+        devices |= (
+            {self._target.offloader.device} if self._target and self._target.offloader else set()
+        )
         gpus = [device for device in devices if device.type == "cuda"]
         with (
             self._monitor.lock,
@@ -174,7 +177,7 @@ class Applied:
         try:
             steps = plan(self._profile.rules)
             target.rules = [step.rule for step in steps]
-            self._entries = [self._apply_rule(step, target, shared) for step in steps]
+            self._entries = self._apply_rules(steps, target, shared)
             for step, entry in zip(steps, self._entries, strict=True):
                 _require_a_site(step.rule, entry, target)
             if self._pipeline not in models_in(self._pipeline).values():
@@ -190,14 +193,25 @@ class Applied:
         with self._monitor.lock:
             target.models = WeakValueDictionary(new)
             try:
-                added = [self._apply_rule(step, target, []) for step in plan(self._profile.rules)]
+                added = self._apply_rules(plan(self._profile.rules), target, [])
             except BaseException:
                 undo(list(filter(None, map(changes_of, new.values()))))
                 target.models = WeakValueDictionary(kept)
                 target.irreversible_steps.clear()
+                target.last_steps.clear()
                 raise
             target.models = WeakValueDictionary(kept | new)
         self._entries = [merge(*pair, new) for pair in zip(self._entries, added, strict=True)]
+
+    def _apply_rules(
+        self, steps: list[PlannedRule], target: Target, shared: list[Skip]
+    ) -> list[RuleReport]:
+        from optpipe.runtime.placement import model_hook, placing
+
+        target.with_model_hooks = {name for name, net in target.models.items() if model_hook(net)}
+        device = next(filter(None, (step.rule.execution_device(target) for step in steps)), None)
+        with placing(list(target.models.values()), device):
+            return [self._apply_rule(step, target, shared) for step in steps]
 
     def _apply_rule(self, step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
         rule, place = step.rule, "while matching"
@@ -244,11 +258,18 @@ class Applied:
             )
 
     def _commit(self) -> None:
-        if self._target is None or not self._target.irreversible_steps:
+        if (target := self._target) is None:
             return
+        last_steps, target.last_steps = target.last_steps, []
+        if target.irreversible_steps:
+            self._replace_weights(target)
+        for step in last_steps:
+            step()
+
+    def _replace_weights(self, target: Target) -> None:
         from optpipe.runtime.weights import leave_mapped_files
 
-        steps, self._target.irreversible_steps = self._target.irreversible_steps, []
+        steps, target.irreversible_steps = target.irreversible_steps, []
         try:
             for step in steps:
                 step()

@@ -37,7 +37,10 @@ def _explain(error: Exception) -> str:
         return str(error)
     text = str(error).lower()
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        return "Out of memory. Try a smaller --batch, --size or --frames, or --dtype float16."
+        return (
+            "Out of memory. Try --profile low_memory or --max-memory, a smaller --batch, --size "
+            "or --frames, or --dtype float16."
+        )
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     return f"{type(error).__name__}: {first_line(error)} (OPTPIPE_DEBUG=1 shows the traceback)"

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -26,11 +27,20 @@ from optpipe.cli.flags import (
 )
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
-from optpipe.profile import load_profile
+from optpipe.figures import parse_memory_size
+from optpipe.profile import Profile, load_profile
+from optpipe.rules.offload import Offload
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
 _input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images and video", "Text"))
+
+
+def _within(max_memory: str, profile: Profile) -> Profile:
+    parse_memory_size(max_memory, "--max-memory")
+    rule = next((rule for rule in profile.rules if isinstance(rule, Offload)), Offload())
+    others = (other for other in profile.rules if other is not rule)
+    return replace(profile, rules=(*others, replace(rule, max_memory=max_memory, optional=False)))
 
 
 def run(
@@ -46,6 +56,9 @@ def run(
     variant: VariantFlag = None,
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
+    max_memory: Annotated[
+        str | None, model_flag("SIZE", "GPU memory to stay within, such as 12GiB, by offloading.")
+    ] = None,
     prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
     inputs: Annotated[
         Path | None, _input("FILE", "Many rows: lines of text, CSV or JSON Lines.")
@@ -104,6 +117,8 @@ def run(
         settings.check_switches()
         resolved = load_profile(profile)
         request = Request.from_flags(context.params)
+        if max_memory is not None:
+            resolved = _within(max_memory, resolved)
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
         speaks, is_gated = all_ranks.is_first(), request.is_gated

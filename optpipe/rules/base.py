@@ -5,9 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from optpipe.runtime.target import Target
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Phase(enum.IntEnum):
@@ -18,6 +21,7 @@ class Phase(enum.IntEnum):
     QUANTIZE = enum.auto()
     COMPILE = enum.auto()
     CAPTURE = enum.auto()
+    OFFLOAD = enum.auto()
 
 
 class Fidelity(enum.StrEnum):
@@ -72,6 +76,10 @@ class Rule:
     def needs_among(self, named: Collection[str]) -> tuple[str, ...]:
         """`needs`, for a rule that any of several others would satisfy."""
         return self.needs
+
+    def execution_device(self, target: Target) -> torch.device | None:
+        """For a rule that makes the networks compute elsewhere than their weights are."""
+        return None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         """Yield the sites to rewrite, and reasons for passing any over. Change nothing."""

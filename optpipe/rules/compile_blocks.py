@@ -34,6 +34,7 @@ class CompileBlocks(Rule):
         from optpipe.kernels.dispatch import why_no_triton
         from optpipe.runtime.compat import is_compiled_by_user
         from optpipe.runtime.hooks import is_wrapped
+        from optpipe.runtime.placement import execution_device
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.blocks import transformer_blocks
 
@@ -53,7 +54,7 @@ class CompileBlocks(Rule):
                 continue
             if not (kinds := transformer_blocks(model, name)):
                 continue
-            device = next(model.parameters()).device
+            device = execution_device(model)
             if any(map(is_compiled_by_user, model.modules())):
                 yield Skip(f"{name} is under torch.compile already")
             elif odd := next(filter(None, (kind.foreign_weight() for kind in kinds)), None):

@@ -39,6 +39,7 @@ class CudaGraph(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
         from optpipe.runtime.override import find_override
+        from optpipe.runtime.placement import is_placed
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.cuda_graphs import cuda
         from optpipe.transforms.decode.causal import generates_text
@@ -48,7 +49,7 @@ class CudaGraph(Rule):
         for path, module in target.modules():
             if path not in heavy_paths or (device := _device_of(module)) is None:
                 continue
-            if has_offloaded_layers(target.models[network_of(path)]):
+            if is_placed(module) or has_offloaded_layers(target.models[network_of(path)]):
                 yield Skip(target.describe_hooks(path))
             elif reason := cuda.why_no_graphs(device):
                 yield Skip(reason)

@@ -29,10 +29,11 @@ class FuseKernels(Rule):
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
+        from optpipe.runtime.placement import execution_device
 
         like = self.name if self.vae else "simplify_blocks"  # That one leaves decoders alone.
         for path, module, family, unsupported in find_sites(target, like):
-            reason = why_no_triton(next(module.parameters()).device)
+            reason = why_no_triton(execution_device(module))
             note = f"PyTorch references: {reason}" if reason else "Triton kernels"
             yield Skip(unsupported) if unsupported else Site(path, (module, family), note)
 

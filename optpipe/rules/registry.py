@@ -16,6 +16,7 @@ from optpipe.rules.cuda_graph import CudaGraph
 from optpipe.rules.delete_passes import DeletePasses
 from optpipe.rules.fuse_kernels import FuseKernels
 from optpipe.rules.hoist_conditioning import HoistConditioning
+from optpipe.rules.offload import Offload
 from optpipe.rules.parallel import Parallel
 from optpipe.rules.preallocate_cache import PreallocateCache
 from optpipe.rules.quantize import Quantize
@@ -40,6 +41,7 @@ BUILT_IN: dict[str, type[Rule]] = {
         DeletePasses,
         CacheStaticModel,
         CudaGraph,
+        Offload,
     )
 }
 

@@ -9,6 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from optpipe.errors import InputError
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 DENOISER_NAMES = ("transformer", "unet")
 """What diffusers calls a pipeline's main denoiser. `denoisers_in` finds the others too."""
 DECODER_PATH = "vae.decoder"
+_OUT_OF_MEMORY = (
+    'To fit this GPU, leave the pipeline on the host and call optpipe.optimize(pipe, "low_memory").'
+)
+_OVER_BUDGET = (
+    "offload found too little memory for this call's activations. Ask for a smaller size or batch, "
+    "call pipe.vae.enable_tiling(), or lower max_memory if other programs share the GPU."
+)
 
 
 def models_in(pipeline: Any) -> dict[str, nn.Module]:
@@ -98,6 +106,16 @@ class Graphs(Protocol):
         """Note how much of the latest call was captured."""
 
 
+class Offloading(Protocol):
+    """What keeps a pipeline's calls within a budget of GPU memory."""
+
+    device: Any
+
+    def serving(
+        self, pipeline: Any, pipeline_class: type, args: Any, kwargs: Any
+    ) -> AbstractContextManager[None]: ...
+
+
 class Target:
     """It keeps neither the pipeline nor any network alive; `changes.py` says why."""
 
@@ -117,11 +135,16 @@ class Target:
         """If not, a lossy rule may free what undo would need, in `irreversible_steps`."""
         self.irreversible_steps: list[Callable[[], object]] = []
         """These run once every rule has succeeded, so that a failure can still be rolled back."""
+        self.last_steps: list[Callable[[], object]] = []
+        """These follow, and see the weights in their final form."""
         self.stock_class = type(pipeline)
         self._sampler: weakref.ref[Any] | None = None
         self.generation: Any = None
         """Serves a bare language model's `generate`, once a rule has set it."""
         self.graphs: Graphs | None = None
+        self.offloader: Offloading | None = None
+        self.with_model_hooks: set[str] = set()
+        """The networks under diffusers' model offloading, whose hooks rules do not see."""
         self.split: set[str] = set()
         """The networks that `parallel` runs across ranks, on layers that other rules can read."""
         self._watches: MutableMapping[str, Watch] = weakref.WeakValueDictionary()
@@ -157,9 +180,10 @@ class Target:
     def describe_hooks(self, path: str) -> str:
         """What a rule says when hooks make it skip `path`. `strict` looks for these words."""
         from optpipe.runtime.hooks import has_offloaded_layers
+        from optpipe.runtime.placement import is_placed
 
         model = self.models[name := network_of(path)]
-        if has_offloaded_layers(model):
+        if has_offloaded_layers(model) or is_placed(model):
             return f"{name} is offloaded"
         return f"{name} {'is' if has_foreign_forward(model) else 'has layers'} wrapped by a hook"
 
@@ -211,7 +235,15 @@ class Target:
             with self.monitor.turn(), calling(self.pipeline, self.stock_class, names, args, kwargs):
                 self.monitor.forget_latest_call()
                 self._check_models()
-                return (self.sampler or self.call_stock)(*args, **kwargs)
+                try:
+                    if self.offloader is None:
+                        return (self.sampler or self.call_stock)(*args, **kwargs)
+                    with self.offloader.serving(self.pipeline, self.stock_class, args, kwargs):
+                        return (self.sampler or self.call_stock)(*args, **kwargs)
+                except RuntimeError as error:
+                    if type(error).__name__ == "OutOfMemoryError":
+                        error.add_note(_OVER_BUDGET if self.offloader else _OUT_OF_MEMORY)
+                    raise
 
         members: dict[str, Any] = {
             "__call__": call,
@@ -220,6 +252,8 @@ class Target:
         }
         if self.graphs is not None and hasattr(self.stock_class, "_execution_device"):
             members["_execution_device"] = property(self._execution_device)
+        if offloader := self.offloader:
+            members["device"] = members["_execution_device"] = property(lambda _: offloader.device)
         override_methods(self.pipeline, journal, **members)
 
     def _execution_device(self, pipeline: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.nn.modules import module as module_registry
 from optpipe.runtime.compat import OUTPUT_CAPTURING, BatchNorm, is_traceable_wrapper_subclass
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.placeholders import EmptyWeight
+from optpipe.runtime.placement import is_placed
 from optpipe.runtime.snapshot import Snapshot, containers_of
 from optpipe.runtime.weights import inner_tensors
 
@@ -61,6 +62,8 @@ class Watch:
         return self._read_addresses() == self._addresses
 
     def _read_addresses(self) -> list[int]:
+        if self._is_placed:
+            return []
         tensors = self._tensors + inner_tensors(self._wrappers) if self._wrappers else self._tensors
         return list(map(Tensor.data_ptr, tensors))
 
@@ -82,6 +85,7 @@ class Watch:
         tensors = *self.model.parameters(), *self.model.buffers()
         self._tensors = [tensor for tensor in tensors if not isinstance(tensor, EmptyWeight)]
         self._wrappers = list(filter(is_traceable_wrapper_subclass, self._tensors))
+        self._is_placed = is_placed(self.model)
         self._addresses = self._read_addresses()
         self._snapshot = Snapshot()
         self.keep_in(self._snapshot, exact=False)

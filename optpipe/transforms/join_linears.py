@@ -26,6 +26,7 @@ from optpipe.runtime.compat import version_of
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
+from optpipe.runtime.placement import model_hook
 from optpipe.runtime.watch import is_from_library
 from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.quantize.layers import QuantizedLinear
@@ -125,7 +126,9 @@ class JoinedLayers:
         views = [weights.joined_view(parameters) for parameters in self.parameter_sets()]
         if any(view is None for view in views):
             # An offloading hook owns the weights' storage, and would undo a join at once.
-            if has_offloaded_layers(self.model) or not _can_join(self.layers):
+            if not _can_join(self.layers) or (
+                not model_hook(self.model) and has_offloaded_layers(self.model)
+            ):
                 return None
             self.join()
             return self.views()

@@ -1,6 +1,6 @@
 """DiT (Peebles and Xie, 2023), as diffusers' `DiTTransformer2DModel` holds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -72,6 +72,9 @@ class FusedDiT(ModulatedTransformer):
             yield block.norm1.linear(conditions[-1])
         yield self.module.proj_out_1(conditions[0])
 
+    def layers_read_ahead(self) -> Iterable[nn.Module]:
+        return (block.norm1 for block in self.module.transformer_blocks)
+
     def _embed(self, latents: Tensor) -> tuple[Tensor, ...]:
         embedder = self.module.pos_embed
         return (embed_patches(embedder, latents, positions_for(embedder, *latents.shape[2:])),)
@@ -82,7 +85,7 @@ class FusedDiT(ModulatedTransformer):
 
     def _blocks(self) -> Iterator[Block]:
         for block in self.module.transformer_blocks:
-            yield Block(block.norm1.norm, block.attn1, block.norm3, block.ff)
+            yield Block(block, block.norm1.norm, block.attn1, block.norm3, block.ff)
 
     def _first_layers(self, branch: Any) -> tuple[Any, ...]:
         if isinstance(branch, Attention):

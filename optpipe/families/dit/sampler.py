@@ -26,6 +26,7 @@ from optpipe.models.labels import checked_labels
 from optpipe.runtime.call import loop_observer
 from optpipe.runtime.noise import adds_noise
 from optpipe.runtime.override import find_override
+from optpipe.runtime.placement import execution_device, is_placed, model_hook, onloaded_for
 from optpipe.runtime.probe import fingerprint, uncapturable_in_scheduler
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_hooked, is_offloaded, unsupported_context
@@ -88,11 +89,12 @@ class DiTSampler:
         weight = next(filter(Tensor.is_floating_point, self.transformer.parameters()))
         shape = (len(class_labels), config.in_channels, config.sample_size, config.sample_size)
         with cuda.capture_lock:
-            noise = randn_tensor(shape, generator, weight.device, weight.dtype)
+            noise = randn_tensor(shape, generator, execution_device(self.transformer), weight.dtype)
         pipe.scheduler.set_timesteps(num_inference_steps)
         # Guidance is a tensor, so that one graph serves every scale.
         guidance = torch.tensor([guidance_scale], dtype=torch.float32)
-        latents = self._sample_fastest(noise, labels, pipe.scheduler.timesteps, guidance)
+        with onloaded_for(self.transformer, noise, labels):
+            latents = self._sample_fastest(noise, labels, pipe.scheduler.timesteps, guidance)
 
         images = pipe.vae.decode(1 / pipe.vae.config.scaling_factor * latents).sample
         pipe.maybe_free_model_hooks()  # Before the copy to the host, while the GPU still works.
@@ -102,9 +104,12 @@ class DiTSampler:
     def _unsupported_reason(self) -> str | None:
         if self.pipe.transformer is not self.transformer:
             return "transformer was replaced (call optimize again)"
-        if is_offloaded(self.transformer):
+        if is_placed(self.transformer) and model_hook(self.transformer):
+            if self.transformer._forward_hooks or self.transformer._forward_pre_hooks:
+                return "transformer has a hook"
+        elif is_offloaded(self.transformer):
             return "transformer is offloaded"
-        if is_hooked(self.transformer):
+        elif is_hooked(self.transformer):
             return "transformer has a hook"
         has_moved = next(self.transformer.parameters()).device not in self.watch.devices
         if self._captured_version == self.watch.version and not has_moved:

@@ -159,6 +159,7 @@ class FusedFlux(joint.JointTransformer):
         unread: int,
     ) -> Stream:
         """The first `unread` tokens are attended to, but left out of the result."""
+        self.announce(block)
         attention, up, down = block.attn, block.proj_mlp, block.proj_out
         shift, scale, gate = modulation[block.norm].chunk(3, 1)
         h, x = self._norm(stream, block.norm.norm, shift, scale, up, *layers_of(attention, QKV))

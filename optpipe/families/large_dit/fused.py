@@ -1,6 +1,6 @@
 """Large-DiT: modulated blocks with RMS norms, rotary attention and SwiGLU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ class FusedLargeDiT(ModulatedTransformer):
             yield block.modulation(condition)
         yield self.module.output_modulation(condition)
 
+    def layers_read_ahead(self) -> Iterable[nn.Module]:
+        return (block.modulation for block in self.module.blocks)
+
     def _embed(self, latents: Tensor) -> tuple[Tensor, ...]:
         model = self.module
         h = model.patch_embedder(patchify(latents, model.patch_size))
@@ -62,7 +65,11 @@ class FusedLargeDiT(ModulatedTransformer):
     def _blocks(self) -> Iterator[Block]:
         for block in self.module.blocks:
             yield Block(
-                block.attention_norm, block.attention, block.feed_forward_norm, block.feed_forward
+                block,
+                block.attention_norm,
+                block.attention,
+                block.feed_forward_norm,
+                block.feed_forward,
             )
 
     def _first_layers(self, branch: Any) -> tuple[Any, ...]:

@@ -67,9 +67,11 @@ class FusedPixArt(PromptedTransformer):
         bias = None if mask is None else (1 - mask.to(text.dtype)) * MASKED
         if model.caption_projection is not None:
             text = model.caption_projection(text)
-        pairs = [project_joined(block.attn2, QKV[1:], text) for block in model.transformer_blocks]
-        keys_and_values = torch.stack([part for pair in pairs for part in pair])
-        return keys_and_values, bias, positions_for(model.pos_embed, *size)
+        keys_and_values: list[Tensor] = []
+        for block in model.transformer_blocks:
+            self.announce(block)
+            keys_and_values += project_joined(block.attn2, QKV[1:], text)
+        return torch.stack(keys_and_values), bias, positions_for(model.pos_embed, *size)
 
     def modulate(self, timestep: Tensor, *vectors: Any) -> Tensor:
         model, (resolution, aspect_ratio) = self.module, vectors
@@ -104,6 +106,7 @@ class FusedPixArt(PromptedTransformer):
         stream, modulation = Stream(h), self._modulation(conditions)
         keys_and_values, bias, _ = conditions.encoded
         for index, block in list(enumerate(self.module.transformer_blocks))[which]:
+            self.announce(block)
             shift, scale, gate, *rest = modulation[block].chunk(6, 1)
             h, x = self._norm(stream, block.norm1, shift, scale, *layers_of(block.attn1, QKV))
             branch = self._attend(block.attn1, self.ops.attention, project_qkv(block.attn1, x))

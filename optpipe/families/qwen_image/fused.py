@@ -67,6 +67,10 @@ class FusedQwenImage(FusedBlocks):
         call.notes[self] = "its timesteps are not its scheduler's"
         return run({})
 
+    def layers_read_ahead(self) -> Iterable[nn.Module]:
+        blocks = self.module.transformer_blocks if self.hoisted else ()
+        return (layers for block in blocks for layers in (block.img_mod, block.txt_mod))
+
     def _modulate_ahead(self, latents: Tensor, times: Tensor) -> list[Known]:
         blocks, by_row = self.module.transformer_blocks, times[:, None].expand(-1, len(latents))
         if blocks[0].zero_cond_t:  # Reference images are modulated as if they had no noise.

@@ -113,6 +113,7 @@ class DiffusionTransformer(BlockLayers):
     """`first_block`, `other_blocks` and `head` make up a pass. `cache_steps` skips the middle."""
 
     rules = (*FusedForward.rules, "hoist_conditioning", "cache_steps")
+    announces_blocks = True
     module: Any
     schedule: Schedule | None = None
     """`cache_steps` sets it."""

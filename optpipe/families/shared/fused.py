@@ -1,6 +1,6 @@
 """The base of a family's forward pass: it runs only while the model is as the family expects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class FusedForward(Override):
     serves_subclasses = True
     autotunes = True
     """Whether matmuls try other kernels than cuBLAS's. That pays only at a few hundred rows."""
+    announces_blocks = False
+    """Whether each block is called as a module, or else passed to `announce` before it is read."""
     hoisted = False
     """Whether conditioning is computed before the block loop; `hoist_conditioning` sets it."""
 
@@ -49,6 +51,13 @@ class FusedForward(Override):
 
     def decoding_blocks(self, model: Any) -> Any:
         """What decodes a token of `model`, this module with its head, if anything does."""
+
+    def announce(self, block: nn.Module) -> None:
+        """`offload` replaces this, to bring the block's matrices. They leave at the next call."""
+
+    def layers_read_ahead(self) -> Iterable[nn.Module]:
+        """Those in the blocks that are called before the blocks run, and perhaps once a call."""
+        return ()
 
     def ops_into(self, *readers: object) -> kernels.Operations:
         """The operations for a result that only these layers read, in the form that they take."""

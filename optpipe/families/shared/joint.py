@@ -1,7 +1,7 @@
 """The block of SD3 and FLUX (Esser et al., 2024): text and image have their own layers, and meet
 in one attention. Text comes first in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ class JointTransformer(PromptedTransformer, AttentionLayers):
     def _modulated(self) -> Iterator[tuple[nn.Module, int]]:
         return ((norm, norm.linear.out_features) for norm in self._adaptive_norms())
 
+    def layers_read_ahead(self) -> Iterable[nn.Module]:
+        return self._adaptive_norms()
+
     def _modulate_by(self, embedding: Tensor) -> Tensor:
         condition = functional.silu(embedding)
         return torch.cat([norm.linear(condition) for norm in self._adaptive_norms()], 1)
@@ -49,6 +52,7 @@ class JointTransformer(PromptedTransformer, AttentionLayers):
         modulation: Modulation,
         rotary: Rotary = (None, None),
     ) -> tuple[Stream, Stream]:
+        self.announce(block)
         attention, width = block.attn, image.h.shape[-1]
         own, added = modulation[block.norm1].split(width, 1), modulation[block.norm1_context]
         is_last = type(block.norm1_context) is AdaLayerNormContinuous

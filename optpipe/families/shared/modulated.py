@@ -20,6 +20,7 @@ from optpipe.kernels.matmul.split_k import Partials
 
 
 class Block(NamedTuple):
+    module: nn.Module
     attention_norm: nn.Module
     attention: nn.Module
     feed_forward_norm: nn.Module
@@ -110,6 +111,7 @@ class ModulatedTransformer(DiffusionTransformer):
         pending: tuple[Partials, Tensor] | None = None
         for block in blocks:
             modulation = next(modulations).expand(h.shape[0], -1)
+            self.announce(block.module)
             h, branch = self.run_block(block, h, pending, modulation, *positions)
             pending = branch, modulation
         return Stream(h, _with_last_gate(pending))

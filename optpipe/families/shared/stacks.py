@@ -61,6 +61,7 @@ _running: ContextVar[_Pass] = ContextVar("fused_blocks")
 class FusedBlocks(StagedForward, AttentionLayers):
     rules = (*FusedForward.rules, "hoist_conditioning")
     autotunes = False
+    announces_blocks = True
     module: Any
     stacks: ClassVar[Mapping[str, Stack]]
     """By their names in the model."""

@@ -21,6 +21,7 @@ from optpipe.runs.media.stepping import StepRecorder
 from optpipe.runs.record import Outputs, Trace
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import capturing_at_once
+from optpipe.runtime.placement import execution_device
 from optpipe.runtime.target import denoiser_of, denoisers_in
 
 _ENCODER_ARGUMENTS = ("max_sequence_length", "clip_skip")
@@ -33,7 +34,7 @@ class Caller:
 
     def __init__(self, pipe: Any, inputs: Inputs) -> None:
         self.pipe = pipe
-        self.device: torch.device = denoiser_of(pipe).device
+        self.device: torch.device = execution_device(denoiser_of(pipe))
         self._is_seeded = bool(inputs.prompts) and lacks_text_encoder(pipe)
         self._takes_generator = "generator" in parameters(pipe)
         self._seeds_scheduler = False

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.runtime.override import Conditional, overrides_inside
+from optpipe.runtime.placement import model_hook
 from optpipe.runtime.watch import Watch, is_hooked, is_offloaded
 from optpipe.transforms.compile import NotStatic, trees
 from optpipe.transforms.compile.architecture import Architecture
@@ -27,7 +28,7 @@ class ModelState:
         left_out: Collection[tuple[int, str]] = (),
     ) -> None:
         """`left_out` has entries that no graph reads, each as its dict's `id` and its key."""
-        if is_offloaded(watch.model):
+        if is_offloaded(watch.model) and not model_hook(watch.model):
             raise NotStatic("is offloaded")
         for path, layer in module.named_modules():
             if layer is not module and is_hooked(layer):

@@ -16,6 +16,7 @@ from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.placeholders import NO_WRITES
+from optpipe.runtime.placement import execution_device, on_execution_device
 from optpipe.runtime.target import Target
 from optpipe.transforms.quantize.fp8 import Fp8Linear
 from optpipe.transforms.quantize.int8 import Int8Conv1D, Int8Linear
@@ -54,7 +55,8 @@ class Layer:
         return f"{self.format}, {caveat}" if caveat else self.format
 
     def quantize(self, journal: Journal | None) -> None:
-        quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
+        with on_execution_device(self.module):  # A CPU is slow, and may round otherwise.
+            quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
         if journal:
             journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
@@ -118,7 +120,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
     for path, module in modules.items():
         if isinstance(module, nn.Linear | Conv1D):
             group = next((o.group for o in overrides_of(module) if isinstance(o, _Joined)), None)
-            device = torch.device("cpu") if offloaded else module.weight.device
+            device = torch.device("cpu") if offloaded else execution_device(module)
             format = format_of(path)
             why_not = unsupported_reason(path, module, format)
             yield Layer(

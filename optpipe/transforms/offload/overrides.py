@@ -1,0 +1,130 @@
+"""The places at which a network is entered, each of which first fetches what it needs."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.errors import InputError
+from optpipe.runtime.call import current_call
+from optpipe.runtime.compat import tree_leaves, tree_map_only
+from optpipe.runtime.journal import Journal
+from optpipe.runtime.override import Override
+from optpipe.transforms.offload.layout import has_forward, streamed_layers
+from optpipe.transforms.offload.networks import Group
+
+_METHODS = ("encode", "decode", "generate")
+"""They run a network's parts one after another, without its `forward`."""
+
+
+def install(
+    name: str,
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    hoisted: Collection[nn.Module],
+    group: Group,
+    journal: Journal,
+) -> None:
+    layers = streamed_layers(blocks, hoisted)
+    group.models[name] = model
+    group.layers |= layers
+    for module in filter(has_forward, (model, *model.children())):
+        _Entry(module, group).install(journal)
+    for block in blocks:
+        _Block(block, group).install(journal)
+    for layer in layers:
+        _Layer(layer, group).install(journal)
+    for method in _METHODS:
+        if callable(getattr(type(model), method, None)):
+            journal.set(model, method, _Method(model, method, getattr(model, method), group))
+
+
+def _enter(
+    group: Group, entry: object, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """A caller that has no GPU tensors, such as another pipeline, gets its results on the host."""
+    tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise InputError(
+            f"{group.name} is offloaded, and so has no gradient. Call it under torch.no_grad(), "
+            "or undo the profile."
+        )
+    device = group.offloader.device
+    on_host = [tensor for tensor in tensors if tensor.device != device and tensor.ndim]
+    with group.running(entry, tensors), torch.no_grad():
+        if on_host:
+            args, kwargs = tree_map_only(Tensor, partial(_moved, device), (args, kwargs))
+        result = function(*args, **kwargs)
+    if on_host and current_call.get() is None and all(tensor.is_cpu for tensor in tensors):
+        return tree_map_only(Tensor, Tensor.cpu, result)
+    return result
+
+
+def _moved(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor.to(device) if tensor.ndim else tensor
+
+
+class _Entry(Override):
+    """A network, or one of its parts that a pipeline may call directly."""
+
+    equivalent = True
+
+    def __init__(self, module: nn.Module, group: Group) -> None:
+        super().__init__(module)
+        self._group = group
+        self._is_stock = getattr(self.inner, "__func__", None) is type(module).forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._group.is_running:
+            return self._in_pass(*args, **kwargs)
+        enter = torch.compiler.disable(_enter) if torch.compiler.is_dynamo_compiling() else _enter
+        return enter(self._group, id(self), self._in_pass, args, kwargs)
+
+    def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped()(*args, **kwargs)
+
+    def _wrapped(self) -> Callable[..., Any]:
+        return self.stock_forward() if self._is_stock else self.inner
+
+    def onloaded(self, *inputs: Tensor) -> AbstractContextManager[None]:
+        return self._group.running((id(self), "loop"), inputs)
+
+
+class _Block(_Entry):
+    def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._group.announce(self.module)
+        return self._wrapped()(*args, **kwargs)
+
+
+class _Layer(_Entry):
+    def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (slab := self._group.absent(self.module)) is None:
+            return self._wrapped()(*args, **kwargs)
+        with self._group.visit(slab):
+            return self._wrapped()(*args, **kwargs)
+
+
+@dataclass(eq=False)
+class _Method:
+    model: nn.Module
+    name: str
+    inner: Callable[..., Any]
+    group: Group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.group.is_running:
+            return self.inner(*args, **kwargs)
+        return _enter(self.group, self.name, self.inner, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Pipelines inspect `decode`'s signature."""
+        return self.inner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets the stock method."""
+        return getattr, (self.model, self.name)
