@@ -1,9 +1,13 @@
-"""How int8 changes a language model's predictions: python scripts/measure_perplexity.py TEXT"""
+"""How quantizing changes a language model's predictions.
+
+python scripts/measure_perplexity.py TEXT
+"""
 
 import argparse
 import copy
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +15,15 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optpipe
+from optpipe.transforms.quantize import int4
 
-CASES = {"int8": {}, "int8 with the head": {"exclude_sensitive": False}}
+CASES: dict[str, dict[str, Any]] = {
+    "int8": {"format": "int8"},
+    "int8 with the head": {"format": "int8", "exclude_sensitive": False},
+    "int4": {"format": "int4"},
+    "int4 by plain rounding": {"format": "int4"},
+    "int4 with the head": {"format": "int4", "exclude_sensitive": False},
+}
 
 
 def compare(stock: Any, model: Any, windows: list[Tensor]) -> str:
@@ -35,7 +46,7 @@ def compare(stock: Any, model: Any, windows: list[Tensor]) -> str:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare int8 with float32 on a text file.")
+    parser = argparse.ArgumentParser(description="Compare formats with float32 on a text file.")
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
@@ -57,9 +68,10 @@ def main() -> None:
     head.weight = nn.Parameter(head.weight.clone())  # A tied head would stay unquantized.
 
     print(f"{options.model}, {len(tokens)} tokens of {options.text}")
-    for title, more in CASES.items():
-        model, rule = copy.deepcopy(stock), {"quantize": {"format": "int8", **more}}
-        applied = optpipe.optimize(model, {"rules": [rule]}, keep_originals=False)
+    for title, settings in CASES.items():
+        model, profile = copy.deepcopy(stock), {"rules": [{"quantize": settings}]}
+        with patch.object(int4, "fit", int4.plain_rounding if "plain" in title else int4.fit):
+            applied = optpipe.optimize(model, profile, keep_originals=False)
         layers = len(applied.report["quantize"].sites)
         print(f"{title}, {layers} layers: {compare(stock, model, windows)}")
 

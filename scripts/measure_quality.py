@@ -5,6 +5,7 @@ python scripts/measure_quality.py
 
 import argparse
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.metrics import compare
 from optpipe.runs.media.rounding import baseline_for
 from optpipe.runs.request import Request
+from optpipe.transforms.quantize import int4
 
 
 def main() -> None:
@@ -26,20 +28,26 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--labels", type=int, default=20, help="The first so many classes.")
     parser.add_argument("--seeds", type=int, default=10, help="Images of each class.")
+    parser.add_argument("--prompts", nargs="+", default=(), help="In place of classes.")
+    parser.add_argument("--format", help="Quantize the stock model to this, in place of a profile.")
+    parser.add_argument("--plain-rounding", action="store_true", help="For int4.")
     options = parser.parse_args()
 
-    profile = load_profile(options.profile)
+    quantized = {"rules": [{"quantize": {"format": options.format}}]}
+    profile = load_profile(quantized if options.format else options.profile)
     request = Request(
         model=options.model,
         dtype=options.dtype,
         device=options.device,
         steps=options.steps,
-        labels=tuple(map(str, range(options.labels))),
+        labels=() if options.prompts else tuple(map(str, range(options.labels))),
+        prompts=tuple(options.prompts),
         benchmark=True,  # It hides the progress bar.
     )
     optimized = prepare(request, profile)
     calls = [replace(optimized.inputs, seed=seed) for seed in range(options.seeds)]
-    print(optpipe.optimize(optimized.pipe, profile, keep_originals=False).report)
+    with patch.object(int4, "fit", int4.plain_rounding if options.plain_rounding else int4.fit):
+        print(optpipe.optimize(optimized.pipe, profile, keep_originals=False).report)
     made = [Caller(optimized.pipe, inputs).record()[0] for inputs in calls]
     del optimized
 

@@ -29,6 +29,7 @@ from optpipe.kernels.matmul import (
 )
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant import (
+    int4_linear,  # noqa: F401 (it registers an operator that cached graphs call)
     int8_linear,  # noqa: F401 (it registers an operator that cached graphs call)
     quantize_rows,
     scaled_matmul,  # noqa: F401 (Triton must see every program when this is imported)

@@ -19,13 +19,14 @@ SENSITIVE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(Rule):
-    """Store linear layers' weights in 8 bits, with a scale for each output channel. Outputs change.
+    """Store linear layers' weights in 8 or 4 bits. Outputs change.
 
     `fp8` also multiplies in fp8, which speeds up matmuls of many rows, as in diffusion.
     Activations get a scale for each row, in the kernel that produces them. It needs a GPU with
     compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
-    are, and speeds up matmuls of few rows, as in decoding text. It runs on any GPU. On a CPU,
-    both save memory but not time.
+    are, and speeds up matmuls of few rows, as in decoding text. `int4` does the same with
+    about half of int8's memory, and far more error. Both run on any GPU. On a CPU, every format
+    saves memory but not time.
 
     Embedders, modulation and the layers before and after the repeated blocks stay unquantized by
     default. The unquantized weights wait in host memory for `undo()`, unless
@@ -36,7 +37,9 @@ class Quantize(Rule):
     phase = Phase.QUANTIZE
     fidelity = Fidelity.LOSSY
 
-    format: Literal["fp8", "int8"] = option("fp8", "fp8 weights and activations, or int8 weights.")
+    format: Literal["fp8", "int8", "int4"] = option(
+        "fp8", "fp8 weights and activations, or int8 or int4 weights."
+    )
     exclude: list[str] = option(
         [], "Regular expressions for layers to leave unquantized, sought in their paths."
     )

@@ -1,4 +1,4 @@
-"""Llama's `generate` in 16 bits and in int8, beside stock and the compiled static cache."""
+"""Llama's `generate` in 16, 8 and 4 bits, beside stock and the compiled static cache."""
 
 import os
 import tempfile
@@ -37,7 +37,7 @@ CASES = {
     "llama-7b-long": Case(prompt=2048),
     "llama-70b-4-layers": Case("random:llama-2-70b", layers=4),
 }
-PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8"}
+PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8", "ours-int4": "llm_int4"}
 _open_contexts = ExitStack()
 
 

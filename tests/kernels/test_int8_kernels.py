@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from optpipe.kernels.quant import in_chunks, int8_weights
 from optpipe.kernels.quant import int8_linear as kernel
-from optpipe.kernels.quant import int8_weights
 from optpipe.kernels.quant.int8_linear import int8_linear
 from tests.support.calls import count_calls, distance
 from tests.support.kernels import (
@@ -137,7 +137,7 @@ def test_views_no_rows_and_a_wrong_width(triton_device):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 def test_without_triton_a_weight_is_never_unquantized_at_once(device, monkeypatch, dtype):
     monkeypatch.setenv("INFERENCE_OPTIMIZE_TRITON", "0")
-    monkeypatch.setattr(kernel, "CPU_CHUNK" if device == "cpu" else "GPU_CHUNK", 8 * 32)
+    monkeypatch.setattr(in_chunks, "CPU_CHUNK" if device == "cpu" else "GPU_CHUNK", 8 * 32)
     chunks = count_calls(monkeypatch, kernel, "dequantize")
     x, weight, bias = (random(device, dtype, *shape) for shape in [(2, 3, 17), (19, 17), [19]])
     arguments = x, *int8_weights.quantize(weight), bias

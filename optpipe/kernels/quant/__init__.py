@@ -1,1 +1,1 @@
-"""Quantizing to fp8 and int8, and the matmuls on those formats."""
+"""Quantizing to fp8, int8 and int4, and the matmuls on those formats."""

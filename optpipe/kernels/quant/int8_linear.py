@@ -9,13 +9,11 @@ one binary for each tiling serves every layer.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import (
@@ -24,15 +22,13 @@ from optpipe.kernels.dispatch import (
     blocks_needed,
     jit,
     launch,
-    power_of_two_above,
     shared_memory,
     tl,
 )
+from optpipe.kernels.quant.in_chunks import in_chunks
 from optpipe.kernels.quant.int8_weights import dequantize, dequantize_in_triton, to_float
 
 FEW_ROWS = 16
-CPU_CHUNK, GPU_CHUNK = 2**19, 2**27
-"""The most weights that are unquantized at once. A CPU's stay in its cache."""
 
 
 class Tiling(NamedTuple):
@@ -59,23 +55,9 @@ FEW_ROW_TILING = Tiling(FEW_ROWS, 32, 512, warps=4, stages=3, splits=4)
 MANY_ROW_TILING = Tiling(32, 32, 256, warps=4, stages=4, splits=4)
 
 
-def _in_chunks(
-    widen: Callable[..., Tensor], weight_q: Tensor, x: Tensor, scales: Tensor, bias: Tensor | None
-) -> Tensor:
-    """The library's matmul, on some rows of the weight at a time."""
-    most = CPU_CHUNK if x.is_cpu else GPU_CHUNK
-    size = max(most // power_of_two_above(weight_q.shape[1]), 1)  # cuBLAS is slow on odd sizes.
-    outputs = []
-    for start in range(0, len(weight_q), size):
-        chunk = slice(start, start + size)
-        offset = None if bias is None else bias[chunk].to(x.dtype)
-        outputs.append(functional.linear(x, widen(weight_q[chunk], scales[chunk], x.dtype), offset))
-    return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
-
-
 def reference(x: Tensor, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     # Most CPUs have no fast 16-bit matmul.
-    return _in_chunks(dequantize, weight_q, x.float() if x.is_cpu else x, scales, bias).to(x.dtype)
+    return in_chunks(dequantize, weight_q, x.float() if x.is_cpu else x, scales, bias).to(x.dtype)
 
 
 def _supports(x: Tensor, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> bool:
@@ -205,7 +187,7 @@ def autotuner(x: Tensor, weight_q: Tensor) -> Autotuner:
     fits = rows == 1 or (is_pipelined and tiling.shared_bytes <= shared_memory(x.device))
     candidates: dict[str, Candidate] = {}
     if rows > FEW_ROWS or not fits:  # Moving five times the bytes, it needs many rows to win.
-        candidates["cublas"] = partial(_in_chunks, dequantize_in_triton)
+        candidates["cublas"] = partial(in_chunks, dequantize_in_triton)
     if fits:
         candidates[str(tiling)] = partial(in_tiles, tiling)
     return Autotuner(f"{x.dtype} by int8 layer {tuple(weight_q.shape)}", rows, candidates)

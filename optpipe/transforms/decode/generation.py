@@ -34,7 +34,7 @@ from optpipe.transforms.decode.causal import (
 )
 from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
-from optpipe.transforms.quantize.int8 import build_for_any_rows
+from optpipe.transforms.quantize.layers import build_for_any_rows
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 _LOOP_METHODS = (

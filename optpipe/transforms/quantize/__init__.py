@@ -1,1 +1,1 @@
-"""Linear layers with fp8 or int8 weights."""
+"""Linear layers with fp8, int8 or int4 weights."""

@@ -31,7 +31,6 @@ def why_no_fp8(device: torch.device) -> str | None:
 
 class Fp8Linear(QuantizedLinear):
     weight_q_dtype = fp8_rows.FP8
-    width_multiple = WIDTH_MULTIPLE
 
     @staticmethod
     def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +47,12 @@ class Fp8Linear(QuantizedLinear):
         """`x` is quantized here, unless the kernel that produced it has done so."""
         x_fp8, x_scales = (x.values, x.scales) if isinstance(x, Fp8Rows) else quantize_rows(x)
         return scaled_linear(x_fp8, x_scales, weight_q, scales, bias, dtype)
+
+    @staticmethod
+    def why_not_for(outputs: int, inputs: int) -> str | None:
+        if outputs % WIDTH_MULTIPLE or inputs % WIDTH_MULTIPLE:
+            return f"not a multiple of {WIDTH_MULTIPLE} in width"
+        return None
 
     @staticmethod
     def why_not_on(device: torch.device) -> str | None:

@@ -1,7 +1,7 @@
 """The int8 format: int8 weights, multiplied by activations as they are."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from optpipe.kernels.quant import int8_weights
@@ -11,6 +11,7 @@ from optpipe.transforms.quantize.layers import QuantizedLayer, QuantizedLinear
 
 class Int8Layer(QuantizedLayer):
     weight_q_dtype = torch.int8
+    row_counts = (1, FEW_ROWS, FEW_ROWS + 1)
     encode = staticmethod(int8_weights.quantize)
 
     @staticmethod
@@ -32,13 +33,3 @@ class Int8Conv1D(Int8Layer, Conv1D):
     @staticmethod
     def orient(matrix: Tensor) -> Tensor:
         return matrix.t()
-
-
-def build_for_any_rows(model: nn.Module) -> None:
-    """int8 has programs for one row, a few and many. Build all now, so that no length waits."""
-    layers = (layer for layer in model.modules() if isinstance(layer, Int8Layer))
-    kinds = {(layer.weight_q.shape, layer.bias is None): layer for layer in layers}
-    for layer in kinds.values():
-        for rows in (1, FEW_ROWS, FEW_ROWS + 1) if layer.weight_q.is_cuda else ():
-            x = layer.scales.new_zeros(rows, layer.weight_q.shape[1], dtype=layer._stock.dtype)
-            int8_linear(x, layer.weight_q, layer.scales, layer.bias)

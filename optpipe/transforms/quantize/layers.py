@@ -60,7 +60,8 @@ class QuantizedLayer(nn.Module):
 
     stock: ClassVar[type[nn.Module]]
     weight_q_dtype: ClassVar[torch.dtype]
-    width_multiple: ClassVar[int] = 1
+    row_counts: ClassVar[tuple[int, ...]] = ()
+    """One for each range of rows that has its own programs."""
     scales: Tensor
     bias: nn.Parameter
     _stock: _StockWeight
@@ -109,6 +110,10 @@ class QuantizedLayer(nn.Module):
         raise NotImplementedError
 
     @staticmethod
+    def why_not_for(outputs: int, inputs: int) -> str | None:
+        return None
+
+    @staticmethod
     def why_not_on(device: torch.device) -> str | None:
         return None
 
@@ -136,8 +141,11 @@ class QuantizedLayer(nn.Module):
 
     def weight_buffers(self) -> dict[str, Tensor]:
         """Those that `layout` declares. `state_dict` has the stock weight in their place."""
-        sizes = self.orient(torch.empty(self._stock.shape, device="meta")).shape
-        return {name: getattr(self, name) for name in self.layout(*sizes)}
+        return {name: getattr(self, name) for name in self.layout(*self._sizes())}
+
+    def _sizes(self) -> torch.Size:
+        """Outputs, then inputs."""
+        return self.orient(torch.empty(self._stock.shape, device="meta")).shape
 
     def __setattr__(self, name: str, value: Any) -> None:
         _refuse_weight(name)
@@ -225,6 +233,16 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
     """Those of one format can be joined."""
 
     stock = nn.Linear
+
+
+def build_for_any_rows(model: nn.Module) -> None:
+    """Build the programs for every number of rows now, so that no later length waits."""
+    layers = (layer for layer in model.modules() if isinstance(layer, QuantizedLayer))
+    kinds = {(type(layer), layer.weight_q.shape, layer.bias is None): layer for layer in layers}
+    for layer in kinds.values():
+        for rows in layer.row_counts if layer.weight_q.is_cuda else ():
+            x = layer.scales.new_zeros(rows, layer._sizes()[1], dtype=layer._stock.dtype)
+            layer.matmul(x, layer.weight_q, layer.scales, layer.bias, x.dtype)
 
 
 def _refuse_weight(name: str) -> None:

@@ -19,6 +19,7 @@ from optpipe.runtime.placeholders import NO_WRITES
 from optpipe.runtime.placement import execution_device, on_execution_device
 from optpipe.runtime.target import Target
 from optpipe.transforms.quantize.fp8 import Fp8Linear
+from optpipe.transforms.quantize.int4 import Int4Conv1D, Int4Linear
 from optpipe.transforms.quantize.int8 import Int8Conv1D, Int8Linear
 from optpipe.transforms.quantize.layers import QuantizedLayer, quantize_layer
 from optpipe.transforms.quantize.widened import restore_widened
@@ -26,6 +27,7 @@ from optpipe.transforms.quantize.widened import restore_widened
 FORMATS: dict[str, dict[type, type[QuantizedLayer]]] = {
     "fp8": {nn.Linear: Fp8Linear},
     "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
+    "int4": {nn.Linear: Int4Linear, Conv1D: Int4Conv1D},
 }
 
 
@@ -112,10 +114,8 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             return "under a fused LoRA"
         if layer.weight.numel() == 0:
             return "empty"
-        multiple = FORMATS[format][type(layer)].width_multiple
-        if any(size % multiple for size in layer.weight.shape):
-            return f"not a multiple of {multiple} in width"
-        return None
+        kind = FORMATS[format][type(layer)]
+        return kind.why_not_for(*kind.orient(layer.weight).shape)
 
     for path, module in modules.items():
         if isinstance(module, nn.Linear | Conv1D):

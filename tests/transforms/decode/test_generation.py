@@ -281,15 +281,17 @@ def test_without_its_kernel_a_step_is_no_graph(device, monkeypatch):
     assert "INFERENCE_OPTIMIZE_TRITON is off" in next(iter(applied.stats.reasons))
 
 
-def test_int8_decodes_as_its_rounded_weights_would(graph_device):
-    stock, fast = (tiny(num_hidden_layers=1).to(graph_device) for _ in range(2))
-    applied = optpipe.optimize(fast, "llm_int8", strict=True)
+@pytest.mark.parametrize("profile", ["llm_int8", "llm_int4"])
+def test_a_quantized_model_decodes_as_its_rounded_weights_would(graph_device, profile):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 128}
+    stock, fast = (tiny(**sizes).to(graph_device) for _ in range(2))
+    applied = optpipe.optimize(fast, profile, strict=True)
     assert len(applied.report["quantize"].sites) == 7
     for path in applied.report["quantize"].sites:
         unquantized, narrow = (
             model.get_submodule(path.removeprefix("model.")) for model in (stock, fast)
         )
-        unquantized.weight.data = narrow.weight_q * narrow.scales[:, None]
+        unquantized.weight.data = narrow.decode(narrow.weight_q, narrow.scales)
     assert_same_text(generate(fast, (2,), 3), generate(stock, (2,), 3))
     assert applied.stats.captures == 1
 

@@ -64,7 +64,7 @@ QUANTIZERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 
 FOR_ANY = ["auto", "static", "turbo"]
-FOR_TEXT = ["parallel", "llm_fast", "llm_int8"]
+FOR_TEXT = ["parallel", "llm_fast", "llm_int8", "llm_int4"]
 FOR_FAMILY = {
     "DiT": ["dit_fast", "dit_static", "dit_turbo"],
     "Large-DiT": ["large_dit_fast", "large_dit_turbo"],

@@ -194,7 +194,7 @@ def test_only_profiles_that_say_so_are_lossy():
     for path in ROOT.glob("profiles/*.yaml"):
         profile = load_profile(path)
         lossy[path.stem] = any(rule.fidelity is Fidelity.LOSSY for rule in profile.rules)
-        named_so = path.stem.endswith(("turbo", "int8"))
+        named_so = path.stem.endswith(("turbo", "int8", "int4"))
         assert lossy[path.stem] == named_so == ("lossy" in profile.description)
     assert lossy["dit_turbo"] and lossy["large_dit_turbo"]
 
