@@ -4,6 +4,7 @@ from optpipe.decorator import inference
 from optpipe.engine import Applied, optimize
 from optpipe.errors import OptpipeError
 from optpipe.loading import load
+from optpipe.loading.exports import export
 
 __version__ = "0.1.0"
-__all__ = ["Applied", "OptpipeError", "inference", "load", "optimize"]
+__all__ = ["Applied", "OptpipeError", "export", "inference", "load", "optimize"]

@@ -46,6 +46,12 @@ def _applied_to(pipeline: object) -> Applied | None:
     return claim.applied if claim and claim.applied._pipeline is pipeline else None
 
 
+def profile_of(pipeline: object) -> Profile | None:
+    """The one that is applied to it now."""
+    applied = _applied_to(pipeline)
+    return applied._profile if applied else None
+
+
 def _is_in_use(changes: Changes) -> bool:
     """Whether the network is still part of the pipeline through which it was optimized."""
     pipeline = changes.pipeline()

@@ -12,6 +12,7 @@ import optpipe
 from optpipe import settings
 from optpipe.cli import listings, terminal
 from optpipe.cli.explain_command import explain
+from optpipe.cli.export_command import export
 from optpipe.cli.flags import JsonFlag
 from optpipe.cli.guard import guarded
 from optpipe.cli.inspect_command import inspect
@@ -48,6 +49,7 @@ app.command()(run)
 app.command()(inspect)
 app.command()(explain)
 app.command()(tune)
+app.command()(export)
 
 
 @app.command()

@@ -18,7 +18,7 @@ def switch(name: str, title: str, description: str) -> Any:
 
 
 model_flag = group("Model")
-SOURCES = "A hub id, a folder, a checkpoint file, demo, demo-video or random:NAME."
+SOURCES = "A hub id, a folder, an export, a checkpoint file, demo, demo-video or random:NAME."
 
 ProfileFlag = Annotated[
     str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
@@ -30,5 +30,9 @@ JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard ou
 HeadsFlag = Annotated[int | None, model_flag("N", "Attention heads, for a bare checkpoint.")]
 VaeFlag = Annotated[str | None, model_flag("SOURCE", "The VAE's folder or hub id.")]
 VariantFlag = Annotated[str | None, model_flag("NAME", "Which weight files, such as fp16.")]
+TransformerFlag = Annotated[
+    str | None, model_flag("FILE", "Another denoiser, as one .safetensors or .gguf file.")
+]
+LayersFlag = Annotated[int | None, model_flag("N", "Fewer layers, for a random model.")]
 DtypeFlag = Annotated[str | None, model_flag("NAME", "auto, float32, float16 or bfloat16.")]
 DeviceFlag = Annotated[str | None, model_flag("NAME", "auto, cpu, cuda or cuda:N.")]

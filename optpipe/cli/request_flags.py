@@ -14,7 +14,7 @@ from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
 _FLAGS = (
-    *("model", "heads", "vae", "lora", "layers", "variant", "dtype", "device"),
+    *("model", "heads", "vae", "lora", "layers", "variant", "transformer", "dtype", "device"),
     *("prompt", "batch", "seed", "steps", "label", "guidance", "size", "frames", "fps", "arg"),
     *("max_new_tokens", "temperature", "raw", "prompt_tokens"),
 )

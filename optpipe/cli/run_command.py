@@ -17,8 +17,10 @@ from optpipe.cli.flags import (
     DtypeFlag,
     HeadsFlag,
     JsonFlag,
+    LayersFlag,
     OutFlag,
     ProfileFlag,
+    TransformerFlag,
     VaeFlag,
     VariantFlag,
     group,
@@ -28,8 +30,9 @@ from optpipe.cli.flags import (
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
 from optpipe.figures import parse_memory_size
-from optpipe.profile import Profile, load_profile
+from optpipe.profile import Profile
 from optpipe.rules.offload import Offload
+from optpipe.runs.originals import profile_for
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
@@ -52,8 +55,9 @@ def run(
     lora: Annotated[
         list[str] | None, model_flag("PATH[:SCALE]", "A LoRA's safetensors. Repeat for more.")
     ] = None,
-    layers: Annotated[int | None, model_flag("N", "Fewer layers, for a random model.")] = None,
+    layers: LayersFlag = None,
     variant: VariantFlag = None,
+    transformer: TransformerFlag = None,
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
     max_memory: Annotated[
@@ -115,7 +119,7 @@ def run(
         from optpipe.runs.start import start
 
         settings.check_switches()
-        resolved = load_profile(profile)
+        resolved = profile_for(profile, model)
         request = Request.from_flags(context.params)
         if max_memory is not None:
             resolved = _within(max_memory, resolved)

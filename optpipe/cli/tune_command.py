@@ -47,8 +47,8 @@ def tune(
 ) -> None:
     """Find the fastest profile on this machine that stays within a limit on quality."""
     with guarded():
+        from optpipe.atomic import check_creatable
         from optpipe.measure.rounds import check_rounds
-        from optpipe.runs.files import check_creatable
         from optpipe.runs.folder import check_destination
         from optpipe.runs.kinds import kind_for
         from optpipe.runs.record import json_safe, to_json

@@ -11,7 +11,6 @@ from optpipe.loading import hub
 from optpipe.loading.files import read_json
 from optpipe.loading.index import diffusers_class
 from optpipe.loading.libraries import (
-    LOADING_INFO,
     OWN_WAY,
     REMAP_ADVICE,
     calling,
@@ -22,8 +21,10 @@ from optpipe.loading.libraries import (
 )
 from optpipe.loading.options import Options
 from optpipe.loading.originals import loader_for
+from optpipe.loading.pretrained import read_pretrained
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant, variant_in, weight_files
+from optpipe.runtime.weights import leave_mapped_files
 
 
 def load_diffusers_model(
@@ -36,16 +37,13 @@ def load_diffusers_model(
         return loader.fill_remapped(model_class, config, folder, options)
     check_depth(config.get("num_layers"), folder)
     with calling("diffusers", folder), without_boms(folder) as readable:
-        model, info = model_class.from_pretrained(
-            str(readable), dtype=options.dtype, variant=options.variant, **LOADING_INFO
-        )
+        model, info = read_pretrained(model_class, str(readable), options, variant=options.variant)
     # diffusers trusts an index of shards, which may list a key that no shard holds.
     unfilled = {key for key, parameter in model.named_parameters() if parameter.is_meta}
     unfilled -= {key for key, *_ in info["mismatched_keys"]}
     info["missing_keys"] = unfilled.union(info["missing_keys"])
     if options.device.type == "cpu":
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()  # It may be mapped from a file that changes later.
+        leave_mapped_files(model)  # A file may change later.
     loader.restore(model, info["unexpected_keys"], folder, options)
     check_keys(info, folder, REMAP_ADVICE if is_denoiser else "")
     return model
@@ -53,13 +51,13 @@ def load_diffusers_model(
 
 def load_transformers_model(model_class: Any, folder: Path, options: Options) -> Any:
     with calling("transformers", folder), without_boms(folder) as readable:
-        model, info = model_class.from_pretrained(
+        model, info = read_pretrained(
+            model_class,
             readable,
+            options,
             config=transformers_config(model_class.config_class, readable),
-            dtype=options.dtype,
             variant=options.variant,
             trust_remote_code=False,
-            **LOADING_INFO,
         )
     check_keys(info, folder)
     return model
@@ -83,14 +81,15 @@ def load_vae(source: Source, options: Options, latent_channels: int | None = Non
         indexes = [file for file in files if file.startswith(home) and ".index." in file]
         for file in (*indexes, *weight_files(files, home, variant)):
             hub.fetch(source, file)
-    model = load_diffusers_model(model_class, path.parent, replace(options, variant=variant))
+    own = replace(options, variant=variant, network="vae")
+    model = load_diffusers_model(model_class, path.parent, own)
     channels = model.config.get("latent_channels") or model.config.get("z_dim", latent_channels)
     if latent_channels not in (None, channels):
         raise InputError(
             f"The VAE {source.name} has {channels} latent channels; "
             f"this model needs {latent_channels}."
         )
-    return model.to(options.device)
+    return model.to(options.home)
 
 
 def load_scheduler(scheduler_class: Any, path: Path) -> Any:

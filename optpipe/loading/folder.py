@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from optpipe.errors import InputError
 from optpipe.families.registry import family_of
 from optpipe.loading import components, hub
+from optpipe.loading.exports import refuse_on_hub
 from optpipe.loading.files import read_json
 from optpipe.loading.index import Index
 from optpipe.loading.libraries import calling, without_boms
@@ -28,8 +29,11 @@ def load_folder(source: Source, options: Options) -> Any:
     homes, labels = index.folders(files), index.stated.get("id2label")
     if options.vae and "vae" not in homes:
         raise InputError(f"{source.name} has no VAE to replace. Leave out vae= (--vae).")
-    variant = choose_variant(files, homes.values(), options.variant, source.name)
-    folder = hub.fetch_pipeline(source, variant)
+    refuse_on_hub(source, files)
+    swapped = _denoiser_to_swap(homes, source) if options.transformer else None
+    read = [home for name, home in homes.items() if name != swapped]
+    variant = choose_variant(files, read, options.variant, source.name)
+    folder = hub.fetch_pipeline(source, variant, swapped)
 
     # diffusers saves an absent text encoder, such as SD3's T5, but then asks for it.
     loaded: dict[str, Any] = {name: None for name, it in index.stated.items() if it == [None, None]}
@@ -37,8 +41,13 @@ def load_folder(source: Source, options: Options) -> Any:
         for name, home in homes.items():
             if name == "vae" and options.vae:
                 continue
-            own = replace(options, variant=variant_in(files, home, variant))
-            if (
+            own = replace(options, variant=variant_in(files, home, variant), network=name)
+            if name == swapped:
+                from optpipe.loading.single_file import load_single_file
+
+                config = hub.fetch(source, Path(home, "config.json").as_posix())
+                loaded[name] = load_single_file(index.class_of(name), config, own).to(own.home)
+            elif (
                 part := _load_component(name, index.class_of(name), folder / home, own)
             ) is not None:
                 loaded[name] = part
@@ -60,7 +69,14 @@ def load_folder(source: Source, options: Options) -> Any:
         pipe.register_to_config(id2label=labels)  # Or save_pretrained loses it.
     for model in models_in(pipe).values():
         model.eval()
-    return pipe.to(options.device, silence_dtype_warnings=True)
+    return pipe.to(options.home, silence_dtype_warnings=True)
+
+
+def _denoiser_to_swap(homes: dict[str, str], source: Source) -> str:
+    for name in DENOISER_NAMES:
+        if name in homes:
+            return name
+    raise InputError(f"{source.name} has no transformer or UNet for --transformer to replace.")
 
 
 def _load_component(name: str, kind: Any, folder: Path, options: Options) -> Any:
@@ -69,13 +85,17 @@ def _load_component(name: str, kind: Any, folder: Path, options: Options) -> Any
         return None
     if issubclass(kind, diffusers.SchedulerMixin):
         return components.load_scheduler(kind, folder / "scheduler_config.json")
+    if options.export and name in options.export.networks:
+        from optpipe.loading.exports.networks import read_network
+
+        return read_network(kind, folder, options.export.networks[name], options)
     if issubclass(kind, PreTrainedModel):
         return components.load_transformers_model(kind, folder, options)
     if not issubclass(kind, diffusers.ModelMixin):
         return None
     model = components.load_diffusers_model(kind, folder, options, name in DENOISER_NAMES)
     # Moved at once, so that the host holds one network at a time.
-    return model if getattr(model, "is_quantized", False) else model.to(options.device)
+    return model if getattr(model, "is_quantized", False) else model.to(options.home)
 
 
 def _latent_channels(folder: Path, transformer: Any) -> int | None:

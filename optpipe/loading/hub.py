@@ -43,13 +43,17 @@ def fetch(source: Source, name: str) -> Path:
         return Path(hf.hf_hub_download(source.name, name, local_files_only=offline))
 
 
-def fetch_pipeline(source: Source, variant: str | None) -> Path:
+def fetch_pipeline(source: Source, variant: str | None, without: str | None = None) -> Path:
+    """`without` names a component whose weights are not needed."""
     from diffusers import DiffusionPipeline
 
     if source.kind is not Kind.HUB or is_offline(repo := source.name):
         return fetch(source, "model_index.json").parent
     with explained(f"{repo} could not be fetched"):
-        return Path(DiffusionPipeline.download(repo, variant=variant, trust_remote_code=False))
+        options = {"variant": variant, "trust_remote_code": False}
+        return Path(
+            DiffusionPipeline.download(repo, **options | ({without: None} if without else {}))
+        )
 
 
 def dtypes_in(repo: str, name: str) -> set[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from optpipe.errors import InputError
 from optpipe.loading import hub, seeded_language
+from optpipe.loading.exports import refuse_on_hub
 from optpipe.loading.files import read_json
 from optpipe.loading.libraries import (
-    LOADING_INFO,
     OWN_WAY,
     calling,
     check_keys,
@@ -23,6 +24,8 @@ from optpipe.loading.libraries import (
 )
 from optpipe.loading.memory import check_memory
 from optpipe.loading.options import Options
+from optpipe.loading.pretrained import read_pretrained
+from optpipe.loading.quantizing import BARE, Quantizer
 from optpipe.loading.sharded import sharding_for, split_empty
 from optpipe.loading.sources import Kind, Source
 from optpipe.loading.variants import choose_variant
@@ -50,24 +53,28 @@ def load_language_model(source: Source, options: Options) -> Any:
     if options.device.type == "meta":
         return empty.eval()
     sharding = sharding_for(empty, options)
-    check_memory(empty, source, options, ranks.world_size() if sharding else 1)
+    options = replace(options, network=BARE, rules=() if sharding else options.rules)
+    quantizer = Quantizer(BARE, options).plan(empty)
+    shards = ranks.world_size() if sharding else 1
+    check_memory(empty, source, options, shards, quantizer.saved_bytes)
     if source.kind is Kind.RANDOM:
         model = split_empty(empty, sharding) if sharding else empty
-        return seeded_language.fill(model, options.device)
-    variant = choose_variant(hub.list_files(source), [""], options.variant, source.name)
+        return seeded_language.fill(model, options.device, quantizer)
+    refuse_on_hub(source, files := hub.list_files(source))
+    variant = choose_variant(files, [""], options.variant, source.name)
     with _opened(source) as (location, access):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        model, info = read_pretrained(
+            transformers.AutoModelForCausalLM,
             location,
+            options,
             config=config,
-            dtype=options.dtype,
             variant=variant,
             trust_remote_code=False,
             **access,
             **sharding,
-            **LOADING_INFO,
         )
     check_keys(info, source.name)
-    return model.to(options.device)
+    return model.to(options.home)
 
 
 def load_config(source: Source) -> Any:

@@ -16,22 +16,34 @@ from safetensors import SafetensorError
 from optpipe.errors import InputError, abridge, first_line
 from optpipe.runtime.monitor import logger
 
+Library = Literal["diffusers", "transformers"]
+
 MAX_LAYERS = 1000
 OWN_WAY = "Load it with from_pretrained, then call optimize."
 REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
-LOADING_INFO = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-"""The arguments that make `from_pretrained` return what `check_keys` reads."""
 
 
 @contextmanager
-def calling(library: Literal["diffusers", "transformers"], name: object) -> Iterator[None]:
-    """Silence the library's bars and reports, and put its errors in one line."""
+def quiet(library: Library) -> Iterator[None]:
+    """Silence the library's bars and reports."""
     logs = import_module(f"{library}.utils.logging")
     had_bar, verbosity = logs.is_progress_bar_enabled(), logs.get_verbosity()
     logs.disable_progress_bar()
     logs.set_verbosity(logging.CRITICAL)
     try:
         yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if had_bar:
+            logs.enable_progress_bar()
+
+
+@contextmanager
+def calling(library: Library, name: object) -> Iterator[None]:
+    """Quietly, and with its errors in one line."""
+    try:
+        with quiet(library):
+            yield
     except (MemoryError, torch.OutOfMemoryError, InputError):
         raise
     except pickle.UnpicklingError as error:
@@ -44,10 +56,6 @@ def calling(library: Literal["diffusers", "transformers"], name: object) -> Iter
         fix = " Copy or download the model again." if is_damage else ""
         cause = first_line(error).rstrip(".")
         raise InputError(f"{library} cannot load {name}: {cause}.{fix}") from error
-    finally:
-        logs.set_verbosity(verbosity)
-        if had_bar:
-            logs.enable_progress_bar()
 
 
 def check_keys(info: Mapping[str, Any], name: object, advice: str = "") -> None:

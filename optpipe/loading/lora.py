@@ -16,7 +16,14 @@ from diffusers.utils import set_weights_and_activate_adapters
 from optpipe.errors import InputError, abridge, explained, first_line
 from optpipe.loading.files import read_json
 from optpipe.loading.libraries import without_boms
-from optpipe.loading.lora_files import PEFT_PREFIX, Lora, keys_in, peft_config, settings_in
+from optpipe.loading.lora_files import (
+    PEFT_PREFIX,
+    Lora,
+    find_loras,
+    keys_in,
+    peft_config,
+    settings_in,
+)
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.target import DENOISER_NAMES, models_in
 
@@ -40,6 +47,12 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
         # Loading an adapter switches off the whole modules (`modules_to_save`) of those before it.
         with explained("These LoRAs cannot be combined"):
             set_adapter(_denoiser(pipe), names, inference_mode=True)
+
+
+def needs_stock_layers(loras: Sequence[str]) -> bool:
+    """Whether one of these changes or copies the model's own weights as it is loaded."""
+    paths = (Path(path) for path, _ in find_loras(loras))
+    return any(peft_config(path) or _change_to_base(path) for path in paths)
 
 
 def _check_initializations(loras: Sequence[Lora]) -> None:

@@ -1,7 +1,9 @@
 """Building one diffusers network, and filling it with weights that are checked first."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from optpipe.errors import InputError, abridge, explained
 from optpipe.loading.files import Weights
 from optpipe.loading.libraries import REMAP_ADVICE, check_depth, describe_misfits
 from optpipe.loading.options import Options
+from optpipe.loading.quantizing import Quantizer
 from optpipe.rules.remap_keys import RECORD
 from optpipe.transforms.keymap import Remapped
 
@@ -19,12 +22,17 @@ def build_empty(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype,
     """A network whose parameters are never written, and so take no memory."""
     check_depth(config.get("num_layers"), name)
     misfit = f"The config of {name} does not describe a {model_class.__name__}"
-    # As in from_pretrained, this decides the dtype of the buffers that no file holds.
+    with default_dtype(dtype), no_init_weights(), explained(misfit):
+        return model_class.from_config(dict(config)).eval()
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """As in from_pretrained, this decides the dtype of the buffers that no file holds."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with no_init_weights(), explained(misfit):
-            return model_class.from_config(dict(config)).eval()
+        yield
     finally:
         torch.set_default_dtype(previous)
 
@@ -42,13 +50,19 @@ def fill(model: Any, remapped: Remapped, options: Options, name: str) -> Any:
         for key in [key for key in weights if key not in slots and re.search(pattern, key)]:
             del weights[key]
     _check_fit(slots, weights, name)
+    quantizer = Quantizer(options.network, options).plan(model)
+    quantizer.files = [name, *Path(name).glob("*")]
     for key in list(weights):
         slot = slots[key]
         dtype = loaded_dtype(model, key, options.dtype) if slot.is_floating_point() else slot.dtype
+        if key in quantizer.planned:
+            quantizer.take(key, weights.pop(key).to(dtype))
+            continue
         # Always a copy: the file may change later, and parts of one tensor must not share storage.
-        slot.data = torch.empty(slot.shape, dtype=dtype, device=options.device)
+        slot.data = torch.empty(slot.shape, dtype=dtype, device=options.home)
         slot.data.copy_(weights.pop(key).detach())
-    return model.to(options.device)
+    quantizer.finish(model)
+    return model.to(options.home)
 
 
 def keys_error(

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optpipe.errors import InputError, suggest
 from optpipe.loading.sources import Source
+from optpipe.manifest import Manifest
+from optpipe.profile import Profile
+from optpipe.rules.base import Rule
 from optpipe.rules.parallel import Parallel
+from optpipe.rules.quantize import Quantize
 from optpipe.runtime import ranks
 from optpipe.transforms.keymap import KeyMap
 
@@ -29,6 +34,31 @@ class Options:
     parallel: Parallel | None = None
     """The rule that asks for a language model to be split across the ranks, if there are any."""
     variant: str | None = None
+    transformer: Path | None = None
+    """A single file that takes the place of the denoiser's weights."""
+    export: Manifest | None = None
+    rules: tuple[Rule, ...] = ()
+    """If layers are to be quantized as they are read, every rule that the profile will apply."""
+    profile: Profile | None = None
+    """The one that those rules, or the export, came with."""
+    network: str = "transformer"
+    """The name, in its pipeline, of the network that is being read."""
+    on_host: bool = False
+    """Whether the weights stay in host memory, to be offloaded. `device` still does the work."""
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether `network` may have layers to quantize as they are read."""
+        rules = (rule for rule in self.rules if isinstance(rule, Quantize))
+        is_likely = not self.network.startswith(("vae", "text_encoder"))
+        return any(self.network in r.components if r.components else is_likely for r in rules)
+
+    @property
+    def home(self) -> torch.device:
+        """Where the weights go."""
+        import torch
+
+        return torch.device("cpu") if self.on_host else self.device
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:

@@ -12,7 +12,12 @@ from optpipe.loading.variants import choose_variant, weight_files
 
 
 def choose_dtype(
-    name: str, device: torch.device, source: Source, variant: str | None, download: bool
+    name: str,
+    device: torch.device,
+    source: Source,
+    variant: str | None,
+    download: bool,
+    transformer: Path | None = None,
 ) -> torch.dtype:
     """A model that was trained in bfloat16 can overflow float16, so `auto` asks the checkpoint."""
     if name != "auto":
@@ -20,6 +25,8 @@ def choose_dtype(
     if device.type != "cuda":
         return torch.float32
     is_wanted = _is_bfloat16(source, variant, download)
+    if transformer and transformer.suffix.lower() == ".safetensors":
+        is_wanted = is_wanted or _holds(read_checkpoint(transformer)[0])
     if is_wanted and torch.cuda.get_device_capability(device) >= (8, 0):
         return torch.bfloat16
     return torch.float16

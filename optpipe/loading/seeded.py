@@ -16,6 +16,7 @@ from optpipe.loading.components import load_vae
 from optpipe.loading.memory import check_memory
 from optpipe.loading.networks import build_empty, loaded_dtype
 from optpipe.loading.options import Options
+from optpipe.loading.quantizing import Quantizer
 from optpipe.loading.sources import Source
 
 _CPU = torch.device("cpu")
@@ -29,15 +30,23 @@ def load_seeded(source: Source, options: Options) -> Any:
     others = [preset.second_expert] if preset.second_expert else []
     empty = partial(build_empty, denoiser_class, config, options.dtype, source.name)
     with torch.device("meta"):
-        check_memory(nn.ModuleList(empty() for _ in range(1 + len(others))), source, options)
+        experts = nn.ModuleDict({name: empty() for name in (_slot(preset), *others)})
+    saved = sum(Quantizer(name, options).plan(one).saved_bytes for name, one in experts.items())
+    check_memory(experts, source, options, saved_bytes=saved)
     if options.vae:
         own = build_empty(vae_class, vae_config, options.dtype, source.name).config
         vae = load_vae(options.vae, options, own.get("latent_channels") or own.z_dim)
     else:
-        vae = _seeded(vae_class, vae_config, options)
+        vae = _seeded(vae_class, vae_config, options, _CPU, "vae")
     drawn_on = _CPU if preset.drawn_on_cpu else options.device
     denoiser = partial(_seeded, denoiser_class, config, options, drawn_on)
-    return assemble(preset, denoiser(), vae, **{name: denoiser(salt=name) for name in others})
+    main = denoiser(_slot(preset))
+    return assemble(preset, main, vae, **{name: denoiser(name, salt=name) for name in others})
+
+
+def _slot(preset: Preset) -> str:
+    slots = inspect.signature(import_class(preset.pipeline)).parameters
+    return "unet" if "unet" in slots else "transformer"
 
 
 def assemble(preset: Preset, denoiser: Any, vae: Any, **others: Any) -> Any:
@@ -46,7 +55,7 @@ def assemble(preset: Preset, denoiser: Any, vae: Any, **others: Any) -> Any:
     slots = inspect.signature(pipeline_class).parameters
     return pipeline_class(
         **{name: None for name in slots if name.startswith(("text_encoder", "tokenizer"))},
-        **{"unet" if "unet" in slots else "transformer": denoiser},
+        **{_slot(preset): denoiser},
         vae=vae,
         scheduler=import_class(scheduler)(**settings),
         **preset.settings,
@@ -58,7 +67,8 @@ def _seeded(
     model_class: Any,
     config: dict[str, Any],
     options: Options,
-    drawn_on: torch.device = _CPU,
+    drawn_on: torch.device,
+    name: str,
     salt: str = "",
 ) -> Any:
     """Values drawn on the CPU are the same for every device. All dtypes round the same values."""
@@ -68,20 +78,27 @@ def _seeded(
     model = build_empty(model_class, config, options.dtype, model_class.__name__)
 
     def draw(key: str) -> Tensor:
-        return _initial_values(model, key, drawn_on, salt).to(parameters[key].dtype)
+        return _initial_values(model, key, drawn_on, salt).to(dtypes[key])
 
-    parameters = dict(model.named_parameters())
+    quantizer = Quantizer(name, options).plan(model)
+    dtypes = {key: loaded_dtype(model, key, options.dtype) for key, _ in model.named_parameters()}
+    parameters = {k: p for k, p in model.named_parameters() if k not in quantizer.planned}
     for key, parameter in parameters.items():  # First, so that no temporary fragments the memory.
-        dtype = loaded_dtype(model, key, options.dtype)
-        parameter.data = torch.empty_like(parameter, dtype=dtype, device=options.device)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        drawn = pool.map(draw, parameters) if drawn_on == _CPU else map(draw, parameters)
-        for parameter, values in zip(parameters.values(), drawn, strict=True):
+        parameter.data = torch.empty_like(parameter, dtype=dtypes[key], device=options.home)
+    threads, planned = torch.get_num_threads(), list(quantizer.planned)
+    with ThreadPoolExecutor(threads) as pool:
+        each: Any = pool.map if drawn_on == _CPU else map
+        for parameter, values in zip(parameters.values(), each(draw, parameters), strict=True):
             parameter.data.copy_(values)
+        for start in range(0, len(planned), threads):  # Or the threads would draw them all ahead.
+            keys = planned[start : start + threads]
+            for key, values in zip(keys, each(draw, keys), strict=True):
+                quantizer.take(key, values)
     for key, stored in model.state_dict(keep_vars=True).items():
-        if key not in parameters and stored.is_floating_point():
+        if key not in dtypes and stored.is_floating_point():
             stored.data = stored.to(options.dtype)  # As from_pretrained casts SD3's position table.
-    return model.to(options.device)
+    quantizer.finish(model)
+    return model.to(options.home)
 
 
 def _initial_values(model: nn.Module, key: str, device: torch.device, salt: str) -> Tensor:

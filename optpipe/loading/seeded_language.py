@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from optpipe.families.declaration import import_class
 from optpipe.families.registry import find_preset
+from optpipe.loading.quantizing import Quantizer
 from optpipe.loading.sharded import own_part
 
 _GAINS = {"lm_head": 2.0}
@@ -22,10 +23,12 @@ def config(name: str) -> Any:
     return config_class(**preset.config, eos_token_id=None, name_or_path=name)
 
 
-def fill(empty: Any, device: torch.device) -> Any:
+def fill(empty: Any, device: torch.device, quantizer: Quantizer) -> Any:
     """Give a model on the meta device its weights. All dtypes round the same values."""
-    model = empty.to_empty(device=device)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    home = quantizer.options.home
+    # Host memory that is never written is never used.
+    model = empty.to_empty(device="cpu" if quantizer.planned else home)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(home)
     for key, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.data.fill_(1)
@@ -37,8 +40,12 @@ def fill(empty: Any, device: torch.device) -> Any:
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         values = torch.empty(parameter.shape, dtype=torch.float32, device=device)
         values.uniform_(-bound, bound, generator=generator)
-        parameter.data.copy_(own_part(values, parameter))
-    return model.eval()
+        if key in quantizer.planned:
+            quantizer.take(key, values.to(parameter.dtype))
+        else:
+            parameter.data.copy_(own_part(values, parameter))
+    quantizer.finish(model)
+    return (model.to(home) if quantizer.planned else model).eval()
 
 
 def placeholder_tokenizer(size: int) -> Any:

@@ -9,6 +9,7 @@ import torch
 from optpipe.errors import InputError
 from optpipe.families import Prompt
 from optpipe.families.registry import family_of
+from optpipe.runtime.placement import execution_device
 from optpipe.runtime.target import denoiser_of
 
 _USUAL = (
@@ -44,14 +45,16 @@ def seeded_prompt(
 
 
 def _embed(denoiser: Any, shape: Prompt, texts: list[str], tokens: int) -> dict[str, Any]:
+    device = execution_device(denoiser)
+
     def draw(*sizes: int) -> torch.Tensor:
         seeds = (zlib.crc32(f"{len(sizes)} {text}".encode(errors="replace")) for text in texts)
         rows = [torch.randn(sizes, generator=torch.Generator().manual_seed(s)) for s in seeds]
-        return torch.stack(rows).to(denoiser.device, denoiser.dtype)
+        return torch.stack(rows).to(device, denoiser.dtype)
 
     # A token for each word, and one that ends the text.
     lengths = torch.tensor([len(text.split()) + 1 for text in texts])
-    mask = (torch.arange(tokens) < lengths[:, None]).to(denoiser.device, torch.int64)
+    mask = (torch.arange(tokens) < lengths[:, None]).to(device, torch.int64)
     rows = draw(tokens, denoiser.config[shape.width])
     embeddings = {
         "prompt_embeds": list(rows) if shape.as_list else rows,

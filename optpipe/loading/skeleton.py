@@ -33,7 +33,7 @@ def load_skeleton(source: Source, options: Options) -> Any:
             model.to_empty(device=_META)
         return pipe
     if source.kind is Kind.RANDOM or is_language_model(source):
-        return load_source(source, replace(options, device=_META))
+        return load_source(source, replace(options, device=_META, export=None))
     with explained(f"{source.name} cannot be built from its configs"):
         return _pipeline(source, options.dtype)
 

@@ -87,6 +87,17 @@ def find_vae(source: str | os.PathLike[str]) -> Source:
     return found
 
 
+def find_transformer(file: str | os.PathLike[str]) -> Path:
+    path = existing(os.fspath(file))
+    advice = "transformer= (--transformer) takes a .safetensors or .gguf file on this machine."
+    if path is None or not path.is_file():
+        raise InputError(f"There is no file {str(file)!r}. {advice}")
+    if path.suffix.lower() not in (".safetensors", ".gguf"):
+        why = "may be a pickle, which could run code" if _is_checkpoint(path.name) else "is neither"
+        raise InputError(f"{advice} {path} {why}.")
+    return path
+
+
 def existing(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()

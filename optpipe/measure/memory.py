@@ -53,6 +53,18 @@ class PeakMemory:
         return 1.5 * peak < min([_read_bytes("/proc/meminfo", "MemAvailable"), *rooms])
 
 
+def free_memory(device: torch.device) -> int | None:
+    """What this process could still allocate on a GPU. None for any other device."""
+    if device.type != "cuda":
+        return None
+    gc.collect()
+    torch.cuda.empty_cache()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    free, total = torch.cuda.mem_get_info(index)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return min(free, allowed - torch.cuda.memory_reserved(index))
+
+
 def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Views of one matrix count once."""
     total = reached = 0

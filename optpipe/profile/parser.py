@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 from optpipe import settings
 from optpipe.errors import ProfileError
+from optpipe.manifest import MANIFEST, find_manifest
 from optpipe.profile.options import build, convert, known_entries, option_types
 from optpipe.profile.resolved import ALLOWANCES, FORMAT_VERSION, Profile, Tolerance
-from optpipe.profile.sources import existing_path, find_profile
+from optpipe.profile.sources import existing_path, find_profile, shipped_profiles
 from optpipe.profile.tree import Entry, Value, error_at, quote, read_dict, read_file
 from optpipe.rules.base import Rule
 from optpipe.rules.registry import plan, rule_class
@@ -26,7 +27,7 @@ _DTYPE = Literal["auto", "float32", "float16", "bfloat16"]
 
 
 def load_profile(source: ProfileSource | None = None) -> Profile:
-    """Read a shipped name, a path or a dict; by default `OPTPIPE_PROFILE`, or auto."""
+    """Read a shipped name, a file, an export or a dict; by default `OPTPIPE_PROFILE`, or auto."""
     if isinstance(source, Profile):
         return source
     draft = _Draft()
@@ -36,7 +37,11 @@ def load_profile(source: ProfileSource | None = None) -> Profile:
     if source is None:
         path = find_profile(settings.default_profile(), Path(), "OPTPIPE_PROFILE")
     elif isinstance(source, str | os.PathLike):
-        path = find_profile(os.fsdecode(source), Path())
+        written = os.fsdecode(source)
+        folder = None if written in shipped_profiles() else existing_path(written, Path())
+        if folder and (folder / MANIFEST).is_file() and (manifest := find_manifest(folder)):
+            return replace(load_profile(manifest.profile), name=manifest.profile_name)
+        path = find_profile(written, Path())
     else:
         raise ProfileError(
             f"A profile is a name, a path or a dict, not a {type(source).__name__}. "

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from optpipe.atomic import write_atomically
+from optpipe.atomic import check_creatable, write_atomically
 from optpipe.errors import InputError, first_line
 from optpipe.report.findings import explanation_section, search_section
 from optpipe.report.markup import Markup, tag
 from optpipe.report.runs import run_section
 from optpipe.runs.diff import check_same_inputs
-from optpipe.runs.files import check_creatable
 from optpipe.runs.folder import open_run
 from optpipe.runs.record import Run
 from optpipe.tune import records

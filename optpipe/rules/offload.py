@@ -57,15 +57,16 @@ class Offload(Rule):
     def _device(self, target: Target) -> torch.device:
         import torch
 
+        from optpipe.runtime.placement import execution_device
+
         if self.device not in ("auto", "cuda"):
             device = torch.device(self.device)
             if device.type == "cuda" and device.index >= torch.cuda.device_count():
                 raise ProfileError(f"offload finds no {device} on this machine. Use device: auto.")
             return device
-        weights = (next(model.parameters(), None) for model in models_in(target.pipeline).values())
-        for weight in weights:
-            if weight is not None and weight.is_cuda:
-                return weight.device
+        for model in models_in(target.pipeline).values():
+            if any(True for _ in model.parameters()) and execution_device(model).type == "cuda":
+                return execution_device(model)
         if torch.cuda.is_available():
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")

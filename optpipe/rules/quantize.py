@@ -1,14 +1,19 @@
+from __future__ import annotations
+
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from optpipe.errors import ProfileError, abridge, suggest
 from optpipe.families.registry import family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target, denoisers_in, models_in
+
+if TYPE_CHECKING:
+    from optpipe.transforms.quantize.sites import Layer
 
 SENSITIVE = {
     "in embedders": r"emb(ed|edder|edding)?s?([._]|$)",
@@ -59,24 +64,19 @@ class Quantize(Rule):
                 raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.transforms.quantize.sites import Layer, find_layers
+        from optpipe.transforms.quantize.sites import find_layers
 
         networks = self._networks(target)
         found: dict[object, Layer] = {}
         for name in networks:
-            for layer in find_layers(target, name, self._format_of):
+            for layer in find_layers(target, name, self.format_of):
                 found.setdefault(layer.module, layer)  # A ControlNet may share its denoiser's.
         layers = found.values()
         self._check_patterns([layer.path for layer in layers])
-        left = {
-            layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
-            for layer in layers
-        }
+        left = self.reasons_to_leave(layers)
         counts: Counter[str] = Counter()
         for layer in layers:
             reason = left[layer.module]
-            if not reason and layer.group and any(map(left.get, layer.group.layers)):
-                reason = "joined with those"  # The group stays one matmul.
             if why_not := layer.why_not_on_device:
                 yield Skip(why_not)
             elif reason in ("offloaded", "wrapped by a hook"):
@@ -91,6 +91,18 @@ class Quantize(Rule):
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
             yield Skip("left unquantized: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
+
+    def reasons_to_leave(self, layers: Collection[Layer]) -> dict[object, str | None]:
+        """By module; None for one that is to be quantized."""
+        own: dict[object, str | None] = {
+            layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
+            for layer in layers
+        }
+        return own | {
+            layer.module: "joined with those"  # The group stays one matmul.
+            for layer in layers
+            if not own[layer.module] and layer.group and any(map(own.get, layer.group.layers))
+        }
 
     def _networks(self, target: Target) -> list[str]:
         known = models_in(target.pipeline)
@@ -114,7 +126,7 @@ class Quantize(Rule):
                     f"Their paths are like {abridge(kinds, 12)}."
                 )
 
-    def _format_of(self, path: str) -> str:
+    def format_of(self, path: str) -> str:
         return "int8" if self._is_narrow_modulation(path) else self.format
 
     def _is_narrow_modulation(self, path: str) -> bool:
@@ -131,6 +143,8 @@ class Quantize(Rule):
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.transforms.quantize.sites import guard_fusing
 
+        if site.subject.is_loaded:
+            return
         guard_fusing(target.models[site.path.partition(".")[0]], target.journal)
         if target.keep_originals:
             site.subject.quantize(target.journal)

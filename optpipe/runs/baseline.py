@@ -70,6 +70,7 @@ def setup_of(run: Run) -> tuple[Request, Profile]:
             vae=model.vae,
             layers=model.layers,
             variant=model.variant,
+            transformer=model.transformer,
             loras=tuple(map(str, model.loras or ())),
             dtype=model.dtype,
             device=device,

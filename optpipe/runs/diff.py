@@ -15,6 +15,7 @@ from optpipe.runs.folder import DIFF_FILE, latest_run, open_run, save_or_note, s
 from optpipe.runs.kind import Judgement, Reference, Stock
 from optpipe.runs.kinds import KINDS
 from optpipe.runs.media import mp4, picture
+from optpipe.runs.media.inputs import QUANTIZED
 from optpipe.runs.record import Run, json_safe
 from optpipe.runs.request import choice
 
@@ -111,7 +112,9 @@ def judge_run(
     notes = [kind.random_warning] if inputs.model.random_weights else []
     if kind.name == "video" and path == run.folder / picture.FILE_NAME and not unsaved:
         notes += _save_videos(run, judgement.pairs)
-    notes += _device_notes(run, other, judgement.device)
+    notes += _device_notes(run, other, judgement.device) + stock.notes
+    if inputs.model.fingerprint.startswith(QUANTIZED):
+        notes.append("The export cannot tell whether the baseline has its original's weights.")
     if not record.toggles.get("optimize", True):
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
     agreement = judgement.agreement

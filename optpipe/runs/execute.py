@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -11,45 +12,32 @@ from typing import Any
 
 from optpipe import settings
 from optpipe.engine import optimize
-from optpipe.loading import load
 from optpipe.measure import timing
 from optpipe.measure.memory import PeakMemory
 from optpipe.measure.rounds import sample
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks, identity
-from optpipe.runs.arguments import split_arguments
 from optpipe.runs.benchmark import Figures, measure, take_turns
 from optpipe.runs.folder import save_run
 from optpipe.runs.kind import AnyCaller, Kind
 from optpipe.runs.kinds import kind_for
-from optpipe.runs.media.inputs import Model
 from optpipe.runs.record import Record, Run, json_safe
 from optpipe.runs.request import DEFAULT_REPEATS, Request
+from optpipe.runs.subject import load_identified, loads_as_stock, offloading_notes
 from optpipe.runtime import ranks
 
 
-def load_identified(request: Request, profile: Profile) -> tuple[Any, Model]:
-    source = request.source(profile)
-    pipe = load(source, profile=profile, **request.loading)
-    if request.arguments:
-        from optpipe.loading.tasks import pipeline_for
-
-        pipe = pipeline_for(pipe, split_arguments(request.arguments))
-    model = identity.identify_model(pipe, source, request)
-    if model.loras:
-        from optpipe.loading.lora import load_loras
-
-        load_loras(pipe, model.loras)
-    return pipe, model
-
-
 def prepare(
-    request: Request, profile: Profile, kind: Kind | None = None, stream: Stream | None = None
+    request: Request,
+    profile: Profile,
+    kind: Kind | None = None,
+    stream: Stream | None = None,
+    stock: bool = True,
 ) -> AnyCaller:
-    """Load the stock pipeline or model, and settle its inputs."""
+    """Load the pipeline or model, and settle its inputs. Unless `stock`, it may be quantized."""
     source = request.source(profile)
     kind = kind or kind_for(request, source)
-    return kind.prepare(request, source, lambda: load_identified(request, profile), stream)
+    return kind.prepare(request, source, lambda: load_identified(request, profile, stock), stream)
 
 
 class Trial:
@@ -60,32 +48,36 @@ class Trial:
         kind: Kind,
         request: Request,
         profile: Profile,
-        load_stock: Callable[[], AnyCaller],
+        load: Callable[[bool], AnyCaller],
         progress: Progress,
     ) -> None:
+        """`load` is told whether the model must be stock."""
         self.kind, self.request, self.profile = kind, request, profile
-        self._load_stock, self._progress = load_stock, progress
+        self._load_stock, self._progress = partial(load, True), progress
+        self._repeats = request.repeats or DEFAULT_REPEATS
+        self._stock_timings: Figures = {}
+        """Those that are taken before stock has the memory to itself."""
+        self._stock_notes: list[str] = []
+        calls_stock = bool(request.min_speedup) and (
+            all_ranks.is_first() or all_ranks.computes_together(profile)
+        )
+        if calls_stock and not loads_as_stock(request, profile):
+            self._call_stock(self._load_stock())
+            calls_stock = False
+            gc.collect()
         start = timing.now()
-        self.caller = load_stock()
+        self.caller = load(False)
         device = self.caller.device
         self.timings = {"load_seconds": timing.now(device) - start}
         self._dtype = self.caller.inputs.model.dtype
         self._tolerance = kind.tolerance(profile.tolerance, self._dtype)
-        self._repeats = request.repeats or DEFAULT_REPEATS
         self._machine = identity.versions(), identity.hardware(device)
         self._summary: dict[str, Any] | None = None
         self.second: Run | None = None
         if request.against:
             timing.check_compiler(device)
-        self._stock_timings: Figures = {}
-        """Those that are taken before stock has the memory to itself."""
-        if request.min_speedup and (all_ranks.is_first() or all_ranks.computes_together(profile)):
-            progress("Calling stock before optimizing")
-            stock_memory = PeakMemory(device)
-            self.caller.time()
-            if ranks.world_size() > 1 or not stock_memory.has_room_for_twin():
-                seconds = sample(self.caller.time, self._repeats)
-                self._stock_timings = {"median_before_seconds": median(seconds)}
+        if calls_stock:
+            self._call_stock(self.caller)
 
         memory = PeakMemory(device) if request.benchmark else None
         progress(f"Applying {profile.name}")
@@ -94,6 +86,14 @@ class Trial:
         self.timings |= {"optimize_seconds": timing.now(device) - start, "call_seconds": 0.0}
         # Apart from the calls', since it includes weights that quantize frees.
         self._optimize_memory = memory and memory.read()
+
+    def _call_stock(self, stock: AnyCaller) -> None:
+        self._progress("Calling stock before optimizing")
+        memory = PeakMemory(stock.device)
+        stock.time()
+        if ranks.world_size() > 1 or not memory.has_room_for_twin() or offloading_notes(stock.pipe):
+            seconds = sample(stock.time, self._repeats)
+            self._stock_timings = {"median_before_seconds": median(seconds)}
 
     def time_optimized(self) -> Any:
         """Its outputs. Unless there is a gate, this side goes first, so its first call is cold."""
@@ -128,9 +128,12 @@ class Trial:
             optimized |= ours
         # Undoing would be quicker, but would keep whatever a faulty rule did for good.
         self._applied = SimpleNamespace(report=self._applied.report, stats=self._applied.stats)
+        inputs = self.caller.inputs
         del self.caller  # Two copies of the model may not fit.
         gc.collect()
         self.caller = caller = twin or self._load_stock()
+        caller.use(inputs)  # They name an export, where stock's name its original.
+        self._stock_notes = offloading_notes(caller.pipe)
         self._progress("Timing stock")
         stock, expected = measure(caller, 1 if twin else self._repeats, outputs)
         stock |= earlier
@@ -176,7 +179,7 @@ class Trial:
             stats=json_safe(stats),
             timings=dict(self.timings),
             benchmark=self._summary,
-            notes=list(_notes(self.kind, caller, outputs)) if outputs else [],
+            notes=[*_notes(self.kind, caller, outputs), *self._stock_notes] if outputs else [],
             cache="miss" if stats.cache_misses else "hit" if stats.cache_hits else None,
             texts=caller.texts(outputs) if outputs else None,
         )
@@ -191,7 +194,9 @@ def execute(
     stream: Stream | None = None,
 ) -> Run:
     """Under torchrun every rank makes the same calls, and the first one saves."""
-    trial = Trial(kind, request, profile, lambda: prepare(request, profile, kind, stream), progress)
+    trial = Trial(
+        kind, request, profile, partial(prepare, request, profile, kind, stream), progress
+    )
     if request.benchmark:
         outputs = trial.time_optimized()
     else:

@@ -1,27 +1,12 @@
-"""Checking where a run can be written, and encoding its pictures."""
+"""Encoding a run's pictures."""
 
 import io
-import os
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from optpipe.errors import InputError
 from optpipe.runs import spool
-
-
-def check_creatable(path: Path) -> None:
-    """Find out before the work, and without leaving a trace, whether `path` can be made."""
-    real = Path(os.path.realpath(path))
-    try:
-        ancestor = next((parent for parent in real.parents if parent.exists()), real)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=ancestor) as trial:
-            Path(trial, real.relative_to(ancestor)).mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
 
 
 def to_picture(image: np.ndarray) -> Image.Image:

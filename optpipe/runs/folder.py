@@ -18,9 +18,9 @@ import numpy as np
 from safetensors import SafetensorError
 
 from optpipe import settings
-from optpipe.atomic import partial_sibling, write_atomically
+from optpipe.atomic import check_creatable, partial_sibling, write_atomically
 from optpipe.errors import InputError, first_line
-from optpipe.runs import all_ranks, files, spool
+from optpipe.runs import all_ranks, spool
 from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kind import OUTPUTS_FILE
@@ -44,7 +44,7 @@ def _slug(text: str) -> str:
 
 def check_destination(out: Path | None) -> None:
     if out is None:
-        files.check_creatable(RUNS / "run")
+        check_creatable(RUNS / "run")
         return
     folder = Path(os.path.realpath(out))
     try:
@@ -56,7 +56,7 @@ def check_destination(out: Path | None) -> None:
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out{resume}.")
     if folder == Path.cwd() or os.path.ismount(folder):
         raise InputError(f"A run cannot replace {folder}. Use a folder in it: --out {out / 'run'}")
-    files.check_creatable(folder)
+    check_creatable(folder)
 
 
 def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
@@ -160,7 +160,7 @@ def _pointers() -> tuple[Path, Path]:
 
 def _can_create(path: Path) -> bool:
     try:
-        files.check_creatable(path)
+        check_creatable(path)
     except InputError:
         return False
     return True

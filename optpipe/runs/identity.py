@@ -11,42 +11,46 @@ import torch
 import optpipe
 from optpipe.loading import canonical_source, is_random
 from optpipe.loading.lora_files import identify_loras
-from optpipe.runs.media.inputs import Model
+from optpipe.manifest import Manifest
+from optpipe.runs.media.inputs import QUANTIZED, Model
 from optpipe.runs.record import json_safe
 from optpipe.runs.request import Request
+from optpipe.runtime.placeholders import Absent
 from optpipe.runtime.target import denoiser_of, models_in
+from optpipe.runtime.weights import checksums
 
-_CHUNK = 2**20  # A chunk's checksum stays below 2**55, so it is exact in int64 on any device.
-_NOT_SETTINGS = ("transformers_version", "dtype")
+_NOT_SETTINGS = ("transformers_version", "dtype", "architectures")
 
 
 def weights_fingerprint(pipe: Any) -> str:
-    """A hash of names, shapes and values. Only checksums leave the device."""
-    digest = hashlib.sha256()
+    """A hash of names, shapes and values. Only checksums leave the device.
+
+    A layer that was loaded quantized counts as the weight that it was made from, if that is known.
+    """
+    digest, mark = hashlib.sha256(), ""
     for prefix, network in sorted(models_in(pipe).items()):
         for name, tensor in sorted(network.state_dict().items()):
-            entry = (prefix, name, tuple(tensor.shape), str(tensor.dtype), _checksums(tensor))
+            if not isinstance(tensor, Absent):
+                sums: Any = checksums(tensor)
+            else:
+                layer: Any = network.get_submodule(name.removesuffix(".weight"))
+                if (sums := layer.stock_checksums()) is None:
+                    sums, mark = [*map(checksums, layer.weight_buffers().values())], QUANTIZED
+            entry = (prefix, name, tuple(tensor.shape), str(tensor.dtype), sums)
             digest.update(repr(entry).encode())
-    return digest.hexdigest()
+    return mark + digest.hexdigest()
 
 
-def _checksums(tensor: torch.Tensor) -> list[int]:
-    """For each chunk, the sum of its raw words, each multiplied by its position."""
-    if hasattr(tensor, "full_tensor"):  # Split across ranks, it must hash as it does whole.
-        tensor = tensor.full_tensor()
-    words = tensor.contiguous().view(-1)
-    words = words.view(torch.int8 if tensor.element_size() == 1 else torch.int16)
-    positions = torch.arange(1, min(len(words), _CHUNK) + 1, device=tensor.device)
-    sums = [(chunk * positions[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
-    return torch.stack(sums).tolist()
-
-
-def identify_model(pipe: Any, source: str, request: Request) -> Model:
+def identify_model(
+    pipe: Any, source: str, request: Request, export: Manifest | None = None
+) -> Model:
     """Call this before optimizing, and before loading LoRAs."""
     scheduler = getattr(pipe, "scheduler", None)
+    original = export and export.original
+    sources = [source, request.vae, *((original.source, original.vae) if original else ())]
     return Model(
         source=canonical_source(source),
-        random_weights=is_random(source) or is_random(request.vae or ""),
+        random_weights=any(is_random(name or "") for name in sources),
         heads=request.heads,
         vae=request.vae and canonical_source(request.vae),
         dtype=str(denoiser_of(pipe).dtype).removeprefix("torch."),
@@ -57,6 +61,8 @@ def identify_model(pipe: Any, source: str, request: Request) -> Model:
         layers=request.layers,
         variant=request.variant,
         loras=identify_loras(request.loras) or None,
+        transformer=request.transformer and canonical_source(request.transformer),
+        original=original.source if original else None,
     )
 
 

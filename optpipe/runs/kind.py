@@ -180,12 +180,16 @@ class Stock:
     def __init__(self, kind: Kind, run: Run, progress: Progress) -> None:
         self._kind, self._run, self.progress = kind, run, progress
         self._caller: Any = None
+        self.notes: list[str] = []
 
     def caller(self, inputs: Any) -> Any:
         if self._caller is None:
+            from optpipe.runs.subject import offloading_notes
+
             gc.collect()  # It takes the place of the optimized model.
             self.progress(f"Loading {inputs.model.source}")
             self._caller = self._kind.stock_caller(self._run)
+            self.notes = offloading_notes(self._caller.pipe)
         self._caller.use(inputs)
         return self._caller
 

@@ -9,7 +9,7 @@ from typing import Any
 from optpipe.errors import InputError, suggest
 from optpipe.loading.lora_files import find_loras
 from optpipe.loading.options import dtype_name
-from optpipe.loading.sources import find, find_vae
+from optpipe.loading.sources import find, find_transformer, find_vae
 from optpipe.profile import Profile
 from optpipe.runs.arguments import split_arguments
 
@@ -79,6 +79,7 @@ class Request:
     device: str | None = None
     layers: int | None = None
     variant: str | None = None
+    transformer: str | None = None
     steps: int | None = None
     seed: int = 0
     labels: tuple[str, ...] = ()
@@ -118,6 +119,8 @@ class Request:
             find(self.model)
         if self.vae is not None:
             find_vae(self.vae)
+        if self.transformer is not None:
+            find_transformer(self.transformer)
         split_arguments(self.arguments)
         find_loras(self.loras)
         if self.dtype is not None:
@@ -148,7 +151,7 @@ class Request:
     @property
     def loading(self) -> dict[str, Any]:
         """The arguments that `load` takes of these."""
-        names = "dtype", "device", "heads", "vae", "layers", "variant"
+        names = "dtype", "device", "heads", "vae", "layers", "variant", "transformer"
         return {name: getattr(self, name) for name in names}
 
     def source(self, profile: Profile) -> str:

@@ -5,12 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from optpipe.errors import InputError
+from optpipe.loading.exports import open_export
+from optpipe.loading.sources import find
 from optpipe.profile import Profile
 from optpipe.runs import Progress, Stream, all_ranks
 from optpipe.runs.batch.file import open_rows
 from optpipe.runs.batch.resume import check_rows_are_left, resumed_folder
 from optpipe.runs.folder import check_destination, read_record
 from optpipe.runs.kinds import kind_for
+from optpipe.runs.originals import original_of
 from optpipe.runs.record import Run
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
@@ -44,6 +47,9 @@ def start(
         if all_ranks.is_first() and not resumed:
             check_destination(out)
         source = request.source(profile)
+        open_export(find(source))  # Damage is named before any other file is read.
+        if request.benchmark or request.check:
+            original_of(request, profile)
         kind = kind_for(request, source)
         request = replace(request, device=all_ranks.device_for(request.device))
         all_ranks.join(request.device)

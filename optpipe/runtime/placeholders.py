@@ -19,8 +19,8 @@ NO_WRITES = (
     "LoRA unfused, use load_state_dict, or make the change before optimize()."
 )
 FREED = (
-    "keep_originals=False freed the quantized layers' original weights, so they cannot be read or "
-    "saved. Save the model before optimize(), or keep the originals."
+    "keep_originals=False freed the quantized layers' original weights, or they were never loaded, "
+    "so they cannot be read or saved. Use optpipe.export(), or keep the originals."
 )
 _METADATA = {"shape", "size", "ndim", "dim", "numel", "dtype", "device"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")

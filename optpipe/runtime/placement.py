@@ -15,7 +15,7 @@ from optpipe.runtime.override import overrides_of
 _devices: WeakKeyDictionary[nn.Module, torch.device] = WeakKeyDictionary()
 
 
-def _place(model: nn.Module, device: torch.device) -> None:
+def place(model: nn.Module, device: torch.device) -> None:
     """Declare that the weights of `model` come to `device` for each use."""
     for module in model.modules():
         _devices[module] = device
@@ -79,7 +79,7 @@ def placing(models: Iterable[nn.Module], device: torch.device | None) -> Iterato
                 if hook := model_hook(model):
                     lifted.enter_context(_beneath_model_hook(model))
                 if where := torch.device(hook.execution_device) if hook else device:
-                    _place(model, where)
+                    place(model, where)
                     placed.append(model)
             yield
     finally:

@@ -12,6 +12,8 @@ from optpipe.runtime.compat import FakeTensor, is_traceable_wrapper_subclass
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import before_group_offloading, copies_of_weight
 
+_CHUNK = 2**20  # A chunk's checksum stays below 2**55, so it is exact in int64 on any device.
+
 
 @contextmanager
 def storing_for(parameter: Tensor) -> Iterator[None]:
@@ -60,6 +62,17 @@ def inner_tensors(wrappers: Sequence[Any]) -> list[Tensor]:
     inner = [getattr(each, name) for each in wrappers for name in each.__tensor_flatten__()[0]]
     nested = list(filter(is_traceable_wrapper_subclass, inner))
     return inner + inner_tensors(nested) if nested else inner
+
+
+def checksums(tensor: Tensor) -> list[int]:
+    """For each chunk, the sum of its raw words, each multiplied by its position."""
+    if hasattr(tensor, "full_tensor"):  # Split across ranks, it must hash as it does whole.
+        tensor = tensor.full_tensor()
+    words = tensor.as_subclass(Tensor).contiguous().view(-1)
+    words = words.view(torch.int8 if tensor.element_size() == 1 else torch.int16)
+    positions = torch.arange(1, min(len(words), _CHUNK) + 1, device=tensor.device)
+    sums = [(chunk * positions[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
+    return torch.stack(sums).tolist()
 
 
 def leave_mapped_files(model: nn.Module) -> None:

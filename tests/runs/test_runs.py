@@ -12,7 +12,7 @@ from PIL import Image
 
 from optpipe.cli.run_view import speed_verdict
 from optpipe.errors import InputError
-from optpipe.runs import execute, identity
+from optpipe.runs import identity, subject
 from optpipe.runs.folder import open_run, save_run
 from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.resolve import resolve_inputs
@@ -105,7 +105,7 @@ def test_flags_reach_a_text_to_image_signature():
 
 
 def test_random_weights_are_labelled_everywhere(cli, monkeypatch):
-    monkeypatch.setattr(execute, "load", lambda *args, **options: tiny_pipeline())
+    monkeypatch.setattr(subject, "load_source", lambda *args, **options: tiny_pipeline())
     assert "random weights" in cli.run("--model", "random:dit-xl-2-256", "--out", "run").out
     assert json.loads(Path("run/run.json").read_text())["inputs"]["model"]["random_weights"]
     assert "Random weights" in cli("diff").out
@@ -115,7 +115,7 @@ def test_random_weights_are_labelled_everywhere(cli, monkeypatch):
 
 
 def test_the_fingerprint_sees_one_bit_and_a_swap(monkeypatch):
-    monkeypatch.setattr(identity, "_CHUNK", 1000)
+    monkeypatch.setattr("optpipe.runtime.weights._CHUNK", 1000)
     pipe = tiny_pipeline()
     seen = [identity.weights_fingerprint(pipe)]
     pipe.vae.to(memory_format=torch.channels_last)
@@ -191,7 +191,7 @@ def test_against_compile_wraps_both_networks_and_restores_them(cli, monkeypatch)
         return lambda *args, **kwargs: called.add(function.__name__) or function(*args, **kwargs)
 
     monkeypatch.setattr(
-        execute, "load", lambda *_, **__: pipes.append(tiny_pipeline()) or pipes[-1]
+        subject, "load_source", lambda *_, **__: pipes.append(tiny_pipeline()) or pipes[-1]
     )
     monkeypatch.setattr(torch, "compile", fake_compile)
     monkeypatch.setenv("CXX", "no-such-compiler")

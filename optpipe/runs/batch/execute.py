@@ -56,12 +56,14 @@ def execute_rows(
     first_rows = list(islice(file.rows(taken, request.seed), size))
     together = all_ranks.computes_together(profile)
 
-    def load() -> AnyCaller:
+    def load(stock: bool) -> AnyCaller:
         progress(f"Loading {request.source(profile)}")
         prompts, labels = (
             (text,) if text else () for text in (first_rows[0].prompt, first_rows[0].label)
         )
-        caller = prepare(replace(request, prompts=prompts, labels=labels, batch=1), profile, kind)
+        caller = prepare(
+            replace(request, prompts=prompts, labels=labels, batch=1), profile, kind, stock=stock
+        )
         caller.use(kind.row_inputs(caller, request, first_rows))
         caller.in_step = together
         return caller

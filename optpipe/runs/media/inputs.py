@@ -14,6 +14,8 @@ from optpipe.runs.arguments import LENGTHS, PROMPT, RATES, kinds_of
 from optpipe.runs.media.input_images import map_files, read_files
 
 PER_PROMPT = "num_images_per_prompt"
+QUANTIZED = "quantized:"
+"""Starts the fingerprint of an export that does not know its unquantized weights."""
 Item = TypeVar("Item")
 
 
@@ -33,11 +35,15 @@ class Model:
     loras: list[Lora] | None = None
     """The fingerprint is of the weights without them."""
     variant: str | None = None
+    transformer: str | None = None
+    original: str | None = None
+    """What an export was made from."""
 
     def differences(self, other: Model) -> Iterator[str]:
         """Paths do not count, so a model may move. Heads and VAE show in configs and weights."""
         yield from differing(asdict(self), asdict(other), ("pipeline", "scheduler", "dtype"))
-        if self.dtype == other.dtype and self.fingerprint != other.fingerprint:
+        alike = self.fingerprint.startswith(QUANTIZED) == other.fingerprint.startswith(QUANTIZED)
+        if alike and self.dtype == other.dtype and self.fingerprint != other.fingerprint:
             yield (
                 f"weights: {self.source} ({self.fingerprint[:12]}) "
                 f"against {other.source} ({other.fingerprint[:12]})"

@@ -45,7 +45,7 @@ class Images(Kind):
     maker = "an image or video pipeline"
     flags = (
         *("steps", "labels", "guidance", "size", "frames", "fps"),
-        *("heads", "vae", "arguments", "loras"),
+        *("heads", "vae", "transformer", "arguments", "loras"),
     )
     longest_prompt = 10_000
     inputs_class = Inputs

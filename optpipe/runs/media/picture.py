@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from optpipe.atomic import check_creatable
 from optpipe.errors import InputError
 from optpipe.runs import files, spool
 from optpipe.runs.media import mp4
@@ -41,7 +42,7 @@ def checked_path(out: Path | None, run_folder: Path) -> Path:
     if out is None:
         return run_folder / FILE_NAME
     path = out / FILE_NAME if not out.suffix or os.path.isdir(out) else out  # noqa: PTH112
-    files.check_creatable(path)
+    check_creatable(path)
     if path.suffix.lower() != ".png":
         raise InputError(f"--out must be a folder or a .png file, not {out}.")
     if path.exists() and not _is_diff_picture(path):

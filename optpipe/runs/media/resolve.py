@@ -38,7 +38,7 @@ def check_early(request: Request, source: str) -> tuple[Any, dict[str, Any]]:
 
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     """Fill in the defaults, and refuse what this pipeline cannot take."""
-    request = request.with_defaults_of(model.source)
+    request = request.with_defaults_of(model.original or model.source)
     accepted = parameters(pipe)
     _check_flags(request, type(pipe))
     if "prompt" in accepted and not request.prompts:

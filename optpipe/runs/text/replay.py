@@ -9,9 +9,9 @@ from optpipe.loading.language import load_tokenizer
 from optpipe.loading.sources import find
 from optpipe.runs import Progress
 from optpipe.runs.baseline import check_unchanged, setup_of, without_tf32
-from optpipe.runs.execute import load_identified
 from optpipe.runs.kind import Reference
 from optpipe.runs.record import Run
+from optpipe.runs.subject import load_identified
 from optpipe.runs.text.calling import TextCaller
 from optpipe.runs.text.metrics import compare, first_difference
 from optpipe.runs.text.outputs import TextOutputs

@@ -24,7 +24,7 @@ from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import onloaded
 from optpipe.runtime.placeholders import FREED, NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
-from optpipe.runtime.weights import storing_for
+from optpipe.runtime.weights import checksums, storing_for
 from optpipe.transforms.cuda_graphs import cuda
 
 CHUNK_ELEMENTS = 2**23  # Quantized at once, which bounds the float32 copies at about 100 MB.
@@ -53,6 +53,10 @@ class _StockWeight:
     dtype: torch.dtype
     original: Tensor | None
     """In host memory; None if it was freed."""
+    is_loaded: bool = False
+    """Whether the layer was loaded quantized."""
+    checksums: list[int] | None = None
+    """If so, those of the weight that it was made from, where they are known."""
 
 
 class QuantizedLayer(nn.Module):
@@ -147,6 +151,22 @@ class QuantizedLayer(nn.Module):
         """Outputs, then inputs."""
         return self.orient(torch.empty(self._stock.shape, device="meta")).shape
 
+    def mark_loaded(self, checksums: list[int] | None) -> None:
+        self._stock.is_loaded, self._stock.checksums = True, checksums
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._stock.is_loaded
+
+    @property
+    def stock_dtype(self) -> torch.dtype:
+        return self._stock.dtype
+
+    def stock_checksums(self) -> list[int] | None:
+        """Of the unquantized weight; None if `keep_originals=False` freed it."""
+        original = self._stock.original
+        return self._stock.checksums if original is None else checksums(original)
+
     def __setattr__(self, name: str, value: Any) -> None:
         _refuse_weight(name)
         super().__setattr__(name, value)
@@ -224,6 +244,7 @@ class QuantizedLayer(nn.Module):
             if metadata.get("assign_to_params_buffers"):
                 self.to(weight.device, weight.dtype)
             _encode(type(self), weight.to(self._stock.dtype), self.weight_buffers())
+            self._stock.checksums = None
             if (original := self._stock.original) is not None:
                 with storing_for(original):
                     original.copy_(weight)
@@ -278,26 +299,36 @@ def _requantize(layer: nn.Module, written: Tensor) -> None:
         _encode(type(layer), written, layer.weight_buffers())
 
 
-def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
-    """With a journal, the original weight waits in host memory for undo. Otherwise it is freed."""
-    weight = layer.weight
+def encode_weight(kind: type[QuantizedLayer], weight: Tensor) -> dict[str, Tensor]:
     buffers = _empty_buffers(kind, weight, weight.device)
     _encode(kind, weight, buffers)
+    return buffers
+
+
+def quantize_layer(layer: Any, kind: type[QuantizedLayer], journal: Journal | None) -> None:
+    """With a journal, the original weight waits in host memory for undo. Otherwise it is freed."""
+    buffers = encode_weight(kind, layer.weight)
     _replace_weight(layer, kind, buffers, keep_original=journal is not None)
     if journal:
         journal.on_undo(lambda: _restore(layer))
     elif layer.weight_q.is_cpu:
-        _release_host_memory()
+        release_host_memory()
     cuda.release_if_large(layer.weight_q)
 
 
-def make_empty(layer: Any, kind: type[QuantizedLayer], device: torch.device | str) -> None:
+def make_empty(
+    layer: Any,
+    kind: type[QuantizedLayer],
+    device: torch.device | str,
+    buffers: dict[str, Tensor] | None = None,
+) -> None:
     """Make a stock layer a quantized one, whose `weight_buffers()` on `device` are to be filled.
 
-    Only the weight's shape and type are read, so it may be on the meta device.
+    Only the weight's shape and type are read, so it may be on the meta device. `buffers` are
+    ones that `encode_weight` has filled already.
     """
     stock = layer.weight
-    buffers = _empty_buffers(kind, stock, device)
+    buffers = buffers or _empty_buffers(kind, stock, device)
     with storing_for(stock):  # A parameter cannot leave the meta device in place.
         shaped = torch.empty((), dtype=stock.dtype, device=device).expand(stock.shape)
         layer.weight = nn.Parameter(shaped, stock.requires_grad)
@@ -329,7 +360,7 @@ def _replace_weight(
     _change_class(layer, kind)
 
 
-def _release_host_memory() -> None:
+def release_host_memory() -> None:
     """glibc keeps freed blocks that lie between live ones, until it is asked. Others lack this."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -56,6 +56,11 @@ class Layer:
         caveat = FORMATS[self.format][nn.Linear].caveat_on(self.device)
         return f"{self.format}, {caveat}" if caveat else self.format
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it was loaded in this format, from an export or layer by layer."""
+        return type(self.module) in FORMATS[self.format].values() and self.module.is_loaded
+
     def quantize(self, journal: Journal | None) -> None:
         with on_execution_device(self.module):  # A CPU is slow, and may round otherwise.
             quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
@@ -103,7 +108,8 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
         if offloaded:
             return "offloaded"
         if isinstance(layer, QuantizedLayer):
-            return "quantized already"
+            is_done = layer.is_loaded and type(layer) in FORMATS[format].values()
+            return None if is_done else "quantized already"
         if type(layer) not in FORMATS[format] or type(layer.weight) is not nn.Parameter:
             return "of another kind"
         if has_foreign_forward(layer):

@@ -16,7 +16,7 @@ from filelock import FileLock
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from optpipe.runs import execute
+from optpipe.runs import execute, subject
 from optpipe.runs.folder import open_batches, open_run
 from optpipe.runs.media.calling import Caller
 from tests.support.cli_harness import break_the_rewrite, cli_fixture, outputs_in  # noqa: F401
@@ -138,7 +138,7 @@ def test_an_adaptive_threshold_never_sees_two_rows(cli, batch_sizes):
     ],
 )
 def test_refusals_come_before_the_model_loads(cli, monkeypatch, lines, flags, message):
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     assert message in cli.run(*write("a.txt", *lines), *flags, status=2).err
     assert not Path("runs").exists()
 
@@ -328,7 +328,7 @@ def test_a_speed_up_within_noise_of_the_gate_gets_more_rounds_and_a_note(cli, mo
 
 @pytest.mark.parametrize("seconds", [[1] * 5 + [4] * 3, [4] * 2 + [1] * 6])
 def test_with_no_room_for_two_models_stock_is_timed_before_and_after(cli, monkeypatch, seconds):
-    clock, loaded, load = iter([seconds[0], *seconds]), [], execute.load
+    clock, loaded, load = iter([seconds[0], *seconds]), [], subject.load_source
 
     def load_alone(*args, **kwargs):
         collect()
@@ -337,7 +337,7 @@ def test_with_no_room_for_two_models_stock_is_timed_before_and_after(cli, monkey
         loaded.append(weakref.ref(pipe.transformer))
         return pipe
 
-    monkeypatch.setattr(execute, "load", load_alone)
+    monkeypatch.setattr(subject, "load_source", load_alone)
     monkeypatch.setattr(Caller, "time", lambda self: next(clock))
     Path("limit").write_text("1000000\n")
     monkeypatch.setattr("optpipe.measure.memory._CONTAINER_LIMITS", [Path("limit")])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from optpipe.runs import execute
+from optpipe.runs import subject
 from optpipe.runs.batch.judge import rows_of
 from optpipe.runs.folder import open_run
 from optpipe.runs.text import outputs
@@ -110,6 +110,6 @@ def test_a_fault_after_the_kept_logits_is_caught(cli, monkeypatch, temperature):
 
 
 def test_a_long_prompt_is_refused_by_its_line_before_the_model_loads(cli, monkeypatch):
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     error = cli.run(*write("a.txt", "a", "b" * 60), prompts=(), status=2).err
     assert "a.txt, line 2: A prompt of 60 tokens" in error

@@ -16,7 +16,7 @@ from PIL import Image
 import optpipe
 from optpipe.errors import InputError
 from optpipe.loading.seeded_prompts import seeded_prompt
-from optpipe.runs import execute
+from optpipe.runs import subject
 from optpipe.runs.arguments import spell_arguments, type_arguments
 from optpipe.runs.media.input_images import read_image
 from optpipe.runs.request import parse_size
@@ -159,7 +159,7 @@ def test_deep_and_turned_images_are_read_as_they_look(tmp_path):
     ids=lambda value: value[:24],
 )
 def test_a_bad_argument_is_refused_before_loading(models, monkeypatch, arguments, message):
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     Path("notes.png").write_text("text")
     Image.new("L", (8193, 1)).save("wide.png")
     flags = [f"--arg={argument}" for argument in arguments.split("|")]

@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 
 from optpipe.errors import InputError
 from optpipe.loading.seeded_prompts import seeded_prompt
-from optpipe.runs import execute, spool
+from optpipe.runs import spool, subject
 from optpipe.runs.folder import open_batches, open_run
 from optpipe.runs.media import input_images, kind, mp4, products
 from tests.support.cli_harness import outputs_in
@@ -195,7 +195,7 @@ def test_an_editing_pipeline_takes_its_reference_images(models, monkeypatch, nam
     ],
 )
 def test_what_cannot_be_made_is_refused_before_loading(models, monkeypatch, name, flags, message):
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     save_noise("a.png")
     assert message in models.run(name, *flags.split(), status=2).err
 
@@ -225,7 +225,7 @@ def test_without_pyav_a_run_stops_before_loading_and_a_diff_still_judges(models,
     assert "pip install av" in models("diff", "run", "--json").json["notes"][0]
     models.run("wan", *STOCK, "--frames", 1, "--out", "still")
     assert Path("still/000-a-cat.png").exists()
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     assert "pip install av" in models.run("wan", status=2).err
 
 

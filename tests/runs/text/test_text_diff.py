@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import optpipe
 from optpipe.profile import Tolerance
-from optpipe.runs import execute
+from optpipe.runs import subject
 from optpipe.runs.text.metrics import compare
 from optpipe.runs.text.outputs import TextOutputs
 from tests.support.cli_harness import outputs_in
@@ -127,13 +127,13 @@ def test_the_float32_reference_measures_the_dtypes_rounding(cli):
 
 
 def test_a_reference_that_does_not_fit_is_only_a_note(cli, monkeypatch):
-    def load(*args, dtype, **options):
-        if dtype == "float32":
+    def load(source, options, real=subject.load_source):
+        if options.dtype == torch.float32:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return optpipe.load(*args, dtype=dtype, **options)
+        return real(source, options)
 
     cli.run("--dtype", "float16")
-    monkeypatch.setattr(execute, "load", load)
+    monkeypatch.setattr(subject, "load_source", load)
     assert "no float32 reference" in cli("diff", "--reference", "float32").out
 
 

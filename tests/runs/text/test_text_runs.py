@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM
 
 from optpipe.cli import terminal
 from optpipe.loading.seeded_language import placeholder_tokenizer
-from optpipe.runs import execute
+from optpipe.runs import subject
 from optpipe.runs.text import outputs, speed
 from optpipe.transforms.decode.cache_keyword import cache_among
 from tests.support.cli_harness import outputs_in
@@ -143,7 +143,7 @@ def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
     ids=lambda value: ascii(value[:24]),
 )
 def test_bad_input_is_refused_before_the_weights_load(cli, monkeypatch, flags, message):
-    monkeypatch.setattr(execute, "load", None)
+    monkeypatch.setattr(subject, "load_source", None)
     result = cli.run(*flags.split(), "--json", prompts=[], status=2)
     assert message in result.err
     assert (result.out, list(Path().iterdir())) == ("", [])

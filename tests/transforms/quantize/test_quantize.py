@@ -11,7 +11,7 @@ import optpipe
 from optpipe.errors import ProfileError
 from optpipe.profile import load_profile
 from optpipe.rules import Fidelity
-from optpipe.runs import execute
+from optpipe.runs import execute, subject
 from optpipe.transforms.quantize import fp8, layers
 from optpipe.transforms.quantize.layers import QuantizedLinear
 from tests.conftest import needs_fp8
@@ -250,7 +250,7 @@ def test_it_compiles(device, monkeypatch, tmp_path):
 
 
 def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, monkeypatch):
-    loaded, load, measure, quantized = [], execute.load, execute.measure, []
+    loaded, load, measure, quantized = [], subject.load_source, execute.measure, []
 
     def watched_load(*args, **kwargs):
         assert not any(reference() for reference in loaded)
@@ -263,7 +263,7 @@ def test_a_benchmark_times_stock_on_a_fresh_model_after_freeing_the_other(cli, m
         quantized.append(any(isinstance(module, QuantizedLinear) for module in modules))
         return measure(caller, *rest)
 
-    monkeypatch.setattr(execute, "load", watched_load)
+    monkeypatch.setattr(subject, "load_source", watched_load)
     monkeypatch.setattr(execute, "measure", watched_measure)
     flags = "--profile", "dit_turbo", "--benchmark", "--repeats", 1, "--json", "--device", "auto"
     sides = cli.run(*flags).json["benchmark"]
