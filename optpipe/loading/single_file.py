@@ -3,7 +3,9 @@
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,31 +29,6 @@ _WEIGHT_SCALE = re.compile(r"\.(scale_weight|weight_scale)$")
 _FP8_NOTES = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
 
 
-class _Fits(Exception):
-    """Ends a rehearsal."""
-
-
-class _Rehearsal(Hook):
-    """diffusers only warns of spare weights, and leaves missing ones without values."""
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.path = options.transformer
-
-    def inspect(self, model: Any, weights: Weights) -> None:
-        slots = model.state_dict()
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        spare = [k for k in weights if k not in slots and not any(re.search(p, k) for p in ignored)]
-        missing = [key for key, slot in slots.items() if slot.is_meta and key not in weights]
-        shapes = ((key, weights[key].shape, slots[key].shape) for key in weights if key in slots)
-        wrong = [(key, given, wanted) for key, given, wanted in shapes if given != wanted]
-        if missing or wrong or any(weights[key].ndim > 1 for key in spare):
-            raise _misfit_error(self.path, type(model), describe_misfits(missing, spare, wrong))
-        if spare:
-            logger.warning("%s has keys that its model ignores: %s.", self.path, abridge(spare))
-        raise _Fits
-
-
 def load_single_file(kind: Any, config: Path, options: Options) -> Any:
     """`config` is the pipeline's own, so none is fetched."""
     path = options.transformer
@@ -64,56 +41,77 @@ def load_single_file(kind: Any, config: Path, options: Options) -> Any:
     is_gguf = path.suffix.lower() == ".gguf"
     weights = _read_gguf(path) if is_gguf else read_checkpoint(path)[0]
     weights = _denoiser_in(weights, _PREFIX if kind.__name__ == "UNet2DConditionModel" else "")
-    _apply_scales(weights, path, options.dtype)
-    for key, weight in {} if is_gguf else weights.items():
-        if key.endswith(".weight") and not weight.is_floating_point():
-            raise _format_error(path, key)
+    scales = {} if is_gguf else _take_scales(weights, path)
+    convert = partial(_from_single_file, kind, read_json(config), options.dtype)
+    shapes = {key: _shape_of(tensor) for key, tensor in weights.items()}
+    _check_fit(*_rehearse(convert, dict(shapes), kind, options), path)
+    if is_gguf:
+        return convert(weights, GGUFQuantizationConfig(compute_dtype=options.dtype))
 
-    def convert(weights: Weights, quantization: object) -> Any:
-        with tempfile.TemporaryDirectory() as home, quiet("diffusers"):
-            Path(home, "config.json").write_text(json.dumps(read_json(config)))  # With no BOM.
-            return kind.from_single_file(
-                weights,
-                config=home,
-                local_files_only=True,
-                dtype=options.dtype,
-                quantization_config=quantization,
-            )
-
-    try:
-        with suppress(_Fits):
-            convert(
-                {key: _shape_of(tensor) for key, tensor in weights.items()}, _Rehearsal(options)
-            )
-    except InputError:
-        raise
-    except Exception as error:  # A converter raises what it likes, most often a KeyError.
-        problem = "It lacks" if isinstance(error, KeyError) else "diffusers says:"
-        raise _misfit_error(path, kind, f"{problem} {first_line(error).rstrip('.')}.") from error
-
-    with default_dtype(options.dtype):
-        if is_gguf:
-            return convert(weights, GGUFQuantizationConfig(compute_dtype=options.dtype))
-        hook = Hook(options)
-        hook.quantizer.files = [path]
-        model = convert(weights, hook)
+    hook = Hook(options)
+    hook.quantizer.files = [path]
+    if scales:  # As columns, they are renamed, split and reordered as their weights' rows are.
+        ones = {key: torch.ones(len(like), 1) for key, like in shapes.items() if like.ndim == 2}
+        columns = _rehearse(convert, shapes | ones | scales, kind, options)[1]
+        hook.scales = {k: v for k, v in columns.items() if not v.is_meta and (v != 1).any()}
+    model = convert(weights, hook)
     hook.finish(model)
     if options.device.type == "cpu":
         leave_mapped_files(model)
     return model
 
 
+def _from_single_file(
+    kind: Any, config: dict[str, Any], dtype: torch.dtype, weights: Weights, quantization: object
+) -> Any:
+    with tempfile.TemporaryDirectory() as home, quiet("diffusers"), default_dtype(dtype):
+        Path(home, "config.json").write_text(json.dumps(config))
+        options = {"dtype": dtype, "quantization_config": quantization}
+        return kind.from_single_file(weights, config=home, local_files_only=True, **options)
+
+
+class _Converted(Exception):
+    """Ends a rehearsal."""
+
+
+class _Rehearsal(Hook):
+    def inspect(self, model: Any, weights: Weights) -> None:
+        self.result = model, weights
+        raise _Converted
+
+
+def _rehearse(
+    convert: Callable[..., Any], placeholders: Weights, kind: type, options: Options
+) -> tuple[Any, Weights]:
+    """The empty model, and these tensors under its keys. Nothing is loaded."""
+    rehearsal = _Rehearsal(options)
+    try:
+        with suppress(_Converted):
+            convert(placeholders, rehearsal)
+    except Exception as error:  # A converter raises what it likes, most often a KeyError.
+        problem = "It lacks" if isinstance(error, KeyError) else "diffusers says:"
+        details = f"{problem} {first_line(error).rstrip('.')}."
+        raise _misfit_error(options.transformer, kind, details) from error
+    return rehearsal.result
+
+
+def _check_fit(model: Any, weights: Weights, path: Path) -> None:
+    """diffusers only warns of spare weights, and leaves missing ones without values."""
+    slots, ignored = model.state_dict(), model._keys_to_ignore_on_load_unexpected or ()
+    spare = [k for k in weights if k not in slots and not any(re.search(p, k) for p in ignored)]
+    missing = [key for key, slot in slots.items() if slot.is_meta and key not in weights]
+    shapes = ((key, weights[key].shape, slots[key].shape) for key in weights if key in slots)
+    wrong = [(key, given, wanted) for key, given, wanted in shapes if given != wanted]
+    if missing or wrong or any(weights[key].ndim > 1 for key in spare):
+        raise _misfit_error(path, type(model), describe_misfits(missing, spare, wrong))
+    if spare:
+        logger.warning("%s has keys that its model ignores: %s.", path, abridge(map(repr, spare)))
+
+
 def _misfit_error(path: object, kind: type, details: str) -> InputError:
     return InputError(
         f"{path} does not fit this pipeline's {kind.__name__}. {details} "
         "Name the model that it was made from with --model."
-    )
-
-
-def _format_error(path: Path, key: str) -> InputError:
-    return InputError(
-        f"{path} is quantized in a way that optpipe does not read, at {key}. "
-        "Use a file in 16 bits, in fp8 with a scale for each tensor or row, or in GGUF."
     )
 
 
@@ -136,23 +134,40 @@ def _denoiser_in(weights: Weights, prefix: str) -> Weights:
     return {prefix + key: value for key, value in weights.items()} if is_original else weights
 
 
-def _apply_scales(weights: Weights, path: Path, dtype: torch.dtype) -> None:
-    """ComfyUI's scaled fp8 has a factor beside each weight, which diffusers would ignore."""
+def _take_scales(weights: Weights, path: Path) -> Weights:
+    """ComfyUI's scaled fp8 has a factor beside each weight, which diffusers would ignore.
+
+    A matrix's factors are returned as a column, so that it is widened only when its turn comes.
+    """
+    columns = {}
     for key in list(weights):
         if _FP8_NOTES.search(key):
             del weights[key]
         elif _WEIGHT_SCALE.search(key):
             scale, name = weights.pop(key), _WEIGHT_SCALE.sub(".weight", key)
             weight = weights.get(name)
-            if weight is None or not weight.is_floating_point() or not _scales(scale, weight):
+            if weight is None or not _can_scale(scale, weight):
                 raise _format_error(path, key)
             scale = scale.float().view(-1, *[1] * (weight.ndim - 1))
-            weights[name] = (weight.float() * scale).to(dtype)
+            if weight.ndim == 2:
+                columns[name] = scale.expand(len(weight), 1)
+            else:
+                weights[name] = weight.float() * scale
+        elif key.endswith(".weight") and not weights[key].is_floating_point():
+            raise _format_error(path, key)
+    return columns
 
 
-def _scales(scale: torch.Tensor, weight: torch.Tensor) -> bool:
+def _can_scale(scale: torch.Tensor, weight: torch.Tensor) -> bool:
     is_by_row = scale.shape in (weight.shape[:1], (*weight.shape[:1], 1))
     return scale.is_floating_point() and (scale.numel() == 1 or is_by_row)
+
+
+def _format_error(path: Path, key: str) -> InputError:
+    return InputError(
+        f"{path} is quantized in a way that optpipe does not read, at {key}. "
+        "Use a file in 16 bits, in fp8 with a scale for each tensor or row, or in GGUF."
+    )
 
 
 def _shape_of(tensor: Any) -> torch.Tensor:

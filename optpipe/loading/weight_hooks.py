@@ -32,6 +32,8 @@ class Hook:
         self.quantizer = Quantizer(options.network, options)
         self.mismatched: list[tuple[str, Any, Any]] = []
         self.error: Exception | None = None
+        self.scales: Weights = {}
+        """By key, the factors for the rows of a weight that is stored as scaled fp8."""
 
     def inspect(self, model: Any, weights: Weights) -> None:
         """`from_single_file` shows the weights, under diffusers' keys, before it loads any."""
@@ -66,15 +68,20 @@ class _DiffusersHook(DiffusersQuantizer):
         return keys
 
     def check_if_quantized_param(self, model: Any, _: Any, key: str, *rest: Any, **kw: Any) -> bool:
-        return key in self.quantization_config.quantizer.planned
+        hook = self.quantization_config
+        return key in hook.quantizer.planned or key in hook.scales
 
     def create_quantized_param(
         self, model: Any, weight: Tensor, key: str, *rest: Any, **_: Any
     ) -> None:
-        quantizer = self.quantization_config.quantizer
-        dtype = loaded_dtype(model, key, quantizer.options.dtype)  # diffusers leaves fp8 as it is.
-        layer = model.get_submodule(key.removesuffix(".weight"))
-        layer.weight = nn.Parameter(quantizer.take(key, weight.to(dtype)))
+        hook = self.quantization_config
+        if key in hook.scales:
+            weight = weight.float() * hook.scales[key]
+        # diffusers leaves fp8 as it is.
+        weight = weight.to(loaded_dtype(model, key, hook.quantizer.options.dtype))
+        if key in hook.quantizer.planned:
+            weight = hook.quantizer.take(key, weight)
+        model.get_submodule(key.removesuffix(".weight")).weight = nn.Parameter(weight)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         pass

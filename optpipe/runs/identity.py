@@ -11,7 +11,7 @@ import torch
 import optpipe
 from optpipe.loading import canonical_source, is_random
 from optpipe.loading.lora_files import identify_loras
-from optpipe.manifest import Manifest
+from optpipe.loading.options import Options
 from optpipe.runs.media.inputs import QUANTIZED, Model
 from optpipe.runs.record import json_safe
 from optpipe.runs.request import Request
@@ -22,16 +22,17 @@ from optpipe.runtime.weights import checksums
 _NOT_SETTINGS = ("transformers_version", "dtype", "architectures")
 
 
-def weights_fingerprint(pipe: Any) -> str:
+def weights_fingerprint(pipe: Any, device: torch.device | None = None) -> str:
     """A hash of names, shapes and values. Only checksums leave the device.
 
     A layer that was loaded quantized counts as the weight that it was made from, if that is known.
+    Weights that wait on the host are summed on `device`, which is quicker.
     """
     digest, mark = hashlib.sha256(), ""
     for prefix, network in sorted(models_in(pipe).items()):
         for name, tensor in sorted(network.state_dict().items()):
             if not isinstance(tensor, Absent):
-                sums: Any = checksums(tensor)
+                sums: Any = checksums(tensor if device is None else tensor.to(device))
             else:
                 layer: Any = network.get_submodule(name.removesuffix(".weight"))
                 if (sums := layer.stock_checksums()) is None:
@@ -41,12 +42,10 @@ def weights_fingerprint(pipe: Any) -> str:
     return mark + digest.hexdigest()
 
 
-def identify_model(
-    pipe: Any, source: str, request: Request, export: Manifest | None = None
-) -> Model:
+def identify_model(pipe: Any, source: str, request: Request, options: Options) -> Model:
     """Call this before optimizing, and before loading LoRAs."""
     scheduler = getattr(pipe, "scheduler", None)
-    original = export and export.original
+    original = options.export and options.export.original
     sources = [source, request.vae, *((original.source, original.vae) if original else ())]
     return Model(
         source=canonical_source(source),
@@ -54,7 +53,7 @@ def identify_model(
         heads=request.heads,
         vae=request.vae and canonical_source(request.vae),
         dtype=str(denoiser_of(pipe).dtype).removeprefix("torch."),
-        fingerprint=weights_fingerprint(pipe),
+        fingerprint=weights_fingerprint(pipe, options.device if options.on_host else None),
         pipeline=type(pipe).__name__,
         scheduler=None if scheduler is None else type(scheduler).__name__,
         configs=json_safe(_configs(pipe)),

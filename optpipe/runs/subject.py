@@ -57,7 +57,7 @@ def load_identified(request: Request, profile: Profile, stock: bool = True) -> t
         from optpipe.loading.tasks import pipeline_for
 
         pipe = pipeline_for(pipe, split_arguments(request.arguments))
-    model = identity.identify_model(pipe, name, request, options.export)
+    model = identity.identify_model(pipe, name, request, options)
     if model.loras:
         from optpipe.loading.lora import load_loras
 

@@ -12,7 +12,7 @@ from optpipe.errors import OptpipeError, abridge
 from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.transforms.compile.passes import check_names
 
-from . import decoding, dit, epilogue, language, pipelines, steps, vae
+from . import decoding, dit, epilogue, exports, language, pipelines, steps, vae
 from .plan import Options
 from .runner import Runner
 from .tables import report
@@ -21,6 +21,7 @@ SUITES = {
     "decoding": decoding.suite,
     "dit": dit.suite,
     "epilogue": epilogue.suite,
+    "exports": exports.suite,
     "language": language.suite,
     "pipelines": pipelines.suite,
     "steps": steps.suite,

@@ -19,7 +19,7 @@ from optpipe.runtime.compat import TorchDispatchMode
 from optpipe.transforms.quantize.sites import FORMATS
 from tests import matrix
 from tests.runs.media.test_run_lora import make_lora
-from tests.support import llamas, text_to_image
+from tests.support import fake_link, llamas, text_to_image
 from tests.support.cli_harness import cli_fixture, outputs_in  # noqa: F401
 from tests.support.loading import WEIGHTS, edit_json, edit_weights, hub_cache, load, refused  # noqa: F401
 from tests.support.models import tiny_pipeline
@@ -65,6 +65,22 @@ def test_every_format_and_tied_weights(tmp_path, monkeypatch, format):
     assert again.lm_head.weight is again.model.embed_tokens.weight
     assert again.generation_config.repetition_penalty == 1.5
     assert torch.equal(matrix.logits(again), matrix.logits(model))
+
+
+@pytest.mark.parametrize(
+    "rule", ["compile", {"offload": {"device": "cpu"}}], ids=["compile", "offload"]
+)
+def test_with_rules_that_hold_the_weights(tmp_path, monkeypatch, traced_only, rule):
+    fake_link.install(monkeypatch)
+    build, call = matrix.FAMILIES["DiT"]
+    pipe = build(num_layers=2)
+    optpipe.optimize(pipe, {"rules": ["concat_qkv", "quantize", rule]}, strict=True)
+    expected = call(pipe)
+    optpipe.export(pipe, tmp_path / "export")
+    again = load(tmp_path / "export")
+    applied = optpipe.optimize(again, tmp_path / "export", strict=True)
+    assert torch.equal(call(again), expected)
+    assert all(entry.sites for entry in applied.report)
 
 
 def test_each_tensor_keeps_its_dtype(tmp_path):

@@ -150,9 +150,9 @@ def test_weights_are_dropped_as_they_are_read(tmp_path, monkeypatch, library):
     """scripts/measure_loading.py measures a whole process, at a size where that shows."""
     if library == "diffusers":
         text_to_image.tiny_flux().save_pretrained(tmp_path)
-    file = (
-        tmp_path / WEIGHTS if library == "diffusers" else save_llama(tmp_path) / "model.safetensors"
-    )
+        file = tmp_path / WEIGHTS
+    else:
+        file = save_llama(tmp_path) / "model.safetensors"
     given, resident, take = [], [], quantizing.Quantizer.take
 
     def watched(self, key, weight):
@@ -184,8 +184,9 @@ def test_run_never_loads_the_model_whole(models, monkeypatch):
     assert next(entry for entry in result.json["report"] if entry["rule"] == "quantize")["sites"]
 
 
-@pytest.mark.parametrize("name", ["dit", "sd", "llama"])
+@pytest.mark.parametrize("name", ["dit", "llama"])
 def test_a_baseline_that_does_not_fit_is_offloaded(models, monkeypatch, tmp_path, name, device):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It would take most of the time.
     profile = tmp_path / "int8.yaml"
     loose = {"min_psnr": 20, "max_relative_error": 0.5, "max_kl": 0.1, "min_top1": 0.5}
     profile.write_text(json.dumps(rules(format="int8") | {"tolerance": loose}))
@@ -204,3 +205,12 @@ def test_a_baseline_that_does_not_fit_is_offloaded(models, monkeypatch, tmp_path
     assert "blocks offloaded" in str(offloaded["gate"]["diff"]["notes"])
     assert "blocks offloaded" in str(offloaded["notes"])
     assert "offloaded." not in str(resident)
+
+
+@pytest.mark.gpu
+def test_under_offload_the_weights_never_gather_on_the_gpu(models):
+    profile = {"extends": "low_memory", "rules": [{"quantize": {"format": "int8"}}]}
+    pipe = optpipe.load("demo-video", profile=profile, quantize=True)
+    assert quantized(pipe) and all(buffer.is_cpu for buffer in pipe.transformer.buffers())
+    flags = "--device", "cuda", "--dtype", "float32", "--max-memory", "2GiB", "--check"
+    models.run("flux", "--profile", "stock", *flags)

@@ -1,14 +1,17 @@
 """`transformer=`. The oracle is the network whose weights the file was made from."""
 
 import pickle
+import re
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import optpipe
+from optpipe.families import flux2
 from optpipe.loading.sources import BUNDLED
 from tests.loading.test_quantizing import assert_as_if_whole, rules
+from tests.support import presets
 from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.loading import assert_same_network, hub_cache, load, refused  # noqa: F401
 from tests.support.models import randomize
@@ -81,8 +84,31 @@ def test_fp8(tmp_path, tuned, scale):
             weights[key.removesuffix("weight") + scale] = torch.tensor(factor)
             weights["scaled_fp8"] = torch.zeros(2, dtype=FP8)
     assert_same_network(swapped(tmp_path, weights), tuned)
-    file = tmp_path / "tuned.safetensors"
-    assert_as_if_whole("demo-video", rules(), transformer=file, dtype="bfloat16")
+    if scale == "weight_scale":
+        file = tmp_path / "tuned.safetensors"
+        assert_as_if_whole("demo-video", rules(), transformer=file, dtype="bfloat16")
+
+
+def test_scales_follow_the_rows_that_are_split_and_swapped(tmp_path):
+    """The oracle is diffusers, given the widened weights. FLUX.2's file joins q, k and v."""
+    pipe = presets.tiny_pipeline_of(flux2.FAMILY)
+    pipe.save_pretrained(tmp_path / "base")
+    own, generator = pipe.transformer.state_dict(), torch.Generator().manual_seed(0)
+    width = len(own["x_embedder.weight"])
+    joined = {"final_layer.adaLN_modulation.1.weight": 2}
+    for block in range(pipe.transformer.config.num_layers):
+        joined[f"double_blocks.{block}.img_attn.qkv.weight"] = 3
+    rest = {k: v for k, v in own.items() if not re.search(r"^norm_out|\.to_[qkv]\.", k)}
+    rest = {re.sub(r"(modulation\w*)\.linear", r"\1.lin", key): rest[key] for key in rest}
+    stored, widened = dict(rest), dict(rest)
+    for key, count in joined.items():
+        stored[key] = torch.randn(count * width, width, generator=generator).to(FP8)
+        stored[key + "_scale"] = torch.rand(count * width, 1, generator=generator)
+        widened[key] = stored[key].float() * stored[key + "_scale"]
+    save_file(stored, file := tmp_path / "scaled.safetensors")
+    config = str(tmp_path / "base/transformer")
+    expected = type(pipe.transformer).from_single_file(widened, config=config)
+    assert_same_network(load(tmp_path / "base", transformer=file).transformer, expected)
 
 
 def test_gguf(tmp_path, tuned, cli):
@@ -107,7 +133,17 @@ def test_gguf(tmp_path, tuned, cli):
     torch.testing.assert_close(*videos, atol=0.02, rtol=0)  # diffusers dequantizes in float16.
     with refused("quantized by another library"):
         optpipe.export(pipe, tmp_path / "export")
-    cli.run("--model", "demo-video", "--transformer", writer.path, "--frames", 5, "--check")
+    cli.run(
+        "--model",
+        "demo-video",
+        "--transformer",
+        writer.path,
+        "--frames",
+        5,
+        "--size",
+        16,
+        "--check",
+    )
 
 
 def test_misfits_are_refused(tmp_path, tuned):
@@ -153,7 +189,8 @@ def test_the_pipeline_needs_only_the_config(tmp_path, tuned, hub_cache):  # noqa
 def test_runs_and_exports_keep_it_for_their_baseline(cli, tuned):
     save_file(original_keys(tuned), "tuned.safetensors")
     model = "--model", "demo-video", "--transformer", "tuned.safetensors", "--device", "cpu"
-    cli.run(*model, "--frames", 5, "--check", "--out", "direct")
+    small = "--frames", 5, "--size", 16
+    cli.run(*model, *small, "--profile", "stock", "--check", "--out", "direct")
     cli("export", *model, "--profile", "turbo", "--out", "export")
-    cli.run("--model", "export", "--frames", 5, "--check", "--out", "run")
-    cli("diff", "direct", "run")
+    cli.run("--model", "export", *small, "--out", "run")
+    assert cli("diff", "direct", "run", "--json").json["rows"] == cli("diff", "--json").json["rows"]

@@ -27,6 +27,7 @@ from optpipe.loading.libraries import calling, transformers_config, without_boms
 from optpipe.loading.networks import build_empty
 from optpipe.loading.options import Options, dtype_name
 from optpipe.loading.originals import loader_for
+from optpipe.loading.pages import drop_clean_pages
 from optpipe.manifest import SHARDS, Layer, Network
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.placeholders import EmptyWeight
@@ -215,10 +216,14 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _stored(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    read = 0
     for path in sorted(folder.glob(SHARDS)):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
-                yield key, file.get_tensor(key)
+                yield key, (tensor := file.get_tensor(key))
+                if (read := read + tensor.nbytes) > SHARD_BYTES // 8:
+                    read = 0
+                    drop_clean_pages([path])
 
 
 def _set(model: nn.Module, key: str, tensor: Tensor, like: Tensor | None) -> None:

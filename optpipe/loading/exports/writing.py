@@ -2,16 +2,17 @@
 
 import os
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
+import optpipe
 from optpipe.atomic import check_replaceable, partial_sibling
 from optpipe.errors import InputError, abridge, first_line
 from optpipe.loading.exports.networks import build_like, write_network
@@ -57,7 +58,9 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
             profile=profile.to_dict() | {"model": None, "dtype": "auto"},
             dtype=networks[main].dtype,
             original=origin.original,
-            versions={name: version(name) for name in ("optpipe", "diffusers", "transformers")},
+            versions={
+                each.__name__: each.__version__ for each in (optpipe, diffusers, transformers)
+            },
             networks=networks,
             files=describe_files(partial),
         )
