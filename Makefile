@@ -21,6 +21,7 @@ NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_fore
 	transforms/quantize/test_quantized_use transforms/quantize/test_quantized_writes \
 	runtime/test_lora runs/media/test_run_lora runs/media/test_video \
 	loading/test_loading loading/test_loading_formats \
+	loading/test_export loading/test_quantizing loading/test_single_file \
 	loading/test_text_loading runs/batch/test_row_file runs/text/test_text_runs cli/test_cli
 
 .PHONY: demo test sweep test-newest lint setup setup-newest

@@ -107,7 +107,7 @@ def resolve(
     if quantize and resolved is None:
         raise InputError("quantize=True follows a profile's quantize rule. Add profile=.")
     if export:
-        precision, resolved = _export_dtype(export, precision, found), load_profile(found.name)
+        precision = _export_dtype(export, precision, found)
     split = next((rule for rule in rules if isinstance(rule, Parallel) and rule.enabled), None)
     place = device_of_rank(choose_device(device)) if split else choose_device(device)
     split = split if split and settings.optimization_enabled() else None
@@ -119,7 +119,7 @@ def resolve(
     if any(isinstance(rule, Offload) for rule in rules) and settings.optimization_enabled():
         options = replace(options, on_host=place.type == "cuda" and not is_language_model(found))
     if export:
-        return found, replace(options, profile=resolved)
+        return found, replace(options, profile=found.name)
     if quantize and settings.optimization_enabled():
         options = replace(options, rules=tuple(step.rule for step in plan(rules)), profile=resolved)
     return found, options

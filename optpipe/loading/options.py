@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from optpipe.errors import InputError, suggest
 from optpipe.loading.sources import Source
 from optpipe.manifest import Manifest
-from optpipe.profile import Profile
+from optpipe.profile import ProfileSource
 from optpipe.rules.base import Rule
 from optpipe.rules.parallel import Parallel
 from optpipe.rules.quantize import Quantize
@@ -39,7 +39,7 @@ class Options:
     export: Manifest | None = None
     rules: tuple[Rule, ...] = ()
     """If layers are to be quantized as they are read, every rule that the profile will apply."""
-    profile: Profile | None = None
+    profile: ProfileSource | None = None
     """The one that those rules, or the export, came with."""
     network: str = "transformer"
     """The name, in its pipeline, of the network that is being read."""

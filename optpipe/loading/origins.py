@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from optpipe.loading.options import Options
 from optpipe.loading.sources import BUNDLED, Source, canonical_source
 from optpipe.manifest import Original
-from optpipe.profile import Profile
+from optpipe.profile import ProfileSource
 from optpipe.runtime.target import denoiser_of, models_in
 
 
@@ -16,7 +16,7 @@ class Origin:
     source: str | None
     """What has its tokenizer."""
     original: Original | None
-    profile: Profile | None = None
+    profile: ProfileSource | None = None
     """The one by which it was loaded quantized."""
 
 
@@ -24,9 +24,10 @@ _origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
 
 
 def remember(pipe: Any, source: Source, options: Options) -> None:
-    vae, file = options.vae and _name_of(options.vae), options.transformer
+    vae = _name_of(options.vae) if options.vae else None
+    file = str(options.transformer) if options.transformer else None
     original: Original | None = Original(
-        _name_of(source), options.heads, vae, options.layers, options.variant, file and str(file)
+        _name_of(source), options.heads, vae, options.layers, options.variant, file
     )
     if options.export and (options.export.is_quantized or options.export.original):
         original = None if vae else options.export.original

@@ -132,7 +132,7 @@ def _empty(kind: Any, folder: Path, stated: Network, options: Options) -> Any:
     for path, layer in stated.layers.items():
         if layer.format not in FORMATS:
             raise InputError(f"{folder} has weights in {layer.format!r}. Upgrade optpipe.")
-        module = modules.get(path)
+        module: Any = modules.get(path)
         if type(module) not in FORMATS[layer.format]:
             raise _misfit_error(kind, folder, [path])
         module.weight.data = module.weight.data.to(getattr(torch, layer.dtype))

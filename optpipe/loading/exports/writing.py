@@ -12,7 +12,6 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
-import optpipe
 from optpipe.atomic import check_replaceable, partial_sibling
 from optpipe.errors import InputError, abridge, first_line
 from optpipe.loading.exports.networks import build_like, write_network
@@ -41,7 +40,7 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
             if reason := _why_not(model):
                 raise InputError(f"This model cannot be exported, since {name} {reason}.")
     origin = origin_of(pipe)
-    profile = profile or origin.profile or load_profile("stock")
+    profile = load_profile(profile or origin.profile or "stock")
     final = Path(os.path.realpath(folder))
     partial = partial_sibling(final)
     try:
@@ -59,7 +58,7 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
             dtype=networks[main].dtype,
             original=origin.original,
             versions={
-                each.__name__: each.__version__ for each in (optpipe, diffusers, transformers)
+                each.__name__: str(each.__version__) for each in (torch, diffusers, transformers)
             },
             networks=networks,
             files=describe_files(partial),
