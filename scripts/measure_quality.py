@@ -76,6 +76,8 @@ def main() -> None:
         if values:
             figures = np.percentile(values, percentiles, method="nearest")
             print(f"{title:20}" + "".join(f"{figure:10.4g}" for figure in figures))
+    if options.format:  # It has no tolerance of its own.
+        return
     failed = sum(bool(verdict.failures(tolerance)) for verdict in verdicts)
     excused = sum(verdict.excused for verdict in verdicts)
     print(f"{failed} fail, and {excused} more are outside the limits but as near as a nudge.")

@@ -31,9 +31,9 @@ def nearest_levels(groups: Tensor, scale: Tensor | float, offset: Tensor) -> Ten
 
 def dequantize(weight_q: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     words = weight_q.unflatten(1, (-1, GROUP // 4))
-    levels = torch.cat([words >> shift for shift in (0, 4, 8, 12)], dim=-1) & 15
+    levels = torch.cat([words >> shift for shift in (0, 4, 8, 12)], dim=-1).bitwise_and_(15)
     scale, offset = scales.float().split(1, dim=-1)
-    return torch.addcmul(offset, levels - 8, scale).flatten(1).to(dtype)
+    return levels.sub_(8).float().mul_(scale).add_(offset).flatten(1).to(dtype)
 
 
 @jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from optpipe.kernels.quant import int4_weights
+from optpipe.kernels.quant.in_chunks import CPU_CHUNK
 from optpipe.kernels.quant.int4_linear import TILINGS, int4_linear
 from optpipe.kernels.quant.int4_weights import GROUP, nearest_levels
 from optpipe.transforms.quantize.layers import Layout, QuantizedLayer, QuantizedLinear
@@ -44,7 +45,12 @@ def importance(groups: Tensor) -> Tensor:
 def fit(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's scale and offset."""
     shares = importance(groups)
+    rows = max(CPU_CHUNK // shares.numel(), 1) if groups.is_cpu else len(groups)
+    scales, offsets = zip(*(_fit_rows(part, shares) for part in groups.split(rows)), strict=True)
+    return torch.cat(scales), torch.cat(offsets)
 
+
+def _fit_rows(groups: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     def mean(values: Tensor) -> Tensor:
         return (values * shares).sum(-1, keepdim=True)
 
