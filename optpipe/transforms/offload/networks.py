@@ -38,7 +38,7 @@ class _Call:
     loaded: list["Group"] = field(default_factory=list)
     kinds: dict["Group", set[Hashable]] = field(default_factory=dict)
     """Of the passes that each has made."""
-    has_denoised: bool = False
+    denoiser_passes: int = 0
 
 
 class Offloader:
@@ -144,7 +144,7 @@ class Group:
 
     def unload(self) -> None:
         if self._residence is not None:
-            self._residence.withdraw()
+            self._residence.close()
             self._residence = self._fingerprint = None
             self.offloader.link.release()
 
@@ -222,10 +222,10 @@ class Group:
 
     def _measure(self, call: _Call, kind: Hashable, weights: int) -> None:
         working = max(self.offloader.link.held() - call.held_before - weights, 0)
-        has_lost_nothing = not call.has_denoised and self._planned_for is None
-        call.has_denoised |= self._denoises
-        if weights + working > call.budget.limit:
-            if has_lost_nothing and self._denoises:
+        call.denoiser_passes += self._denoises
+        is_first_step = self._denoises and call.denoiser_passes <= len(self.models)
+        if weights + working > call.budget.limit and working > self._working.get(kind, 0):
+            if is_first_step and self._planned_for is None:  # No smaller plan, and no work lost.
                 call.budget.require([Need(self.name, weights, working)], "This call")
             logger.warning(
                 "%s took %s of GPU memory, which is over its budget of %s.",

@@ -83,6 +83,11 @@ class Residence:
             slab.point_home()
         self._link.drain()
 
+    def close(self) -> None:
+        """Frees the buffers now, though a frame or a traceback may still hold this."""
+        self.withdraw()
+        self._own, self._slots = {}, []
+
     def _send_from(self, first: int) -> None:
         """Start the copies of the blocks that come next, round into the next pass."""
         blocks = self._layout.blocks

@@ -12,11 +12,13 @@ import torch
 
 import optpipe
 from optpipe.errors import InputError
+from optpipe.measure.memory import PeakMemory
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.compile.model import ModelState
 from tests.conftest import needs_fp8
 from tests.matrix import FAMILIES, TEXT
 from tests.runtime.test_lora import lora_for
+from tests.support import unets
 from tests.support.block_pipelines import BLOCK_PIPELINES
 from tests.support.calls import assert_agrees, count_calls, denoise, structure_of
 from tests.support.fake_link import FakeLink
@@ -94,6 +96,27 @@ def test_several_networks(gpu, name):
     resident, pipe, applied = pair(build, gpu, kept=1)
     with watching(applied):
         assert torch.equal(call(pipe, steps=3), call(resident, steps=3))
+
+
+def test_sdxl_casts_its_vae_in_the_middle_of_a_call(gpu):
+    resident, pipe, _ = pair(lambda: unets.tiny_sdxl().to(torch.float16), gpu, base="stock")
+    for _ in range(2):
+        assert torch.equal(unets.paint(pipe, steps=1), unets.paint(resident, steps=1))
+    assert {(p.dtype, p.is_cpu) for p in pipe.vae.parameters()} == {(torch.float16, True)}
+
+
+@pytest.mark.gpu
+def test_the_allocator_stays_within_the_budget():
+    wide = partial(tiny_flux, num_attention_heads=64, num_single_layers=12)  # 1 GiB
+    expected, pipe = paint(wide().to("cuda")), wide()
+    applied = optpipe.optimize(pipe, profile(base="stock", max_memory="800MiB"))
+    assert pipe.transformer.x_embedder.weight.is_pinned()
+    memory = PeakMemory(torch.device("cuda"))
+    before = torch.cuda.memory_reserved()
+    assert torch.equal(paint(pipe), expected)
+    assert memory.read()["reserved"] - before <= 800 * 2**20
+    assert torch.cuda.memory_reserved() - before <= 128 * 2**20
+    assert "call: 0 of" not in applied.report["offload"].note
 
 
 def test_a_text_encoder_streams(gpu):
