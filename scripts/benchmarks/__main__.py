@@ -12,7 +12,7 @@ from optpipe.errors import OptpipeError, abridge
 from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.transforms.compile.passes import check_names
 
-from . import decoding, dit, epilogue, exports, language, pipelines, steps, vae
+from . import decoding, dit, epilogue, exports, language, offload, pipelines, steps, vae
 from .plan import Options
 from .runner import Runner
 from .tables import report
@@ -23,6 +23,7 @@ SUITES = {
     "epilogue": epilogue.suite,
     "exports": exports.suite,
     "language": language.suite,
+    "offload": offload.suite,
     "pipelines": pipelines.suite,
     "steps": steps.suite,
     "vae": vae.suite,

@@ -109,10 +109,10 @@ def _caller(options: Options, name: str, pipe: Any) -> partial[Tensor]:
     if options.tiny:
         small = {"height": 64, "width": 64, "num_frames": 5, "use_resolution_binning": False}
         arguments |= {key: value for key, value in small.items() if key in parameters(pipe)}
-    return partial(_sample, pipe, options.device, output_type="latent", **arguments)
+    return partial(sample, pipe, options.device, output_type="latent", **arguments)
 
 
-def _sample(pipe: Any, device: str, **arguments: Any) -> Tensor:
+def sample(pipe: Any, device: str, **arguments: Any) -> Tensor:
     generator = torch.Generator(device).manual_seed(0)
     return pipe(generator=generator, return_dict=False, **arguments)[0]
 
