@@ -40,6 +40,6 @@ def parse_memory_size(text: str, subject: str) -> int:
     size = int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
     if not size:
         raise InputError(
-            f"{subject} cannot be {text[:60]!r}. Write a size with its unit, such as 12GiB or 7.5GB"
+            f"{subject} cannot be {text[:60]!r}. Write a size with its unit, such as 12GiB."
         )
     return size

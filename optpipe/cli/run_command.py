@@ -39,11 +39,17 @@ from optpipe.runtime import ranks
 _input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images and video", "Text"))
 
 
-def _within(max_memory: str, profile: Profile) -> Profile:
-    parse_memory_size(max_memory, "--max-memory")
-    rule = next((rule for rule in profile.rules if isinstance(rule, Offload)), Offload())
-    others = (other for other in profile.rules if other is not rule)
-    return replace(profile, rules=(*others, replace(rule, max_memory=max_memory, optional=False)))
+def _offloading(profile: Profile, max_memory: str | None, device: str | None) -> Profile:
+    """`profile`, with its `offload` rule following the flags."""
+    listed = rule = next((rule for rule in profile.rules if isinstance(rule, Offload)), None)
+    if max_memory is not None:
+        parse_memory_size(max_memory, "--max-memory")
+        rule = replace(rule or Offload(), max_memory=max_memory, optional=False)
+    if rule is None:
+        return profile
+    if device in ("cpu", "mps"):  # Or it would take a model on the host to the GPU.
+        rule = replace(rule, device=device)
+    return replace(profile, rules=(*(each for each in profile.rules if each is not listed), rule))
 
 
 def run(
@@ -121,8 +127,7 @@ def run(
         settings.check_switches()
         resolved = profile_for(profile, model)
         request = Request.from_flags(context.params)
-        if max_memory is not None:
-            resolved = _within(max_memory, resolved)
+        resolved = _offloading(resolved, max_memory, request.device)
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
         speaks, is_gated = all_ranks.is_first(), request.is_gated

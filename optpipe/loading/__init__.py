@@ -65,7 +65,13 @@ def load(
     Without, any model but an export is stock.
     """
     arguments = source, profile, dtype, device, heads, vae, layers, variant, transformer, quantize
-    return load_source(*resolve(*arguments, download=True))
+    found, options = resolve(*arguments, download=True)
+    pipe = load_source(found, options)
+    if options.on_host:
+        from optpipe.runtime.placement import place_all
+
+        place_all(pipe, options.device)
+    return pipe
 
 
 def resolve(

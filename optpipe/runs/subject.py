@@ -21,7 +21,7 @@ from optpipe.runs.arguments import split_arguments
 from optpipe.runs.media.inputs import Model
 from optpipe.runs.originals import original_of
 from optpipe.runs.request import Request
-from optpipe.runtime.placement import place
+from optpipe.runtime.placement import place_all
 from optpipe.runtime.target import models_in
 
 ACTIVATION_BYTES = 2 * 2**30
@@ -62,11 +62,11 @@ def load_identified(request: Request, profile: Profile, stock: bool = True) -> t
         from optpipe.loading.lora import load_loras
 
         load_loras(pipe, model.loras)
-    for network in models_in(pipe).values():
-        if offloads:
+    if offloads:
+        for network in models_in(pipe).values():
             _offload(network, options.device)
-        elif options.on_host:  # For the offload rule. Inputs are made before it is applied.
-            place(network, torch.empty(0, device=options.device).device)
+    elif options.on_host:
+        place_all(pipe, options.device)
     return pipe, model
 
 

@@ -11,14 +11,21 @@ from torch import Tensor, nn
 
 from optpipe.runtime.changes import changes_of
 from optpipe.runtime.override import overrides_of
+from optpipe.runtime.target import models_in
 
 _devices: WeakKeyDictionary[nn.Module, torch.device] = WeakKeyDictionary()
 
 
-def place(model: nn.Module, device: torch.device) -> None:
+def _place(model: nn.Module, device: torch.device) -> None:
     """Declare that the weights of `model` come to `device` for each use."""
     for module in model.modules():
         _devices[module] = device
+
+
+def place_all(pipeline: Any, device: torch.device) -> None:
+    """For one that was loaded to be offloaded, whose inputs may be made before `optimize`."""
+    for model in models_in(pipeline).values():
+        _place(model, torch.empty(0, device=device).device)
 
 
 def _unplace(model: nn.Module) -> None:
@@ -79,8 +86,10 @@ def placing(models: Iterable[nn.Module], device: torch.device | None) -> Iterato
                 if hook := model_hook(model):
                     lifted.enter_context(_beneath_model_hook(model))
                 if where := torch.device(hook.execution_device) if hook else device:
-                    place(model, where)
+                    _place(model, where)
                     placed.append(model)
+                else:
+                    _unplace(model)  # It may have been loaded for another profile.
             yield
     finally:
         for model in placed:

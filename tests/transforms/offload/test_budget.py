@@ -13,6 +13,7 @@ from optpipe.transforms.offload.decoding import decoding_peak
 from optpipe.transforms.offload.plan import SLOTS, Sizes, plan
 from tests.support import llamas
 from tests.support.calls import count_calls
+from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.fake_link import FakeLink
 from tests.support.text_to_image import paint, tiny_flux, with_controlnet
 
@@ -160,6 +161,14 @@ def test_what_it_cannot_serve(fake_gpu):
 def test_on_a_cpu_it_is_skipped():
     profile = {"extends": "low_memory", "rules": [{"offload": {"device": "cpu"}}]}
     assert "needs a CUDA device" in optpipe.optimize(tiny_flux(), profile).report["offload"].note
+
+
+def test_max_memory_adds_the_rule_to_a_run(fake_gpu, cli):
+    run = cli.run("--profile", "dit_fast", "--max-memory", "1GiB", "--check", "--json").json
+    assert "blocks streamed, in 1GiB" in str(run["report"])
+    assert run["gate"]["passed"]
+    assert "needs at least" in cli.run("--max-memory", "1KiB", status=2).err
+    assert "--max-memory cannot be '12'" in cli.run("--max-memory", "12", status=2).err
 
 
 def test_running_out_of_memory_names_the_remedy(monkeypatch):
