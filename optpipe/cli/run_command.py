@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +17,10 @@ from optpipe.cli.flags import (
     DtypeFlag,
     HeadsFlag,
     JsonFlag,
+    LayersFlag,
     OutFlag,
     ProfileFlag,
+    TransformerFlag,
     VaeFlag,
     VariantFlag,
     group,
@@ -26,11 +29,27 @@ from optpipe.cli.flags import (
 )
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
-from optpipe.profile import load_profile
+from optpipe.figures import parse_memory_size
+from optpipe.profile import Profile
+from optpipe.rules.offload import Offload
+from optpipe.runs.originals import profile_for
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
 
 _input, _timing, _image, _text = map(group, ("Inputs", "Benchmark", "Images and video", "Text"))
+
+
+def _offloading(profile: Profile, max_memory: str | None, device: str | None) -> Profile:
+    """`profile`, with its `offload` rule following the flags."""
+    listed = rule = next((rule for rule in profile.rules if isinstance(rule, Offload)), None)
+    if max_memory is not None:
+        parse_memory_size(max_memory, "--max-memory")
+        rule = replace(rule or Offload(), max_memory=max_memory, optional=False)
+    if rule is None:
+        return profile
+    if device in ("cpu", "mps"):  # Or it would take a model on the host to the GPU.
+        rule = replace(rule, device=device)
+    return replace(profile, rules=(*(each for each in profile.rules if each is not listed), rule))
 
 
 def run(
@@ -42,10 +61,14 @@ def run(
     lora: Annotated[
         list[str] | None, model_flag("PATH[:SCALE]", "A LoRA's safetensors. Repeat for more.")
     ] = None,
-    layers: Annotated[int | None, model_flag("N", "Fewer layers, for a random model.")] = None,
+    layers: LayersFlag = None,
     variant: VariantFlag = None,
+    transformer: TransformerFlag = None,
     dtype: DtypeFlag = None,
     device: DeviceFlag = None,
+    max_memory: Annotated[
+        str | None, model_flag("SIZE", "GPU memory to stay within, such as 12GiB, by offloading.")
+    ] = None,
     prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
     inputs: Annotated[
         Path | None, _input("FILE", "Many rows: lines of text, CSV or JSON Lines.")
@@ -102,8 +125,9 @@ def run(
         from optpipe.runs.start import start
 
         settings.check_switches()
-        resolved = load_profile(profile)
+        resolved = profile_for(profile, model)
         request = Request.from_flags(context.params)
+        resolved = _offloading(resolved, max_memory, request.device)
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)
         speaks, is_gated = all_ranks.is_first(), request.is_gated

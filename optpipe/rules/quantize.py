@@ -1,14 +1,19 @@
+from __future__ import annotations
+
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from optpipe.errors import ProfileError, abridge, suggest
 from optpipe.families.registry import family_of
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target, denoisers_in, models_in
+
+if TYPE_CHECKING:
+    from optpipe.transforms.quantize.sites import Layer
 
 SENSITIVE = {
     "in embedders": r"emb(ed|edder|edding)?s?([._]|$)",
@@ -19,13 +24,14 @@ SENSITIVE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(Rule):
-    """Store linear layers' weights in 8 bits, with a scale for each output channel. Outputs change.
+    """Store linear layers' weights in 8 or 4 bits. Outputs change.
 
     `fp8` also multiplies in fp8, which speeds up matmuls of many rows, as in diffusion.
     Activations get a scale for each row, in the kernel that produces them. It needs a GPU with
     compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
-    are, and speeds up matmuls of few rows, as in decoding text. It runs on any GPU. On a CPU,
-    both save memory but not time.
+    are, and speeds up matmuls of few rows, as in decoding text. `int4` does the same with
+    about half of int8's memory, and far more error. Both run on any GPU. On a CPU, every format
+    saves memory but not time.
 
     Embedders, modulation and the layers before and after the repeated blocks stay unquantized by
     default. The unquantized weights wait in host memory for `undo()`, unless
@@ -36,7 +42,9 @@ class Quantize(Rule):
     phase = Phase.QUANTIZE
     fidelity = Fidelity.LOSSY
 
-    format: Literal["fp8", "int8"] = option("fp8", "fp8 weights and activations, or int8 weights.")
+    format: Literal["fp8", "int8", "int4"] = option(
+        "fp8", "fp8 weights and activations, or int8 or int4 weights."
+    )
     exclude: list[str] = option(
         [], "Regular expressions for layers to leave unquantized, sought in their paths."
     )
@@ -56,24 +64,19 @@ class Quantize(Rule):
                 raise ValueError(f"exclude has '{pattern}', which is invalid: {error}") from None
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
-        from optpipe.transforms.quantize.sites import Layer, find_layers
+        from optpipe.transforms.quantize.sites import find_layers
 
         networks = self._networks(target)
         found: dict[object, Layer] = {}
         for name in networks:
-            for layer in find_layers(target, name, self._format_of):
+            for layer in find_layers(target, name, self.format_of):
                 found.setdefault(layer.module, layer)  # A ControlNet may share its denoiser's.
         layers = found.values()
         self._check_patterns([layer.path for layer in layers])
-        left = {
-            layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
-            for layer in layers
-        }
+        left = self.reasons_to_leave(layers)
         counts: Counter[str] = Counter()
         for layer in layers:
             reason = left[layer.module]
-            if not reason and layer.group and any(map(left.get, layer.group.layers)):
-                reason = "joined with those"  # The group stays one matmul.
             if why_not := layer.why_not_on_device:
                 yield Skip(why_not)
             elif reason in ("offloaded", "wrapped by a hook"):
@@ -88,6 +91,18 @@ class Quantize(Rule):
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
             yield Skip("left unquantized: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))
+
+    def reasons_to_leave(self, layers: Collection[Layer]) -> dict[object, str | None]:
+        """By module; None for one that is to be quantized."""
+        own: dict[object, str | None] = {
+            layer.module: self._reason_to_leave(layer.path, layer.model) or layer.unsupported_reason
+            for layer in layers
+        }
+        return own | {
+            layer.module: "joined with those"  # The group stays one matmul.
+            for layer in layers
+            if not own[layer.module] and layer.group and any(map(own.get, layer.group.layers))
+        }
 
     def _networks(self, target: Target) -> list[str]:
         known = models_in(target.pipeline)
@@ -111,7 +126,7 @@ class Quantize(Rule):
                     f"Their paths are like {abridge(kinds, 12)}."
                 )
 
-    def _format_of(self, path: str) -> str:
+    def format_of(self, path: str) -> str:
         return "int8" if self._is_narrow_modulation(path) else self.format
 
     def _is_narrow_modulation(self, path: str) -> bool:
@@ -128,6 +143,8 @@ class Quantize(Rule):
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.transforms.quantize.sites import guard_fusing
 
+        if site.subject.is_loaded:
+            return
         guard_fusing(target.models[site.path.partition(".")[0]], target.journal)
         if target.keep_originals:
             site.subject.quantize(target.journal)

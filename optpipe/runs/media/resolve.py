@@ -56,7 +56,7 @@ def _check_required(kind: type, given: Mapping[str, Any]) -> None:
 def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     """Fill in the defaults, and refuse what this pipeline cannot take."""
     _check_flags(request, type(pipe))
-    request, accepted = request.with_defaults_of(model.source), parameters(pipe)
+    request, accepted = request.with_defaults_of(model.original or model.source), parameters(pipe)
     if "prompt" in accepted and not request.prompts:
         raise InputError(f"{model.pipeline} needs a prompt. Add --prompt TEXT.")
     guidance = request.guidance

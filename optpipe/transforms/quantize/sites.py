@@ -16,8 +16,10 @@ from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import has_foreign_forward, overrides_of
 from optpipe.runtime.placeholders import NO_WRITES
+from optpipe.runtime.placement import execution_device, on_execution_device
 from optpipe.runtime.target import Target
 from optpipe.transforms.quantize.fp8 import Fp8Linear
+from optpipe.transforms.quantize.int4 import Int4Conv1D, Int4Linear
 from optpipe.transforms.quantize.int8 import Int8Conv1D, Int8Linear
 from optpipe.transforms.quantize.layers import QuantizedLayer, quantize_layer
 from optpipe.transforms.quantize.widened import restore_widened
@@ -25,6 +27,7 @@ from optpipe.transforms.quantize.widened import restore_widened
 FORMATS: dict[str, dict[type, type[QuantizedLayer]]] = {
     "fp8": {nn.Linear: Fp8Linear},
     "int8": {nn.Linear: Int8Linear, Conv1D: Int8Conv1D},
+    "int4": {nn.Linear: Int4Linear, Conv1D: Int4Conv1D},
 }
 
 
@@ -53,8 +56,14 @@ class Layer:
         caveat = FORMATS[self.format][nn.Linear].caveat_on(self.device)
         return f"{self.format}, {caveat}" if caveat else self.format
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it was loaded in this format, from an export or layer by layer."""
+        return type(self.module) in FORMATS[self.format].values() and self.module.is_loaded
+
     def quantize(self, journal: Journal | None) -> None:
-        quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
+        with on_execution_device(self.module):  # A CPU is slow, and may round otherwise.
+            quantize_layer(self.module, FORMATS[self.format][type(self.module)], journal)
         if journal:
             journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
@@ -99,7 +108,8 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
         if offloaded:
             return "offloaded"
         if isinstance(layer, QuantizedLayer):
-            return "quantized already"
+            is_done = layer.is_loaded and type(layer) in FORMATS[format].values()
+            return None if is_done else "quantized already"
         if type(layer) not in FORMATS[format] or type(layer.weight) is not nn.Parameter:
             return "of another kind"
         if has_foreign_forward(layer):
@@ -110,15 +120,13 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             return "under a fused LoRA"
         if layer.weight.numel() == 0:
             return "empty"
-        multiple = FORMATS[format][type(layer)].width_multiple
-        if any(size % multiple for size in layer.weight.shape):
-            return f"not a multiple of {multiple} in width"
-        return None
+        kind = FORMATS[format][type(layer)]
+        return kind.why_not_for(*kind.orient(layer.weight).shape)
 
     for path, module in modules.items():
         if isinstance(module, nn.Linear | Conv1D):
             group = next((o.group for o in overrides_of(module) if isinstance(o, _Joined)), None)
-            device = torch.device("cpu") if offloaded else module.weight.device
+            device = torch.device("cpu") if offloaded else execution_device(module)
             format = format_of(path)
             why_not = unsupported_reason(path, module, format)
             yield Layer(
