@@ -76,7 +76,8 @@ def test_a_shape_that_cublas_refuses_takes_another_matmul(device, use_scaled_mm)
 
     use_scaled_mm(not_for_few_rows)
     x, weight = torch.randn(2, 16, 32, generator=torch.Generator().manual_seed(0)).to(device)
-    operands = *fp8_rows.quantize(x[:6]), *fp8_rows.quantize(weight), None, torch.bfloat16
+    rows = fp8_rows.Fp8Rows(*fp8_rows.quantize(x[:6]), torch.bfloat16)
+    operands = rows, *fp8_rows.quantize(weight), None
     with mock.patch.object(scaled_linear, "matmul_for", lambda _: scaled_linear.rowwise_matmul):
         assert distance(scaled_linear.scaled_linear(*operands), x[:6] @ weight.t()) < FP8_BOUND
 

@@ -10,8 +10,8 @@ The `_fp8` kernels give the normed rows in fp8 with their scales, for a quantize
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from inspect import signature
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ from optpipe.kernels.quant.fp8_rows import empty_rows, quantize, store_scale, tr
 
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512
+
+Arguments = tuple[Any, ...]
+"""All of `_gated_reference`'s, with None for any that a kernel does not take."""
 
 
 def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
@@ -121,20 +124,12 @@ def _count_partials(x: Tensor, branch: Tensor | None) -> int:
     return 1 if branch is None else max(branch.shape[-1] // x.shape[-1], 1)
 
 
-def _gated_supports(
-    x: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    shift: Tensor | None,
-    scale: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    rms: bool = False,
-    rows: Tensor | None = None,
-    branch_bias: Tensor | None = None,
-    branch_weight: Tensor | None = None,
-) -> bool:
+def _is_readable(t: Tensor, ndim: int, width: int) -> bool:
+    return t.ndim == ndim and t.shape[-1] == width and t.stride(-1) == 1 and t.dtype in FLOAT_DTYPES
+
+
+def _supports(arguments: Arguments) -> bool:
+    x, branch, gate, shift, scale, weight, bias, _, _, rows, branch_bias, branch_weight = arguments
     if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH or x.stride(2) != 1:
         return False
     batch, tokens, width = x.shape
@@ -144,16 +139,13 @@ def _gated_supports(
             return False
     if rows is not None and (rows.shape != (batch, tokens) or not rows.is_contiguous()):
         return False
-    tables = [table for table in (gate, shift, scale) if table is not None]
-    vectors = [v for v in (weight, bias, branch_bias, branch_weight) if v is not None]
-    return (
-        all(t.ndim == 2 and (rows is not None or t.shape[0] in (1, batch)) for t in tables)
-        and all(vector.ndim == 1 for vector in vectors)
-        and all(
-            t.shape[-1] == width and t.stride(-1) == 1 and t.dtype in FLOAT_DTYPES
-            for t in tables + vectors
-        )
-    )
+    for table in (gate, shift, scale):
+        if table is not None and not (
+            _is_readable(table, 2, width) and (rows is not None or table.shape[0] in (1, batch))
+        ):
+            return False
+    vectors = weight, bias, branch_bias, branch_weight
+    return all(_is_readable(vector, 1, width) for vector in vectors if vector is not None)
 
 
 @jit(do_not_specialize=["tokens"])
@@ -245,112 +237,58 @@ def _adaptive_norm_program(
         tl.store(out_ptr + row * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
-def _gated_launch(
-    x: Tensor,
-    branch: Tensor | None,
-    gate: Tensor | None,
-    shift: Tensor | None,
-    scale: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    rms: bool = False,
-    rows: Tensor | None = None,
-    branch_bias: Tensor | None = None,
-    branch_weight: Tensor | None = None,
-    *,
-    fp8: bool = False,
-    keep_sum: bool = True,
-    norm: bool = True,
-) -> tuple[Any, ...]:
+def _launch(arguments: Arguments, fp8: bool, keep_sum: bool, norm: bool) -> Any:
+    x, branch, gate, shift, scale, weight, bias, eps, rms, rows, *of_branch = arguments
     batch, tokens, width = x.shape
-    residual = x.new_empty(x.shape) if branch is not None and keep_sum else None
-    unquantized = x.new_empty(x.shape) if norm and not fp8 else None
+    residual = x.new_empty(batch, tokens, width) if branch is not None and keep_sum else None
+    unquantized = x.new_empty(batch, tokens, width) if norm and not fp8 else None
     out, out_scales = empty_rows(x.shape, x.device) if fp8 else (unquantized, None)
     block = power_of_two_above(width)
     launch(
         _adaptive_norm_program,
         (batch * tokens,),
-        *(x, branch, branch_bias, branch_weight, rows, gate, shift, scale, weight, bias),
+        *(x, branch, *of_branch, rows, gate, shift, scale, weight, bias),
         *(residual, out, out_scales, tokens),
         *x.stride()[:2],
         *((0, 0) if branch is None else branch.stride()[:2]),
         *(0 if t is None or t.shape[0] == 1 else t.stride(0) for t in (gate, shift, scale)),
         eps,
         SPLITS=_count_partials(x, branch),
-        RMS=rms,
+        RMS=bool(rms),
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
-    return (residual, out, out_scales) if fp8 else (residual, out)
+    results = [tensor for tensor in (residual, out, out_scales) if tensor is not None]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-def _supports(x: Tensor, *rest: Any) -> bool:
-    return _gated_supports(x, None, None, *rest)
+def _kernel(
+    name: str, reference: Callable[..., Any], fp8: bool = False, keep_sum: bool = True
+) -> Kernel:
+    """The one program, for a reference whose parameters are among `_gated_reference`'s."""
+    own, every = signature(reference).parameters, signature(_gated_reference).parameters
+    defaults, norm = (*(parameter.default for parameter in own.values()), None), "weight" in own
+    arrange = itemgetter(*(list(own).index(each) if each in own else -1 for each in every))
+
+    def supports(*args: Any) -> bool:
+        can_store = not fp8 or triton_can_store(args[0])
+        return can_store and _supports(arrange(args + defaults[len(args) :]))
+
+    def launcher(*args: Any) -> Any:
+        return _launch(arrange(args + defaults[len(args) :]), fp8, keep_sum, norm)
+
+    return Kernel(name, reference, supports, launcher)
 
 
-def _launch(x: Tensor, *rest: Any) -> Tensor:
-    return _gated_launch(x, None, None, *rest)[1]
-
-
-def _add_supports(x: Tensor, branch: Tensor, *rest: Any) -> bool:
-    return _gated_supports(x, branch, None, None, None, *rest)
-
-
-def _add_launch(x: Tensor, branch: Tensor, *rest: Any) -> tuple[Tensor | None, Tensor]:
-    return _gated_launch(x, branch, None, None, None, *rest)
-
-
-def _sum_launch(x: Tensor, branch: Tensor, *rest: Any) -> Tensor:
-    return _gated_launch(x, branch, None, None, None, *rest, keep_sum=False)[1]
-
-
-def _without_norm(
-    x: Tensor,
-    branch: Tensor,
-    gate: Tensor | None,
-    branch_bias: Tensor | None,
-    rows: Tensor | None = None,
-    branch_weight: Tensor | None = None,
-    eps: float = 0.0,
-) -> tuple[Any, ...]:
-    return x, branch, gate, None, None, None, None, eps, False, rows, branch_bias, branch_weight
-
-
-def _gated_add_supports(*args: Any) -> bool:
-    return _gated_supports(*_without_norm(*args))
-
-
-def _gated_add_launch(*args: Any) -> Tensor:
-    return _gated_launch(*_without_norm(*args), norm=False)[0]
-
-
-def _fp8_supports(x: Tensor, *rest: Any) -> bool:
-    return triton_can_store(x) and _supports(x, *rest)
-
-
-def _fp8_launch(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return _gated_launch(x, None, None, *rest, fp8=True)[1:]
-
-
-def _gated_fp8_supports(x: Tensor, *rest: Any) -> bool:
-    return triton_can_store(x) and _gated_supports(x, *rest)
-
-
-adaptive_norm = Kernel("adaptive_norm", _reference, _supports, _launch)
-gated_adaptive_norm = Kernel(
-    "gated_adaptive_norm", _gated_reference, _gated_supports, _gated_launch
+adaptive_norm = _kernel("adaptive_norm", _reference)
+gated_adaptive_norm = _kernel("gated_adaptive_norm", _gated_reference)
+gated_add = _kernel("gated_add", _gated_add_reference)
+add_norm = _kernel("add_norm", _add_reference)
+norm_of_sum = _kernel("norm_of_sum", _sum_reference, keep_sum=False)
+adaptive_norm_fp8 = _kernel(
+    "adaptive_norm_fp8", _in_fp8(_reference, tuple[Tensor, Tensor]), fp8=True
 )
-gated_add = Kernel("gated_add", _gated_add_reference, _gated_add_supports, _gated_add_launch)
-add_norm = Kernel("add_norm", _add_reference, _add_supports, _add_launch)
-norm_of_sum = Kernel("norm_of_sum", _sum_reference, _add_supports, _sum_launch)
-adaptive_norm_fp8 = Kernel(
-    "adaptive_norm_fp8", _in_fp8(_reference, tuple[Tensor, Tensor]), _fp8_supports, _fp8_launch
-)
-gated_adaptive_norm_fp8 = Kernel(
-    "gated_adaptive_norm_fp8",
-    _in_fp8(_gated_reference, tuple[Tensor, Tensor, Tensor]),
-    _gated_fp8_supports,
-    partial(_gated_launch, fp8=True),
+gated_adaptive_norm_fp8 = _kernel(
+    "gated_adaptive_norm_fp8", _in_fp8(_gated_reference, tuple[Tensor, Tensor, Tensor]), fp8=True
 )

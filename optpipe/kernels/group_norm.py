@@ -8,6 +8,7 @@ Three programs run: partial sums per channel, statistics per group, then the res
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -163,16 +164,8 @@ def _result_program(
     tl.store(out, normed.to(out_ptr.dtype.element_ty), inside)
 
 
-def _launch(
-    x: Tensor,
-    offset: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    groups: int,
-    eps: float,
-    *,
-    silu: bool = False,
-) -> Tensor:
+def _launch(*arguments: Any, silu: bool = False) -> Tensor:
+    x, offset, weight, bias, groups, eps = arguments
     batch, channels, height, width = x.shape
     pixels = height * width
     tiles = blocks_needed(pixels, TILE_PIXELS)

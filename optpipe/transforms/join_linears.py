@@ -18,7 +18,7 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.kernels.matmul.linear_beside import linear_into
+from optpipe.kernels.matmul.library import linear_into
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.kernels.quant.scaled_linear import scaled_linear_into
 from optpipe.runtime import weights

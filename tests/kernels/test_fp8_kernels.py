@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from optpipe.kernels import adaptive_norm
 from optpipe.kernels.quant import fp8_rows, quantize_rows, scaled_linear
+from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from tests.conftest import needs_fp8
 from tests.support.calls import distance
 from tests.support.kernels import DTYPES, launch, modulated, quick, random
@@ -140,7 +141,7 @@ def test_the_matmul(device, matmul, dtype, biased):
         bias = random(device, dtype, outputs) if biased else None
         unquantized = (fp8_rows.dequantize(*pair).double() for pair in (x, weight))
         expected = functional.linear(*unquantized, bias.double() if biased else None)
-        actual = matmul(*x, *weight, bias, dtype)
+        actual = matmul(Fp8Rows(*x, dtype), *weight, bias)
         assert actual.dtype == dtype
         assert distance(actual, expected) < 5e-3
 
@@ -150,17 +151,17 @@ def test_a_matmul_that_passes_65504_before_scaling_stays_finite(device, matmul):
     weight = fp8_rows.quantize(torch.full((32, 256), 0.5, device=device))
     assert (x[0].float() @ weight[0].float().t()).min() > 65504
     with torch.autocast(device, torch.float16):
-        out = matmul(*x, *weight, None, torch.float16)
+        out = matmul(Fp8Rows(*x, torch.float16), *weight, None)
     assert distance(out, torch.full_like(out, 256)) < 5e-3
 
 
 def test_odd_widths_and_no_rows(device):
     x, weight = random(device, torch.float16, 3, 17), random(device, torch.float16, 5, 17)
     out = scaled_linear.scaled_linear(
-        *fp8_rows.quantize(x), *fp8_rows.quantize(weight), None, x.dtype
+        Fp8Rows(*fp8_rows.quantize(x), x.dtype), *fp8_rows.quantize(weight), None
     )
     assert distance(out, x.double() @ weight.double().t()) < 0.08
 
-    nothing = quantize_rows.quantize_rows(random(device, torch.float16, 2, 0, 32))
+    nothing = Fp8Rows(*quantize_rows.quantize_rows(random(device, x.dtype, 2, 0, 32)), x.dtype)
     weight = fp8_rows.quantize(random(device, torch.float16, 16, 32))
-    assert scaled_linear.scaled_linear(*nothing, *weight, None, x.dtype).shape == (2, 0, 16)
+    assert scaled_linear.scaled_linear(nothing, *weight, None).shape == (2, 0, 16)

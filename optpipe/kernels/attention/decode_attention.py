@@ -13,6 +13,7 @@ results, which a second program combines.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -180,16 +181,8 @@ def count_splits(device: torch.device, pairs: int) -> int:
     return min(max(programs // pairs, 1), MAX_SPLITS) if programs else 3
 
 
-def _launch(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    cache: Tensor,
-    places: Tensor,
-    scale: float,
-) -> Tensor:
+def _launch(*arguments: Any) -> Tensor:
+    query, key, value, cos, sin, _, places, scale = arguments
     query, key, value = (x if row_pitch(x) else x.contiguous() for x in (query, key, value))
     (batch, _, heads, head_size), key_heads = query.shape, key.shape[2]
     tables = (table if table is None else table.contiguous() for table in (cos, sin))
@@ -210,23 +203,17 @@ def _launch(
         MEMBERS=max(power_of_two_above(heads // key_heads), _LEAST_DOT),
         **sizes,
     )
-    arguments = partial, log_weight, places, out, splits
-    launch(_combine_program, (heads, batch), *arguments, SPLITS=MAX_SPLITS, **sizes)
+    combined = partial, log_weight, places, out, splits
+    launch(_combine_program, (heads, batch), *combined, SPLITS=MAX_SPLITS, **sizes)
     return out
 
 
-def decode_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    cache: Tensor,
-    places: Tensor,
-    scale: float,
-) -> Tensor:
-    """[batch, 1, heads * head size]. Not a `Kernel`: it writes where no tracer could follow."""
-    arguments = query, key, value, cos, sin, cache, places, scale
+def decode_attention(*arguments: Any) -> Tensor:
+    """Takes what `reference` does, and gives [batch, 1, heads * head size].
+
+    Not a `Kernel`: it writes where no tracer could follow.
+    """
+    query, _, _, _, _, cache, _, _ = arguments
     if why_no_kernel(cache, query.shape[2]):
         return reference(*arguments)
     return or_else("decode_attention", _launch, reference, *arguments)

@@ -64,10 +64,13 @@ def _is_readable(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def _supports_self(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def _supports_self(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> bool:
     _, tokens, _, head_size = key.shape
+    if tokens > MAX_TOKENS:
+        return bias is None and padded_attention.supports(query, key, value)
     return (
-        tokens in range(2 * TILE, MAX_TOKENS + 1, TILE)
+        bias is None
+        and tokens in range(2 * TILE, MAX_TOKENS + 1, TILE)
         and head_size in range(16, 129, 8)
         and (query.shape, query.stride()) == (key.shape, key.stride())
         and _is_readable(query, key, value)
@@ -222,17 +225,11 @@ def _launch(
     return out
 
 
-def _supports_any(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> bool:
-    return bias is None and (
-        _supports_self(query, key, value) or padded_attention.supports(query, key, value)
-    )
-
-
-def _launch_any(query: Tensor, key: Tensor, value: Tensor, bias: None = None) -> Tensor:
+def _launch_self(query: Tensor, key: Tensor, value: Tensor, bias: None = None) -> Tensor:
     if key.shape[1] > MAX_TOKENS:
         return padded_attention.attention(query, key, value)
     return _launch(False, query, key, value)
 
 
-attention = Kernel("attention", _reference, _supports_any, _launch_any)
+attention = Kernel("attention", _reference, _supports_self, _launch_self)
 cross_attention = Kernel("cross_attention", _reference, _supports_cross, partial(_launch, True))

@@ -40,10 +40,10 @@ STEP_NAMES = (*BINARY, *UNARY)
 
 
 def reference(
-    product: Tensor, operands: Sequence[Tensor], steps: str, group_size: int, order: Sequence[int]
+    a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
 ) -> Tensor:
     """Each of the `steps` in BINARY takes the next operand. A `group_size` splits the columns."""
-    remaining = iter(operands)
+    product, remaining = a @ b, iter(operands)
     for step in steps.split():
         product = BINARY[step](product, next(remaining)) if step in BINARY else UNARY[step](product)
     return (product.unflatten(-1, (-1, group_size)) if group_size else product).permute(*order)
@@ -297,9 +297,9 @@ def _tile_for(layout: Layout) -> tuple[int, ...]:
     return tuple(tile)
 
 
-def finish(product: Tensor, operands: Sequence[Tensor], epilogue: Epilogue) -> Tensor:
-    """The epilogue as a kernel of its own, on a dense product."""
-    layout = epilogue.layout
+def after_library(epilogue: Epilogue, b: Tensor, a: Tensor, operands: list[Tensor]) -> Tensor:
+    """The library's matmul, and then the epilogue as a kernel of its own."""
+    product, layout = (a @ b).contiguous(), epilogue.layout
     out = product.new_empty(layout.shape)
     tile = _tile_for(layout)
     grid = (math.prod(map(blocks_needed, layout.sizes, tile)),)

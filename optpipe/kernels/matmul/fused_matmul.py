@@ -15,8 +15,8 @@ from optpipe.kernels.matmul.epilogue import (
     ROW,
     VARYING,
     Epilogue,
+    after_library,
     apply_steps,
-    finish,
     locate,
     reference,
 )
@@ -43,15 +43,7 @@ TILINGS = (
 CACHED_ELEMENTS = 2**23  # A larger `b` is read once: programs that run together share its columns.
 
 
-def _reference(
-    a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
-) -> Tensor:
-    return reference(a @ b, operands, steps, group_size, order)
-
-
-def _supports(
-    a: Tensor, b: Tensor, operands: list[Tensor], steps: str, group_size: int, order: list[int]
-) -> bool:
+def _supports(a: Tensor, b: Tensor, operands: list[Tensor], *_: Any) -> bool:
     # Triton's interpreter multiplies bfloat16 wrongly.
     dtypes = (torch.float16, torch.bfloat16) if a.is_cuda else (torch.float16,)
     return (
@@ -165,10 +157,6 @@ def _fused(
     return out
 
 
-def _separate(epilogue: Epilogue, b: Tensor, a: Tensor, operands: list[Tensor]) -> Tensor:
-    return finish((a @ b).contiguous(), operands, epilogue)
-
-
 def _with_library_epilogue(is_gelu: bool, b: Tensor, a: Tensor, operands: list[Tensor]) -> Tensor:
     out = torch._addmm_activation(operands[0], a.flatten(0, -2), b, use_gelu=is_gelu)
     return out.unflatten(0, a.shape[:-1])
@@ -187,7 +175,7 @@ def autotuner(
     is_in_library = a.is_cuda and steps in ("add gelu_tanh", "add relu")
     if is_layer and is_in_library and operands[0].shape == shape[-1:]:
         candidates["cublas"] = partial(_with_library_epilogue, "gelu" in steps)
-    candidates["cublas and a kernel"] = partial(_separate, epilogue)
+    candidates["cublas and a kernel"] = partial(after_library, epilogue)
     # A tile holds one batch and few groups, so it has no runs to store along those axes.
     if epilogue.layout.inner in (ROW, PLACE):
         for tiling in TILINGS:
@@ -205,4 +193,4 @@ def _launch(a: Tensor, b: Tensor, operands: list[Tensor], *rest: Any) -> Tensor:
     return autotuner(a, b, operands, *rest)(b, a, operands)
 
 
-matmul_epilogue = Kernel("matmul_epilogue", _reference, _supports, _launch)
+matmul_epilogue = Kernel("matmul_epilogue", reference, _supports, _launch)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
+from optpipe.kernels.autotune import Autotuner, per_layout
 from optpipe.kernels.dispatch import Kernel, blocks_needed, jit, launch, tl
 
 COLUMNS, STEP, WARPS = 4, 2048, 8
@@ -69,10 +69,7 @@ def in_triton(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
 
 @per_layout
 def autotuner(weight: Tensor) -> Autotuner:
-    candidates: dict[str, Candidate] = {
-        "cublas": lambda weight, x, bias: reference(x, weight, bias)
-    }
-    candidates["triton"] = in_triton
+    candidates = {"cublas": lambda weight, x, bias: reference(x, weight, bias), "triton": in_triton}
     return Autotuner(f"one row by {weight.dtype} layer {tuple(weight.shape)}", 1, candidates)
 
 

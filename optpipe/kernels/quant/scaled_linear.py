@@ -1,7 +1,7 @@
-"""A linear layer in fp8: (x · weightᵀ) · x_scale · weight_scale + bias.
+"""A linear layer in fp8: (x.values · weight_qᵀ) · x.scales · scales + bias, in `x.dtype`.
 
-`x_fp8` is [..., in] and `x_scale` [...]; `weight_fp8` is [out, in] and `weight_scale` [out]. The
-product of fp8 values easily passes float16's range, so it is scaled before it is narrowed.
+`x.values` is [..., in], `weight_q` [out, in] and `scales` [out]. The product of fp8 values easily
+passes float16's range, so it is scaled before it is narrowed.
 """
 
 from collections.abc import Callable, Hashable
@@ -19,39 +19,25 @@ _zero_biases: dict[tuple[int, torch.device], Tensor] = {}
 _refused: set[Hashable] = set()
 
 
-def reference(
-    x_fp8: Tensor,
-    x_scale: Tensor,
-    weight_fp8: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    with torch.autocast(x_fp8.device.type, enabled=False):
-        out = (x_fp8.float() @ weight_fp8.float().t()) * x_scale[..., None] * weight_scale
-    return (out if bias is None else out + bias).to(out_dtype)
+def reference(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast(x.values.device.type, enabled=False):
+        out = (x.values.float() @ weight_q.float().t()) * x.scales[..., None] * scales
+    return (out if bias is None else out + bias).to(x.dtype)
 
 
-def scaled_linear(
-    x_fp8: Tensor,
-    x_scale: Tensor,
-    weight_fp8: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    tensors = x_fp8, x_scale, weight_fp8, weight_scale, bias
+def scaled_linear(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     if torch.compiler.is_compiling():
-        return _operator(*tensors, str(out_dtype).removeprefix("torch."))
-    return _dispatch(*tensors, out_dtype)
+        dtype = str(x.dtype).removeprefix("torch.")
+        return _operator(x.values, x.scales, weight_q, scales, bias, dtype)
+    return _dispatch(x, weight_q, scales, bias)
 
 
 def scaled_linear_into(
-    out: Tensor, x: Fp8Rows, weight_fp8: Tensor, weight_scale: Tensor, bias: Tensor | None = None
+    out: Tensor, x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> None:
     """`out` is [batch, tokens, width], with gaps between its batches."""
-    for values, scales, place in zip(x.values, x.scales, out, strict=True):
-        result = _dispatch(values, scales, weight_fp8, weight_scale, bias, out.dtype, place)
+    for values, x_scales, place in zip(x.values, x.scales, out, strict=True):
+        result = _dispatch(Fp8Rows(values, x_scales, out.dtype), weight_q, scales, bias, place)
         if result.data_ptr() != place.data_ptr():
             place.copy_(result)
 
@@ -62,20 +48,14 @@ def _aligned(scales: Tensor) -> Tensor:
 
 
 def _dispatch(
-    x_fp8: Tensor,
-    x_scale: Tensor,
-    weight_fp8: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    place: Tensor | None = None,
+    x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None, place: Tensor | None = None
 ) -> Tensor:
     """The result is written to `place`, if the matmul can do that."""
-    arguments = x_fp8, x_scale, weight_fp8, weight_scale, bias, out_dtype
-    aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_fp8.shape)
-    matmul = matmul_for(x_fp8.device) if aligned else reference
+    arguments = x, weight_q, scales, bias
+    aligned = all(size % WIDTH_MULTIPLE == 0 for size in weight_q.shape)
+    matmul = matmul_for(x.values.device) if aligned else reference
     while True:
-        kind = matmul, x_fp8.shape, weight_fp8.shape, out_dtype
+        kind = matmul, x.values.shape, weight_q.shape, x.dtype
         if kind not in _refused:
             try:
                 return matmul(*arguments, place) if matmul is rowwise_matmul else matmul(*arguments)
@@ -92,7 +72,7 @@ def matmul_for(device: torch.device) -> Callable[..., Tensor]:
     for matmul in (rowwise_matmul, tensorwise_matmul) if has_fp8(device) else ():
         rows = empty_rows((WIDTH_MULTIPLE, WIDTH_MULTIPLE), device)
         try:
-            matmul(*rows, *rows, None, torch.bfloat16)
+            matmul(Fp8Rows(*rows, torch.bfloat16), *rows, None)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
@@ -102,52 +82,40 @@ def matmul_for(device: torch.device) -> Callable[..., Tensor]:
 
 
 def rowwise_matmul(
-    x_fp8: Tensor,
-    x_scale: Tensor,
-    weight_fp8: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    place: Tensor | None = None,
+    x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None, place: Tensor | None = None
 ) -> Tensor:
     """PyTorch's row-wise matmul, within what its CUTLASS path (before CUDA 12.9) gets right."""
-    if out_dtype not in (torch.float16, torch.bfloat16):  # It has no wider output.
-        out = rowwise_matmul(x_fp8, x_scale, weight_fp8, weight_scale, None, torch.bfloat16)
-        return out.to(out_dtype) if bias is None else out.to(out_dtype).add_(bias)
-    if bias is None and out_dtype == torch.float16:
+    values, x_scales, dtype = x
+    if dtype not in (torch.float16, torch.bfloat16):  # It has no wider output.
+        out = rowwise_matmul(Fp8Rows(values, x_scales, torch.bfloat16), weight_q, scales, None)
+        return out.to(dtype) if bias is None else out.to(dtype).add_(bias)
+    if bias is None and dtype == torch.float16:
         # It takes the output's type from the bias. With none, it writes bfloat16's bits.
-        bias = _zero_bias(weight_scale)
+        bias = _zero_bias(scales)
     out = torch._scaled_mm(
-        x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(),
-        weight_fp8.t(),
-        scale_a=_aligned(x_scale.contiguous()).view(-1, 1),
-        scale_b=weight_scale.view(1, -1),
-        bias=None if bias is None else bias.to(out_dtype),
-        out_dtype=out_dtype,
+        values.reshape(-1, values.shape[-1]).contiguous(),
+        weight_q.t(),
+        scale_a=_aligned(x_scales.contiguous()).view(-1, 1),
+        scale_b=scales.view(1, -1),
+        bias=None if bias is None else bias.to(dtype),
+        out_dtype=dtype,
         use_fast_accum=True,
         out=place,
     )
-    return out.view(*x_fp8.shape[:-1], weight_fp8.shape[0])
+    return out.view(*values.shape[:-1], weight_q.shape[0])
 
 
-def tensorwise_matmul(
-    x_fp8: Tensor,
-    x_scale: Tensor,
-    weight_fp8: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
+def tensorwise_matmul(x: Fp8Rows, weight_q: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """cuBLAS multiplies the unscaled values, into bfloat16 for its range. The scales follow."""
-    one = weight_scale.new_ones(())
-    operands = x_fp8.reshape(-1, x_fp8.shape[-1]).contiguous(), weight_fp8.t(), one, one
-    with torch.autocast(x_fp8.device.type, enabled=False):
+    values, one = x.values, scales.new_ones(())
+    operands = values.reshape(-1, values.shape[-1]).contiguous(), weight_q.t(), one, one
+    with torch.autocast(values.device.type, enabled=False):
         product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True)
-    product = product.view(*x_fp8.shape[:-1], len(weight_fp8)).mul_(x_scale[..., None])
-    out = torch.empty_like(product, dtype=out_dtype)
+    product = product.view(*values.shape[:-1], len(weight_q)).mul_(x.scales[..., None])
+    out = torch.empty_like(product, dtype=x.dtype)
     if bias is None:
-        return torch.mul(product, weight_scale, out=out)
-    return torch.addcmul(bias, product, weight_scale, out=out)
+        return torch.mul(product, scales, out=out)
+    return torch.addcmul(bias, product, scales, out=out)
 
 
 def _zero_bias(like: Tensor) -> Tensor:
@@ -163,7 +131,7 @@ def _zero_bias(like: Tensor) -> Tensor:
 
 def _by_dtype_name(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A static graph of torch 2.11 would hand an operator the wrong dtype: float64 for float32."""
-    return lambda *args: matmul(*args[:-1], getattr(torch, args[-1]))
+    return lambda *args: matmul(Fp8Rows(args[0], args[1], getattr(torch, args[5])), *args[2:5])
 
 
 # `custom_op` would add more Python to each call than the matmul's own.

@@ -156,7 +156,7 @@ def _launch(
 def _library_partials(
     weight_q: Tensor, x: Fp8Rows, scales: Tensor, bias: Tensor | None
 ) -> Partials:
-    return Partials(scaled_linear(x.values, x.scales, weight_q, scales, bias, x.dtype))
+    return Partials(scaled_linear(x, weight_q, scales, bias))
 
 
 def _triton_partials(tiling: Tiling, weight_q: Tensor, x: Fp8Rows, *rest: Any) -> Partials:

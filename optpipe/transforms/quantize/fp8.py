@@ -47,7 +47,7 @@ class Fp8Linear(QuantizedLinear):
     ) -> Tensor:
         """`x` is quantized here, unless the kernel that produced it has done so."""
         x_fp8, x_scales = (x.values, x.scales) if isinstance(x, Fp8Rows) else quantize_rows(x)
-        return scaled_linear(x_fp8, x_scales, weight_q, scales, bias, dtype)
+        return scaled_linear(Fp8Rows(x_fp8, x_scales, dtype), weight_q, scales, bias)
 
     @staticmethod
     def why_not_on(device: torch.device) -> str | None:

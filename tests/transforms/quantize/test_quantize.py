@@ -279,7 +279,7 @@ def test_the_demo_passes_its_tolerance_and_a_wrong_scale_fails_it(cli, monkeypat
     monkeypatch.setattr(
         fp8,
         "scaled_linear",
-        lambda x, s, w, scales, *rest: right(x, s, w, scales * 2, *rest),
+        lambda x, w, scales, bias: right(x, w, scales * 2, bias),
     )
     cli.run(*flags)
     cli("diff", status=1)
