@@ -304,9 +304,9 @@ def test_flux_clips_float16_as_stock_does(device):
 
 @joint_families
 def test_the_comparison_notices_swapped_shift_and_scale(device, monkeypatch, build):
-    pipe, right = build().to(device), JointTransformer._add_and_norm
+    pipe, right = build().to(device), JointTransformer._norm
     expected = paint(pipe)
-    monkeypatch.setattr(JointTransformer, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
+    monkeypatch.setattr(JointTransformer, "_norm", lambda *a: right(*a[:3], a[4], a[3], *a[5:]))
     optpipe.optimize(pipe, "auto")
     assert distance(paint(pipe), expected) > 0.05
 

@@ -145,9 +145,9 @@ def test_rules_combine_in_any_order(device, names):
 
 
 def test_the_comparison_notices_swapped_shift_and_scale(device, monkeypatch):
-    pipe, right = tiny_pipeline().to(device), FusedDiT._add_and_norm
+    pipe, right = tiny_pipeline().to(device), FusedDiT._norm
     expected = generate(pipe)
-    monkeypatch.setattr(FusedDiT, "_add_and_norm", lambda *a: right(*a[:-2], a[-1], a[-2]))
+    monkeypatch.setattr(FusedDiT, "_norm", lambda *a: right(*a[:3], a[4], a[3], *a[5:]))
     optpipe.optimize(pipe, "dit_fast")
     assert distance(generate(pipe), expected) > 0.05
 

@@ -84,10 +84,8 @@ class FusedDiT(ModulatedTransformer):
         for block in self.module.transformer_blocks:
             yield Block(block.norm1.norm, block.attn1, block.norm3, block.ff)
 
-    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
-        if isinstance(branch, Attention):
-            return branch.to_q, branch.to_k, branch.to_v
-        return (getattr(branch.net[0], "proj", None),)
+    def _first_layers(self, feed_forward: Any) -> list[Any]:
+        return [getattr(feed_forward.net[0], "proj", None)]
 
     def _attend(self, attention: Attention, x: Tensor, *positions: Tensor) -> Partials:
         by_head = [part.unflatten(-1, (attention.heads, -1)) for part in project_qkv(attention, x)]

@@ -120,9 +120,9 @@ class DiTSampler:
         """The channels that the scheduler gets: the noise, without any learned variance."""
         return output[:, :channels] if output.shape[1] // 2 == channels else output
 
-    def _guide(self, output: Tensor, guidance: Tensor) -> Tensor:
+    def _guide(self, output: Tensor, scale: Tensor) -> Tensor:
         conditional, null = output.chunk(2)
-        return torch.cat([null + (guidance * (conditional - null)).to(null.dtype)] * 2)
+        return torch.cat([null + (scale * (conditional - null)).to(null.dtype)] * 2)
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""

@@ -81,11 +81,7 @@ class FusedFlux(joint.JointTransformer):
                 img_ids=img_ids,
             )
             controls = self.split.own(controls)
-        extras = (
-            *controls,
-            controlnet_blocks_repeat,
-            attention_backend(),
-        )  # So that graphs follow it.
+        extras = *controls, controlnet_blocks_repeat, attention_backend()  # So graphs follow it.
         prompt = encoder_hidden_states, txt_ids, img_ids
         step = Step(hidden_states, timestep, prompt, (pooled_projections, guidance), extras)
         return self._denoise(step, joint_attention_kwargs, return_dict)
@@ -118,11 +114,8 @@ class FusedFlux(joint.JointTransformer):
         image, text = self._joint_blocks(state[0], state[1], conditions, slice(1, None))
         modulation, rotary = self._modulation(conditions), conditions.encoded[1]
         blocks, controls = self.module.single_transformer_blocks, conditions.extras[1]
-        stream, text_tokens, patches = (
-            Stream(torch.cat([text, image], 1)),
-            text.shape[1],
-            image.shape[1],
-        )
+        stream = Stream(torch.cat([text, image], 1))
+        text_tokens, patches = text.shape[1], image.shape[1]
         for index, block in enumerate(blocks):
             unread = text_tokens if block is blocks[-1] and not self.split else 0
             stream = self._clipped(self._single_block(block, stream, modulation, rotary, unread))

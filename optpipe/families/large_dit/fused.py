@@ -65,10 +65,8 @@ class FusedLargeDiT(ModulatedTransformer):
                 block.attention_norm, block.attention, block.feed_forward_norm, block.feed_forward
             )
 
-    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
-        if isinstance(branch, RotaryAttention):
-            return branch.to_q, branch.to_k, branch.to_v
-        return branch.gate_proj, branch.up_proj
+    def _first_layers(self, feed_forward: Any) -> list[Any]:
+        return [feed_forward.gate_proj, feed_forward.up_proj]
 
     def _attend(self, attention: RotaryAttention, x: Tensor, *positions: Tensor) -> Partials:
         parts = project_qkv(attention, x)
@@ -97,13 +95,9 @@ def _rotary_options(attention: Any) -> RotaryOptions:
 class LargeDiTSampler(DiTSampler):
     pipeline_class = LargeDiTPipeline
     family = FusedLargeDiT
+    _for_scheduler = staticmethod(for_scheduler)
+    _guide = staticmethod(guide)
 
     def _label_rows_and_null(self) -> tuple[int, int]:
         classes = self.pipe.transformer.config.num_classes
         return classes + 1, classes
-
-    def _for_scheduler(self, output: Tensor, channels: int, scheduler: Any) -> Tensor:
-        return for_scheduler(output, channels, scheduler)
-
-    def _guide(self, output: Tensor, guidance: Tensor) -> Tensor:
-        return guide(output, guidance)

@@ -10,7 +10,6 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
 from optpipe.families.shared.fused import FusedForward, unexpected_types
-from optpipe.kernels import Operations
 from optpipe.kernels.matmul.split_k import Partials
 from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
@@ -63,16 +62,6 @@ class BlockLayers(FusedForward):
     ) -> tuple[Tensor, Any]:
         """The stream's tokens, and their modulated norm in the form that `readers` take."""
         ops = self.ops_into(*readers) if readers else self.ops
-        return self._add_and_norm(ops, stream, norm, shift, scale)
-
-    def _add_and_norm(
-        self,
-        ops: Operations,
-        stream: Stream,
-        norm: Any,
-        shift: Tensor | None,
-        scale: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
         h, update, rows, branch_norm = stream
         rms = not isinstance(norm, nn.LayerNorm)
         modulated_norm = shift, scale, norm.weight, None if rms else norm.bias, norm.eps, rms, rows

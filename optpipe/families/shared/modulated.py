@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from optpipe.families.shared.blocks import DiffusionTransformer, Stream
 from optpipe.families.shared.fused import Unsupported
 from optpipe.kernels.matmul.split_k import Partials
+from optpipe.transforms.join_linears import QKV, layers_of
 
 
 class Block(NamedTuple):
@@ -72,8 +73,8 @@ class ModulatedTransformer(DiffusionTransformer):
     def _blocks(self) -> Iterator[Block]:
         raise NotImplementedError
 
-    def _first_layers(self, branch: Any) -> tuple[Any, ...]:
-        """The layers that read the input of an attention or a feed-forward."""
+    def _first_layers(self, feed_forward: Any) -> list[Any]:
+        """The layers that read a feed-forward's input."""
         raise NotImplementedError
 
     def _attend(self, attention: Any, x: Tensor, *positions: Any) -> Partials:
@@ -127,11 +128,11 @@ class ModulatedTransformer(DiffusionTransformer):
         It may read only its arguments: `compile` can run every block through one graph of it.
         """
         shift1, scale1, gate1, shift2, scale2, _ = modulation.chunk(6, dim=1)
-        ops, update = self.ops_into(*self._first_layers(block.attention)), _with_last_gate(pending)
-        h, x = self._add_and_norm(ops, Stream(h, update), block.attention_norm, shift1, scale1)
-        update = self._attend(block.attention, x, *positions), gate1
-        ops = self.ops_into(*self._first_layers(block.feed_forward))
-        h, x = self._add_and_norm(ops, Stream(h, update), block.feed_forward_norm, shift2, scale2)
+        stream, readers = Stream(h, _with_last_gate(pending)), layers_of(block.attention, QKV)
+        h, x = self._norm(stream, block.attention_norm, shift1, scale1, *readers)
+        stream = Stream(h, (self._attend(block.attention, x, *positions), gate1))
+        readers = self._first_layers(block.feed_forward)
+        h, x = self._norm(stream, block.feed_forward_norm, shift2, scale2, *readers)
         return h, self._feed_forward(block.feed_forward, x)
 
 
