@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {
-    1: (Tiling(1, 4, 32, warps=2), Tiling(2, 32, 16, warps=8, stages=4)),
+    1: (Tiling(1, 4, 32, warps=2), Tiling(2, 32, 8, warps=4, stages=4)),
     8: (Tiling(8, 32, 8, warps=4, stages=5),),
     16: (Tiling(16, 32, 8, warps=4, stages=4),),
     128: (Tiling(16, 32, 8, warps=4, stages=4),),
