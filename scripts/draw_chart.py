@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 README = Path(__file__).parent.parent / "README.md"
+TITLE = "Time on an H100 (†: an H200), as a share of stock's"
 COLOURS = "#c4c9d1", "#7d8794", "#1f6feb", "#8fb8f7"
 WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 720, 190, 450, 13, 12, 62
 
@@ -19,7 +20,7 @@ def table() -> tuple[list[str], dict[str, list[str]]]:
 
 
 def shapes(sides: list[str], models: dict[str, list[str]]) -> Iterator[str]:
-    yield '<text x="16" y="22" font-weight="bold">Time on an H100, as a share of stock\'s</text>'
+    yield f'<text x="16" y="22" font-weight="bold">{TITLE}</text>'
     for n, side in enumerate(sides):
         yield f'<rect x="{16 + 150 * n}" y="34" width="11" height="11" fill="{COLOURS[n]}"/>'
         yield f'<text x="{32 + 150 * n}" y="44">{escape(side)}</text>'
