@@ -13,7 +13,7 @@ WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 720, 190, 450, 13, 12, 62
 
 def table() -> tuple[list[str], dict[str, list[str]]]:
     """The sides' names, and each model's cells."""
-    section = README.read_text().partition("## Speed")[2].partition("\n## ")[0]
+    section = README.read_text("utf-8").partition("## Speed")[2].partition("\n## ")[0]
     lines = re.findall(r"(?m)^\|(.*)\|$", section)
     header, _, *rows = ([cell.strip(" *") for cell in line.split("|")] for line in lines)
     return header[1:], {row[0]: row[1:] for row in rows}

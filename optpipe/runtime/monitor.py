@@ -16,15 +16,14 @@ logger = logging.getLogger("optpipe")
 
 @contextmanager
 def each_warning_once(
-    sources: Sequence[logging.Filterer] = (logger,), earlier: set[str] | None = None
+    sources: Sequence[logging.Filterer] = (logger,), earlier: dict[str, float] | None = None
 ) -> Iterator[None]:
     """For a command that applies a profile or makes a call many times, and would repeat them."""
-    said = set() if earlier is None else earlier
+    said = {} if earlier is None else earlier
 
     def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in said
-        said.add(record.getMessage())
-        return not known
+        # By its time, since each of several handlers asks about the same record.
+        return said.setdefault(record.getMessage(), record.created) == record.created
 
     for source in sources:
         source.addFilter(is_new)

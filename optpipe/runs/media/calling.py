@@ -40,7 +40,7 @@ class Caller:
         self._takes_generator = "generator" in parameters(pipe)
         self._seeds_scheduler = False
         self._why_alone = ""
-        self._warned: set[str] = set()
+        self._warned: dict[str, float] = {}
         self.use(inputs)
 
     def use(self, inputs: Inputs) -> None:

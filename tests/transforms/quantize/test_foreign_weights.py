@@ -9,8 +9,9 @@ import transformers
 from torch import nn
 
 import optpipe
+from optpipe.errors import ProfileError
 from tests.matrix import FAMILIES
-from tests.support import ROOT, fake_graphs, llamas
+from tests.support import ROOT, fake_graphs, fake_link, llamas
 from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance
 from tests.support.models import tiny_transformer
 
@@ -90,8 +91,23 @@ def without_slow_or_lossy_extras(name, subject):
     return name
 
 
+def test_low_memory_refuses_weights_that_it_cannot_stream(device, monkeypatch):
+    if device == "cpu":
+        fake_link.install(monkeypatch)
+    pipe = FAMILIES["FLUX"][0]()
+    with_torchao(pipe.transformer)
+    with pytest.raises(ProfileError, match="not plain tensors"):
+        optpipe.optimize(pipe, "low_memory")
+
+
 def test_every_shipped_profile_is_listed():
-    listed = {"stock", *FOR_ANY, *(name for names in FOR_FAMILY.values() for name in names)}
+    refusing = "low_memory"  # `offload` cannot stream such weights, and says so.
+    listed = {
+        "stock",
+        refusing,
+        *FOR_ANY,
+        *(name for names in FOR_FAMILY.values() for name in names),
+    }
     assert listed == {path.stem for path in ROOT.glob("profiles/*.yaml")}
 
 
