@@ -17,10 +17,12 @@ from tests.support.models import tiny_transformer
 
 
 def linear_layers(model, ending):
+    """Not those that the libraries' own loaders leave unquantized."""
+    kept = {"lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())}
     return [
         (path, layer)
         for path, layer in model.named_modules()
-        if type(layer) is nn.Linear and path.endswith(ending) and path != "lm_head"
+        if type(layer) is nn.Linear and path.endswith(ending) and kept.isdisjoint(path.split("."))
     ]
 
 
@@ -101,13 +103,8 @@ def test_low_memory_refuses_weights_that_it_cannot_stream(device, monkeypatch):
 
 
 def test_every_shipped_profile_is_listed():
-    refusing = "low_memory"  # `offload` cannot stream such weights, and says so.
-    listed = {
-        "stock",
-        refusing,
-        *FOR_ANY,
-        *(name for names in FOR_FAMILY.values() for name in names),
-    }
+    tested = *FOR_ANY, "low_memory", *(name for names in FOR_FAMILY.values() for name in names)
+    listed = {"stock", *tested}
     assert listed == {path.stem for path in ROOT.glob("profiles/*.yaml")}
 
 
