@@ -41,7 +41,7 @@ FAMILIES = {
     "Llama": (llamas.tiny, logits),
     "Other causal": (partial(llamas.tiny, "Gemma", head_dim=16), logits),
 }
-UNFUSED = {family.name: from_preset(family) for family in BUILT_IN if not family.fused}
+UNFUSED = {each.name: from_preset(each) for each in BUILT_IN if each.prompt and not each.fused}
 EVERY = set(FAMILIES)
 TEXT = {"Llama", "Other causal"}
 TRANSFORMERS = EVERY - TEXT - {"SD, SDXL", "DDPM"}

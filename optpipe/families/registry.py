@@ -24,6 +24,7 @@ _MODULES = (
     "wan",
     "unet",
     "llama",
+    "qwen3",
     "vae",
 )
 BUILT_IN: list[Family] = [

@@ -43,9 +43,7 @@ def load_language_model(source: Source, options: Options) -> Any:
             f"remap_keys acts on denoisers, and {source.name} is a language model. "
             "Remove the rule from the profile."
         )
-    config = load_config(source)
-    if options.layers:
-        config.num_hidden_layers = options.layers
+    config = load_config(source, options.layers)
     with calling("transformers", source.name), torch.device("meta"):
         empty = transformers.AutoModelForCausalLM.from_config(
             config, dtype=options.dtype, trust_remote_code=False
@@ -77,10 +75,10 @@ def load_language_model(source: Source, options: Options) -> Any:
     return model.to(options.home)
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: Source, layers: int | None = None) -> Any:
     """This needs no weights, and downloads none."""
     if source.kind is Kind.RANDOM:
-        return seeded_language.config(source.name)
+        return seeded_language.config(source.name, layers)
     stated = read_json(hub.fetch(source, "config.json"))
     family = str(stated.get("model_type"))
     if family not in transformers.CONFIG_MAPPING:

@@ -16,11 +16,11 @@ _GAINS = {"lm_head": 2.0}
 """These spread the logits as training does, so that `diff` can tell a wrong kernel from a right."""
 
 
-def config(name: str) -> Any:
+def config(name: str, layers: int | None = None) -> Any:
     """No token ends the text, so every call generates as many as it asks for."""
     family, preset = find_preset(name)
     config_class = import_class(family.classes[0]).config_class
-    return config_class(**preset.config, eos_token_id=None, name_or_path=name)
+    return config_class(**preset.shortened(layers), eos_token_id=None, name_or_path=name)
 
 
 def fill(empty: Any, device: torch.device, quantizer: Quantizer) -> Any:
@@ -35,7 +35,7 @@ def fill(empty: Any, device: torch.device, quantizer: Quantizer) -> Any:
             continue
         # A matmul keeps its input's scale, so the residual stream grows as the root of the depth.
         layer = key.split(".")[-2]
-        deviation = 1 if layer == "embed_tokens" else parameter.shape[1] ** -0.5
+        deviation = 1 if layer == "embed_tokens" else parameter.shape[-1] ** -0.5
         bound = 3**0.5 * deviation * _GAINS.get(layer, 1)
         generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         values = torch.empty(parameter.shape, dtype=torch.float32, device=device)

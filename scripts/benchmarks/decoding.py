@@ -1,7 +1,8 @@
-"""Llama's `generate` in 16, 8 and 4 bits, beside stock and the compiled static cache."""
+"""A language model's `generate` in 16, 8 and 4 bits, beside stock and the compiled static cache."""
 
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 import optpipe
+from optpipe.families.registry import RANDOM, find_preset
 from optpipe.measure.memory import PeakMemory
 from optpipe.profile import Profile, load_profile
 from optpipe.runs.text import speed
@@ -20,8 +22,10 @@ from optpipe.runs.text.inputs import TextInputs
 from optpipe.runs.text.metrics import compare
 from optpipe.runs.text.outputs import TextOutputs
 
-from .plan import Check, Job, Options, Side, Subject, Suite
+from .plan import Check, Job, Options, Side, Subject, Suite, Timer
 from .timing import seconds, top_kernels
+
+PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8", "ours-int4": "llm_int4"}
 
 
 class Case(NamedTuple):
@@ -29,31 +33,45 @@ class Case(NamedTuple):
     layers: int | None = None
     batch: int = 1
     prompt: int = 16
+    dtype: str = "float16"
+    sides: tuple[str, ...] = tuple(PROFILES)
+    """Every worker loads the model, and an H200 holds only two of Qwen3-30B-A3B."""
 
 
+_dense = partial(Case, "random:qwen3-8b", dtype="bfloat16")
+_mixture = partial(Case, "random:qwen3-30b-a3b", dtype="bfloat16")
 CASES = {
     "llama-7b": Case(),
     "llama-7b-batch-8": Case(batch=8),
     "llama-7b-long": Case(prompt=2048),
     "llama-70b-4-layers": Case("random:llama-2-70b", layers=4),
+    "qwen3-8b": _dense(),
+    "qwen3-8b-batch-8": _dense(batch=8),
+    "qwen3-30b-12-layers": _mixture(layers=12),
+    "qwen3-30b-12-layers-batch-8": _mixture(layers=12, batch=8),
+    "qwen3-30b": _mixture(sides=("ours",)),
+    "qwen3-30b-batch-8": _mixture(batch=8, sides=("ours",)),
+    "qwen3-30b-int8": _mixture(sides=("ours-int8",)),
 }
-PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8", "ours-int4": "llm_int4"}
 _open_contexts = ExitStack()
 
 
-def suite(options: Options) -> Suite:
+def suite(common: Options) -> Suite:
     """Each of ours has one worker for a model, as a server would."""
     jobs = []
-    for name in options.llamas:
+    workers: dict[str, list[Side]] = defaultdict(list)
+    for name in common.llamas:
+        case = CASES[name]
+        options = replace(common, gpu_dtype=case.dtype)
         rivals = {"stock": _stock, "peer": _peer}
         sides = [Side(name, side, partial(build, options, name)) for side, build in rivals.items()]
         jobs.append(Job(f"{name} peer", 90, sides, threads=3))
-    for model in dict.fromkeys(CASES[name].model for name in options.llamas):
-        names = [name for name in options.llamas if CASES[name].model == model]
-        for side, profile in PROFILES.items():
-            sides = [Side(name, side, partial(_ours, options, name, profile)) for name in names]
-            jobs.append(Job(f"{model} {side}", 50, sides, _empty_triton_cache, threads=2))
-    return Suite("Random weights, 128 greedy tokens; peer: compiled static cache", "peer", jobs)
+        for side in case.sides:
+            ours = Side(name, side, partial(_ours, options, name, PROFILES[side]))
+            workers[f"{case.model} {case.layers or 'all'} layers {side}"].append(ours)
+    jobs += [Job(job, 50, sides, _empty_triton_cache, threads=2) for job, sides in workers.items()]
+    title = "Random weights, Qwen3 in bfloat16, 128 greedy tokens; peer: compiled static cache"
+    return Suite(title, "peer", jobs)
 
 
 def _empty_triton_cache() -> None:
@@ -62,18 +80,23 @@ def _empty_triton_cache() -> None:
 
 @cache
 def _loaded(options: Options, model: str, layers: int | None) -> Any:
-    layers = 1 if options.tiny else layers
+    if options.tiny:
+        family, preset = find_preset(model)
+        family.presets[model.removeprefix(RANDOM)] = replace(preset, config=family.tiny)
+        layers = None
     return optpipe.load(model, dtype=options.dtype, device=options.device, layers=layers)
 
 
 def _caller(options: Options, name: str) -> TextCaller:
     case = CASES[name]
-    tokens = np.random.default_rng(0).integers(1, 32000, (case.batch, case.prompt)).tolist()
+    model = _loaded(options, case.model, case.layers)
+    shape = case.batch, case.prompt
+    tokens = np.random.default_rng(0).integers(1, model.config.vocab_size, shape).tolist()
     inputs = TextInputs(
         cast(Any, None), None, tokens, case.batch, max_new_tokens=3 if options.tiny else 128,
         temperature=0, seed=0, stop_tokens=[],
     )  # fmt: skip
-    return TextCaller(_loaded(options, case.model, case.layers), inputs, tokenizer=None)
+    return TextCaller(model, inputs, tokenizer=None)
 
 
 def _stock_file(name: str) -> Path:
@@ -94,16 +117,21 @@ def _peer(options: Options, name: str) -> Subject:
     caller = _caller(options, name)
     _open_contexts.enter_context(caller.compiled())
     check = _checker(options, name, caller, load_profile("llm_fast"), caller.time())
-    return Subject({"call": lambda: [caller.time()]}, check, lambda: "")
+    return Subject(_timers(caller), check, lambda: "")
 
 
 def _ours(options: Options, name: str, profile_name: str) -> Subject:
     caller, profile = _caller(options, name), load_profile(profile_name)
     optimize = partial(optpipe.optimize, caller.pipe, profile, strict=True, keep_originals=False)
     check = _checker(options, name, caller, profile, seconds(optimize) + caller.time())
+    return Subject(_timers(caller), check, partial(top_kernels, caller.time))
+
+
+def _timers(caller: TextCaller) -> dict[str, Timer]:
+    """The peer compiles only its steps, so its first token is stock's."""
     prefill = TextCaller(caller.pipe, replace(caller.inputs, max_new_tokens=1), tokenizer=None)
-    timers = {"call": lambda: [caller.time()], "first token": lambda: [prefill.time()]}
-    return Subject(timers, check, partial(top_kernels, caller.time))
+    prefill.time()
+    return {"call": lambda: [caller.time()], "first token": lambda: [prefill.time()]}
 
 
 def _checker(

@@ -12,7 +12,11 @@ from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.presets import sample, shrink
 
 FUSED_BLOCKS = "Flux2", "ZImage", "QwenImage", "Wan"
-NAMES = [name for name, family, _ in presets() if family.name in FUSED_BLOCKS or not family.fused]
+NAMES = [
+    name
+    for name, family, _ in presets()
+    if family.name in FUSED_BLOCKS or (family.prompt and not family.fused)
+]
 
 
 @pytest.fixture

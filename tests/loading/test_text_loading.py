@@ -1,6 +1,7 @@
 """Loading causal language models. transformers' own loader is the oracle."""
 
 import json
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from unittest.mock import Mock
@@ -15,9 +16,9 @@ from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
     GPTNeoConfig,
-    LlamaForCausalLM,
 )
 
+from optpipe.families.registry import find_preset
 from optpipe.loading import is_language_model, language, seeded_language
 from optpipe.loading.sources import find
 from tests.support.loading import (
@@ -171,7 +172,7 @@ def test_damaged_weights_and_pickled_objects_are_refused(folder):
         (None, {"profile": remapping(drop=["x"])}, "remap_keys acts on denoisers"),
         (None, {"vae": "demo"}, "has no VAE"),
         (None, {"heads": 2}, "is for checkpoint files"),
-        (None, {"layers": 1}, "random:llama-2-70b. Leave it out"),
+        (None, {"layers": 1}, "random:qwen3-30b-a3b. Leave it out"),
         ("random:llama-2-7b", {"layers": 33}, "from 1 to 32"),
         ("random:llama-2-7b", {"layers": True}, "from 1 to 32"),
         ("random:llama2-70b", {}, "Did you mean 'random:llama-2-70b'"),
@@ -182,11 +183,27 @@ def test_bad_arguments_are_explained(folder, source, options, message):
         load(source or folder, **options)
 
 
-@pytest.mark.parametrize(("size", "billions"), [("7b", 6.74), ("70b", 68.98)])
-def test_random_llamas_have_the_published_sizes(size, billions):
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("llama-2-7b", 6.74), ("llama-2-70b", 68.98), ("qwen3-8b", 8.19), ("qwen3-30b-a3b", 30.53)],
+)
+def test_random_models_have_the_published_sizes(name, billions):
     with torch.device("meta"):
-        model = LlamaForCausalLM(seeded_language.config(f"random:llama-2-{size}"))
+        model = AutoModelForCausalLM.from_config(seeded_language.config(f"random:{name}"))
     assert round(model.num_parameters() / 1e9, 2) == billions
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_a_shortened_qwen3_generates_and_can_be_saved(monkeypatch, tmp_path, name):
+    family, preset = find_preset(f"random:{name}")
+    narrow = preset.config | family.tiny | {"num_hidden_layers": preset.depth}
+    monkeypatch.setitem(family.presets, name, replace(preset, config=narrow))
+    model, tokens = load(f"random:{name}", layers=12), torch.arange(9)[None]
+    assert len(model.model.layers) == 12 and model.config.rope_parameters["rope_theta"] == 1e6
+    assert 1 < model(tokens).logits.std() < 4
+    model.save_pretrained(tmp_path)
+    texts = (each.generate(tokens, max_new_tokens=3) for each in (model, load(tmp_path)))
+    assert torch.equal(*texts)
 
 
 def test_a_random_llama_is_seeded_and_is_an_ordinary_model(monkeypatch, tmp_path):
