@@ -1,8 +1,9 @@
 """A norm and rotary positions for q and k, read where a joined matmul left them.
 
 `query` and `key` are [batch, tokens, heads, head size] views, and `key` may have fewer heads.
-`cos` and `sin` are [tokens, angles], [batch or 1, tokens, angles], or None for no rotation. The
-other arguments are the fields of `RotaryOptions`.
+`cos` and `sin` are [tokens, angles], [batch or 1, tokens, angles], or None for no rotation. With
+too few angles for a head, its first columns turn and the rest pass. The other arguments are the
+fields of `RotaryOptions`.
 """
 
 from __future__ import annotations
@@ -47,6 +48,8 @@ class RotaryOptions(NamedTuple):
     key_text_weight: Tensor | None = None
     keep_pitch: bool = False
     """Space the results' tokens as the inputs' are, so that they match v where it lies."""
+    weight_offset: float = 0.0
+    """Added to the norms' weights. Gemma's is 1."""
 
 
 def rotary_table(tokens: int, head_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -57,7 +60,13 @@ def rotary_table(tokens: int, head_size: int, device: torch.device) -> tuple[Ten
     return angles.cos(), angles.sin()
 
 
+def turned_columns(cos: Tensor, layout: str) -> int:
+    return cos.shape[-1] * (1 if layout == "halves" else 2)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, layout: str = "pairs") -> Tensor:
+    if (turned := turned_columns(cos, layout)) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :turned], cos, sin, layout), x[..., turned:]], dim=-1)
     cos, sin = cos[..., None, :], sin[..., None, :]  # If float32, they widen the arithmetic.
     if layout == "halves":
         first, second = x.chunk(2, dim=-1)
@@ -83,6 +92,7 @@ def _reference(
     query_text_weight: Tensor | None,
     key_text_weight: Tensor | None,
     keep_pitch: bool,
+    weight_offset: float,
 ) -> tuple[Tensor, Tensor]:
     def prepare(x: Tensor, weight: Any, bias: Tensor | None, text_weight: Tensor | None) -> Tensor:
         if weight is not None:
@@ -92,6 +102,8 @@ def _reference(
             if text_weight is not None:
                 is_text = torch.arange(x.shape[1], device=x.device)[:, None, None] < text_tokens
                 weight = text_weight.where(is_text, weight)
+            if weight_offset:
+                weight = weight.float() + weight_offset
             spans = spans * weight if bias is None else bias.addcmul(spans, weight)
             x = spans.to(x.dtype).view(x.shape)
         return x if cos is None or sin is None else rotate(x, cos, sin, layout)
@@ -116,7 +128,8 @@ def _is_across_heads(query: Tensor, options: RotaryOptions) -> bool:
 
 def _supports(query: Tensor, key: Tensor, cos: Tensor | None, sin: Any, *rest: Any) -> bool:
     (batch, tokens, heads, head_size), options = query.shape, RotaryOptions(*rest)
-    table = tokens, head_size if options.layout == "halves" else head_size // 2
+    turned = head_size if cos is None else turned_columns(cos, options.layout)
+    table = tokens, turned if options.layout == "halves" else turned // 2
 
     def is_readable(x: Tensor, *vectors: Tensor | None) -> bool:
         width = x.shape[2] * head_size
@@ -135,7 +148,7 @@ def _supports(query: Tensor, key: Tensor, cos: Tensor | None, sin: Any, *rest: A
         query.dtype in FLOAT_DTYPES
         and (key.dtype, key.shape) == (query.dtype, (batch, tokens, key.shape[2], head_size))
         and key.shape[2] <= heads
-        and head_size % 2 == 0
+        and head_size % 2 == turned % 2 == 0 < turned <= head_size
         and (cos is None or cos.shape == sin.shape in (table, (1, *table), (batch, *table)))
         and is_readable(query, options.query_weight, options.query_bias, options.query_text_weight)
         and is_readable(key, options.key_weight, options.key_bias, options.key_text_weight)
@@ -151,6 +164,7 @@ def _normed(
     bias_ptr: tl.tensor,
     eps: float,
     centred: tl.tensor,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
     x = x.to(tl.float32)
     if weight_ptr is not None:
@@ -158,7 +172,8 @@ def _normed(
         if centred:
             x = tl.where(inside, x - tl.sum(x, 1)[:, None] / SPAN, 0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1) / SPAN + eps)[:, None]
-        x *= tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+        weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+        x *= weight + OFFSET if OFFSET != 0 else weight
         if bias_ptr is not None:
             x += tl.load(bias_ptr + column, inside, 0.0).to(tl.float32)
     return x
@@ -171,31 +186,44 @@ def load_rotated(
     inside: tl.tensor,
     SPAN: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
     LAYOUT: tl.constexpr,
+    OFFSET: tl.constexpr,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
     table_row: tl.tensor,
-    weight_ptr: tl.tensor = None,
-    bias_ptr: tl.tensor = None,
-    eps: float = 0.0,
-    centred: tl.tensor = False,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    eps: float,
+    centred: tl.tensor,
 ) -> tl.tensor:
     """A tile whose rows start at `spans_ptr`. Each is `SPAN` columns: whole heads of `SIZE`."""
     x = tl.load(spans_ptr + column, inside, 0.0)
     if cos_ptr is None:
-        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred)
+        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred, OFFSET)
     elif LAYOUT == "halves":
-        angle = table_row * SIZE + column % SIZE
+        place = column % SIZE if TURNED == SIZE else column % SIZE % TURNED
+        angle = table_row * TURNED + place
         cos, sin = tl.load(cos_ptr + angle).to(tl.float32), tl.load(sin_ptr + angle).to(tl.float32)
-        partner = column // SIZE * SIZE + (column + SIZE // 2) % SIZE
+        if TURNED == SIZE:
+            partner = column // SIZE * SIZE + (column + SIZE // 2) % SIZE
+        else:
+            turns = column % SIZE < TURNED
+            partner = tl.where(turns, column - place + (place + TURNED // 2) % TURNED, column)
+            cos, sin = tl.where(turns, cos, 1.0), tl.where(turns, sin, 0.0)
         y = tl.load(spans_ptr + partner, inside, 0.0)
-        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred)
-        y = _normed(y, partner, SPAN, weight_ptr, bias_ptr, eps, centred)
-        x = x * cos + y * tl.where(column % SIZE < SIZE // 2, -sin, sin)
+        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred, OFFSET)
+        y = _normed(y, partner, SPAN, weight_ptr, bias_ptr, eps, centred, OFFSET)
+        x = x * cos + y * tl.where(place < TURNED // 2, -sin, sin)
     else:
-        angle = table_row * (SIZE // 2) + tl.arange(0, x.shape[1] // 2)[None, :] % (SIZE // 2)
-        cos, sin = tl.load(cos_ptr + angle), tl.load(sin_ptr + angle)
-        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred)
+        first_angle = table_row * (TURNED // 2)
+        pair = tl.arange(0, x.shape[1] // 2)[None, :] % (SIZE // 2)
+        angle, turns = first_angle + pair, pair < TURNED // 2
+        if TURNED == SIZE:
+            cos, sin = tl.load(cos_ptr + angle), tl.load(sin_ptr + angle)
+        else:
+            cos, sin = tl.load(cos_ptr + angle, turns, 1.0), tl.load(sin_ptr + angle, turns, 0.0)
+        x = _normed(x, column, SPAN, weight_ptr, bias_ptr, eps, centred, OFFSET)
         first, second = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         x = tl.reshape(tl.join(first * cos - second * sin, first * sin + second * cos), x.shape)
     return x.to(spans_ptr.dtype.element_ty)
@@ -220,6 +248,7 @@ def _rotary_program(
     query_text_weight_ptr: tl.tensor,
     key_text_weight_ptr: tl.tensor,
     KEEP_PITCH: tl.constexpr,
+    OFFSET: tl.constexpr,
     tokens: int,
     table_rows: int,
     query_pitch: int,
@@ -227,6 +256,7 @@ def _rotary_program(
     QUERY_WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
     ACROSS: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -252,17 +282,23 @@ def _rotary_program(
     if not ACROSS:
         in_query = (start < QUERY_WIDTH) & (column < SIZE)
         in_key = (start < KEY_WIDTH) & (column < SIZE)
-        query = load_rotated(query_ptr, column, in_query, SIZE, SIZE, LAYOUT, *of_query)
-        key = load_rotated(key_ptr, column, in_key, SIZE, SIZE, LAYOUT, *of_key)
+        query = load_rotated(
+            query_ptr, column, in_query, SIZE, SIZE, TURNED, LAYOUT, OFFSET, *of_query
+        )
+        key = load_rotated(key_ptr, column, in_key, SIZE, SIZE, TURNED, LAYOUT, OFFSET, *of_key)
         tl.store(query_out_ptr, query, in_query)
         tl.store(key_out_ptr, key, in_key)
     elif tl.program_id(1) == 0:
         inside = column < QUERY_WIDTH
-        out = load_rotated(query_ptr, column, inside, QUERY_WIDTH, SIZE, LAYOUT, *of_query)
+        out = load_rotated(
+            query_ptr, column, inside, QUERY_WIDTH, SIZE, TURNED, LAYOUT, OFFSET, *of_query
+        )
         tl.store(query_out_ptr, out, inside)
     else:
         inside = column < KEY_WIDTH
-        out = load_rotated(key_ptr, column, inside, KEY_WIDTH, SIZE, LAYOUT, *of_key)
+        out = load_rotated(
+            key_ptr, column, inside, KEY_WIDTH, SIZE, TURNED, LAYOUT, OFFSET, *of_key
+        )
         tl.store(key_out_ptr, out, inside)
 
 
@@ -289,6 +325,7 @@ def _launch(query: Tensor, key: Tensor, cos: Any, sin: Any, *rest: Any) -> tuple
         QUERY_WIDTH=heads * head_size,
         KEY_WIDTH=key.shape[2] * head_size,
         SIZE=head_size,
+        TURNED=head_size if cos is None else turned_columns(cos, options.layout),
         ACROSS=across,
         HEADS=group,
         COLUMNS=columns,

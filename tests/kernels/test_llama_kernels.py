@@ -108,7 +108,9 @@ def test_one_binary_serves_every_length_and_reads_16_bytes_at_a_time():
     command = [sys.executable, "-m", "tests.support.compile_llama"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    binaries = json.loads(result.stdout)
+    binaries, with_options = json.loads(result.stdout).values()
     assert len(binaries) == 2 * 4
+    binaries += [binary for binary in with_options if binary["program"] == "_split_program"]
+    assert len(binaries) == 2 * 4 + 3
     least = {"_split_program": 16}  # A block of keys and one of values, among 128 threads.
     assert all(binary["wide_loads"] >= least.get(binary["program"], 4) for binary in binaries)

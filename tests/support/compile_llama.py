@@ -7,6 +7,7 @@ import torch
 
 from optpipe.kernels import rotary
 from optpipe.kernels.attention import decode_attention
+from optpipe.kernels.attention.prefill_attention import AttentionOptions
 from optpipe.kernels.matmul import gemv
 from tests.support.compile_matmul import compile_for
 
@@ -30,6 +31,19 @@ def compile_all(dtype, batch, tokens):
     decode_attention._launch(*newest, None, places, 1.0)
 
 
+def compile_options(dtype):
+    """Gemma 3's, gpt-oss's and GLM's, with a soft cap too."""
+    query, key, value = torch.empty(1, 1, 16, 128, dtype=dtype).split([8, 4, 4], dim=2)
+    weight, places = query[0, 0, 0], torch.empty(1, 3, dtype=torch.long)
+    options = AttentionOptions(1024, 50.0, weight[:8])
+    for layout, angles in ("halves", 128), ("halves", 32), ("pairs", 32):
+        table = torch.empty(1, 1, angles, dtype=dtype)
+        turning = rotary.RotaryOptions(layout, "rms", 1e-6, weight, weight, weight_offset=1.0)
+        rotary.rotary.launcher(query, key, table, table, *turning)
+        heads = query, key, value, table, table
+        decode_attention._launch(*heads, None, places, 1.0, options, turning)
+
+
 if __name__ == "__main__":
     decode_attention.launch = rotary.launch = gemv.launch = compile_instead
     for capability, dtype in (80, torch.bfloat16), (90, torch.float16):
@@ -38,4 +52,6 @@ if __name__ == "__main__":
         gemv.in_triton(weight, weight[0], None)
         for batch, tokens in (1, 1), (1, 16), (3, 17):
             compile_all(dtype, batch, tokens)
-    print(json.dumps(list(binaries.values())))
+    plain = list(binaries.values())
+    compile_options(torch.bfloat16)
+    print(json.dumps({"plain": plain, "with options": list(binaries.values())[len(plain) :]}))

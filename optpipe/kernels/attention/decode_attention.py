@@ -3,7 +3,8 @@
 `query`, `key` and `value` are [batch, 1, heads, head size] views, with `cos` and `sin` as for
 `rotary` in halves, or None for no rotation. `cache` is [rows, 2, key heads, slots, head size]: a
 view of keys and values whose last slot is the new token's. Rows are padded on the left, and the
-batch may have unused rows after them.
+batch may have unused rows after them. `AttentionOptions` adds a window, a soft cap or sinks, and
+`RotaryOptions` another layout or an RMS norm of each head.
 
 The Triton program never sees `cache`. It finds each row through `places`, on the device, so one
 CUDA graph serves every cache and every length. Programs share out a row's tokens and leave partial
@@ -13,20 +14,21 @@ results, which a second program combines.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from optpipe.kernels.attention.flash_attention import softmax_step
+from optpipe.kernels.attention.prefill_attention import SOFTMAX, AttentionOptions, attend_plainly
 from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
 from optpipe.kernels.matmul.split_k import multiprocessors
-from optpipe.kernels.rotary import load_rotated, rotate, row_pitch
+from optpipe.kernels.rotary import RotaryOptions, load_rotated, rotary, row_pitch, turned_columns
 
 MAX_HEAD_SIZE, MAX_GROUP, MAX_SPLITS = 256, 64, 32
 BLOCK_BYTES = 2**14  # Of keys, and as many of values, that a program reads at once.
 PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as its registers hold.
+HALVES = RotaryOptions("halves")
 _LEAST_DOT = 16
 
 
@@ -50,18 +52,22 @@ def reference(
     cache: Tensor,
     places: Tensor,
     scale: float,
+    options: AttentionOptions = SOFTMAX,
+    turning: RotaryOptions = HALVES,
 ) -> Tensor:
     if query.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("decoding needs its Triton kernel")  # A graph would keep this `cache`.
     rows, _, key_heads, slots, head_size = cache.shape
-    if cos is not None and sin is not None:
-        query, key = rotate(query, cos, sin, "halves"), rotate(key, cos, sin, "halves")
+    query, key = rotary.reference(query, key, cos, sin, *turning)
     cache[:, 0, :, -1], cache[:, 1, :, -1] = key[:rows, 0], value[:rows, 0]
-    real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None]
-    groups = query[:rows].reshape(rows, key_heads, -1, head_size)
-    out = functional.scaled_dot_product_attention(
-        groups, cache[:, 0], cache[:, 1], real[:, None, None], scale=scale
-    )
+    slots = min(slots, options.window or slots)
+    keys, values = cache[:, :, :, -slots:].unbind(1)
+    real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None, None, None]
+    if options.is_softmax:
+        groups = query[:rows].reshape(rows, key_heads, -1, head_size)
+        out = functional.scaled_dot_product_attention(groups, keys, values, real, scale=scale)
+    else:
+        out = attend_plainly(query[:rows].transpose(1, 2), keys, values, real, scale, options)
     return functional.pad(out.reshape(rows, 1, -1), (0, 0, 0, 0, 0, len(query) - rows))
 
 
@@ -81,6 +87,14 @@ def _has_work(split: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.te
     return split * BLOCK + (split > 0).to(tl.int32) < length
 
 
+@jit
+def _capped(score: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    if CAP is not None:
+        fade = tl.exp(tl.abs(score) * (-2 / CAP))
+        score = tl.where(score < 0, -CAP, CAP) * (1 - fade) / (1 + fade)  # CAP tanh(score / CAP)
+    return score
+
+
 @jit(do_not_specialize_on_alignment=["places_ptr"])
 def _split_program(
     query_ptr: tl.tensor,
@@ -95,6 +109,14 @@ def _split_program(
     key_pitch: int,
     value_pitch: int,
     scale: float,
+    query_weight_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    TURNED: tl.constexpr,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -112,10 +134,18 @@ def _split_program(
     address, capacity = tl.load(places_ptr + 3 * row), tl.load(places_ptr + 3 * row + 1)
     length = tl.load(places_ptr + 3 * row + 2).to(tl.int32)
     members_ptr = query_ptr + row * query_pitch + (head * GROUP + member) * SIZE
-    query = load_rotated(members_ptr, column, in_group, SIZE, SIZE, "halves", cos_ptr, sin_ptr, row)
+    of_query = cos_ptr, sin_ptr, row, query_weight_ptr, None, EPS, False
+    query = load_rotated(
+        members_ptr, column, in_group, SIZE, SIZE, TURNED, LAYOUT, OFFSET, *of_query
+    )
     key_ptr += row * key_pitch + head * SIZE
-    key = load_rotated(key_ptr, column, in_head, SIZE, SIZE, "halves", cos_ptr, sin_ptr, row)
+    of_key = cos_ptr, sin_ptr, row, key_weight_ptr, None, EPS, False
+    key = load_rotated(key_ptr, column, in_head, SIZE, SIZE, TURNED, LAYOUT, OFFSET, *of_key)
     value = tl.load(value_ptr + row * value_pitch + head * SIZE + column, in_head, 0.0)
+    if WINDOW is not None:
+        passed = tl.maximum(length - WINDOW, 0)
+        address += passed.to(tl.int64) * (SIZE * key.dtype.primitive_bitwidth // 8)
+        length -= passed
 
     start = split * BLOCK
     if _has_work(split, length, BLOCK):
@@ -126,7 +156,7 @@ def _split_program(
         tl.store(keys_ptr + old * SIZE, key, in_head & (split == 0))
         tl.store(values_ptr + old * SIZE, value, in_head & (split == 0))
 
-        peak = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        peak = _capped(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale, CAP)
         peak = tl.where(split == 0, peak, -float("inf"))
         total = tl.zeros((MEMBERS,), tl.float32) + (split == 0).to(tl.float32)
         out = total[:, None] * value.to(tl.float32)
@@ -135,7 +165,7 @@ def _split_program(
             inside = (token < old)[:, None] & in_head
             keys = tl.load(keys_ptr + token[:, None] * SIZE, inside, 0.0)
             values = tl.load(values_ptr + token[:, None] * SIZE, inside, 0.0)
-            scores = tl.dot(query, keys.trans(), input_precision="ieee") * scale
+            scores = _capped(tl.dot(query, keys.trans(), input_precision="ieee") * scale, CAP)
             scores = tl.where((token < old)[None, :], scores, -float("inf"))
             weights, shrink, peak, total = softmax_step(scores, peak, total, 1.0)
             out = tl.dot(weights.to(values.dtype), values, out * shrink[:, None], "ieee")
@@ -153,6 +183,8 @@ def _combine_program(
     places_ptr: tl.tensor,
     out_ptr: tl.tensor,
     splits: int,
+    sinks_ptr: tl.tensor,
+    WINDOW: tl.constexpr,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -163,6 +195,8 @@ def _combine_program(
     split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     slot = head * splits + split
     length = tl.load(places_ptr + 3 * row + 2)
+    if WINDOW is not None:
+        length = tl.minimum(length, WINDOW)
     log_weight = tl.load(log_weight_ptr + slot, split < splits)
     inside = (split < splits)[:, None] & (column < SIZE)
     partial = tl.load(partial_ptr + slot[:, None] * SIZE + column, inside)
@@ -172,6 +206,10 @@ def _combine_program(
     weight = tl.where(used, tl.exp2(log_weight - tl.max(log_weight)), 0.0)
     out = tl.sum(tl.where(used[:, None], partial, 0.0) * weight[:, None], 0)
     out /= tl.maximum(tl.sum(weight), 1.0)  # An unused row gives zeros.
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + tl.program_id(0)).to(tl.float32) * 1.4426950408889634  # log2(e)
+        lead = tl.minimum(sink - tl.max(log_weight), 100.0)
+        out /= 1 + tl.exp2(lead) / tl.maximum(tl.sum(weight), 1.0)
     tl.store(out_ptr + head * SIZE + column, out.to(out_ptr.dtype.element_ty), column < SIZE)
 
 
@@ -181,39 +219,79 @@ def count_splits(device: torch.device, pairs: int) -> int:
     return min(max(programs // pairs, 1), MAX_SPLITS) if programs else 3
 
 
-def _launch(*arguments: Any) -> Tensor:
-    query, key, value, cos, sin, _, places, scale = arguments
+def _launch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    _cache: Tensor,
+    places: Tensor,
+    scale: float,
+    options: AttentionOptions = SOFTMAX,
+    turning: RotaryOptions = HALVES,
+) -> Tensor:
     query, key, value = (x if row_pitch(x) else x.contiguous() for x in (query, key, value))
     (batch, _, heads, head_size), key_heads = query.shape, key.shape[2]
-    tables = (table if table is None else table.contiguous() for table in (cos, sin))
+    tables = (x if x is None else x.expand(batch, 1, -1).contiguous() for x in (cos, sin))
+    vectors = turning.query_weight, turning.key_weight, options.sinks
+    *weights, sinks = (x if x is None else x.contiguous() for x in vectors)
     splits = count_splits(query.device, batch * key_heads)
     partial = query.new_empty(batch, heads, splits, head_size, dtype=torch.float32)
     log_weight = partial.new_empty(batch, heads, splits)
     out = query.new_empty(batch, 1, heads * head_size)
     columns = max(power_of_two_above(head_size), _LEAST_DOT)
     block = min(BLOCK_BYTES // (columns * query.itemsize), 64)
-    sizes = {"SIZE": head_size, "COLUMNS": columns, "BLOCK": block}
+    sizes = {"SIZE": head_size, "COLUMNS": columns, "BLOCK": block, "WINDOW": options.window}
     launch(
         _split_program,
         (key_heads, batch, splits),
         *(query, key, value, *tables, places, partial, log_weight),
         *map(row_pitch, (query, key, value)),
         scale * math.log2(math.e),
+        *weights,
+        EPS=turning.eps,
+        OFFSET=turning.weight_offset,
+        LAYOUT=turning.layout,
+        TURNED=head_size if cos is None else turned_columns(cos, turning.layout),
+        CAP=options.soft_cap and options.soft_cap * math.log2(math.e),
         GROUP=heads // key_heads,
         MEMBERS=max(power_of_two_above(heads // key_heads), _LEAST_DOT),
         **sizes,
     )
-    combined = partial, log_weight, places, out, splits
+    combined = partial, log_weight, places, out, splits, sinks
     launch(_combine_program, (heads, batch), *combined, SPLITS=MAX_SPLITS, **sizes)
     return out
 
 
-def decode_attention(*arguments: Any) -> Tensor:
-    """Takes what `reference` does, and gives [batch, 1, heads * head size].
+def _norms_each_head(turning: RotaryOptions, head_size: int) -> bool:
+    """Whether the program's own norm, or none, is all that `turning` asks for."""
+    weights = turning.query_weight, turning.key_weight
+    others = turning.query_bias, turning.key_bias, turning.query_text_weight
+    by_head = all(weight is None or weight.shape == (head_size,) for weight in weights)
+    return by_head and turning.norm == "rms" and all(other is None for other in others)
+
+
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache: Tensor,
+    places: Tensor,
+    scale: float,
+    options: AttentionOptions = SOFTMAX,
+    turning: RotaryOptions = HALVES,
+) -> Tensor:
+    """Gives [batch, 1, heads * head size].
 
     Not a `Kernel`: it writes where no tracer could follow.
     """
-    query, _, _, _, _, cache, _, _ = arguments
+    if not _norms_each_head(turning, query.shape[3]):
+        query, key = rotary(query, key, cos, sin, *turning)
+        cos, sin, turning = None, None, HALVES
+    arguments = query, key, value, cos, sin, cache, places, scale, options, turning
     if why_no_kernel(cache, query.shape[2]):
         return reference(*arguments)
     return or_else("decode_attention", _launch, reference, *arguments)
