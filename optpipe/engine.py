@@ -217,7 +217,14 @@ class Applied:
         target.with_model_hooks = {name for name, net in target.models.items() if model_hook(net)}
         device = next(filter(None, (step.rule.execution_device(target) for step in steps)), None)
         with placing(list(target.models.values()), device):
-            return [self._apply_rule(step, target, shared) for step in steps]
+            entries, causes = [], self._monitor.causes
+            known = _foreign_code_in(target)
+            for step in steps:
+                entries.append(self._apply_rule(step, target, shared))
+                if entries[-1].sites:
+                    causes |= dict.fromkeys(_foreign_code_in(target) - known, step.rule.name)
+                    known |= causes.keys()
+            return entries
 
     def _apply_rule(self, step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
         rule, place = step.rule, "while matching"
@@ -286,6 +293,12 @@ class Applied:
                 f"{self._profile.name} failed while replacing weights: {first_line(error)}. With "
                 "keep_originals=False that cannot be rolled back. Load the model again."
             ) from error
+
+
+def _foreign_code_in(target: Target) -> set[str]:
+    from optpipe.runtime.watch import foreign_code, is_from_library
+
+    return {why for place in target.modules() for why in foreign_code(*place, is_from_library)}
 
 
 def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip:

@@ -13,14 +13,16 @@ from optpipe import settings
 from optpipe.cli import listings, terminal
 from optpipe.cli.explain_command import explain
 from optpipe.cli.export_command import export
-from optpipe.cli.flags import JsonFlag
+from optpipe.cli.flags import JsonFlag, output_flag
 from optpipe.cli.guard import guarded
+from optpipe.cli.help import Command, Group
 from optpipe.cli.inspect_command import inspect
 from optpipe.cli.run_command import run
 from optpipe.cli.static import cache_app
 from optpipe.cli.tune_command import tune
 
 app = typer.Typer(
+    cls=Group,
     help="Rewrite a pipeline for speed from a YAML profile, and check that its outputs agree.",
     no_args_is_help=True,
     add_completion=False,
@@ -45,14 +47,14 @@ def _root(
     pass
 
 
-app.command()(run)
-app.command()(inspect)
-app.command()(explain)
-app.command()(tune)
-app.command()(export)
+app.command(cls=Command)(run)
+app.command(cls=Command)(inspect)
+app.command(cls=Command)(explain)
+app.command(cls=Command)(tune)
+app.command(cls=Command)(export)
 
 
-@app.command()
+@app.command(cls=Command)
 def report(
     folders: Annotated[
         list[Path] | None,
@@ -74,7 +76,7 @@ def report(
         terminal.say(f"Wrote {out}")
 
 
-@app.command()
+@app.command(cls=Command)
 def diff(
     first: Annotated[
         Path | None, Argument(metavar="A", help="A run folder; by default the latest run.")
@@ -87,7 +89,7 @@ def diff(
         Option(metavar="float32", help="Also show how far both are from stock in float32."),
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="PATH", help="For the picture: a .png file or a folder.")
+        Path | None, output_flag("PATH", "For the picture: a .png file or a folder.")
     ] = None,
     blame: Annotated[
         bool, Option("--blame", help="If they disagree, find the first rule and module at fault.")
@@ -120,7 +122,7 @@ def diff(
     raise typer.Exit(0 if result.passed else 1)
 
 
-@app.command()
+@app.command(cls=Command)
 def rules(name: Annotated[str | None, Argument(help="A rule to describe in full.")] = None) -> None:
     """List the rules, or describe one."""
     with guarded():
@@ -130,14 +132,14 @@ def rules(name: Annotated[str | None, Argument(help="A rule to describe in full.
             listings.show_rule(name)
 
 
-@app.command()
+@app.command(cls=Command)
 def passes() -> None:
     """List the graph passes that delete_passes can leave out."""
     with guarded():
         listings.show_passes()
 
 
-@app.command()
+@app.command(cls=Command)
 def profiles() -> None:
     """List the shipped profiles."""
     with guarded():

@@ -17,16 +17,14 @@ def switch(name: str, title: str, description: str) -> Any:
     return Option(name, help=description, rich_help_panel=title)
 
 
-model_flag = group("Model")
+model_flag, output_flag = group("Model"), group("Output")
 SOURCES = "A hub id, a folder, an export, a checkpoint file, demo, demo-video or random:NAME."
 
 ProfileFlag = Annotated[
     str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
 ]
-OutFlag = Annotated[
-    Path | None, Option(metavar="FOLDER", help="New or empty; by default one under runs/.")
-]
-JsonFlag = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+OutFlag = Annotated[Path | None, output_flag("FOLDER", "New or empty; by default one under runs/.")]
+JsonFlag = Annotated[bool, switch("--json", "Output", "Print only JSON on standard output.")]
 HeadsFlag = Annotated[int | None, model_flag("N", "Attention heads, for a bare checkpoint.")]
 VaeFlag = Annotated[str | None, model_flag("SOURCE", "The VAE's folder or hub id.")]
 VariantFlag = Annotated[str | None, model_flag("NAME", "Which weight files, such as fp16.")]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from optpipe import settings
 from optpipe.cli import terminal
@@ -25,6 +24,7 @@ from optpipe.cli.flags import (
     VariantFlag,
     group,
     model_flag,
+    output_flag,
     switch,
 )
 from optpipe.cli.guard import guarded
@@ -113,7 +113,7 @@ def run(
     ] = False,
     out: OutFlag = None,
     dump_graph: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Write the graphs that `compile` makes.")
+        Path | None, output_flag("FOLDER", "Write the graphs that the compile rule makes.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

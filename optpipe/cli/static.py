@@ -10,16 +10,19 @@ import typer
 
 from optpipe.cli import terminal
 from optpipe.cli.guard import guarded
+from optpipe.cli.help import Command, Group
 from optpipe.errors import InputError
 from optpipe.profile import Profile
 from optpipe.rules.compile import Compile
 from optpipe.rules.registry import plan
 from optpipe.transforms.compile.store import DEFAULT_MAX_GB, Entry, Store
 
-cache_app = typer.Typer(help="List or remove stored static models.", no_args_is_help=True)
+cache_app = typer.Typer(
+    cls=Group, help="List or remove stored static models.", no_args_is_help=True
+)
 
 
-@cache_app.command("list")
+@cache_app.command("list", cls=Command)
 def list_entries() -> None:
     """List the entries, the most recently used first."""
     with guarded():
@@ -30,7 +33,7 @@ def list_entries() -> None:
         terminal.say(f"{_total(entries)} in {store.root}.", "dim")
 
 
-@cache_app.command()
+@cache_app.command(cls=Command)
 def clear() -> None:
     """Remove every entry."""
     with guarded():
@@ -38,7 +41,7 @@ def clear() -> None:
         terminal.say(f"Removed {_total(store.remove(store.entries()) + store.shrink())}.")
 
 
-@cache_app.command()
+@cache_app.command(cls=Command)
 def prune(
     max_gb: Annotated[float, typer.Option(metavar="GB", help="The size to keep.")] = DEFAULT_MAX_GB,
 ) -> None:

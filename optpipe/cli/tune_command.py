@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from optpipe.cli import terminal
-from optpipe.cli.flags import JsonFlag, group
+from optpipe.cli.flags import JsonFlag, group, output_flag
 from optpipe.cli.guard import guarded
 from optpipe.cli.request_flags import RoundsFlag, with_request_flags
 from optpipe.errors import InputError
@@ -27,7 +27,7 @@ _limit, _search = group("Limits"), group("Search")
 @with_request_flags
 def tune(
     make_request: Callable[[], Request],
-    out: Annotated[Path, Option(metavar="FILE", help="The new profile.")] = Path("best.yaml"),
+    out: Annotated[Path, output_flag("FILE", "The new profile.")] = Path("best.yaml"),
     min_psnr: Annotated[float | None, _limit("DB", "For images; by default only rounding.")] = None,
     max_kl: Annotated[float | None, _limit("NATS", "For text; by default only rounding.")] = None,
     max_memory: Annotated[str | None, _limit("SIZE", "Peak memory, such as 20GiB.")] = None,

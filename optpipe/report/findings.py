@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from optpipe.figures import duration
-from optpipe.paths import shareable, without_folders
+from optpipe.paths import shareable
 from optpipe.report.charts import Bar, bars, speed_against_quality
-from optpipe.report.markup import Markup, aside, table, tag, warnings
+from optpipe.report.markup import Markup, aside, prose, table, tag, warnings
 from optpipe.tune import tables
 from optpipe.tune.records import RANDOM_WEIGHTS, Explanation, Search, Setup
 
@@ -27,15 +27,13 @@ def explanation_section(found: Explanation) -> Iterator[Markup]:
     for step in found.steps:
         if step.side and (saved := step.seconds_saved):
             style = "noise" if saved.within_noise else "gain" if saved.amount > 0 else "loss"
-            share = f"{-saved.amount / (stock or 1):+.1%} of stock's time"
+            share = f"{saved.amount / (stock or 1):z.1%} of stock's time saved"
             caption = share + (" (noise)" if saved.within_noise else "")
             rows.append(Bar(f"+ {step.rule}", reached, step.side.seconds, style, caption))
             reached = step.side.seconds
     yield bars([*rows, Bar(found.profile_name, 0, optimized, "ours", duration(optimized))])
     yield table(tables.steps_table(found))
-    notes = (
-        tag("li", f"{step.rule}: {without_folders(step.note)}") for step in found.steps if step.note
-    )
+    notes = (tag("li", prose(f"{step.rule}: {step.note}")) for step in found.steps if step.note)
     yield tag("ul", *notes, class_="aside")
     yield aside(found.method)
 

@@ -1,6 +1,7 @@
 """Building HTML. Every string is escaped, unless `tag` made it."""
 
 import html
+import re
 from collections.abc import Iterable
 
 from optpipe.paths import without_folders
@@ -31,15 +32,21 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{spelt}>" + ("" if name in _VOID else f"{content}</{name}>"))
 
 
+def prose(text: str) -> Markup:
+    """A message that was worded for a terminal: what it puts in backticks is code."""
+    parts = enumerate(re.split(r"`([^`]+)`", without_folders(text)))
+    return Markup("".join(tag("code", part) if i % 2 else escape(part) for i, part in parts))
+
+
 def table(content: Table) -> Markup:
     head = tag("tr", *(tag("th", header) for header in content.headers))
-    rows = (tag("tr", *(tag("td", without_folders(cell)) for cell in row)) for row in content.rows)
+    rows = (tag("tr", *(tag("td", prose(cell)) for cell in row)) for row in content.rows)
     return tag("div", tag("table", tag("thead", head), tag("tbody", *rows)), class_="scroll")
 
 
 def aside(text: str) -> Markup:
-    return tag("p", without_folders(text), class_="aside")
+    return tag("p", prose(text), class_="aside")
 
 
 def warnings(texts: Iterable[str]) -> list[Markup]:
-    return [tag("p", without_folders(text), class_="warning") for text in dict.fromkeys(texts)]
+    return [tag("p", prose(text), class_="warning") for text in dict.fromkeys(texts)]

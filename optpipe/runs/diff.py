@@ -119,7 +119,7 @@ def judge_run(
         notes.append(f"{run.folder} ran stock, since INFERENCE_OPTIMIZE was off.")
     agreement = judgement.agreement
     failures = agreement.failures(record.tolerance)
-    notes += agreement.notes(record.tolerance) + _remap_notes(run, other)
+    notes += agreement.notes(record.tolerance) + _remap_notes(run, other) + _rate_notes(run, other)
     notes += _step_notes(run, other, agreement.rows, failures)
     diff = Diff(
         kind=kind.name,
@@ -204,9 +204,8 @@ def check_same_inputs(first: Run, second: Run) -> None:
         )
     mine, theirs = first.record.inputs, second.record.inputs
     is_many = first.record.rows or second.record.rows
-    if not (
-        differences := _row_differences(first, second) if is_many else mine.differences(theirs)
-    ):
+    differences = _row_differences(first, second) if is_many else _differences(first, second)
+    if not differences:
         return
     fix = "Run both with the same inputs."
     if mine.model.dtype != theirs.model.dtype:
@@ -215,13 +214,21 @@ def check_same_inputs(first: Run, second: Run) -> None:
     raise InputError(f"{first.folder} and {second.folder} have different inputs:{lines}\n{fix}")
 
 
+def _differences(first: Run, second: Run) -> list[str]:
+    """Frames are compared one by one, so the rate at which they play does not count."""
+    mine, theirs = first.record.inputs, second.record.inputs
+    return mine.differences(
+        replace(theirs, fps=mine.fps) if first.record.kind == "video" else theirs
+    )
+
+
 def _row_differences(first: Run, second: Run) -> list[str]:
     """Those of the first row that has any. Neither the file's format nor the batches count."""
     counts = [run.record.rows.count if run.record.rows else "none" for run in (first, second)]
     if counts[0] != counts[1]:
         return ["rows of --inputs: {} against {}".format(*counts)]
     for number, (mine, theirs) in enumerate(zip(rows_of(first), rows_of(second), strict=True)):
-        if differences := mine.record.inputs.differences(theirs.record.inputs):
+        if differences := _differences(mine, theirs):
             return [f"row {number}: {difference}" for difference in differences]
     return []
 
@@ -235,6 +242,14 @@ def _step_notes(run: Run, other: Run | None, rows: list[Any], failures: list[str
         return [note] if failures and run.outputs.trace else []
     note = "Where steps were not saved, or not on this type of device, only final images count."
     return [note] if any(math.isfinite(row.psnr) and not row.steps for row in rows) else []
+
+
+def _rate_notes(run: Run, other: Run | None) -> list[str]:
+    if not (other and run.record.kind == "video"):
+        return []
+    first, second = other.record.inputs.fps, run.record.inputs.fps
+    note = f"--fps differs ({first} against {second}), and some pipelines then make other frames."
+    return [note] if first != second else []
 
 
 def _remap_notes(run: Run, other: Run | None) -> list[str]:

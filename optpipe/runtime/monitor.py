@@ -82,6 +82,8 @@ class Monitor:
         self.lock = threading.RLock()
         self.notes: dict[str, str] = {}
         """By rule: how the latest call used it."""
+        self.causes: dict[str, str] = {}
+        """The rules that gave others a reason to fall back, by that reason."""
         self.calls = 0
         """How many have ended."""
         self._warmed_up = False
@@ -148,6 +150,8 @@ class Monitor:
 
     def fall_back(self, reason: str) -> None:
         """Count a fallback once a call, and log it the first time."""
+        if rule := next((rule for why, rule in self.causes.items() if reason.endswith(why)), None):
+            reason += f" (from the rule {rule})"
         with self.turn():
             if reason in self._reasons_this_turn:
                 return

@@ -112,19 +112,25 @@ class Watch:
         for owner, name in filter(_is_patched, self._code):
             yield f"{owner.__name__}.{name} was replaced"
         for path, module in self.model.named_modules(prefix=self.name):
-            processor = getattr(module, "processor", None)
-            if module is not self.model and is_hooked(module):
-                yield f"{path} has a hook"
-            if module is not self.model and not is_known(module):
-                yield f"{path} is a custom {type(module).__name__}"
-            # A pipeline's own processors collect attention maps, in Python.
-            if processor is not None and (
-                not is_known(processor)
-                or type(processor).__module__.startswith("diffusers.pipelines.")
-            ):
-                yield f"{path} has the custom processor {type(processor).__name__}"
+            yield from foreign_code(path, module, is_known, is_root=module is self.model)
             if module.training and _differs_in_training(module):
                 yield f"{self.name} is in training mode (call eval())"
+
+
+def foreign_code(
+    path: str, module: nn.Module, is_known: Callable[[object], bool], is_root: bool = False
+) -> Iterator[str]:
+    """What a fast path would skip, if it did not really call this module."""
+    processor = getattr(module, "processor", None)
+    if not is_root and is_hooked(module):
+        yield f"{path} has a hook"
+    if not is_root and not is_known(module):
+        yield f"{path} is a custom {type(module).__name__}"
+    # A pipeline's own processors collect attention maps, in Python.
+    if processor is not None and (
+        not is_known(processor) or type(processor).__module__.startswith("diffusers.pipelines.")
+    ):
+        yield f"{path} has the custom processor {type(processor).__name__}"
 
 
 def _formats(tensors: list[Tensor], matrices: list[Tensor]) -> list[Any]:

@@ -41,6 +41,12 @@ def test_listings_refusals_and_saved_runs_need_no_torch(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("command", ["", "run", "tune", "diff", "cache", "cache list"])
+def test_help_shows_no_value_for_a_switch(cli, command):
+    shown = cli(*command.split(), "--help").out
+    assert "--help" in shown and "bool" not in shown.lower()
+
+
 def test_listings(cli):
     assert cli("--version").out == f"optpipe {optpipe.__version__}\n"
     listing = cli("rules").out

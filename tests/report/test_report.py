@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from optpipe.report import rows
+from optpipe.report.markup import aside
 from tests.support.cli_harness import cli_fixture, outputs_in  # noqa: F401
 from tests.support.text_harness import save_llama
 from tests.support.tune_harness import (  # noqa: F401
@@ -130,7 +131,8 @@ def test_explain_and_tune(cli, monkeypatch):
     skipped = "--skip", "compile", "--skip", "quantize", "--skip", "simplify_blocks"
     search = cli("tune", *flags, *skipped).json
     page = Page(cli, "why", search["folder"], STORED / "v1")
-    assert all(text in page.text for text in ("-50.0% of stock", "-25.0% of stock", "The winner"))
+    assert re.findall(r"(-?\d\d\.\d)% of stock's time saved", page.text) == ["50.0", "25.0"]
+    assert "The winner" in page.text
     assert len(page.all("circle")) == len(search["trials"]) > 0
     assert sum(dot["class"] == "winner" for dot in page.all("circle")) == 1
 
@@ -192,3 +194,8 @@ def test_the_worst_texts_are_shown_beside_their_baselines(cli, plug_in, monkeypa
     assert "The worst 8 of 14 rows" in page.text
     for number, text in zip(found["many"]["numbers"], found["baseline_texts"], strict=True):
         assert re.search(f"{number}: row {number}[a-z]+baseline{re.escape(text)}", page.text)
+
+
+def test_a_message_has_code_in_place_of_backticks_and_no_other_markup():
+    shown = aside("Run `optpipe <diff>` <b>or `not")
+    assert "Run <code>optpipe &lt;diff&gt;</code> &lt;b&gt;or `not" in shown

@@ -72,7 +72,7 @@ def test_explain_follows_the_engine(cli, device, monkeypatch, plug_in):
     assert wrong["seconds_saved"]["amount"] == pytest.approx(-0.25, abs=0.04)
     assert (fused["failures"], fused["error_added"] < 1e-4) == ([], True)
     assert wrong["failures"] and wrong["error_added"] > 1e-2
-    assert "slower path" in wrong["note"]
+    assert wrong["note"].endswith("ff.net.2 has a hook (from the rule wrong)")
     assert Path(found["folder"], "explain.json").is_file()
     shown = cli("explain", *flags, "--device", device).out
     assert all(text in shown for text in ("time saved", "sign test", "wrong breaks the tolerance"))

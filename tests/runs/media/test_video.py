@@ -112,6 +112,9 @@ def test_diff_names_the_worst_frame_and_the_report_plays_both_sides(models):
     assert len(decoded(base64.b64decode(source))[0]) == 13
     models.run("wan", *STOCK, *SHORT, "--fps", 24, "--out", "c")
     assert "frames: 13 against 5" in models("diff", "a", "c", status=2).err
+    models.run("wan", *STOCK, *SHORT, "--fps", 8, "--out", "slower")
+    shown = models("diff", "c", "slower").out
+    assert "--fps differs (24 against 8)" in shown and "are identical" in shown
 
 
 def test_two_experts_are_judged_and_a_fault_in_the_second_is_found(models, plug_in):
