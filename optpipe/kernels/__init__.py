@@ -16,6 +16,10 @@ from optpipe.kernels.attention import (
     flash_attention,
 )
 from optpipe.kernels.dispatch import Kernel
+from optpipe.kernels.experts import (
+    expert_matmul,  # noqa: F401 (it registers an operator that cached graphs call)
+    routing,  # noqa: F401 (Triton must see every program when this is imported)
+)
 from optpipe.kernels.matmul import (
     fused_matmul,  # noqa: F401 (it registers an operator that cached graphs call)
     gemv,

@@ -120,6 +120,7 @@ class Kernel:
     """A reference, a `supports` test and a launcher, all with one signature.
 
     It is also the operator `torch.ops.optpipe.<name>`, which torch.compile and export trace.
+    A reference that reads values on the host needs a `fake`, which only makes the result's shape.
     """
 
     def __init__(
@@ -129,6 +130,7 @@ class Kernel:
         supports: Callable[..., bool],
         launcher: Callable[..., Any],
         memory_format: torch.memory_format = torch.contiguous_format,
+        fake: Callable[..., Any] | None = None,
     ) -> None:
         self.name = name
         self.reference = reference
@@ -146,7 +148,8 @@ class Kernel:
 
         _library.define(name + torch.library.infer_schema(reference, mutates_args=()))
         _library.impl(name, with_fixed_layout(self._dispatch), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"optpipe::{name}", with_fixed_layout(reference), lib=_library)
+        traced = with_fixed_layout(fake or reference)
+        torch.library.register_fake(f"optpipe::{name}", traced, lib=_library)
         self.operator = getattr(torch.ops.optpipe, name).default
 
     def __call__(self, *args: Any) -> Any:

@@ -20,9 +20,11 @@ from optpipe.runtime.shapes import Shapes
 from optpipe.runtime.target import Target, denoisers_in
 from optpipe.runtime.weights import checksums, leave_mapped_files
 from optpipe.transforms.join_linears import JoinedLayers, joinable_layers
+from optpipe.transforms.quantize.experts import layer_at
 from optpipe.transforms.quantize.layers import (
     QuantizedLayer,
     encode_weight,
+    layout_for,
     make_empty,
     release_host_memory,
 )
@@ -75,15 +77,14 @@ class Quantizer:
             ]
         left = rule.reasons_to_leave(layers)
         for layer in layers:
-            key = f"{layer.path.partition('.')[2]}.weight"
-            if not (left[layer.module] or layer.why_not_on_device or key in tied):
-                self._add(key, layer)
+            if not (left[layer.module] or layer.why_not_on_device or layer.key in tied):
+                self._add(layer.key, layer)
         return self
 
     def _add(self, key: str, layer: Layer) -> None:
         kind = self.planned[key] = FORMATS[layer.format][type(layer.module)]
         weight = layer.module.weight
-        layout = kind.layout(*kind.orient(weight).shape).values()
+        layout = layout_for(kind, weight).values()
         self.saved_bytes += weight.nbytes - sum(prod(shape) * dt.itemsize for shape, dt in layout)
         self._total += weight.numel()
 
@@ -104,7 +105,7 @@ class Quantizer:
         if not self._taken:
             return
         for key, (shaped, buffers, sums) in self._taken.items():
-            layer: Any = model.get_submodule(key.removesuffix(".weight"))
+            layer = layer_at(model, key.removesuffix(".weight"))
             layer.weight = nn.Parameter(shaped, layer.weight.requires_grad)
             make_empty(layer, self.planned[key], self.options.home, buffers)
             layer.mark_loaded(sums)

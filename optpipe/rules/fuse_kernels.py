@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip, option
 from optpipe.runtime.target import Target
@@ -19,6 +20,8 @@ class FuseKernels(Rule):
     The causal decoders of Wan and Qwen-Image run their 3-D convolutions as 2-D ones, with one
     kernel for bias + residual + RMS norm + SiLU that also keeps the frame cache. Where Triton
     cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference stands in.
+
+    A mixture of experts gets kernels that choose the experts, and multiply by only those.
     """
 
     name = "fuse_kernels"
@@ -32,18 +35,27 @@ class FuseKernels(Rule):
         from optpipe.families.sites import find_sites
         from optpipe.kernels.dispatch import why_no_triton
         from optpipe.runtime.placement import execution_device
+        from optpipe.transforms.experts.fused import find_mixtures
+
+        def note(module: Any) -> str:
+            reason = why_no_triton(execution_device(module))
+            return f"PyTorch references: {reason}" if reason else "Triton kernels"
 
         like = self.name if self.vae else "simplify_blocks"  # That one leaves decoders alone.
         for path, module, family, unsupported in find_sites(target, like):
-            reason = why_no_triton(execution_device(module))
-            note = f"PyTorch references: {reason}" if reason else "Triton kernels"
-            yield Skip(unsupported) if unsupported else Site(path, (module, family), note)
+            yield Skip(unsupported) if unsupported else Site(path, (module, family), note(module))
+        for path, block, unsupported in find_mixtures(target):
+            yield Skip(unsupported) if unsupported else Site(path, (block, None), note(block))
 
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe import kernels
         from optpipe.runtime.override import find_override
+        from optpipe.transforms.experts.fused import fuse_mixture
 
         module, family = site.subject
+        if family is None:
+            fuse_mixture(module, target.monitor, target.journal)
+            return
         fused = find_override(module, family)
         if fused is None:
             fused = family(module, target.watch(site.path), target.monitor)

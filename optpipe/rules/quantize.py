@@ -30,8 +30,9 @@ class Quantize(Rule):
     Activations get a scale for each row, in the kernel that produces them. It needs a GPU with
     compute capability 8.9 or newer, and is skipped on others. `int8` leaves activations as they
     are, and speeds up matmuls of few rows, as in decoding text. `int4` does the same with
-    about half of int8's memory, and far more error. Both run on any GPU. On a CPU, every format
-    saves memory but not time.
+    about half of int8's memory, and far more error. Both run on any GPU, and also take the
+    stacked weights of a mixture of experts, though not its router. On a CPU, every format saves
+    memory but not time.
 
     Embedders, modulation and the layers before and after the repeated blocks stay unquantized by
     default. The unquantized weights wait in host memory for `undo()`, unless
@@ -85,9 +86,11 @@ class Quantize(Rule):
                 counts[reason] += 1
             else:
                 yield Site(layer.path, layer, layer.note)
-        weights = (item for name in networks for item in target.models[name].named_parameters())
-        if stacks := sum("expert" in path and weight.ndim == 3 for path, weight in weights):
-            counts["stacks of experts"] = stacks
+        seen = {layer.path for layer in layers}
+        for name in networks:
+            for path, weight in target.models[name].named_parameters(prefix=name):
+                if "expert" in path and weight.ndim == 3 and path not in seen:
+                    counts["stacks of experts of an unknown form"] += 1
         if counts:
             kinds = sorted(counts, key=lambda reason: reason == "joined with those")
             yield Skip("left unquantized: " + ", ".join(f"{counts[kind]} {kind}" for kind in kinds))

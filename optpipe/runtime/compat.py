@@ -5,6 +5,7 @@ Most are aliases, which cost a call nothing. What patches the compiler is in
 """
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,11 @@ def attention_backend() -> str | None:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Whether they compute act_fn(gate) · up, from the two halves of their first matmul."""
+    return getattr(experts._apply_gate, "__name__", None) == "_default_apply_gate"
 
 
 def is_output_capturing(hook: object) -> bool:

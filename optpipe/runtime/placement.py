@@ -28,6 +28,12 @@ def place_all(pipeline: Any, device: torch.device) -> None:
         _place(model, torch.empty(0, device=device).device)
 
 
+def place_like(child: nn.Module, parent: nn.Module) -> None:
+    """For a module that a rule adds."""
+    if is_placed(parent):
+        _place(child, _devices[parent])
+
+
 def _unplace(model: nn.Module) -> None:
     for module in model.modules():
         _devices.pop(module, None)

@@ -24,6 +24,28 @@ def _add_products(sums: tl.tensor, words: tl.tensor, x: tl.tensor, BIT: tl.const
     return (words & 15 << BIT).to(tl.float32, bitcast=True) * (x * 2.0 ** (80 - BIT)) + sums
 
 
+@jit
+def add_half_groups(
+    total: tl.tensor, words: tl.tensor, pairs: tl.tensor, x_tile: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """Adds Σ x · weight. `words` is [half groups, columns, 4], and `x_tile` is for nibble 0."""
+    scale, offset = scale_and_offset(pairs)
+    products = tl.zeros(words.shape, tl.float32)
+    x_sums = tl.zeros(x_tile.shape, tl.float32)
+    for j in tl.static_range(4):
+        x = tl.load(x_tile + 16 * j, real, 0.0).to(tl.float32)
+        x_sums += x
+        even, odd = x.reshape(words.shape[0], 1, 4, 2).split()
+        products = _add_products(products, words, even, 4 * j)
+        if j < 2:
+            products = _add_products(products, words, odd, 16 + 4 * j)
+        else:
+            products = _add_products(products, words >> 8, odd, 8 + 4 * j)
+    x_sum = tl.sum(x_sums, 2, keep_dims=True)
+    total += scale * (tl.sum(products, 2, keep_dims=True) * 2.0**69 - 8 * x_sum)
+    return total + offset * x_sum
+
+
 @jit(do_not_specialize=["groups"])
 def gemv_program(
     x_ptr: tl.tensor,
@@ -49,21 +71,8 @@ def gemv_program(
     for start in range(0, groups, GROUPS):
         real = half // 2 < groups - start
         words = tl.load(words_tile + start * 8, real, 0, eviction_policy="evict_first")
-        scale, offset = scale_and_offset(tl.load(scales_tile + start, real, 0))
-        products = tl.zeros((2 * GROUPS, COLUMNS, 4), tl.float32)
-        x_sums = tl.zeros((2 * GROUPS, 1, 8), tl.float32)
-        for j in tl.static_range(4):
-            x = tl.load(x_tile + start * 64 + 16 * j, real, 0.0).to(tl.float32)
-            x_sums += x
-            even, odd = x.reshape(2 * GROUPS, 1, 4, 2).split()
-            products = _add_products(products, words, even, 4 * j)
-            if j < 2:
-                products = _add_products(products, words, odd, 16 + 4 * j)
-            else:
-                products = _add_products(products, words >> 8, odd, 8 + 4 * j)
-        x_sum = tl.sum(x_sums, 2, keep_dims=True)
-        total += scale * (tl.sum(products, 2, keep_dims=True) * 2.0**69 - 8 * x_sum)
-        total += offset * x_sum
+        pairs = tl.load(scales_tile + start, real, 0)
+        total = add_half_groups(total, words, pairs, x_tile + start * 64, real)
     out = tl.sum(total, 0).reshape(COLUMNS) + bias
     tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), column < width)
 

@@ -31,6 +31,7 @@ from optpipe.loading.pages import drop_clean_pages
 from optpipe.manifest import SHARDS, Layer, Network
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.placeholders import EmptyWeight
+from optpipe.transforms.quantize.experts import layer_at
 from optpipe.transforms.quantize.layers import QuantizedLayer, make_empty
 from optpipe.transforms.quantize.sites import FORMATS, guard_fusing
 
@@ -128,11 +129,10 @@ def _empty(kind: Any, folder: Path, stated: Network, options: Options) -> Any:
         del config["quantization_config"]
         model = build_like(kind, config, options.dtype)
         loader_for(kind).restore(model, [], folder, options)
-    modules = dict(model.named_modules())
     for path, layer in stated.layers.items():
         if layer.format not in FORMATS:
             raise InputError(f"{folder} has weights in {layer.format!r}. Upgrade optpipe.")
-        module: Any = modules.get(path)
+        module = layer_at(model, path)
         if type(module) not in FORMATS[layer.format]:
             raise _misfit_error(kind, folder, [path])
         module.weight.data = module.weight.data.to(getattr(torch, layer.dtype))

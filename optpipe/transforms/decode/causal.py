@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.kernels.attention.decode_attention import decode_attention
+from optpipe.runtime.override import find_override
 from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.cache_keyword import cache_keyword
+from optpipe.transforms.experts.fused import FusedPart
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 _UNREAD_OPTIONS = ("return_dict", "num_items_in_batch", "cache_position", "tokenizer")
@@ -103,6 +105,8 @@ class OwnBlocks:
         config._attn_implementation = _OUR_ATTENTION
 
         def twin_of(module: Any) -> Any:
+            if find_override(module, FusedPart):  # Experts and routers keep their kernels.
+                return module
             twin = object.__new__(type(module))
             vars(twin).update(vars(module))
             vars(twin).pop("forward", None)  # It is bound to the original.

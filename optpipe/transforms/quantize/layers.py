@@ -2,7 +2,8 @@
 
 A format is a subclass in a file of its own, such as fp8.py, and a line in `sites.FORMATS`. Its
 `layout` declares the buffers that hold the weight. Each has a row for each output channel, so
-that layers can be joined, and encoded some rows at a time.
+that layers can be joined, and encoded some rows at a time. Stacked experts (experts.py) have
+such buffers for each expert.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 """The shape and type of each buffer, by its name."""
 
 
-class _WithoutGradient(torch.autograd.Function):
+class WithoutGradient(torch.autograd.Function):
     """Detaching the result would leave the layers before it with wrong gradients."""
 
     @staticmethod
@@ -85,7 +86,7 @@ class QuantizedLayer(nn.Module):
         if isinstance(x, Fp8Rows):
             return cls.matmul(x, weight_q, scales, bias, x.dtype)
         if torch.is_grad_enabled():
-            return _WithoutGradient.apply(cls.linear, x, weight_q, scales, bias)
+            return WithoutGradient.apply(cls.linear, x, weight_q, scales, bias)
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         return cls.matmul(x, weight_q, scales, bias, dtype)
@@ -140,12 +141,15 @@ class QuantizedLayer(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that reads the weight itself, as peft does to find its dtype and device."""
-        weight = self.orient(self.decode(self.weight_q, self.scales).to(self._stock.dtype))
+        weight = self.orient(self.dequantized())
         return weight if torch.compiler.is_compiling() else weight.as_subclass(Dequantized)
+
+    def dequantized(self) -> Tensor:
+        return self.decode(self.weight_q, self.scales).to(self._stock.dtype)
 
     def weight_buffers(self) -> dict[str, Tensor]:
         """Those that `layout` declares. `state_dict` has the stock weight in their place."""
-        return {name: getattr(self, name) for name in self.layout(*self._sizes())}
+        return {name: getattr(self, name) for name in self.layout(*self._sizes()[-2:])}
 
     def _sizes(self) -> torch.Size:
         """Outputs, then inputs."""
@@ -191,15 +195,16 @@ class QuantizedLayer(nn.Module):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the stock layer, as `state_dict` does."""
+    def stock_weight(self) -> nn.Parameter:
         if (original := self._stock.original) is None:
             raise InputError(FREED)
-        weight = nn.Parameter(
-            original.to(self.weight_q.device), self._parameters["weight"].requires_grad
-        )
+        requires_grad = self._parameters["weight"].requires_grad
+        return nn.Parameter(original.to(self.weight_q.device), requires_grad)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the stock layer, as `state_dict` does."""
         state = {name: value for name, value in vars(self).items() if name != "_stock"}
-        state["_parameters"] = self._parameters | {"weight": weight}
+        state["_parameters"] = self._parameters | {"weight": self.stock_weight()}
         own = self.weight_buffers()
         state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in own}
         return object.__new__, (self.stock,), state
@@ -283,6 +288,10 @@ def _move(buffer: Tensor, device: torch.device) -> Tensor:
 
 def _encode(kind: type[QuantizedLayer], weight: Tensor, buffers: dict[str, Tensor]) -> None:
     """In place, so that joined layers stay joined and CUDA graphs stay valid."""
+    if weight.ndim == 3:
+        for expert, matrix in enumerate(weight.detach()):
+            _encode(kind, matrix, {name: buffer[expert] for name, buffer in buffers.items()})
+        return
     weight, weight_q = kind.orient(weight), buffers["weight_q"]
     rows = max(CHUNK_ELEMENTS // weight.shape[1], 1)
     with storing_for(weight_q):
@@ -335,13 +344,19 @@ def make_empty(
     _replace_weight(layer, kind, buffers, keep_original=False)
 
 
+def layout_for(kind: type[QuantizedLayer], weight: Tensor) -> Layout:
+    *experts, outputs, inputs = kind.orient(weight).shape
+    layout = kind.layout(outputs, inputs).items()
+    return {name: ((*experts, *shape), dtype) for name, (shape, dtype) in layout}
+
+
 def _empty_buffers(
     kind: type[QuantizedLayer], weight: Tensor, device: torch.device | str
 ) -> dict[str, Tensor]:
     with storing_for(weight):
         return {
             name: torch.empty(shape, dtype=dtype, device=device)
-            for name, (shape, dtype) in kind.layout(*kind.orient(weight).shape).items()
+            for name, (shape, dtype) in layout_for(kind, weight).items()
         }
 
 
@@ -357,7 +372,7 @@ def _replace_weight(
     weight.__class__ = EmptyWeight
     for name, buffer in buffers.items():
         layer.register_buffer(name, buffer, persistent=False)
-    _change_class(layer, kind)
+    change_class(layer, kind)
 
 
 def release_host_memory() -> None:
@@ -378,12 +393,12 @@ def _widen(layer: Any) -> None:
         weight.data = layer._stock.original.to(weight_q.device)
     with storing_for(weight_q):  # A watch may still hold the buffer.
         weight_q.data = weight_q.new_empty(0)
-    _change_class(layer, layer.stock)
+    change_class(layer, layer.stock)
     for name in (*buffers, "_stock"):
         delattr(layer, name)
 
 
-def _change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
+def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     """An override or a hook may hold the old class's `forward`, bound to this layer."""
     old_forward = type(layer).forward
     layer.__class__ = kind

@@ -318,11 +318,11 @@ def test_a_step_of_gpt2_reads_nothing_on_the_host():
     assert find_uncapturable(lambda: blocks.decode(tokens, tokens, places, caches)) is None
 
 
-def test_int8_reports_experts_and_lets_go_of_the_checkpoint(tmp_path):
+def test_int8_takes_experts_and_lets_go_of_the_checkpoint(tmp_path):
     tiny("Mixtral").save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     applied = optpipe.optimize(model, "llm_int8", keep_originals=False)
-    assert "4 stacks of experts" in applied.report["quantize"].note
+    assert sum("experts" in site for site in applied.report["quantize"].sites) == 4
     assert all(weight.untyped_storage().resizable() for weight in model.parameters())
 
 

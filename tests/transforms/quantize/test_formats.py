@@ -4,10 +4,16 @@ import pytest
 import torch
 from torch import nn
 
+from optpipe.transforms.quantize.experts import Stack
 from optpipe.transforms.quantize.layers import make_empty, quantize_layer
 from optpipe.transforms.quantize.sites import FORMATS
 
-KINDS = [kind for kinds in FORMATS.values() for kind in kinds.values()]
+KINDS = [
+    kind
+    for kinds in FORMATS.values()
+    for stock, kind in kinds.items()
+    if not issubclass(stock, Stack)
+]
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: choosing them, and multiplying by only the chosen ones."""

@@ -1,0 +1,1 @@
+"""Mixtures of experts, whose weights transformers stacks in 3-D parameters."""
