@@ -27,12 +27,14 @@ def every_result(x, weight_q, scales, bias=None):
     return results | {"reference": kernel.reference(x, weight_q, scales, bias)}
 
 
-def exact(x, weight_q, scales, bias=None):
-    """From the documented layout."""
+def exact(x, weight_q, scales, bias=None, by="triton"):
+    """From the documented layout. cuBLAS is given the weights in x's type, as by a stock layer."""
     k = torch.arange(x.shape[-1], device=x.device)
     levels = weight_q[:, k // 64 * 16 + k % 16].int() >> (k % 64 // 16 * 4).int() & 15
     scale, offset = scales.double()[:, k // 64].unbind(-1)
     weight = (levels - 8) * scale + offset
+    if by == "cublas" or (by == "reference" and x.is_cuda):
+        weight = weight.to(x.dtype).double()
     return functional.linear(x.double(), weight, None if bias is None else bias.double())
 
 
@@ -40,10 +42,9 @@ def check(device, dtype, rows, width, depth, biased=True, mean=0):
     x = random(device, dtype, rows, depth) + mean
     layer = Int4Linear.encode(random(device, dtype, width, depth) / depth**0.5)
     arguments = x, *layer, random(device, dtype, width) if biased else None
-    expected = exact(*arguments)
     for name, result in every_result(*arguments).items():
         assert result.dtype == dtype
-        assert distance(result, expected) < BOUNDS[dtype], name
+        assert distance(result, exact(*arguments, by=name)) < BOUNDS[dtype], name
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -76,6 +77,12 @@ def test_every_candidate(triton_device, rows):
 def test_any_shape_and_mean(triton_device, rows, width, groups, biased, mean):
     torch.manual_seed(width)
     check(triton_device, torch.float16, rows, width + 8 * bool(mean), 64 * groups, biased, mean)
+
+
+@pytest.mark.parametrize(("rows", "stages"), [(1, 4), (8, 1)])
+def test_no_tiling_pipelines_one_row_or_gives_the_gemv_more(rows, stages):
+    with pytest.raises(ValueError, match="only the GEMV"):
+        kernel.Tiling(rows, 32, 8, warps=4, stages=stages)
 
 
 @pytest.mark.parametrize("size", [1e-15, 1e13])
@@ -118,7 +125,8 @@ def test_offsets_past_two_to_the_31(rows):
     x = random("cuda", torch.float16, rows, 2**14)
     for name, candidate in kernel.autotuner(x, weight_q).candidates.items():
         result = candidate(weight_q, x, scales, None)[:, -64:]
-        assert distance(result, exact(x, weight_q[-64:], scales[-64:])) < BOUNDS[x.dtype], name
+        expected = exact(x, weight_q[-64:], scales[-64:], by=name)
+        assert distance(result, expected) < BOUNDS[x.dtype], name
 
 
 def test_views_no_rows_and_a_wrong_width(triton_device):
@@ -138,7 +146,7 @@ def test_without_triton_a_weight_is_never_unquantized_at_once(device, monkeypatc
     chunks = count_calls(monkeypatch, kernel, "dequantize")
     x, weight, bias = (random(device, dtype, *shape) for shape in [(2, 3, 64), (19, 64), [19]])
     arguments = x, *Int4Linear.encode(weight), bias
-    assert distance(int4_linear(*arguments), exact(*arguments)) < BOUNDS[dtype]
+    assert distance(int4_linear(*arguments), exact(*arguments, by="reference")) < BOUNDS[dtype]
     assert [len(weight_q) for weight_q, *_ in chunks] == [8, 8, 3]
 
 

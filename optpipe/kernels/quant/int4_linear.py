@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from optpipe.kernels.quant.int4_programs import gemv_program, tile_program
 from optpipe.kernels.quant.int4_weights import GROUP, dequantize, dequantize_in_triton
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     rows: int
     columns: int
     groups: int
@@ -23,6 +24,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int = 1
     """With one, the GEMV runs. With more, the tile matmul on tensor cores."""
+
+    def __post_init__(self) -> None:
+        # A pipelined tile of one row gave wrong results on an H200, though not in the interpreter.
+        if (self.rows == 1) != (self.stages == 1):
+            raise ValueError(f"{self}: only the GEMV takes one row, and it has one stage")
 
     def __str__(self) -> str:
         size = f"{self.rows}x{self.columns}x{self.groups * GROUP}"
