@@ -35,7 +35,9 @@ def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
     base = best.candidate if best and _is_accurate(trials, best) else STOCK
 
     _cache(trials, base)
-    quantized = [trial for format in ("fp8", "int8") for trial in _quantize(trials, base, format)]
+    quantized = _quantize(trials, base, "fp8") + (int8 := _quantize(trials, base, "int8"))
+    if any(_is_accurate(trials, trial) for trial in int8):  # int4 is always coarser.
+        quantized += _quantize(trials, base, "int4")
     if (best := _best(trials, quantized)) and _is_worthwhile(trials, best, base):
         _cache(trials, best.candidate)
     for profile in slow:
