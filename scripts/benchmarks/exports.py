@@ -22,7 +22,7 @@ PROFILE = {"rules": ["concat_qkv", "fuse_kernels", {"quantize": {"modulation": "
 
 
 def suite(options: Options) -> Suite:
-    side = Side("flux-fp8", "ours", partial(_ours, options), late=True)
+    side = Side("flux-fp8", "ours", partial(_ours, options))
     title = f"{'The video demo' if options.tiny else 'FLUX.1, random weights'}, exported in fp8"
     return Suite(title, "stock", [Job("exports", 60, [side], threads=8)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from .timing import relative_error, seconds
 
 _T5 = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 _QWEN = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+_NARROW = {"d_model": 56, "d_ff": 64, "hidden_size": 56, "intermediate_size": 64}
 _AUTO: dict[str, Any] = {"extends": "auto", "rules": []}
 
 
@@ -42,15 +43,18 @@ class Case(NamedTuple):
     profile: dict[str, Any]
     gib: int | None
     """None streams every block."""
+    target: str
 
 
+_FLUX_T5 = "text_encoder_2", _t5
+_UMT5 = "text_encoder", partial(_t5, vocab_size=256384)
 CASES = {
-    "flux, fp8, 8 GiB": Case("flux", 28, ("text_encoder_2", _t5), steps.FP8, 8),
-    "flux, 12 GiB": Case("flux", 28, ("text_encoder_2", _t5), _AUTO, 12),
-    "qwen-image, fp8, 16 GiB": Case("qwen-image", 20, ("text_encoder", _qwen), steps.FP8, 16),
-    "wan, all streamed": Case(
-        "wan", 4, ("text_encoder", partial(_t5, vocab_size=256384)), _AUTO, None
+    "flux, fp8, 8 GiB": Case("flux", 28, _FLUX_T5, steps.FP8, 8, "130 ms a step"),
+    "flux, 12 GiB": Case("flux", 28, _FLUX_T5, _AUTO, 12, "220 ms a step"),
+    "qwen-image, fp8, 16 GiB": Case(
+        "qwen-image", 20, ("text_encoder", _qwen), steps.FP8, 16, "1.5 times the peer's time"
     ),
+    "wan, all streamed": Case("wan", 4, _UMT5, _AUTO, None, "1.05 times the peer's time"),
 }
 
 
@@ -119,12 +123,16 @@ def _in_groups(options: Options, case: Case) -> Subject:
 
 
 def _seeded_encoder(options: Options, build: Callable[..., Any]) -> Any:
+    """Matrices of one shape share their values, and so their memory until they are pinned."""
+
+    @cache
+    def draw(shape: torch.Size) -> Tensor:
+        dtype = getattr(torch, options.dtype)
+        return torch.randn(shape, dtype=dtype, device=options.device).div_(50).cpu()
+
     with init_empty_weights(include_buffers=False):
-        encoder = build(1, vocab_size=8) if options.tiny else build()
-    dtype, drawn = getattr(torch, options.dtype), {}
-    for key, weight in encoder.state_dict().items():
-        values = torch.randn(weight.shape, dtype=dtype, device=options.device)
-        drawn[key] = values.div_(50).cpu()
+        encoder = build(2, vocab_size=8, **_NARROW) if options.tiny else build()
+    drawn = {key: draw(weight.shape).detach() for key, weight in encoder.state_dict().items()}
     encoder.load_state_dict(drawn, assign=True)
     encoder.tie_weights()
     return encoder.eval()
@@ -136,9 +144,13 @@ def _cap(options: Options, gib: int | None) -> None:
         torch.cuda.set_per_process_memory_fraction(gib * 2**30 / total if gib else 1.0)
 
 
+def _with(profile: dict[str, Any], **rule: Any) -> dict[str, Any]:
+    return profile | {"rules": [*profile["rules"], rule]}
+
+
 def _ours(options: Options, case: Case) -> Subject:
     rule = {"max_memory": f"{case.gib}GiB"} if case.gib else {"max_resident_blocks": 0}
-    profile = case.profile | {"rules": [*case.profile["rules"], {"offload": rule}]}
+    profile = _with(case.profile, offload=rule)
     encoder = _seeded_encoder(options, case.encoder[1])
     _cap(options, case.gib)
     memory = PeakMemory(torch.device(options.device))
@@ -163,9 +175,12 @@ def _ours(options: Options, case: Case) -> Subject:
         note = f"peak {peak:.2f} GiB with loading, {applied.report['offload'].note}"
         _cap(options, None)
         applied.undo()
+        pipe.register_modules(**{case.encoder[0]: None})
         pipe.to(options.device)
-        with optpipe.optimize(pipe, case.profile):
-            expected = request(num_inference_steps=2)
-        return Check(relative_error(actual, expected), torch.equal(actual, expected), note)
+        with optpipe.optimize(pipe, _with(case.profile, cuda_graph={"enabled": False})):
+            expected = call(output_type="pt", num_inference_steps=2).cpu()
+        passed = torch.equal(actual, expected) and peak <= (case.gib or peak)
+        return Check(relative_error(actual, expected), passed, f"{note}; target {case.target}")
 
-    return Subject(_timers(call) | {"request": lambda: [seconds(request)]}, check, str)
+    once = (seconds(request) for _ in range(1))  # No target rests on its time.
+    return Subject(_timers(call) | {"request": lambda: list(once)}, check, str)
