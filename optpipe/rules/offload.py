@@ -22,7 +22,7 @@ class Offload(Rule):
     The weights wait in pinned host memory, and only the network that is running is on the GPU. As
     many of its blocks stay there as fit beside the call's activations. Each other block is copied
     on a second stream while the one before it computes. A budget that cannot be met is refused,
-    with the least that would do. It works with every rule but `cuda_graph` and `parallel`, and it
+    with one that would do. It works with every rule but `cuda_graph` and `parallel`, and it
     needs a CUDA device. Language models are left alone.
     """
 
@@ -88,7 +88,8 @@ class Offload(Rule):
     def rewrite(self, site: Site, target: Target) -> None:
         from optpipe.runtime.placement import execution_device
         from optpipe.transforms.offload import overrides
-        from optpipe.transforms.offload.networks import Group, Offloader
+        from optpipe.transforms.offload.calls import Offloader
+        from optpipe.transforms.offload.networks import Group
 
         name, model, journal = site.path, site.subject, target.journal
         if (offloader := target.offloader) is None:

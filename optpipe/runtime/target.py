@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = (
 )
 _OVER_BUDGET = (
     "offload found too little memory for this call's activations. Ask for a smaller size or batch, "
-    "call pipe.vae.enable_tiling(), or lower max_memory if other programs share the GPU."
+    "or raise max_memory; lower it if other programs take the GPU's memory during a call."
 )
 
 

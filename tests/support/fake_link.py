@@ -2,10 +2,12 @@
 
 A copy happens only when something waits for it, and new memory is full of NaN. Under `watching`,
 computing with a weight on the host is an error, as is a copy over memory that may still be read.
+Beyond its cap it runs out of memory.
 """
 
 import weakref
 from collections import deque
+from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +23,7 @@ def _span(tensor):
 class FakeLink:
     activations = 0
     """What a pass is said to have needed."""
-    free = 2**40
+    free = cap = 2**40
 
     def __init__(self, device):
         self.sent, self.fetched, self.waited, self.peak = [], [], 0, 0
@@ -55,12 +57,19 @@ class FakeLink:
         self.fetched.append(len(host))
         return self.allocate(len(host)).copy_(host)
 
-    def mark(self):
+    def _compute(self):
         self._has_computed = True
+        if self.held() > self.cap:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def mark(self):
         return self._clock
 
     def wait(self, event):
-        self._has_computed = True
+        self._compute()
+        self._copy_until(event)
+
+    def _copy_until(self, event):
         while self._done < event:
             buffer, host = self._queue.popleft()
             buffer.copy_(host)
@@ -68,7 +77,7 @@ class FakeLink:
             self.waited += 1
 
     def drain(self):
-        self.wait(self._done + len(self._queue))
+        self._copy_until(self._done + len(self._queue))
         self._reads.clear()
 
     def release(self):
@@ -79,6 +88,14 @@ class FakeLink:
 
     def available(self):
         return self.free
+
+    @contextmanager
+    def capped(self, limit):
+        self.cap = limit
+        try:
+            yield
+        finally:
+            del self.cap
 
     def watching(self):
         return _Reads(self)

@@ -23,6 +23,7 @@ from optpipe.runtime.weights import store_channels_last
 
 class FusedUNet(StagedForward):
     serves_subclasses = False
+    announces_blocks = True
     module: Any
     keeps_fractions = False
     """Whether the stock pass does, of a timestep that is a Python number."""
@@ -56,11 +57,16 @@ class FusedUNet(StagedForward):
         return self.stage(step, self._hoisted_tables(args, kwargs), args, kwargs)
 
     def _step(self, tables: list[Tensor], args: Any, kwargs: Any) -> Any:
-        self._running.step = Step(self.ops, _prompt_in(args, kwargs), self._keys_values(tables))
+        prompt = _prompt_in(args, kwargs)
+        self._running.step = Step(self.ops, self.announce, prompt, self._keys_values(tables))
         try:
             return self.inner(*args, **kwargs)
         finally:
             self._running.step = None
+
+    def layers_read_ahead(self) -> Iterator[nn.Module]:
+        for attention in parts.prompt_readers(self._parts) if self.hoisted else ():
+            yield from (attention.to_k, attention.to_v)
 
     def _as_graph_input(self, timestep: Any, device: torch.device) -> Tensor:
         """A number would be part of the graph, and a copy from the host would wait for the GPU."""

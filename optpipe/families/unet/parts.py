@@ -1,6 +1,7 @@
 """The parts of a UNet that a fused forward computes itself. Any other module runs as it is."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Step:
     """What the parts share during one pass."""
 
     ops: Operations
+    announce: Callable[[nn.Module], None]
     prompt: Tensor | None
     keys_values: dict[nn.Module, Any]
     """Those that were computed from `prompt` earlier, by attention."""
@@ -120,6 +122,7 @@ class TransformerPart(Part):
         tokens = _as_tokens(_group_norm(step, model.norm, image))
         x, branch = self._project(model.proj_in, tokens, image), None
         for block in model.transformer_blocks:
+            step.announce(block)
             x, normed = _add_norm(step, x, branch, block.norm1)
             source = encoder_hidden_states if block.only_cross_attention else None
             branch = _attention(step, block.attn1, normed, source, attention_mask, options)

@@ -19,11 +19,17 @@ def margin(working: int) -> int:
 class Need:
     network: str
     weights: int
-    activations: int = 0
+    tensors: int = 0
+    """The most bytes of activations that are alive at once, where that is known."""
 
     @property
-    def total(self) -> int:
-        return self.weights + self.activations
+    def least(self) -> int:
+        return self.weights + self.tensors
+
+    @property
+    def enough(self) -> int:
+        """Workspaces and the allocator's gaps may take as much as the tensors."""
+        return self.least + max(self.tensors, MIN_MARGIN)
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,23 @@ class Budget:
     is_chosen: bool
     """By the user. Otherwise it is what the GPU has free."""
 
-    def require(self, needs: list[Need], subject: str) -> None:
-        most = max(needs, key=lambda need: need.total)
-        if most.total <= self.limit:
-            return
-        least = memory_size(most.total, math.ceil)
+    def require(self, needs: list[Need], subject: str = "This call") -> None:
+        if any(need.least > self.limit for need in needs):
+            raise self.refusal(max(needs, key=lambda need: need.enough), subject)
+
+    def refusal(self, need: Need, subject: str = "This call") -> InputError:
+        """Where even `need.enough` has proved too little, no figure is known."""
+        is_known, enough = need.enough > self.limit, memory_size(need.enough, math.ceil)
+        amount = f"about {enough} of" if is_known else "more"
         have = "max_memory is" if self.is_chosen else "the GPU has only"
-        parts = f"{memory_size(most.weights)} of weights at once"
-        fixes = [f"Set max_memory (--max-memory) to {least}" if self.is_chosen else "Free memory"]
-        if most.activations:
-            parts += f" and about {memory_size(most.activations)} of activations"
+        more = "Raise max_memory (--max-memory)" + f" to {enough}" * is_known
+        parts = f"{memory_size(need.weights)} of weights at once"
+        fixes = [more if self.is_chosen else "Free memory"]
+        if need.tensors or not is_known:
+            parts += ", and its activations do not fit beside them"
             fixes.append("ask for a smaller size or batch")
-        if most.activations and most.network == "vae":
-            fixes.append("call pipe.vae.enable_tiling()")
-        raise InputError(
-            f"{subject} needs at least {least} of GPU memory, and {have} "
-            f"{memory_size(self.limit)}: {most.network} has {parts}. {', or '.join(fixes)}."
+            fixes += ["call pipe.vae.enable_tiling()"] if need.network == "vae" else []
+        return InputError(
+            f"{subject} needs {amount} GPU memory, and {have} {memory_size(self.limit)}: "
+            f"{need.network} has {parts}. {', or '.join(fixes)}."
         )

@@ -1,8 +1,11 @@
 """The calls that touch CUDA's streams, events and memory."""
 
 import mmap
+import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,6 +18,24 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
 
 def why_no_offload(device: torch.device) -> str | None:
     return None if device.type == "cuda" else f"needs a CUDA device, and the model is on {device}"
+
+
+@dataclass
+class _Cap:
+    """The allocator has one for each GPU, so calls that overlap share it."""
+
+    fraction: float
+    """As the program had set it."""
+    held: int
+    limits: list[int] = field(default_factory=list)
+
+    def share_of(self, total: int) -> float:
+        allowed = (self.held + sum(self.limits)) / total if self.limits else 1.0
+        return min(allowed, self.fraction)
+
+
+_caps: dict[torch.device, _Cap] = {}
+_caps_lock = threading.Lock()
 
 
 class Link:
@@ -87,8 +108,29 @@ class Link:
     def available(self) -> int:
         """What the allocator could add to that."""
         free, total = torch.cuda.mem_get_info(self.device)
-        cap = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
-        return min(free, cap - self.held())
+        with _caps_lock:
+            return min(free, int(self._cap().fraction * total) - self.held())
+
+    @contextmanager
+    def capped(self, limit: int) -> Iterator[None]:
+        """The allocator may add `limit` bytes. There it frees its cache, and only then raises."""
+        total = torch.cuda.mem_get_info(self.device)[1]
+        with _caps_lock:
+            cap = _caps[self.device] = self._cap()
+            cap.limits.append(limit)
+            torch.cuda.set_per_process_memory_fraction(cap.share_of(total), self.device)
+        try:
+            yield
+        finally:
+            with _caps_lock:
+                cap.limits.remove(limit)
+                if not cap.limits:
+                    del _caps[self.device]
+                torch.cuda.set_per_process_memory_fraction(cap.share_of(total), self.device)
+
+    def _cap(self) -> _Cap:
+        fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+        return _caps.get(self.device) or _Cap(fraction, self.held())
 
 
 def _unpin(pages: Tensor) -> None:

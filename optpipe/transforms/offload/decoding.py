@@ -2,11 +2,13 @@
 
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from optpipe.runtime.compat import TorchDispatchMode, tree_leaves
 from optpipe.runtime.target import denoiser_of
@@ -21,9 +23,15 @@ def given_to(pipeline_class: type, args: Any, kwargs: Any) -> dict[str, Any]:
     return defaults | {each.name: x for each, x in zip(parameters, args, strict=False)} | kwargs
 
 
-def latents_shape(pipeline: Any, given: Mapping[str, Any]) -> tuple[int, ...] | None:
-    """Of what the call will decode. None if it decodes nothing, or if its arguments do not tell."""
-    config = getattr(getattr(pipeline, "vae", None), "config", {})
+def latents_shape(
+    pipeline: Any, given: Mapping[str, Any], denoised: Sequence[int] = ()
+) -> tuple[int, ...] | None:
+    """Of what the call will decode. None if it decodes nothing, or if its arguments do not tell.
+
+    `denoised` is the shape of the denoiser's input, which tells the sides unless it is packed.
+    """
+    vae: Any = getattr(pipeline, "vae", None)
+    config = getattr(vae, "config", {})
     channels = config.get("latent_channels") or config.get("z_dim")
     names = "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor"
     scale = next(filter(None, (getattr(pipeline, name, None) for name in names)), None)
@@ -32,9 +40,12 @@ def latents_shape(pipeline: Any, given: Mapping[str, Any]) -> tuple[int, ...] | 
     side = None if given.get("image") is not None else side  # The image's size may decide.
     sides = [given.get("height"), given.get("width")]
     sides = [x // scale if scale and isinstance(x, int) else side for x in sides]
+    sides = list(denoised[-2:]) if len(denoised) > 3 else sides
     rows = next((given[name] for name in _ROWS if given.get(name) is not None), "")
     each = given.get("num_images_per_prompt") or given.get("num_videos_per_prompt") or 1
     batch = (len(rows) if isinstance(rows, list | tuple | Tensor) else 1) * each
+    if hasattr(pipeline, "upcast_vae") and config.get("force_upcast") and vae.dtype == torch.half:
+        batch *= 2  # SDXL then decodes in float32.
     frames = [] if "z_dim" not in config else [1]
     if isinstance(count := given.get("num_frames"), int):
         frames = [(count - 1) // getattr(pipeline, "vae_scale_factor_temporal", 4) + 1]
@@ -60,11 +71,20 @@ def decoding_peak(vae: Any, shape: tuple[int, ...]) -> int:
             vars(twin).update(settings_of(vae))
             torch.nn.Module.to(twin, vae.dtype)
             latents = torch.empty(shape, dtype=vae.dtype)
-            with _LiveBytes() as live:
+            with _FusedAttention(), _LiveBytes() as live:
                 pixels = twin.decode(latents, return_dict=False)[0]
     except Exception:  # Any VAE's code runs here, on a guess at its arguments.
         return 0
     return live.peak + 2 * pixels.nbytes * max(frames - _FRAMES, 0) // _FRAMES
+
+
+class _FusedAttention(TorchFunctionMode):
+    """A GPU never stores the scores, which grow with the square of the pixels. Meta tensors do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            return torch.empty_like(args[0] if args else kwargs["query"])
+        return func(*args, **(kwargs or {}))
 
 
 class _LiveBytes(TorchDispatchMode):

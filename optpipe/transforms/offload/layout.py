@@ -125,7 +125,6 @@ class Layout:
             return reusable.get(tuple(map(id, chain(*runs)))) or Slab(runs, link)
 
         division = divide(models, layers)
-        self.sizes = division.sizes
         self.rest = slab_of(division.rest)
         self.of_carrier = {
             carrier: slab_of(runs) for carrier, runs in (division.blocks | division.hoisted).items()
@@ -134,6 +133,20 @@ class Layout:
         self.hoisted = [self.of_carrier[layer] for layer in division.hoisted]
         self.slabs: list[Slab] = [self.rest, *self.of_carrier.values()]
         self._tensors = tensors_of(models)
+
+    @property
+    def sizes(self) -> Sizes:
+        blocks, hoisted = ([slab.size for slab in x] for x in (self.blocks, self.hoisted))
+        return Sizes(self.rest.size, blocks, hoisted)
+
+    def follow(self, ran: Collection[Slab]) -> bool:
+        """Put these blocks in the order that they ran in, and say whether that is a change.
+
+        A UNet lists its middle last, and its residual blocks apart from its transformers.
+        """
+        listed, in_order = self.blocks, iter(ran)
+        self.blocks = [next(in_order) if block in ran else block for block in listed]
+        return self.blocks != listed
 
     def describes(self, models: Sequence[nn.Module]) -> bool:
         same = list(map(id, tensors_of(models))) == list(map(id, self._tensors))

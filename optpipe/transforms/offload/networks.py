@@ -4,105 +4,24 @@ Activations depend on the request, so they are measured. The first pass on input
 streams every block, which needs the least memory; later passes keep as many as then fit.
 """
 
+import gc
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from optpipe.figures import memory_size
 from optpipe.runtime.call import current_call
-from optpipe.runtime.compat import tree_leaves
-from optpipe.runtime.monitor import Monitor, logger
-from optpipe.transforms.offload import cuda, decoding
+from optpipe.runtime.compat import version_of
 from optpipe.transforms.offload.budget import Budget, Need, margin
+from optpipe.transforms.offload.calls import MAX_SIZES, Call, Offloader
 from optpipe.transforms.offload.layout import Layout, divide
 from optpipe.transforms.offload.plan import Plan, plan
 from optpipe.transforms.offload.residence import Residence
 from optpipe.transforms.offload.slabs import Slab
-
-_MAX_SIZES = 256
-"""Of request, for which measurements are remembered."""
-
-
-@dataclass
-class _Call:
-    """Of the pipeline, or of one network by itself. The GPU keeps nothing past its end."""
-
-    budget: Budget
-    held_before: int
-    loaded: list["Group"] = field(default_factory=list)
-    kinds: dict["Group", set[Hashable]] = field(default_factory=dict)
-    """Of the passes that each has made."""
-    denoiser_passes: int = 0
-
-
-class Offloader:
-    """A pipeline's. Its networks hold their groups, and so are freed when they are dropped."""
-
-    def __init__(
-        self, device: torch.device, limit: int | None, most_blocks: int | None, monitor: Monitor
-    ) -> None:
-        self.device, self.most_blocks, self.monitor = device, most_blocks, monitor
-        self.link = cuda.Link(device)
-        self.groups: WeakSet[Group] = WeakSet()
-        self.call: _Call | None = None
-        self._limit = limit
-        self._decoding_peaks: dict[Hashable, int] = {}
-
-    def check(self, pipeline: Any, pipeline_class: type) -> None:
-        """Refuse a budget that no request could meet."""
-        needs = [Need(group.name, group.floor()) for group in self.groups]
-        if self._limit is not None and any(need.total > self._limit for need in needs):
-            usual = self._decoding(pipeline, decoding.given_to(pipeline_class, (), {}))
-            subject = "A call of the default size" if usual else "This model"
-            Budget(self._limit, True).require(needs + usual, subject)
-
-    @contextmanager
-    def serving(
-        self, pipeline: Any, pipeline_class: type, args: Any, kwargs: Any
-    ) -> Iterator[None]:
-        """One call of the pipeline."""
-        with self.calling() as call:
-            needs = [Need(group.name, group.pin().sizes.floor) for group in self.groups]
-            needs += self._decoding(pipeline, decoding.given_to(pipeline_class, args, kwargs))
-            if needs:
-                call.budget.require(needs, "This call")
-            yield
-
-    @contextmanager
-    def calling(self) -> Iterator[_Call]:
-        with self.monitor.turn():
-            if self.call is not None:
-                yield self.call
-                return
-            self.link.release()
-            available = self.link.available()
-            limit = min(self._limit or available, available)
-            call = self.call = _Call(Budget(limit, limit == self._limit), self.link.held())
-            try:
-                yield call
-            finally:
-                self.call = None
-                for group in call.loaded:
-                    group.unload()
-
-    def _decoding(self, pipeline: Any, given: dict[str, Any]) -> list[Need]:
-        vae = getattr(pipeline, "vae", None)
-        group = next((group for group in self.groups if vae in group.models.values()), None)
-        if not (vae and group and (shape := decoding.latents_shape(pipeline, given))):
-            return []
-        if len(self._decoding_peaks) > _MAX_SIZES:
-            self._decoding_peaks.clear()
-        if (
-            key := (shape, vae.dtype, *decoding.settings_of(vae).items())
-        ) not in self._decoding_peaks:
-            self._decoding_peaks[key] = decoding.decoding_peak(vae, shape)
-        return [Need("vae", group.floor(), self._decoding_peaks[key])]
 
 
 class Group:
@@ -120,8 +39,11 @@ class Group:
         self._working: dict[Hashable, int] = {}
         """By kind of pass, the most memory that was held beside the weights."""
         self._planned_for: int | None = None
+        """None while the plan is the least."""
         self._fingerprint: list[object] | None = None
         """Of the weights, while a callback may write to them."""
+        self._ran: dict[Slab, None] = {}
+        """The blocks of this pass so far."""
         offloader.groups.add(self)
 
     @property
@@ -138,6 +60,7 @@ class Group:
         if self._layout is None or not self._layout.describes(models):
             self.unload()
             intact = list(filter(Slab.is_intact, self._layout.slabs if self._layout else ()))
+            self._working.clear()  # A LoRA adds activations, and the order is learnt again.
             self._layout = None  # Each other slab is then freed as its tensors leave it.
             self._layout = Layout(models, self.layers, self.offloader.link, intact)
         return self._layout
@@ -150,7 +73,7 @@ class Group:
 
     def unpin(self) -> None:
         self.unload()
-        self._layout = None
+        self._layout, self._ran = None, {}
 
     def announce(self, module: nn.Module) -> None:
         """A block is about to compute."""
@@ -158,6 +81,7 @@ class Group:
             return
         if (slab := self._layout.of_carrier.get(module)) is not None:
             self._residence.announce(slab)
+            self._ran[slab] = None
 
     def absent(self, layer: nn.Module) -> Slab | None:
         """The slab with this layer's matrices, unless they are on the GPU."""
@@ -168,26 +92,49 @@ class Group:
         assert self._residence is not None
         return self._residence.visit(slab)
 
+    def run(self, entry: Hashable, inputs: Sequence[Tensor], compute: Callable[[], Any]) -> Any:
+        """One pass, and another with every block streamed if those that stay crowd it out."""
+        versions = list(map(version_of, inputs))
+        try:
+            with self.running(entry, inputs):
+                return compute()
+        except torch.OutOfMemoryError:
+            if not self._is_repeatable() or versions != list(map(version_of, inputs)):
+                raise
+        gc.collect()  # The first attempt's activations.
+        with self.running(entry, inputs, streams_all=True):
+            return compute()
+
     @contextmanager
-    def running(self, entry: Hashable, inputs: Any) -> Iterator[None]:
-        """One pass."""
-        kind = entry, *map(_size_class, filter(torch.is_tensor, tree_leaves(inputs)))
+    def running(
+        self,
+        entry: Hashable,
+        inputs: Sequence[Tensor],
+        streams_all: bool = False,
+        need: Need | None = None,
+    ) -> Iterator[None]:
+        """One pass. `need` is what a refusal says of it."""
+        kind = entry, *map(_size_class, inputs)
         with self.offloader.calling() as call:
-            residence = self._load(call, kind)
-            self.is_running = True
-            try:
-                residence.begin_pass()
-                yield
-            finally:
-                self.is_running = False
-                residence.end_turn()
+            if self._denoises and inputs and (admit := call.admit_latents):
+                call.admit_latents = None
+                admit(inputs[0].shape)
+            with self._learning_from_failure(call, kind, need):
+                residence = self._load(call, kind, streams_all)
+                self.is_running, self._ran = True, {}
+                try:
+                    residence.begin_pass()
+                    yield
+                finally:
+                    self.is_running = False
+                    residence.end_turn()
             self._measure(call, kind, residence.size)
             this = current_call.get()
             if self._denoises and self._layout and this and not this.is_undisturbed:
                 residence.withdraw()
                 self._fingerprint = self._layout.fingerprint()
 
-    def _load(self, call: _Call, kind: Hashable) -> Residence:
+    def _load(self, call: Call, kind: Hashable, streams_all: bool) -> Residence:
         for other in call.loaded:
             if other is not self and not other.is_running:
                 other.unload()
@@ -200,15 +147,17 @@ class Group:
         # Keeping blocks gains nothing for a network that makes one pass.
         returns = bool(kinds) or (self._denoises and current_call.get() is not None)
         kinds.add(kind)
-        is_known = returns and kinds <= self._working.keys()
+        is_known = returns and kinds <= self._working.keys() and not streams_all
         working = max(map(self._working.__getitem__, kinds)) if is_known else None
         if self._residence is None or self._has_outgrown_plan(working):
-            call.budget.require([Need(self.name, self._layout.sizes.floor)], "This call")
+            sizes = self._layout.sizes
+            call.budget.require([Need(self.name, sizes.floor)])
             room = 0 if working is None else call.budget.limit - working - margin(working)
-            chosen = plan(self._layout.sizes, room, self.offloader.most_blocks)
-            self._planned_for = working
+            chosen = plan(sizes, room, self.offloader.most_blocks)
+            self._planned_for = working if room > sizes.floor else None
             if self._residence is None or chosen != self._residence.plan:
                 self.unload()
+                self.offloader.link.release()  # Or a small plan would split a large free segment.
                 self._residence = Residence(self._layout, chosen, self.offloader.link)
                 call.loaded += [] if self in call.loaded else [self]
             self._report(chosen, len(self._layout.blocks), call.budget)
@@ -220,20 +169,35 @@ class Group:
             return working != planned
         return working > planned + margin(planned) // 2
 
-    def _measure(self, call: _Call, kind: Hashable, weights: int) -> None:
+    @contextmanager
+    def _learning_from_failure(
+        self, call: Call, kind: Hashable, need: Need | None
+    ) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            for model in self.models.values():
+                getattr(model, "clear_cache", tuple)()  # A video's VAE would keep its past frames.
+            if self._planned_for is None or not (self._layout and self._layout.blocks):
+                raise call.budget.refusal(need or Need(self.name, self.floor())) from error
+            too_little = self._planned_for + margin(self._planned_for)
+            self._working[kind] = max(2 * too_little, call.budget.limit // 4)
+            self.unload()
+            error.add_note("The next call of this size will keep fewer blocks on the GPU.")
+            raise
+
+    def _is_repeatable(self) -> bool:
+        """A cache would count the pass twice."""
+        call = current_call.get()
+        caches = any(getattr(model, "is_cache_enabled", False) for model in self.models.values())
+        return self._denoises and call is not None and not (caches or "cache_steps" in call.rules)
+
+    def _measure(self, call: Call, kind: Hashable, weights: int) -> None:
         working = max(self.offloader.link.held() - call.held_before - weights, 0)
-        call.denoiser_passes += self._denoises
-        is_first_step = self._denoises and call.denoiser_passes <= len(self.models)
-        if weights + working > call.budget.limit and working > self._working.get(kind, 0):
-            if is_first_step and self._planned_for is None:  # No smaller plan, and no work lost.
-                call.budget.require([Need(self.name, weights, working)], "This call")
-            logger.warning(
-                "%s took %s of GPU memory, which is over its budget of %s.",
-                self.name,
-                memory_size(weights + working, math.ceil),
-                memory_size(call.budget.limit),
-            )
-        if len(self._working) > _MAX_SIZES:
+        ran, self._ran = self._ran, {}
+        if kind not in self._working and self._layout and self._layout.follow(ran):
+            self.unload()
+        if len(self._working) > MAX_SIZES:
             self._working.clear()
         self._working[kind] = max(working, self._working.get(kind, 0))
 

@@ -55,10 +55,14 @@ def _enter(
         )
     device = group.offloader.device
     on_host = [tensor for tensor in tensors if tensor.device != device and tensor.ndim]
-    with group.running(entry, tensors), torch.no_grad():
-        if on_host:
-            args, kwargs = tree_map_only(Tensor, partial(_moved, device), (args, kwargs))
-        result = function(*args, **kwargs)
+
+    @torch.no_grad()
+    def compute() -> Any:
+        given = args, kwargs
+        given = tree_map_only(Tensor, partial(_moved, device), given) if on_host else given
+        return function(*given[0], **given[1])
+
+    result = group.run(entry, tensors, compute)
     if on_host and current_call.get() is None and all(tensor.is_cpu for tensor in tensors):
         return tree_map_only(Tensor, Tensor.cpu, result)
     return result

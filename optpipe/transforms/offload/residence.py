@@ -70,11 +70,16 @@ class Residence:
             self._arrive(slab, buffer)
             yield
             return
-        slab.point_at(slab.views_in(self._link.fetch(slab.host)))
+        if slot := next((slot for slot in self._slots if slot.holds is slab), None):
+            self._arrive(slab, slot)  # A fused block computes the next one's modulation.
+        else:
+            slab.point_at(slab.views_in(self._link.fetch(slab.host)))
         try:
             yield
         finally:
             slab.point_home()
+            if slot:
+                slot.read = self._link.mark()
 
     def withdraw(self) -> None:
         """Every weight is the host's again, and may be written. The copies stay."""

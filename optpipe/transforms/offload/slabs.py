@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from optpipe.runtime.compat import DisableTorchFunctionSubclass, version_of
 from optpipe.runtime.weights import storing_for
 from optpipe.transforms.offload.cuda import Link
+from optpipe.transforms.quantize.layers import release_host_memory
 
 ALIGNMENT = 512  # As PyTorch's allocator has it. Libraries choose their kernels by alignment.
 _SAMPLES = 8
@@ -37,6 +38,7 @@ class Slab:
         with torch.inference_mode(False), DisableTorchFunctionSubclass():
             self.host = link.pinned(self.size, self)[: self.size]
             self._home = self._move_in(runs, spans)
+        release_host_memory()  # Or the host would hold each small weight twice.
 
     def _move_in(self, runs: Sequence[Run], spans: list[tuple[int, int]]) -> list[Tensor]:
         """Each run gets a storage of its own, or saving one tensor would save the whole slab."""

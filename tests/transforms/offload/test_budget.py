@@ -2,17 +2,21 @@
 
 import random
 import re
+from contextlib import ExitStack
 
 import accelerate
+import diffusers
 import pytest
 import torch
 
 import optpipe
 from optpipe.errors import InputError, ProfileError
+from optpipe.families.flux.fused import FusedFlux
+from optpipe.transforms.offload.cuda import Link
 from optpipe.transforms.offload.decoding import decoding_peak
 from optpipe.transforms.offload.plan import SLOTS, Sizes, plan
-from tests.support import llamas
-from tests.support.calls import count_calls
+from tests.support import llamas, unets
+from tests.support.calls import assert_agrees, count_calls
 from tests.support.cli_harness import cli_fixture  # noqa: F401
 from tests.support.fake_link import FakeLink
 from tests.support.text_to_image import paint, tiny_flux, with_controlnet
@@ -112,7 +116,7 @@ def test_a_controlnet_stays_with_its_denoiser_and_the_vae_does_not(fake_gpu, mon
 
 def test_a_budget_is_refused_up_front_with_the_least_that_would_do(fake_gpu, monkeypatch):
     pipe = tiny_flux()
-    with pytest.raises(InputError, match=r"default size needs at least .* max_memory is 10KiB"):
+    with pytest.raises(InputError, match=r"default size needs about .* max_memory is 10KiB"):
         offloaded(pipe=pipe, max_memory="10KiB")
     assert "forward" not in vars(pipe.transformer)
 
@@ -122,21 +126,101 @@ def test_a_budget_is_refused_up_front_with_the_least_that_would_do(fake_gpu, mon
         paint(pipe, **large)
     assert not link.sent
     paint(pipe, **large, output_type="latent")
-    least = re.search(r"at least (\S+)", str(refusal.value))[1]
+    least = re.search(r"about (\S+)", str(refusal.value))[1]
     offloaded(pipe=pipe, max_memory=least)
     paint(pipe, **large)
 
     monkeypatch.setattr(FakeLink, "activations", 2**30)
     steps = count_calls(monkeypatch, type(pipe.scheduler), "step")
-    with pytest.raises(InputError, match=r"at least 1.1GiB .* transformer has"):
+    with pytest.raises(InputError, match=r"needs more GPU memory.* transformer has"):
         paint(pipe)
     assert not steps
 
 
+def run_out(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def test_a_decoding_that_may_not_fit_is_tried_first_and_once(fake_gpu, monkeypatch):
+    pipe, large = tiny_flux(), {"height": 64, "width": 64, "steps": 1}
+    expected, tensors = paint(pipe, **large), decoding_peak(pipe.vae, (1, 4, 32, 32))
+    offloaded(pipe=pipe, max_memory=f"{3 * tensors // 1024}KiB")
+    steps = count_calls(monkeypatch, type(pipe.scheduler), "step")
+    decodings = count_calls(monkeypatch, type(pipe.vae), "_decode")
+    failing = pipe.vae.decoder.conv_out.register_forward_hook(run_out)
+    with failing, pytest.raises(InputError, match=r"needs more GPU .*vae has .*enable_tiling"):
+        paint(pipe, **large)
+    assert not steps
+    for count in (2, 1):
+        decodings.clear()
+        assert_agrees(paint(pipe, **large), expected)
+        assert len(decodings) == count
+
+
+def test_a_size_that_an_image_decides_is_refused_before_the_first_step(fake_gpu, monkeypatch):
+    pipe = unets.tiny_sd(pipeline_class=diffusers.StableDiffusionImg2ImgPipeline)
+    offloaded(pipe=pipe, max_memory="1MiB")
+    unets.paint(pipe, image=torch.ones(1, 3, 16, 16), steps=2)
+    steps = count_calls(monkeypatch, type(pipe.scheduler), "step")
+    with pytest.raises(InputError, match=r"needs about .* vae has"):
+        unets.paint(pipe, image=torch.ones(1, 3, 128, 128), steps=2)
+    assert not steps
+
+
+def crowded_at_the_third_pass(monkeypatch, *rules):
+    """Activations then outgrow the margin, in the middle of a pass."""
+    pipe, _, link = offloaded(*rules, max_memory="600KiB")
+    passes = []
+
+    def embed(*args):
+        passes.append(link.weights())
+        monkeypatch.setattr(FakeLink, "activations", 20_000 if len(passes) < 3 else 150_000)
+        return first_block(*args)
+
+    first_block = FusedFlux.first_block
+    monkeypatch.setattr(FusedFlux, "first_block", embed)
+    return pipe, passes
+
+
+def test_a_pass_that_runs_out_of_memory_is_made_again_with_fewer_blocks(fake_gpu, monkeypatch):
+    resident = tiny_flux(num_layers=2, num_single_layers=BLOCKS - 2)
+    optpipe.optimize(resident, "auto")
+    expected = paint(resident, steps=5)
+    pipe, weights = crowded_at_the_third_pass(monkeypatch)
+    assert torch.equal(paint(pipe, steps=5), expected)
+    assert len(weights) == 6
+    assert weights[0] == weights[3] <= weights[4] < weights[2]
+
+
+def test_a_cached_pass_is_not_repeated_but_the_next_call_fits(fake_gpu, monkeypatch):
+    pipe, _ = crowded_at_the_third_pass(monkeypatch, "cache_steps")
+    with pytest.raises(torch.OutOfMemoryError, match="next call"):
+        paint(pipe, steps=4)
+    paint(pipe, steps=4)
+
+
+def test_overlapping_calls_share_the_allocators_cap_and_give_it_back(monkeypatch):
+    fractions = [0.5]
+    for name, fake in {
+        "Stream": lambda _: None,
+        "mem_get_info": lambda _: (900, 1000),
+        "memory_reserved": lambda _: 100,
+        "get_per_process_memory_fraction": lambda _: fractions[-1],
+        "set_per_process_memory_fraction": lambda fraction, _: fractions.append(fraction),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    link = Link(torch.device("cuda", 0))
+    with ExitStack() as first:
+        first.enter_context(link.capped(100))
+        assert link.available() == 400
+        with link.capped(350):
+            first.close()
+    assert fractions == [0.5, 0.2, 0.5, 0.45, 0.5]
+
+
 def test_the_decoders_peak_follows_the_size_and_tiling():
     vae = tiny_flux().vae
-    vae.decoder.mid_block.attentions[0] = None
-    small, large = (decoding_peak(vae, (batch, 4, 32, 32)) for batch in (1, 4))
+    small, large = (decoding_peak(vae, (1, 4, side, side)) for side in (32, 64))
     assert small >= 3 * 8 * 64 * 64 * 4  # A residual block's input, branch and result.
     assert large == pytest.approx(4 * small, rel=0.05)
     vae.enable_tiling()
@@ -167,7 +251,7 @@ def test_max_memory_adds_the_rule_to_a_run(fake_gpu, cli):
     run = cli.run("--profile", "dit_fast", "--max-memory", "1GiB", "--check", "--json").json
     assert "blocks streamed, in 1GiB" in str(run["report"])
     assert run["gate"]["passed"]
-    assert "needs at least" in cli.run("--max-memory", "1KiB", status=2).err
+    assert "needs about" in cli.run("--max-memory", "1KiB", status=2).err
     assert "--max-memory cannot be '12'" in cli.run("--max-memory", "12", status=2).err
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 
 import optpipe
 from optpipe.errors import InputError
+from optpipe.figures import parse_memory_size
 from optpipe.measure.memory import PeakMemory
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.compile.model import ModelState
@@ -96,6 +98,50 @@ def test_several_networks(gpu, name):
     resident, pipe, applied = pair(build, gpu, kept=1)
     with watching(applied):
         assert torch.equal(call(pipe, steps=3), call(resident, steps=3))
+
+
+@pytest.mark.parametrize("family", ["FLUX.2", "Z-Image", "Wan", "PixArt"])
+def test_no_block_is_copied_twice_in_a_pass(fake_gpu, family):
+    build, call = FAMILIES[family]
+    pipe = build()
+    applied = optpipe.optimize(pipe, profile(max_resident_blocks=0, device="cpu"))
+    call(pipe, steps=2)
+    assert not applied._target.offloader.link.fetched
+
+
+@pytest.mark.parametrize("rules", [(), ({"concat_qkv": {"enabled": False}},)])
+def test_a_fused_unet_streams(gpu, rules):
+    resident, pipe, applied = pair(unets.tiny_sdxl, gpu, *rules, strict=True)
+    with watching(applied):
+        assert torch.equal(unets.paint(pipe, steps=2), unets.paint(resident, steps=2))
+    assert int(applied.report["offload"].note.split("latest call: ")[1].split()[0]) > 4
+
+
+def test_a_unets_blocks_are_copied_in_the_order_that_they_run(fake_gpu):
+    pipe = unets.tiny_sdxl()
+    applied = optpipe.optimize(pipe, profile(max_resident_blocks=0, device="cpu"))
+    link, counts = applied._target.offloader.link, []
+    for steps in (1, 1, 2):
+        link.sent.clear()
+        unets.paint(pipe, steps=steps)
+        counts.append(len(link.sent))
+    assert f"latest call: {counts[2] - counts[1]} of" in applied.report["offload"].note
+
+
+@pytest.mark.gpu
+def test_a_decoding_stays_within_the_budget_that_its_refusal_names():
+    pipe, size = tiny_flux(), {"height": 256, "width": 256, "steps": 1}
+    pipe.vae = type(pipe.vae).from_config(pipe.vae.config, block_out_channels=(128, 256)).eval()
+    optpipe.optimize(pipe, profile(max_memory="64MiB"))
+    with pytest.raises(InputError, match="vae has") as refusal:
+        paint(pipe, **size)
+    enough = re.search(r"about (\S+)", str(refusal.value))[1]
+    optpipe.optimize(pipe, profile(max_memory=enough))
+    memory = PeakMemory(torch.device("cuda"))
+    before = torch.cuda.memory_reserved()
+    paint(pipe, **size)
+    assert memory.read()["reserved"] - before <= parse_memory_size(enough, "")
+    assert torch.cuda.get_per_process_memory_fraction() == 1
 
 
 def test_sdxl_casts_its_vae_in_the_middle_of_a_call(gpu):
