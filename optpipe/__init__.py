@@ -1,5 +1,6 @@
 """Rewrite a pipeline for speed from a YAML profile, and check that its outputs still agree."""
 
+from optpipe.comparison import compare
 from optpipe.decorator import inference
 from optpipe.engine import Applied, optimize
 from optpipe.errors import OptpipeError
@@ -7,4 +8,4 @@ from optpipe.loading import load
 from optpipe.loading.exports import export
 
 __version__ = "0.1.0"
-__all__ = ["Applied", "OptpipeError", "export", "inference", "load", "optimize"]
+__all__ = ["Applied", "OptpipeError", "compare", "export", "inference", "load", "optimize"]

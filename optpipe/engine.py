@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
@@ -358,6 +360,23 @@ def optimize(
     if settings.optimization_enabled():
         applied._warn_of_stock_denoisers()
     return applied
+
+
+@contextmanager
+def set_aside(pipe: Any) -> Iterator[None]:
+    """Stock inside the block. Then any profile is back under the same handle, without graphs."""
+    with _engine_lock:
+        _take_over_dropped_models(pipe)
+        if applied := _applied_to(pipe):
+            applied.undo()
+    try:
+        yield
+    finally:
+        if applied:
+            with _engine_lock:
+                applied._apply()
+                applied._commit()
+                applied._monitor.forget_warm_up()
 
 
 def _replace_profile(applied: Applied) -> Applied:

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+USE_COMPARE = "In Python, optpipe.compare(pipe, profile, call) checks and times any call."
+"""Ends a refusal of what the command line cannot run."""
+
 
 class OptpipeError(Exception):
     """Base of every error that a user can cause."""

@@ -19,7 +19,9 @@ from optpipe.runtime.monitor import logger
 Library = Literal["diffusers", "transformers"]
 
 MAX_LAYERS = 1000
-OWN_WAY = "Load it with from_pretrained, then call optimize."
+OWN_WAY = (
+    "Load it with from_pretrained, then call optimize, or optpipe.compare to check and time it."
+)
 REMAP_ADVICE = "A profile's remap_keys rule can rename or drop a denoiser's keys."
 
 

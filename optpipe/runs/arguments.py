@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optpipe.errors import InputError, ProfileError, suggest
+from optpipe.errors import USE_COMPARE, InputError, ProfileError, suggest
 from optpipe.profile.tree import MAX_DEPTH, Value, quote, read_dict, read_yaml, unquoted_scalar
 
 MAX_LENGTH = 100_000
@@ -151,6 +151,6 @@ def _fit(value: Value, kinds: set[str], name: str) -> Any:
 def _advice(kinds: set[str]) -> str:
     wanted = [wording for kind, wording in _WORDING.items() if kind in kinds]
     if not wanted:
-        return "It takes an object, such as a tensor or a function. Call the pipeline from Python."
+        return f"It takes an object, such as a tensor or a function. {USE_COMPARE}"
     in_list = "; write a list as '[a, b]'" if kinds & {"list", "tuple"} else ""
     return f"It takes {' or '.join(wanted)}{in_list}."

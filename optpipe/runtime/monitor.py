@@ -124,6 +124,10 @@ class Monitor:
             _this_thread.warming_up = False
         self._warmed_up = True
 
+    def forget_warm_up(self) -> None:
+        """Its graphs are gone, so `strict` must let calls capture them again."""
+        self._warmed_up = False
+
     def is_warming_up(self) -> bool:
         return _this_thread.warming_up
 

@@ -36,12 +36,41 @@ class NotUndone(OptpipeError):
     """The model is no longer stock, so nothing more can be measured on it."""
 
 
-class Bench:
+class Stopwatch:
+    """Times profiles on `caller`'s stock model, and undoes each."""
+
+    def __init__(self, caller: Any) -> None:
+        self.caller = caller
+
+    @contextmanager
+    def applying(self, profile: Profile) -> Iterator[Any]:
+        if not profile.rules:  # Even an empty profile wraps the pipeline's call.
+            yield None
+            return
+        names = [rule.name for rule in profile.rules]
+        if "compile" in names and "cache_static_model" not in names:  # Or each visit would build.
+            profile = replace(profile, rules=(*profile.rules, CacheStaticModel()))
+        with optimize(self.caller.pipe, profile) as applied:
+            yield applied
+
+    def visit(self, profile: Profile) -> Visit:
+        with self.applying(profile):
+            _trim_heap()
+            memory = PeakMemory(self.caller.device)
+            resident_before = memory.read().get("resident", 0)
+            seconds = sample(self.caller.time, VISIT_CALLS, budget=VISIT_SECONDS)
+            peak = memory.read()
+            # The process also holds the libraries, and the unquantized weights that undo needs.
+            on_host = _weight_bytes(self.caller.pipe) + peak.get("resident", 0) - resident_before
+        return Visit(median(seconds), peak.get("allocated", on_host))
+
+
+class Bench(Stopwatch):
     """`caller` holds a stock model, and does again after each method."""
 
     def __init__(self, kind: Kind, caller: Any) -> None:
+        super().__init__(caller)
         self.kind = kind
-        self.caller = caller
         self.baseline = caller.record()[0]
         self._fingerprint = identity.weights_fingerprint(caller.pipe)
         self.notes: dict[str, str] = {}
@@ -62,34 +91,12 @@ class Bench:
             triton=settings.triton_enabled(),
         )
 
-    @contextmanager
-    def applying(self, profile: Profile) -> Iterator[Any]:
-        if not profile.rules:  # Even an empty profile wraps the pipeline's call.
-            yield None
-            return
-        names = [rule.name for rule in profile.rules]
-        if "compile" in names and "cache_static_model" not in names:  # Or each visit would build.
-            profile = replace(profile, rules=(*profile.rules, CacheStaticModel()))
-        with optimize(self.caller.pipe, profile) as applied:
-            yield applied
-
     def rehearse(self, profile: Profile) -> list[RuleReport]:
         """What each rule rewrites, without a call."""
         with self.applying(profile) as applied:
             report = list(applied.report) if applied else []
         self._check_undone(profile)
         return report
-
-    def visit(self, profile: Profile) -> Visit:
-        with self.applying(profile):
-            _trim_heap()
-            memory = PeakMemory(self.caller.device)
-            resident_before = memory.read().get("resident", 0)
-            seconds = sample(self.caller.time, VISIT_CALLS, budget=VISIT_SECONDS)
-            peak = memory.read()
-            # The process also holds the libraries, and the unquantized weights that undo needs.
-            on_host = _weight_bytes(self.caller.pipe) + peak.get("resident", 0) - resident_before
-        return Visit(median(seconds), peak.get("allocated", on_host))
 
     def compare(self, profile: Profile, tolerance: Tolerance | None = None) -> tuple[Any, str]:
         """The agreement of the final outputs with stock's, and any fallbacks of that call.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from optpipe.errors import InputError
+from optpipe.errors import USE_COMPARE, InputError
 from optpipe.loading.seeded_prompts import lacks_text_encoder, seeded_prompt
 from optpipe.measure import timing
 from optpipe.runs import all_ranks, spool
@@ -42,6 +42,10 @@ class Caller:
         self._why_alone = ""
         self._warned: dict[str, float] = {}
         self.use(inputs)
+
+    @property
+    def dtype(self) -> str:
+        return self.inputs.model.dtype
 
     def use(self, inputs: Inputs) -> None:
         self.inputs = inputs
@@ -87,7 +91,7 @@ class Caller:
 
     def _record(self, followed: Trace | None) -> tuple[Outputs, float]:
         steps = StepRecorder(self.inputs.batch, followed)
-        with _recording_latents(self.pipe) as recorded, steps.watching(self.pipe):
+        with recording_latents(self.pipe) as recorded, steps.watching(self.pipe):
             result, seconds = self._call("np")
         batch = self.inputs.batch
         latents = torch.cat(recorded).cpu().numpy() if sum(map(len, recorded)) == batch else None
@@ -99,7 +103,7 @@ class Caller:
             raise InputError(
                 f"{type(self.pipe).__name__} did not return one output for each of the "
                 f"{self.inputs.batch} in --batch, so `optpipe run` cannot save it. "
-                "Use optpipe.optimize() from Python."
+                f"{USE_COMPARE}"
             )
         clips = [np.moveaxis(row if row.ndim == 4 else row[None], -1, 1) for row in rows]
         return spool.stack(clips, np.float32)
@@ -178,7 +182,7 @@ def _with_embeddings(pipe: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _recording_latents(pipe: Any) -> Iterator[list[torch.Tensor]]:
+def recording_latents(pipe: Any) -> Iterator[list[torch.Tensor]]:
     """Catch the latents on their way into the VAE: DiTPipeline has no way to return them."""
     recorded: list[torch.Tensor] = []
     vae = getattr(pipe, "vae", None)

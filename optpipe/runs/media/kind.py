@@ -206,7 +206,7 @@ class Images(Kind):
                 float32 = in_float32(run, tape)
         agreement = compare(baseline, run.outputs)
         reference = _reference(float32, baseline, run.outputs) if float32 else None
-        pairs = picture.worst_pairs(baseline, run.outputs, agreement, inputs)
+        pairs = picture.worst_pairs(baseline, run.outputs, agreement, inputs.caption)
         return Judgement(agreement, device, reference, pairs)
 
 

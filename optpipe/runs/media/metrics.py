@@ -106,7 +106,7 @@ class Agreement:
             finite=self.finite and other.finite,
         )
 
-    def failures(self, tolerance: Tolerance) -> list[str]:
+    def failures(self, tolerance: Tolerance, error_name: str = "latent error") -> list[str]:
         if not self.finite:
             return ["the outputs hold NaN or infinity"]
         found = self.worst.steps.failures() if self.worst.steps else []
@@ -115,7 +115,8 @@ class Agreement:
             found.append(
                 f"{self.excused:,} rows are outside the limits, and a nudge excuses {most:,}"
             )
-        return found + (excesses(self.worst_unexcused, tolerance) if self.worst_unexcused else [])
+        worst = self.worst_unexcused
+        return found + (excesses(worst, tolerance, error_name) if worst else [])
 
     def notes(self, tolerance: Tolerance) -> list[str]:
         rows = "1 row is" if self.excused == 1 else f"{self.excused:,} rows are"
@@ -123,7 +124,9 @@ class Agreement:
         return [note] if self.excused else []
 
 
-def excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
+def excesses(
+    distance: Distance, tolerance: Tolerance, error_name: str = "latent error"
+) -> list[str]:
     found = []
     least, most = tolerance.min_psnr, tolerance.max_relative_error
     if least is not None and distance.psnr < least:
@@ -131,7 +134,7 @@ def excesses(distance: Distance, tolerance: Tolerance) -> list[str]:
         found.append(f"PSNR {distance.psnr:.2f} dB{where} is below min_psnr {least:g}")
     error = distance.latent_error
     if most is not None and error is not None and error > most:
-        found.append(f"latent error {error:.3g} is above max_relative_error {most:g}")
+        found.append(f"{error_name} {error:.3g} is above max_relative_error {most:g}")
     return found
 
 
@@ -188,12 +191,12 @@ def _worst(rows: list[Distance]) -> Distance:
         max_error=float(np.max([row.max_error for row in rows])),
         latent_error=float(np.max(errors)) if errors else None,
         nudges=min(nudges, key=lambda one: one.psnr, default=None),
-        steps=_worst_steps(steps) if steps else None,
+        steps=worst_steps(steps) if steps else None,
         frame=rows[np.argmin([row.psnr for row in rows])].frame,
     )
 
 
-def _worst_steps(rows: list[Steps]) -> Steps:
+def worst_steps(rows: list[Steps]) -> Steps:
     first = rows[np.argmax([row.denoiser for row in rows])]
     second = rows[np.argmax([row.scheduler for row in rows])]
     vae = float(np.max([row.vae for row in rows]))

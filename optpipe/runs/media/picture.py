@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from optpipe.atomic import check_creatable
 from optpipe.errors import InputError
 from optpipe.runs import files, spool
 from optpipe.runs.media import mp4
-from optpipe.runs.media.inputs import Inputs
 from optpipe.runs.media.metrics import Agreement, Distance
 from optpipe.runs.record import RANDOM_WEIGHTS, Outputs
 
@@ -68,13 +67,13 @@ def gain_for(largest_error: float) -> int:
 
 
 def worst_pairs(
-    baseline: Outputs, candidate: Outputs, agreement: Agreement, inputs: Inputs
+    baseline: Outputs, candidate: Outputs, agreement: Agreement, caption: Callable[[int], str]
 ) -> list[Pair]:
     """In their own order."""
     rows = agreement.rows
     worst_first = np.argsort(np.nan_to_num([row.psnr for row in rows], nan=-1), kind="stable")
     return [
-        Pair(row, inputs.caption(row), rows[row], baseline.frames[row], candidate.frames[row])
+        Pair(row, caption(row), rows[row], baseline.frames[row], candidate.frames[row])
         for row in sorted(worst_first[:MAX_ROWS].tolist())
     ]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optpipe.errors import InputError
+from optpipe.errors import USE_COMPARE, InputError
 from optpipe.families.video import FPS_BY_SETTING
 from optpipe.runs.arguments import LENGTHS, RATES
 from optpipe.runs.media.inputs import parameters
@@ -55,7 +55,7 @@ def check_can_keep(kind: type) -> None:
     if made:
         raise InputError(
             f"{kind.__name__} returns {made[0]}, and a run holds only images, video or text. "
-            "Use optpipe.optimize() from Python."
+            f"{USE_COMPARE}"
         )
 
 

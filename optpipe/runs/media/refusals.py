@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from optpipe.errors import InputError, OptpipeError, first_line
+from optpipe.errors import USE_COMPARE, InputError, OptpipeError, first_line
 from optpipe.runs.arguments import LENGTHS
 from optpipe.runs.media.inputs import parameters
 
@@ -21,8 +21,7 @@ def refusals_explained(pipe: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """diffusers raises a verdict in several ways, but inside a network only as a ValueError."""
     if arguments.get("ip_adapter_image") is not None and not getattr(pipe, "image_encoder", None):
         raise InputError(
-            "--arg ip_adapter_image needs an IP-Adapter, and this pipeline has none. "
-            "Load one in Python, and use optpipe.optimize()."
+            f"--arg ip_adapter_image needs an IP-Adapter, and this pipeline has none. {USE_COMPARE}"
         )
     try:
         yield

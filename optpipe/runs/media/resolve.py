@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from optpipe.errors import InputError
+from optpipe.errors import USE_COMPARE, InputError
 from optpipe.families.registry import family_of
 from optpipe.loading.sources import digest_of, find
 from optpipe.runs.arguments import (
@@ -165,7 +165,7 @@ def _check_flags(request: Request, kind: type) -> None:
     if accepted.keys().isdisjoint({"num_inference_steps", "prompt"}):
         raise InputError(
             f"{pipeline} takes no step count or prompt, so `optpipe run` cannot call it. "
-            "Use optpipe.optimize() from Python."
+            f"{USE_COMPARE}"
         )
     if products.makes_one_clip(kind) and (request.batch or len(request.prompts)) > 1:
         raise InputError(f"{pipeline} makes one clip a call. For more, use --inputs, not --batch.")

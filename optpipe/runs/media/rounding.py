@@ -4,13 +4,14 @@ A sampler amplifies rounding, so final images alone cannot tell. Single steps ca
 """
 
 import math
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from optpipe.profile import Tolerance
-from optpipe.runs.media.calling import Caller
-from optpipe.runs.media.metrics import Baseline, Nudges, Steps, compare, excesses
+from optpipe.runs.media.metrics import Baseline, Nudges, Steps, compare, excesses, worst_steps
 from optpipe.runs.media.stepping import nudged, to_tensor
 from optpipe.runs.record import Outputs, Trace
 
@@ -23,18 +24,36 @@ _NUDGE_SIZES = {"float32": 2**-17, "float16": 2**-11, "bfloat16": 2**-8}
 """Half the gap between neighbouring values. float32's allows for long sums in another order."""
 
 
+class Caller(Protocol):
+    pipe: Any
+    device: torch.device
+
+    @property
+    def dtype(self) -> str: ...
+
+    def record(self, followed: Trace | None = None) -> tuple[Outputs, float]: ...
+
+
 def baseline_for(
-    stock: Caller, recorded: Outputs, outputs: Outputs, tolerance: Tolerance, by_step: bool
+    stock: Caller,
+    recorded: Outputs,
+    outputs: Outputs,
+    tolerance: Tolerance,
+    by_step: bool,
+    grain: float = 0,
 ) -> Outputs:
-    """`recorded`, with what stock shows of the distance of `outputs` from it."""
+    """`recorded`, with what stock shows of the distance of `outputs` from it.
+
+    `grain` is the share of their values by which the frames were rounded after decoding.
+    """
     agreement = compare(recorded, outputs, with_ssim=False)
     if agreement.identical or not agreement.finite:
         return recorded
     within = [not excesses(row, tolerance) for row in agreement.rows]
     size, steps = tolerance.nudge, None
     if by_step and outputs.trace:
-        size = _rounding_size(stock.inputs.model.dtype, stock.device)
-        steps = _judge_steps(stock, outputs, size)
+        size = _rounding_size(stock.dtype, stock.device)
+        steps = _judge_steps(stock, outputs, size, grain)
     elif not size or all(within):
         return recorded
 
@@ -59,7 +78,7 @@ def _rounding_size(dtype: str, device: torch.device) -> float:
     return _NUDGE_SIZES["float16" if uses_tf32 else dtype]  # Both have 10 bits of mantissa.
 
 
-def _judge_steps(stock: Caller, outputs: Outputs, size: float) -> list[Steps]:
+def _judge_steps(stock: Caller, outputs: Outputs, size: float, grain: float) -> list[Steps]:
     """Stock is given each of the run's steps, first as it was and then nudged."""
     exact = stock.record(followed=outputs.trace)[0]
     with nudged(stock.pipe, size, seed=0):
@@ -68,12 +87,17 @@ def _judge_steps(stock: Caller, outputs: Outputs, size: float) -> list[Steps]:
     if not (theirs and mine and nudge and _shapes(theirs) == _shapes(mine)):
         return [Steps(0.0, 0, math.inf, 0, 0.0)] * len(outputs.frames)
     found = []
-    for row in range(len(outputs.frames)):
+    for row in range(len(theirs.outputs)):
         denoiser = _in_nudges(mine.outputs[row], theirs.outputs[row], nudge.outputs[row], size)
         scheduler = _in_nudges(mine.latents[row], theirs.latents[row], mine.latents[row], size / 2)
-        vae = _in_nudges(exact.frames[row], outputs.frames[row], moved.frames[row], size)
-        found.append(Steps(*_largest(denoiser), *_largest(scheduler), _largest(vae)[0]))
-    return found
+        found.append(Steps(*_largest(denoiser), *_largest(scheduler), vae=0))
+    if len(found) != len(outputs.frames):  # Which steps made which frames is unknown.
+        found = [worst_steps(found)] * len(outputs.frames)
+    clips = zip(found, exact.frames, outputs.frames, moved.frames, strict=True)
+    return [
+        replace(steps, vae=_largest(_in_nudges(a, b, c, max(size, grain)))[0])
+        for steps, a, b, c in clips
+    ]
 
 
 def _shapes(trace: Trace) -> list[tuple[int, ...]]:

@@ -23,9 +23,12 @@ MAX_TRACE_BYTES = 2**30
 
 
 class StepRecorder:
-    """With `followed`, each step starts from that trace's latents, whatever the last one made."""
+    """With `followed`, each step starts from that trace's latents, whatever the last one made.
 
-    def __init__(self, rows: int, followed: Trace | None = None) -> None:
+    Without `rows`, it keeps all that the scheduler is given.
+    """
+
+    def __init__(self, rows: int | None, followed: Trace | None = None) -> None:
         self._rows = rows
         self._followed = followed
         self._steps: list[list[np.ndarray]] = []
@@ -50,7 +53,8 @@ class StepRecorder:
 
     def _step(self, step: Callable[[Any], Any], output: Any) -> Any:
         number, followed = len(self._steps), self._followed
-        if not isinstance(output, Tensor) or len(output) not in (self._rows, 2 * self._rows):
+        rows = self._rows
+        if not isinstance(output, Tensor) or (rows and len(output) not in (rows, 2 * rows)):
             self._is_whole = False  # With guidance, DiT's scheduler steps two copies of the batch.
             return step(output)
         if not (followed and followed.has_step(number, output.shape[1:])):

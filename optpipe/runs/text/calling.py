@@ -74,7 +74,7 @@ class TextCaller:
 
     def record(self) -> tuple[TextOutputs, float]:
         """The outputs of a call, and its seconds."""
-        inputs, recorder = self.inputs, _Recorder(self._kept_steps())
+        inputs, recorder = self.inputs, Recorder(self._kept_steps())
         tokens, seconds = self._generate(
             inputs.max_new_tokens,
             eos_token_id=inputs.stop_tokens or None,
@@ -88,7 +88,7 @@ class TextCaller:
     def follow(self, tokens: np.ndarray) -> TextOutputs:
         """The logits of a call that is made to choose `tokens`, and so decodes as any other."""
         chosen = torch.tensor(np.where(tokens == ENDED, _PAD, tokens))
-        recorder = _Recorder(self._kept_steps(), chosen)
+        recorder = Recorder(self._kept_steps(), chosen)
         processors = LogitsProcessorList([recorder])
         self._generate(tokens.shape[1], greedy=True, logits_processor=processors)
         return recorder.outputs(tokens, choices=None)
@@ -156,7 +156,7 @@ class TextCaller:
         return sequences[:, self._width :].numpy(), now(self.device) - start
 
 
-class _Recorder(LogitsProcessor):
+class Recorder(LogitsProcessor):
     """Keeps each step's raw logits, and can force its token. `output_logits` has no size limit."""
 
     def __init__(self, kept_steps: int, forced: Tensor | None = None) -> None:

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from optpipe.profile import Tolerance, load_profile
 from optpipe.runs.text import outputs as text_outputs
-from optpipe.runs.text.calling import _Recorder
+from optpipe.runs.text.calling import Recorder
 from optpipe.runs.text.metrics import compare
 from tests.support.text_harness import SIZES, damaged, text_cli_fixture  # noqa: F401
 
@@ -28,7 +28,7 @@ def run_rows(cli, *flags, status=0):
 
 
 def recorded(logits, kept):
-    recorder = _Recorder(kept)
+    recorder = Recorder(kept)
     for step in logits.unbind(1):
         recorder(None, step)
     return recorder.outputs(np.zeros(logits.shape[:2], np.int64), choices=None)

@@ -1,0 +1,124 @@
+"""Running a call stock and optimized, in an order that tells whose fault a difference is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from optpipe import settings
+from optpipe.comparison.calling import Caller, Recording, unobtrusively
+from optpipe.comparison.judge import Judge, Verdict, why_incomparable
+from optpipe.comparison.result import Comparison
+from optpipe.engine import set_aside
+from optpipe.errors import InputError
+from optpipe.measure.rounds import interleave, speedup
+from optpipe.profile import Profile
+from optpipe.rules.report import Report
+from optpipe.runtime.changes import changes_of
+from optpipe.runtime.monitor import Stats, each_warning_once
+from optpipe.runtime.target import models_in, unwrap
+from optpipe.transforms.quantize.layers import QuantizedLayer
+from optpipe.tune.bench import Stopwatch
+
+_STOCK = Profile("stock")
+_NOT_REPEATABLE = (
+    "the call is not repeatable in stock, so nothing can be judged: make any generator inside it, "
+    "and copy any input that it changes"
+)
+
+
+def compare_sides(
+    pipe: Any, profile: Profile, call: Callable[[Any], Any], seed: int, rounds: int
+) -> Comparison:
+    with unobtrusively(pipe), set_aside(unwrap(pipe)), each_warning_once():
+        _require_stock(unwrap(pipe))
+        caller = Caller(pipe, call, seed)
+        stopwatch, within_rounding = Stopwatch(caller), Judge(caller, _STOCK, replays=False)
+
+        stock = caller.record()
+        with caller.requiring_use():
+            again = caller.record()
+        incomparable = why_incomparable(stock)
+        drift = Verdict() if incomparable else within_rounding(stock, again)
+        del again
+
+        with stopwatch.applying(profile) as applied:
+            first, second = caller.record(), caller.record()
+            report, stats = (applied.report, applied.stats) if applied else (Report([]), Stats())
+
+        verdict = Verdict()
+        if incomparable:
+            verdict.fail(*incomparable)
+        elif drift.failures:
+            verdict.fail(_NOT_REPEATABLE)
+            verdict.notes += [f"Between two stock calls, {drift.failures[0]}."]
+        elif lasting := within_rounding(stock, caller.record()).failures:
+            verdict.fail(
+                f"stock's outputs changed once {profile.name} was undone, so a rule or the call "
+                f"changes something for good: {lasting[0]}"
+            )
+        else:
+            judge = Judge(caller, profile, replays=True)
+            verdict = judge(stock, first)
+            # The first call builds and captures, and later ones may take another path.
+            if not (verdict.failures or within_rounding(first, second).identical):
+                verdict = judge(stock, second)
+            verdict.notes += _notes(caller, profile, verdict, drift, stock, second)
+
+        sides = interleave([replace(profile, rules=()), profile], stopwatch.visit, rounds, _unsaid)
+    ratio, within_noise = speedup(sides[0].round_seconds, sides[1].round_seconds)
+    return Comparison(
+        profile=profile.name,
+        failures=verdict.failures,
+        identical=verdict.identical,
+        repeatable=not drift.failures,
+        errors=verdict.errors,
+        speedup=ratio,
+        within_noise=within_noise,
+        stock=sides[0],
+        optimized=sides[1],
+        report=report,
+        stats=stats,
+        notes=list(dict.fromkeys(verdict.notes)),
+        pictures=verdict.pictures,
+    )
+
+
+def _unsaid(progress: str) -> None:
+    """A library prints nothing."""
+
+
+def _require_stock(pipe: Any) -> None:
+    for name, network in models_in(pipe).items():
+        for module in network.modules():
+            if changes := changes_of(module):
+                raise InputError(
+                    f"{name} is optimized by {changes.profile} through another pipeline or model, "
+                    "so there is no stock to compare with. Undo that first."
+                )
+            if isinstance(module, QuantizedLayer):
+                raise InputError(
+                    f"{name} was loaded quantized, so there is no stock to compare with. "
+                    "Load the original, and give compare() the profile that quantizes it."
+                )
+
+
+def _notes(
+    caller: Caller,
+    profile: Profile,
+    verdict: Verdict,
+    drift: Verdict,
+    stock: Recording,
+    optimized: Recording,
+) -> Iterator[str]:
+    if not settings.optimization_enabled():
+        yield "INFERENCE_OPTIMIZE is off, so both sides ran stock."
+    if not drift.identical:
+        yield "Two stock calls differ in rounding, which adds to the errors."
+    if stock.device != optimized.device:
+        yield f"Stock ran on {stock.device}, and {profile.name} on {optimized.device}."
+    if verdict.failures and caller.is_sampler and profile.is_judged_by_step and not optimized.trace:
+        yield "The steps could not be recorded, so only the final outputs count."
+    is_numeric = any(error.measure == "relative error" for error in verdict.errors)
+    is_unstated = not profile.is_judged_by_step and profile.tolerance.max_relative_error is None
+    if verdict.failures and is_numeric and is_unstated:
+        yield "The limit allows only rounding. State max_relative_error in the profile's tolerance."
