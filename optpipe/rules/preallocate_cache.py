@@ -22,7 +22,11 @@ class PreallocateCache(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import is_wrapped
-        from optpipe.transforms.decode.causal import generates_text, is_causal_model
+        from optpipe.transforms.decode.causal import (
+            generates_text,
+            has_replaceable_attention,
+            is_causal_model,
+        )
 
         for path, module in target.modules():
             if not generates_text(module):
@@ -33,7 +37,7 @@ class PreallocateCache(Rule):
                 yield Skip(f"{type(module).__name__} is not one of transformers' causal models")
             elif is_wrapped(module):
                 yield Skip(target.describe_hooks(path))
-            elif not module._supports_attention_backend:
+            elif not has_replaceable_attention(module):
                 yield Skip(f"{type(module).__name__} has no attention that can be replaced")
             else:
                 yield Site(path, module)

@@ -4,6 +4,9 @@ A replay runs no Python from the recorded function. It reads and writes the very
 recording, and keeps every Python number as it was then.
 """
 
+import ctypes
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -16,6 +19,9 @@ from optpipe.kernels.attention import decode_attention
 from optpipe.kernels.dispatch import Kernel
 from optpipe.transforms.compile.library import Library
 from optpipe.transforms.cuda_graphs import cuda
+
+_READS = {"item", "tolist", "cpu", "nonzero", "unique", "equal"}
+_READS |= {"__bool__", "__int__", "__float__", "__index__"}
 
 
 def pin_memory_of(tensors):
@@ -48,7 +54,9 @@ def record(function, device, pool):
         outputs = function()
     for tensor in tree_leaves(outputs):
         if isinstance(tensor, torch.Tensor):
-            tensor.fill_(torch.nan)  # A real capture computes nothing.
+            tensor.fill_(
+                torch.nan if tensor.is_floating_point() else -1
+            )  # A real capture computes nothing.
     return recorder.replay, outputs
 
 
@@ -58,10 +66,34 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "record", record)
 
 
+class _NoHostReads(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.__name__, kwargs or {}
+        is_copy = name in ("tensor", "as_tensor") and "device" in kwargs
+        finds_places = name == "where" and len(args) == 1
+        if name in _READS or finds_places or (is_copy and not torch.is_tensor(args[0])):
+            raise RuntimeError(f"{name} is not permitted when a stream is capturing")
+        return func(*args, **kwargs)
+
+
+def refuse_host_reads(monkeypatch):
+    """For a function that has all its tensors on the device. On a CPU, no probe can tell."""
+
+    def record_strictly(function, device, pool):
+        return record(partial(_strictly, function), device, pool)
+
+    monkeypatch.setattr(cuda, "record", record_strictly)
+
+
+def _strictly(function):
+    with _NoHostReads():
+        return function()
+
+
 def as_one_operation(unseen):
     def run(*args):
         recorder = _get_current_dispatch_mode()
-        with _disable_current_modes():
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             outputs = unseen(*args)
             if isinstance(recorder, Recorder):
                 recorder.operations.append((unseen, *pin_memory_of((args, {}, outputs))))
@@ -79,3 +111,25 @@ def see_kernels(monkeypatch):
     """Likewise for Triton's interpreter."""
     monkeypatch.setattr(Kernel, "_dispatch", as_one_operation(Kernel._dispatch))
     monkeypatch.setattr(decode_attention, "_launch", as_one_operation(decode_attention._launch))
+
+
+def attend_by_places(monkeypatch):
+    """A quick fake of the decoding kernel. Like it, this finds the cache by `places` alone."""
+
+    def launch(query, key, value, cos, sin, cache, places, *settings):
+        heads, head_size = cache.shape[2], cache.shape[4]
+        out = query.new_zeros(len(query), 1, query.shape[2] * head_size)
+        for row, (address, slots, length) in enumerate(places.tolist()):
+            if length:
+                size = ((2 * heads - 1) * slots + length) * head_size * cache.itemsize
+                memory = (ctypes.c_char * size).from_address(address)
+                strides = 0, heads * slots * head_size, slots * head_size, head_size, 1
+                found = torch.frombuffer(memory, dtype=cache.dtype)
+                found = found.as_strided((1, 2, heads, length, head_size), strides)
+                given = query, key, value, cos, sin
+                own = (x if x is None or len(x) == 1 else x[row, None] for x in given)
+                out[row] = decode_attention.reference(*own, found, places[row, None], *settings)
+        return out
+
+    monkeypatch.setattr(decode_attention, "why_no_triton", lambda device: None)
+    monkeypatch.setattr(decode_attention, "_launch", as_one_operation(launch))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from optpipe.families.llama import MODELS
 from optpipe.families.shared.fused import FusedForward
 from optpipe.kernels.attention.decode_attention import decode_attention
-from optpipe.kernels.attention.prefill_attention import as_bias, prefill_attention
+from optpipe.kernels.attention.prefill_attention import AttentionOptions, as_bias, prefill_attention
 from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
@@ -86,7 +86,10 @@ class FusedLlama(FusedForward):
         if len(given) != 1 or given[0].ndim < 2 or isinstance(attention_mask, dict):
             return stock()  # It explains a mistake.
         seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
-        if unsupported := unsupported_in_call(model.config, cache, seen + tokens, options):
+        unsupported = unsupported_in_call(model.config, cache, seen + tokens, options)
+        if (window := _window_of(model)) and seen + tokens > window:
+            unsupported = f"the prompt is longer than the sliding window of {window} tokens"
+        if unsupported:
             self.monitor.fall_back(unsupported)
             return stock()
 
@@ -164,9 +167,15 @@ class LlamaBlocks:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             where = caches[layer], places[layer]
-            return decode_attention(query, key, value, cos, sin, *where, scale)
+            attention = model.model.layers[layer].self_attn
+            options = AttentionOptions(getattr(attention, "sliding_window", _window_of(model)))
+            return decode_attention(query, key, value, cos, sin, *where, scale, options)
 
         return self._fused.project(model.lm_head, self._fused.run_blocks(h, attend))
+
+
+def _window_of(model: Any) -> int | None:
+    return getattr(model.config, "sliding_window", None)
 
 
 def _for_sdpa(config: Any) -> Any:

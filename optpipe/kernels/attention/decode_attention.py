@@ -14,6 +14,8 @@ results, which a second program combines.
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,8 @@ BLOCK_BYTES = 2**14  # Of keys, and as many of values, that a program reads at o
 PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as its registers hold.
 HALVES = RotaryOptions("halves")
 _LEAST_DOT = 16
+_MAX_FIRST_ERROR = 0.25  # It looks for a wrong program. Large scores magnify mere rounding.
+_checked: set[Hashable] = set()
 
 
 def locate(cache: Tensor, lengths: list[int], batch: int) -> list[list[int]]:
@@ -264,6 +268,29 @@ def _launch(
     return out
 
 
+def _launch_checked(*arguments: Any) -> Tensor:
+    """Each set of options is another program, and its first result is compared with PyTorch's."""
+    out = _launch(*arguments)
+    query, key, _, cos, *_, options, turning = arguments
+    turned = query.shape[3] if cos is None else turned_columns(cos, turning.layout)
+    extras = options.window, options.soft_cap, options.sinks, turning.query_weight
+    variant = *(x is not None for x in extras), turning.layout != "halves", turned < query.shape[3]
+    kind = variant, query.shape[2:], key.shape[2], query.dtype, query.device
+    if any(variant) and kind not in _checked and _may_read_results(query):
+        expected = reference(*arguments).float()
+        error = torch.dist(out.float(), expected).nan_to_num(torch.inf)
+        if error > _MAX_FIRST_ERROR * expected.norm():
+            raise RuntimeError("its first result differs from PyTorch's")
+        _checked.add(kind)
+    return out
+
+
+def _may_read_results(x: Tensor) -> bool:
+    """Not under a probe or a capture. An eager run comes between those two."""
+    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (is_capturing or torch._C._len_torch_dispatch_stack())
+
+
 def _norms_each_head(turning: RotaryOptions, head_size: int) -> bool:
     """Whether the program's own norm, or none, is all that `turning` asks for."""
     weights = turning.query_weight, turning.key_weight
@@ -294,4 +321,4 @@ def decode_attention(
     arguments = query, key, value, cos, sin, cache, places, scale, options, turning
     if why_no_kernel(cache, query.shape[2]):
         return reference(*arguments)
-    return or_else("decode_attention", _launch, reference, *arguments)
+    return or_else("decode_attention", _launch_checked, reference, *arguments)

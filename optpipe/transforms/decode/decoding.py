@@ -2,6 +2,7 @@
 
 A step starts as soon as its token is chosen, on a stream of its own. Streamers, stopping criteria
 and the rest of transformers' loop then run, and wait for the GPU, while that step is under way.
+The loop may never ask for it, so it writes only past the cache's end, and to copies of its states.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,16 +15,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.attention.decode_attention import locate, why_no_kernel
+from optpipe.kernels.attention.decode_attention import why_no_kernel
 from optpipe.kernels.dispatch import blocks_needed, power_of_two_above
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable
+from optpipe.transforms.decode.cache import (
+    PreallocatedCache,
+    StepCache,
+    read_states,
+    recurrent_parts,
+    with_states,
+)
 from optpipe.transforms.decode.causal import UnusualModel
-from optpipe.transforms.decode.midway import Guard
-
-LEAST_ROOM = 256
-"""New tokens that a cache has room for, at least. A generous max_new_tokens costs no memory."""
+from optpipe.transforms.decode.midway import CHANGED, Guard
 
 
 class Blocks(Protocol):
@@ -31,58 +36,16 @@ class Blocks(Protocol):
         """Why the model's own forward pass must run, if it must."""
 
     def decode(
-        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+        self, tokens: Tensor, positions: Tensor, places: Tensor, cache: StepCache, /
     ) -> Tensor:
-        """The logits for [batch, 1] tokens. Each layer has its own places and cache."""
+        """The logits for [batch, 1] tokens. Layer n has `places[n]` and `cache[n]`."""
 
 
 def bucket_for(rows: int) -> int:
     return min(power_of_two_above(rows), 8 * blocks_needed(rows, 8))
 
 
-class PreallocatedCache:
-    """Storage for transformers' DynamicCache, whose layers become views of it."""
-
-    def __init__(self, dynamic: Any, max_slots: int) -> None:
-        self._layers = [layer for layer in dynamic.layers if layer.is_initialized]
-        kinds = {(x.shape, x.dtype) for layer in self._layers for x in (layer.keys, layer.values)}
-        if len(kinds) != 1:
-            raise UnusualModel("caches tensors of several shapes")
-        self._max_slots = max_slots
-        self.stores: list[Tensor] = []
-        self.capacity = 0
-
-    def grow(self, filled: int) -> None:
-        """Layer by layer, so that the cache never exists twice."""
-        wanted = min(filled + max(filled // 2, LEAST_ROOM), self._max_slots)
-        self.capacity = wanted if wanted > filled else filled + LEAST_ROOM
-        self.show(filled)
-        self.stores.clear()
-        for layer in self._layers:
-            rows, heads, _, head_size = layer.keys.shape
-            store = layer.keys.new_empty(rows, 2, heads, self.capacity, head_size)
-            store[:, 0, :, :filled], store[:, 1, :, :filled] = layer.keys, layer.values
-            layer.keys, layer.values = store[:, :, :, :filled].unbind(1)
-            self.stores.append(store)
-
-    def views(self, slots: int) -> list[Tensor]:
-        return [store.narrow(3, 0, slots) for store in self.stores]
-
-    def hand_over(self) -> None:
-        """Leave the DynamicCache with plain tensors of its own, as stock does."""
-        self.stores.clear()
-        for layer in self._layers:
-            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
-
-    def show(self, filled: int) -> None:
-        """Bring the DynamicCache up to date."""
-        for layer, view in zip(self._layers, self.views(filled), strict=False):
-            layer.keys, layer.values = view.unbind(1)
-            if layer.is_sliding:
-                layer.cumulative_length = filled
-
-
-@dataclass(frozen=True)
+@dataclass
 class Steps:
     """Runs a model's steps, in graphs if it can."""
 
@@ -90,38 +53,61 @@ class Steps:
     heads: int
     graphs: GraphCache | None
     watch: Watch
+    version: int
+    """The watch's, as this call last saw it. Another thread's call may find the model changed."""
     key: Hashable
     """All that the graphs depend on, and `watch` does not cover."""
     stream: torch.cuda.Stream | None
     guard: Guard | None
     """For a call in which the user's code runs between the steps."""
 
-    def run(self, inputs: Sequence[Tensor], cache: PreallocatedCache, slots: int) -> Tensor:
-        def eager(*inputs: Any) -> Tensor:
-            tokens, positions, places = inputs
-            return self.blocks.decode(tokens, positions, places, cache.views(slots))
+    def run(
+        self, inputs: Sequence[Tensor], cache: PreallocatedCache, parts: list[Any], slots: int
+    ) -> list[Tensor]:
+        """From the tokens, counters, places and states, to the logits and the next states."""
 
-        def checked_eager() -> Tensor:
+        def in_place(tokens: Tensor, counters: Tensor, places: Tensor, *states: Tensor) -> Any:
+            step = StepCache(cache.stores, slots, counters[-1, 0], with_states(parts, states))
+            logits = self.blocks.decode(tokens, counters[:-1], places, step)
+            next_states = read_states(step.recurrent_parts)
+            if [x.shape for x in next_states] != [x.shape for x in states]:
+                raise UnusualModel("has a state whose size changes")
+            return [logits, *next_states]
+
+        def eager() -> list[Tensor]:
             self.check()  # Or a new hook would be called for a step that is then discarded.
-            return eager(*inputs)
+            return in_place(*inputs[:3], *map(torch.clone, inputs[3:]))
 
         def uncapturable_reason() -> str | None:
             self.check()
-            found = find_uncapturable(partial(eager, *inputs))
+            copies = *inputs[:3], *map(torch.clone, inputs[3:])
+            found = find_uncapturable(partial(in_place, *copies))
             return found and f"the model {found}"
 
-        def replay(graphs: GraphCache) -> Tensor:
-            if reason := why_no_kernel(cache.stores[0], self.heads):
-                raise NotCapturable(f"the decoding kernel cannot run ({reason})")
+        def replay(graphs: GraphCache) -> list[Tensor]:
+            for store in cache.kinds:
+                if reason := why_no_kernel(store.tensor, self.heads):
+                    raise NotCapturable(f"the decoding kernel cannot run ({reason})")
             if self.guard:
                 self.guard.check_addresses()
             return graphs.run(
-                self.key, self.watch, eager, inputs, uncapturable_reason, checked=True, at_once=True
+                self.key,
+                self.watch,
+                in_place,
+                inputs,
+                uncapturable_reason,
+                checked=True,
+                at_once=True,
             )
 
+        if self.watch.version != self.version:
+            raise UnusualModel(CHANGED)
         if self.graphs is None:
-            return checked_eager()
-        return self.graphs.step(partial(replay, self.graphs), checked_eager)
+            results = eager()
+        else:
+            results = self.graphs.step(partial(replay, self.graphs), eager)
+        self.version = self.watch.version
+        return results
 
     def check(self) -> None:
         if self.guard:
@@ -129,66 +115,55 @@ class Steps:
 
 
 class Decoding:
-    _places: Tensor
-    _advance: Tensor
-    """What each step adds to the places."""
-
     def __init__(
         self, steps: Steps, dynamic: Any, padding: list[int], last_positions: Tensor, max_slots: int
     ) -> None:
         """`dynamic` holds the prompt, and `padding` counts each row's masked tokens."""
         self._steps = steps
-        self._padding = padding
-        self._unused_rows = bucket_for(len(padding)) - len(padding)
-        self._filled = dynamic.get_seq_length()
-        self._cache = PreallocatedCache(dynamic, max_slots)
-        self._make_room()
-        self._positions = self._to_bucket(last_positions.expand(len(padding), 1))
-        self._started: tuple[Tensor, ...] | None = None
-        """The result of the step under way, and the inputs that must outlive it."""
+        self._rows, self._batch = len(padding), bucket_for(len(padding))
+        self._filled = int(dynamic.get_seq_length())
+        self._cache = PreallocatedCache(dynamic, padding, self._batch, max_slots)
+        self._parts = recurrent_parts(dynamic.layers)
+        self._states = list(map(self._to_bucket, read_states(self._parts)))
+        positions = self._to_bucket(last_positions.expand(self._rows, 1).to(self._cache.device))
+        self._counters = functional.pad(positions.long(), (0, 0, 0, 1), value=self._filled - 1)
+        """Each row's position, and then the cache's length."""
+        self._started: tuple[list[Tensor], list[Tensor]] | None = None
+        """The results of the step under way, and the inputs that must outlive it."""
 
     def start(self, tokens: Tensor) -> Tensor:
-        if self._started:
-            return self._started[0]
-        if self._filled == self._cache.capacity:
-            self._make_room()
-        self._places, self._positions = self._places + self._advance, self._positions + 1
-        inputs = self._to_bucket(tokens), self._positions, self._places
-        if stream := self._steps.stream:
-            stream.wait_stream(torch.cuda.current_stream(stream.device))
-        with torch.cuda.stream(stream) if stream else nullcontext():
-            self._started = self._steps.run(inputs, self._cache, self._filled + 1), *inputs
-        return self._started[0]
+        if self._started is None:
+            places, self._counters = self._cache.advance(self._filled), self._counters + 1
+            inputs = [self._to_bucket(tokens.to(places)), self._counters, places, *self._states]
+            if stream := self._steps.stream:
+                stream.wait_stream(torch.cuda.current_stream(stream.device))
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                results = self._steps.run(inputs, self._cache, self._parts, self._filled + 1)
+            self._started = results, inputs
+        return self._started[0][0]
 
     def finish(self, tokens: Tensor) -> Tensor:
         """The logits that follow `tokens`, which `start` may have been given already."""
-        logits = self.start(tokens)
+        self.start(tokens)
         self._steps.check()
         self._wait()
-        self._started = None
+        assert self._started
+        (logits, *self._states), self._started = self._started[0], None
         self._filled += 1
-        return logits[: len(self._padding)]
+        return logits[: self._rows]
 
     def close(self, cache_is_kept: bool) -> None:
         """A step that was started and never finished leaves no trace."""
         self._wait()
-        self._cache.show(self._filled)
-        if cache_is_kept:
-            self._cache.hand_over()
+        self._cache.close(self._filled, cache_is_kept)
+        for own, latest in zip(read_states(self._parts), self._states, strict=True):
+            own.copy_(latest[: self._rows] if latest.ndim else latest)
 
     def _wait(self) -> None:
         if stream := self._steps.stream:
             torch.cuda.current_stream(stream.device).wait_stream(stream)
 
-    def _to_bucket(self, column: Tensor) -> Tensor:
-        column = column.to(self._places)
-        return functional.pad(column, (0, 0, 0, self._unused_rows)) if self._unused_rows else column
-
-    def _make_room(self) -> None:
-        self._cache.grow(self._filled)
-        views = self._cache.views(self._filled)
-        lengths = [self._filled - masked for masked in self._padding]
-        batch = len(lengths) + self._unused_rows
-        places = [locate(view, lengths, batch) for view in views]
-        self._places = torch.tensor(places, device=views[0].device)
-        self._advance = self._places.new_tensor([[0, 0, n < len(lengths)] for n in range(batch)])
+    def _to_bucket(self, x: Tensor) -> Tensor:
+        if self._rows == self._batch or x.ndim == 0:
+            return x
+        return functional.pad(x, (0, 0) * (x.ndim - 1) + (0, self._batch - self._rows))

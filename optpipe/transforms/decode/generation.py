@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optpipe.runtime.journal import Journal
@@ -24,9 +24,9 @@ from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.target import override_methods
 from optpipe.runtime.watch import Watch, is_hooked
 from optpipe.transforms.cuda_graphs.graphs import GraphCache
+from optpipe.transforms.decode.cache import unsupported_in_cache
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import (
-    OwnBlocks,
     UnusualModel,
     position_table_size,
     ropes_of,
@@ -34,6 +34,7 @@ from optpipe.transforms.decode.causal import (
 )
 from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
+from optpipe.transforms.decode.own_blocks import OwnBlocks
 from optpipe.transforms.quantize.layers import build_for_any_rows
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
@@ -45,7 +46,7 @@ _LOOP_METHODS = (
 )
 _KNOWN_ARGUMENTS = {
     *("attention_mask", "position_ids", "inputs_embeds", *CACHE_KEYWORDS),
-    *("use_cache", "logits_to_keep", "streamer"),
+    *("use_cache", "streamer"),
 }
 
 
@@ -190,7 +191,7 @@ class FastGeneration(Override):
 
         def begin(guard: Guard | None) -> Decoding:
             # RecurrentGemma's other layers keep their state in their own attributes.
-            if isinstance(blocks, OwnBlocks) and not all(x.is_initialized for x in cache.layers):
+            if isinstance(blocks, OwnBlocks) and any(map(_is_unused, cache.layers)):
                 raise UnusualModel("keeps more than keys and values between steps")
             return Decoding(self._steps(blocks, guard), cache, padding, positions[:, -1:], slots)
 
@@ -211,7 +212,9 @@ class FastGeneration(Override):
             self._streams[device] = torch.cuda.Stream(device)
         key, stream = (self, fingerprint(vars(config))), self._streams.get(device)
         heads = config.num_attention_heads
-        return Steps(blocks, heads, self.graphs, self._watch, key, stream, guard)
+        return Steps(
+            blocks, heads, self.graphs, self._watch, self._watch.version, key, stream, guard
+        )
 
     def _steps_ahead(self, new_tokens: int, positions: Tensor) -> int:
         """A step that the loop may never ask for must not read past a table of positions."""
@@ -228,8 +231,8 @@ class FastGeneration(Override):
             return unsupported
         if cache is None or not arguments.get("use_cache"):
             return "use_cache is off"
-        if not set(map(type, cache.layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            return "the model keeps more than keys and values between steps"
+        if unsupported := unsupported_in_cache(cache):
+            return unsupported
         if self.module._compiled_call_impl is not None:
             return "model.compile() is in force"
         if is_hooked(self.module):
@@ -246,6 +249,10 @@ class FastGeneration(Override):
     def _is_replaced(self, method: str) -> bool:
         found = vars(self.module).get(method) or getattr(self._stock, method)
         return not getattr(found, "__module__", "").startswith("transformers.")
+
+
+def _is_unused(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and not layer.is_initialized
 
 
 def _is_padded_on_the_left(mask: Tensor) -> bool:

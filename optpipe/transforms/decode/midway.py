@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.causal import UnusualModel
 
+CHANGED = "was changed between two tokens"
 _writes_to = operator.attrgetter("_version")
 
 
@@ -49,4 +50,4 @@ class Guard:
 
     def _require(self, unchanged: bool) -> None:
         if not unchanged:
-            raise UnusualModel("was changed between two tokens")
+            raise UnusualModel(CHANGED)

@@ -1,6 +1,7 @@
 """`generate` on a preallocated cache and in graphs, against transformers' own."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from optpipe.families.llama.fused import LlamaBlocks
 from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
-from optpipe.transforms.decode import causal, decoding
-from optpipe.transforms.decode.causal import OwnBlocks
+from optpipe.transforms.decode import own_blocks
+from optpipe.transforms.decode.cache import StepCache
+from optpipe.transforms.decode.own_blocks import OwnBlocks
 from tests.support import fake_graphs
 from tests.support.calls import count_calls, distance
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
@@ -22,7 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture(name="pair")
 def stock_and_fast(monkeypatch):
-    monkeypatch.setattr(decoding, "LEAST_ROOM", 2)  # So that caches grow.
+    monkeypatch.setattr("optpipe.transforms.decode.cache.LEAST_ROOM", 2)  # So that caches grow.
     stock, fast = tiny().to(DEVICE), tiny().to(DEVICE)
     optpipe.optimize(fast, "llm_fast", strict=True)
     return stock, fast
@@ -148,7 +150,6 @@ def test_inference_mode_and_back(pair):
 
 RIGHT_PADDED = {"attention_mask": torch.tensor([[1, 1, 1, 0, 0]], device=DEVICE)}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}}
-WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers"
         ({}, {"use_cache": False}, "use_cache is off"),
         ({}, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({}, {"output_hidden_states": True}, "output_hidden_states"),
-        ({"family": "Gemma2", "head_dim": 16}, {}, "attends with softcap"),
+        ({"family": "Doge"}, {}, "a mask of its own"),
         (
             {"family": "RecurrentGemma", "num_hidden_layers": 3, "lru_width": 64},
             {},
@@ -167,8 +168,6 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers"
         ),
         ({}, RIGHT_PADDED, "pad on the left"),
         (DYNAMIC | {"max_position_embeddings": 6}, {}, "dynamic rope"),
-        ({"family": "Mistral", "sliding_window": 6}, {}, "sliding window of 6"),
-        ({"family": "Qwen2"} | WINDOWED, {}, "sliding window of 6"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -210,13 +209,13 @@ def test_a_changed_config_is_not_replayed(graph_device):
 
 
 def test_the_model_itself_keeps_its_attention_during_a_step(monkeypatch):
-    model, seen, attend = tiny("GPT2"), [], causal.decode_attention
+    model, seen, attend = tiny("GPT2"), [], own_blocks.decode_attention
 
     def noting(*arguments):
         seen.append(model.config._attn_implementation)
         return attend(*arguments)
 
-    monkeypatch.setattr(causal, "decode_attention", noting)
+    monkeypatch.setattr(own_blocks, "decode_attention", noting)
     optpipe.optimize(model, "llm_fast", strict=True)
     generate(model, new=2)
     assert seen == ["sdpa", "sdpa"]
@@ -249,7 +248,7 @@ def test_a_text_may_use_a_table_of_positions_to_its_end(lengths):
 
 
 def test_one_graph_serves_a_bucket_at_every_length(graph_device, monkeypatch):
-    monkeypatch.setattr(decoding, "LEAST_ROOM", 2)
+    monkeypatch.setattr("optpipe.transforms.decode.cache.LEAST_ROOM", 2)
     stock, fast = (tiny(num_hidden_layers=1).to(graph_device) for _ in range(2))
     applied = optpipe.optimize(fast, "llm_fast", strict=True)
     for lengths in (2,), (2, 2, 2):
@@ -313,7 +312,8 @@ def test_a_step_of_gpt2_reads_nothing_on_the_host():
     tokens, places = (
         torch.ones(size, dtype=torch.long, device="meta") for size in ((1, 1), (2, 1, 3))
     )
-    caches = torch.empty(2, 1, 2, 4, 5, 16, device="meta").unbind()
+    store = SimpleNamespace(view=lambda slots: torch.empty(1, 2, 4, slots, 16, device="meta"))
+    caches = StepCache({0: store, 1: store}, 5, tokens[0, 0], [])
     blocks = OwnBlocks(model, Watch(model, "model"))
     assert find_uncapturable(lambda: blocks.decode(tokens, tokens, places, caches)) is None
 

@@ -1,0 +1,141 @@
+"""Every causal type of transformers against stock, with text that outgrows a sliding window."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import optpipe
+from optpipe.kernels import dispatch
+from optpipe.kernels.attention import decode_attention
+from tests.support import fake_graphs
+from tests.support.causal_types import TYPES, UNSHRINKABLE, shrunk
+from tests.support.llamas import assert_same_text, generate, prompts, tiny
+
+QUICK = {"gemma3_text", "gpt_oss", "opt", "qwen3_5_text", "falcon_h1", "deepseek_v3", "mamba"}
+REQUESTS = ((7, 2, 3), 6), ((2, 1, 1), 6)
+"""Left-padded prompts. The first is past the window, and the second crosses it."""
+
+_TYPES_BY_REASON = {
+    "different shapes": "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_linear longcat_flash"
+    " minicpm3 youtu",
+    "the cache has a": "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 qwen4_exp_text",
+    "after it caches them": "diffllama jetmoe",
+    "a mask of its own": "doge",
+    "a real cache or mask": "git inkling_text",
+    "reads its cache's": "hrm_text",
+    "length in Python": "mllama",
+    "use_cache is off": "minimax",
+    "between steps": "recurrent_gemma",
+    "of size 512": "gemma4_text gemma4_unified_text",
+    "longer than the sliding window": "mistral qwen2 got_ocr2",
+    "": "aria_text dbrx gemma3n_text",  # No graph: a step reads from the GPU, or copies to it.
+}
+FALLS_BACK = {name: why for why, names in _TYPES_BY_REASON.items() for name in names.split()}
+_SKIPPED = """
+    bart bert-generation big_bird bigbird_pegasus blenderbot blenderbot-small bloom codegen cpmant
+    falcon falcon_mamba gemma3 gemma4 gemma4_unified got_ocr2 gpt_neo gpt_neox_japanese gptj mamba
+    mamba2 marian mbart megatron-bert mpt mvp openai-gpt pegasus plbart prophetnet reformer rembert
+    roformer rwkv trocr whisper xglm xlm xlnet xlstm
+"""
+SKIPPED = set(_SKIPPED.split())
+SHRINKABLE = [name for name in TYPES if name not in UNSHRINKABLE]
+
+
+@pytest.fixture(name="graph_device")
+def device_with_quick_graphs(device, monkeypatch):
+    monkeypatch.setattr("optpipe.transforms.decode.cache.LEAST_ROOM", 2)  # So that caches move.
+    if device == "cpu":
+        fake_graphs.attend_by_places(monkeypatch)
+        fake_graphs.refuse_host_reads(monkeypatch)
+    return device
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.sweep) for x in SHRINKABLE]
+)
+def test_a_type_equals_stock_and_falls_back_only_if_listed(graph_device, name):
+    model = shrunk(name).to(graph_device)
+    expected = [generate(model, *request) for request in REQUESTS]
+    applied = optpipe.optimize(model, "llm_fast")
+    for request, text in zip(REQUESTS, expected, strict=True):
+        assert_same_text(generate(model, *request), text)
+    assert (applied.report["preallocate_cache"].status == "skipped") == (name in SKIPPED)
+    if name in FALLS_BACK:
+        assert [FALLS_BACK[name] in reason for reason in applied.stats.reasons] == [True]
+    else:
+        assert not applied.stats.reasons
+        assert bool(applied.stats.captures) == (name not in SKIPPED)
+
+
+def test_most_types_are_held_to_a_graph_with_no_fallback():
+    assert len(set(SHRINKABLE) - SKIPPED - set(FALLS_BACK)) >= 90
+
+
+def tensors_in(cache):
+    for layer in cache.layers:
+        for name in ("conv_states", "recurrent_states"):
+            yield from (x for x in getattr(layer, name, {}).values() if x is not None)
+        if hasattr(layer, "keys"):
+            yield from (layer.keys, layer.values)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text"])
+def test_a_text_that_stops_early_leaves_the_cache_that_stock_does(graph_device, name):
+    stock, fast = (shrunk(name).to(graph_device) for _ in range(2))
+    optpipe.optimize(fast, "llm_fast", strict=True)
+    early = {"stopping_criteria": [lambda tokens, _: tokens.shape[1] > 9]}
+    ours, theirs = (generate(x, (3, 3, 3), 50, **early).past_key_values for x in (fast, stock))
+    assert ours.get_seq_length() == theirs.get_seq_length() == 9
+    torch.testing.assert_close(list(tensors_in(ours)), list(tensors_in(theirs)), atol=1e-4, rtol=0)
+
+
+def test_a_sliding_layer_stops_growing_and_a_full_one_does_not(graph_device):
+    model, sizes = shrunk("gemma3_text").to(graph_device), []
+    cache = DynamicCache(config=model.config)
+
+    def measure(tokens, scores):
+        sizes.append([layer.keys.untyped_storage().nbytes() for layer in cache.layers])
+        return False
+
+    optpipe.optimize(model, "llm_fast", strict=True)
+    generate(model, (3,), 30, past_key_values=cache, stopping_criteria=[measure])
+    sliding, full = zip(*sizes, strict=True)
+    assert max(sliding) == max(sliding[:6])
+    assert max(full) > 3 * max(full[:6])
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [("gemma2", "eager"), ("gemma2", "sdpa"), ("gpt_oss", "eager"), ("qwen3_5_text", "sdpa")],
+)
+def test_the_real_kernel_takes_windows_caps_sinks_and_hybrids(
+    triton_device, monkeypatch, name, attention
+):
+    monkeypatch.setattr("optpipe.transforms.decode.cache.LEAST_ROOM", 2)
+    if triton_device == "cpu":
+        fake_graphs.see_kernels(monkeypatch)
+    model = shrunk(name, attn_implementation=attention).to(triton_device)
+    expected = generate(model, (3,), 4)
+    applied = optpipe.optimize(model, {"rules": ["preallocate_cache", "cuda_graph"]}, strict=True)
+    assert_same_text(generate(model, (3,), 4), expected)
+    assert applied.stats.captures
+
+
+def test_a_kernel_that_is_wrong_on_first_use_is_not_used(graph_device, monkeypatch):
+    launch = decode_attention._launch
+    monkeypatch.setattr(decode_attention, "_launch", lambda *given: launch(*given).flip(-1))
+    monkeypatch.setattr(decode_attention, "_checked", set())
+    monkeypatch.setattr(dispatch, "_failures", {})
+    model = shrunk("gpt_oss").to(graph_device)
+    expected, applied = generate(model), optpipe.optimize(model, {"rules": ["preallocate_cache"]})
+    assert_same_text(generate(model), expected)
+    assert ["differs from PyTorch's" in reason for reason in applied.stats.reasons] == [True]
+
+
+def test_a_wrapper_may_pass_logits_to_keep_to_fused_blocks():
+    model = tiny()
+    expected = model(**prompts((5, 2))).logits
+    optpipe.optimize(model, "llm_fast", strict=True)
+    with torch.no_grad():
+        hidden = model.model(**prompts((5, 2)), logits_to_keep=1).last_hidden_state
+    torch.testing.assert_close(model.lm_head(hidden)[:, -1], expected[:, -1], atol=1e-4, rtol=0)
