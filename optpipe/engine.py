@@ -68,7 +68,7 @@ def _take_over_dropped_models(pipeline: Any) -> None:
         gc.collect()  # The result must not depend on when a deleted pipeline is collected.
     for changes in foreign:
         if not changes.is_final and not _is_in_use(changes):
-            with changes.monitor.lock:
+            with changes.monitor.alone():
                 undo([changes])
 
 
@@ -127,7 +127,7 @@ class Applied:
 
     def undo(self) -> None:
         """Make the pipeline stock again, keeping any weights loaded since. Repeats do nothing."""
-        with _engine_lock, self._monitor.lock:
+        with _engine_lock, self._monitor.alone():
             if not self.can_undo:
                 raise InputError(
                     f"{self._profile.name} cannot be undone or replaced: keep_originals=False "

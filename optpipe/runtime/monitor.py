@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Token
@@ -89,6 +90,9 @@ class Monitor:
         self._warmed_up = False
         self._turns: list[Token[Any]] = []
         self._reasons_this_turn: set[str] = set()
+        self._aside: dict[int, tuple[list[Token[Any]], set[str]]] = {}
+        """Those two, for each thread whose call has stepped aside."""
+        self._is_wanted_alone = False
 
     def turn(self) -> "Monitor":
         """Hold the pipeline: its scheduler and its graphs' buffers serve one call at a time."""
@@ -96,16 +100,45 @@ class Monitor:
 
     def __enter__(self) -> None:
         observer = _current_observer()
+        if self._aside:
+            self._resume()
         self.lock.acquire()
         self._turns.append(observer.set(self))
 
     def __exit__(self, *exception: object) -> None:
+        if self._aside:
+            self._resume()
         token = self._turns.pop()
         token.var.reset(token)
         if not self._turns:
             self.calls += 1
             self._reasons_this_turn.clear()
         self.lock.release()
+
+    def step_aside(self) -> None:
+        """Inside a long call, let other threads' calls run until this thread's next turn."""
+        thread = threading.get_ident()
+        if thread not in self._aside and len(self._turns) == 1 and not self._is_wanted_alone:
+            self._aside[thread] = self._turns, self._reasons_this_turn
+            self._turns, self._reasons_this_turn = [], set()
+            self.lock.release()
+
+    def _resume(self) -> None:
+        if (thread := threading.get_ident()) in self._aside:
+            self.lock.acquire()
+            self._turns, self._reasons_this_turn = self._aside.pop(thread)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Hold the pipeline, once other threads' calls have ended. Inside a turn, none could."""
+        while True:
+            with self.lock:
+                others = self._aside.keys() - {threading.get_ident()}
+                self._is_wanted_alone = bool(others) and not self._turns
+                if not self._is_wanted_alone:
+                    yield
+                    return
+            time.sleep(0.001)
 
     def forget_latest_call(self) -> None:
         self.notes = {

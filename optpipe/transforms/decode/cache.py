@@ -31,6 +31,11 @@ def unsupported_in_cache(dynamic: Any) -> str | None:
     return None
 
 
+def has_unused_layers(dynamic: Any) -> bool:
+    """After a pass, they are a sign of state in the model's attributes, as in RecurrentGemma."""
+    return any(isinstance(x, DynamicLayer) and not x.is_initialized for x in dynamic.layers)
+
+
 class _Store:
     """One layer's keys and values, of which the layer itself is left with views.
 

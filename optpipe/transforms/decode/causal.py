@@ -64,6 +64,12 @@ def ropes_of(config: Any) -> list[dict[str, Any]]:
     return [value for value in rope.values() if isinstance(value, dict)] or [rope]
 
 
+def rope_that_follows_length(config: Any) -> str | None:
+    """The kind of rope scaling, if it rewrites the model's tables as the text grows."""
+    kinds = (rope.get("rope_type") for rope in ropes_of(config))
+    return next((kind for kind in kinds if kind in ("dynamic", "longrope")), None)
+
+
 def position_table_size(config: Any) -> int | None:
     """The positions that a model such as GPT-2 can look up. Rotary ones have no end."""
     return None if any(ropes_of(config)) else getattr(config, "max_position_embeddings", None)

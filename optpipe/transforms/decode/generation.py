@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optpipe.runtime.journal import Journal
@@ -24,17 +23,18 @@ from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.target import override_methods
 from optpipe.runtime.watch import Watch, is_hooked
 from optpipe.transforms.cuda_graphs.graphs import GraphCache
-from optpipe.transforms.decode.cache import unsupported_in_cache
+from optpipe.transforms.decode.cache import has_unused_layers, unsupported_in_cache
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import (
     UnusualModel,
     position_table_size,
-    ropes_of,
+    rope_that_follows_length,
     unsupported_in_call,
 )
 from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
 from optpipe.transforms.decode.own_blocks import OwnBlocks
+from optpipe.transforms.decode.turns import TakingTurns
 from optpipe.transforms.quantize.layers import build_for_any_rows
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
@@ -133,6 +133,12 @@ class FastGeneration(Override):
 
         others = {name: self._reporting(name, what) for name, what in _OTHER_LOOPS.items()}
         override_methods(self.module, journal, _sample=sample, **others)
+        journal.on_undo(self._close_calls)
+
+    def _close_calls(self) -> None:
+        """A streamer may undo the profile. The stock pass then needs its cache up to date."""
+        for call in self._calls.values():
+            call.close()
 
     def warm_up(self, *args: Any, **kwargs: Any) -> None:
         """Two tokens run all that a longer call does."""
@@ -157,6 +163,10 @@ class FastGeneration(Override):
         def report_and_run(model: Any, input_ids: Tensor, **kwargs: Any) -> Any:
             with self._monitor.turn():
                 self._monitor.fall_back(f"{what} decodes the stock way")
+                if name == "_beam_search":  # An assistant keeps state of its own between steps.
+                    turns = TakingTurns(self._monitor, model.config, cache_among(kwargs))
+                    criteria = kwargs["stopping_criteria"]
+                    kwargs["stopping_criteria"] = StoppingCriteriaList([turns, *criteria])
                 return loop(model, input_ids, **kwargs)
 
         return report_and_run
@@ -169,13 +179,15 @@ class FastGeneration(Override):
         generation_config: Any,
         **arguments: Any,
     ) -> Any:
-        def run(criteria: Any) -> Any:
+        def run(*ours: StoppingCriteria) -> Any:
+            turns = TakingTurns(self._monitor, self.module.config, cache_among(arguments))
+            criteria = StoppingCriteriaList([*ours, turns, *stopping_criteria])
             fixed = input_ids, logits_processor, criteria, generation_config
             return self._stock._sample(self.module, *fixed, **arguments)
 
         if (positions := arguments.get("position_ids")) is None or positions.ndim != 2:
             self._monitor.fall_back("the model does not take one position for each token")
-            return run(stopping_criteria)
+            return run()
         max_length = stopping_criteria.max_length or generation_config.max_length
         new_tokens = max_length - input_ids.shape[1]
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
@@ -183,15 +195,14 @@ class FastGeneration(Override):
         blocks = self._family_blocks(self.module) or OwnBlocks(self.module, self._watch)
         if unsupported := blocks.unsupported_reason() or self._unsupported_reason(slots, arguments):
             self._monitor.fall_back(unsupported)
-            return run(stopping_criteria)
+            return run()
         if self._built_for != self._watch.version:
             self._built_for = self._watch.version
             build_for_any_rows(self.module)
         padding = [0] * len(input_ids) if mask is None else (mask == 0).sum(1).tolist()
 
         def begin(guard: Guard | None) -> Decoding:
-            # RecurrentGemma's other layers keep their state in their own attributes.
-            if isinstance(blocks, OwnBlocks) and any(map(_is_unused, cache.layers)):
+            if isinstance(blocks, OwnBlocks) and has_unused_layers(cache):
                 raise UnusualModel("keeps more than keys and values between steps")
             return Decoding(self._steps(blocks, guard), cache, padding, positions[:, -1:], slots)
 
@@ -202,9 +213,10 @@ class FastGeneration(Override):
         with closing(_Call(begin, watch, ahead_until, is_kept, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
-                return run(StoppingCriteriaList([call, *stopping_criteria]))
+                return run(call)
             finally:
-                del self._calls[id(cache)]
+                with self._monitor.turn():
+                    del self._calls[id(cache)]
 
     def _steps(self, blocks: Blocks, guard: Guard | None) -> Steps:
         config, device = self.module.config, self.module.device
@@ -239,9 +251,8 @@ class FastGeneration(Override):
             return "the model has a hook"
         if replaced := next(filter(self._is_replaced, _LOOP_METHODS), None):
             return f"the model has its own {replaced}"
-        for rope in ropes_of(config):
-            if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
-                return f"{kind} rope scaling changes with the length"
+        if kind := rope_that_follows_length(config):
+            return f"{kind} rope scaling changes with the length"
         if mask is not None and not _is_padded_on_the_left(mask):
             return "the attention mask hides tokens after the first real one (pad on the left)"
         return None
@@ -249,10 +260,6 @@ class FastGeneration(Override):
     def _is_replaced(self, method: str) -> bool:
         found = vars(self.module).get(method) or getattr(self._stock, method)
         return not getattr(found, "__module__", "").startswith("transformers.")
-
-
-def _is_unused(layer: Any) -> bool:
-    return isinstance(layer, DynamicLayer) and not layer.is_initialized
 
 
 def _is_padded_on_the_left(mask: Tensor) -> bool:
