@@ -349,6 +349,9 @@ def optimize(
     a call raises rather than take a slower path, or capture a graph after `warmup`, and this raises
     if hooks keep a required rule from a denoiser. Without `keep_originals`, weights that
     `quantize` replaces are freed, and `undo` then raises.
+
+    Optimizing again with the same profile is harmless, and serves any component replaced since. A
+    deep copy or a pickle of the pipeline is stock.
     """
     settings.check_switches()
     resolved = load_profile(profile)

@@ -5,6 +5,6 @@ rules:
   # Modulation is a quarter of FLUX's weights, and too sensitive for fp8.
   - quantize: {modulation: int8, optional: true}
   - cache_steps: {optional: true}
-# 99 in 100 of the demo model's images are within these limits; docs/step-caching.md has the figures.
+# 99 in 100 of the demo model's images are within these limits; docs/benchmarks.md has the figures.
 # The nudge is the gap between neighbouring values in fp8.
 tolerance: {min_psnr: 20, max_relative_error: 0.45, nudge: 0.125}

@@ -1,8 +1,7 @@
-"""Which rule works on which family. `python -m tests.matrix` writes it into docs/families.md."""
+"""Which rule works on which family. It is a table of docs/models.md."""
 
 import re
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -10,7 +9,6 @@ from optpipe.families import flux2, qwen_image, wan, z_image
 from optpipe.families.registry import BUILT_IN
 from tests.support import calls, llamas, models, presets, text_to_image, unets
 
-PAGE = Path(__file__).parent.parent / "docs/families.md"
 STEPS = 6  # Enough for cache_steps to skip one.
 
 
@@ -68,14 +66,3 @@ def cell(row, family):
     if option := NEEDED_OPTION.get((row, family)):
         return f"with `{option}`"
     return "yes" if family in ROWS[row][1] else ""
-
-
-def page_with_table():
-    lines = [["", *FAMILIES], ["---"] * (1 + len(FAMILIES))]
-    lines += [[row, *(cell(row, family) for family in FAMILIES)] for row in ROWS]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text(), count=1)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page_with_table())

@@ -23,7 +23,7 @@ from optpipe.cli.tune_command import tune
 
 app = typer.Typer(
     cls=Group,
-    help="Rewrite a pipeline for speed from a YAML profile, and check that its outputs agree.",
+    rich_markup_mode="markdown",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -44,7 +44,19 @@ def _root(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    """Rewrite a pipeline for speed from a YAML profile, and check that its outputs agree.
+
+    Results go to standard output; progress and errors go to standard error. The exit status is 0 if
+    all is well, 1 if outputs differ or a gate is missed, 2 for bad input, 3 for a failure while
+    running, and 130 or 143 after Ctrl-C or SIGTERM. It reads these environment variables:
+
+    - `INFERENCE_OPTIMIZE`: `false`, `0`, `off` or `no` leaves the model stock, in Python too.
+    - `INFERENCE_OPTIMIZE_TRITON`: the same values swap the Triton kernels for PyTorch's operators.
+    - `OPTPIPE_PROFILE`: the default profile.
+    - `OPTPIPE_CACHE_DIR`: holds compiled graphs, each GPU's choice of kernels, and which run is the
+      latest. By default it is `optpipe` in `XDG_CACHE_HOME` or `~/.cache`.
+    - `OPTPIPE_DEBUG`: `1` prints an error's traceback.
+    """
 
 
 app.command(cls=Command)(run)
@@ -67,7 +79,12 @@ def report(
     ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("report.html"),
 ) -> None:
-    """Write one self-contained HTML page of timings, searches and outputs."""
+    """Write one self-contained HTML page of timings, searches and outputs.
+
+    It takes up to 32 folders, and loads no model. Images get a slider and a difference map, a video
+    plays beside its baseline, and texts are marked from where they part. A run shows its worst 12
+    rows at most. The page uses no network, and its paths lose their folders.
+    """
     with guarded():
         from optpipe.report.page import write_report
         from optpipe.runs.folder import latest_run
@@ -86,17 +103,30 @@ def diff(
     ] = None,
     reference: Annotated[
         str | None,
-        Option(metavar="float32", help="Also show how far both are from stock in float32."),
+        Option(
+            metavar="float32",
+            help="Also show how far both are from stock in float32. A ratio near 1 means that the "
+            "rules add no more error than the dtype does. It is not judged.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, output_flag("PATH", "For the picture: a .png file or a folder.")
+        Path | None, output_flag("PATH", "A .png file or a folder; by default diff.png in the run.")
     ] = None,
     blame: Annotated[
         bool, Option("--blame", help="If they disagree, find the first rule and module at fault.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare a run with its stock baseline, or two runs. Exits 1 if they disagree."""
+    """Compare a run with its stock baseline, or two runs. Exits 1 if they disagree.
+
+    Runs with different inputs are refused. Weights, LoRAs and input images compare by content, so
+    their paths may differ. Another device is only noted. The picture shows the worst eight rows,
+    with their difference amplified by the gain in its heading.
+
+    `--blame` adds the rules one at a time, and names the first that breaks the tolerance. It then
+    compares what each module returns with and without that rule. It sees only the modules that a
+    fused forward still calls, and none under `compile` or `cuda_graph`.
+    """
     with guarded():
         from optpipe.cli.diff_view import show_blame, show_diff
         from optpipe.runs import all_ranks

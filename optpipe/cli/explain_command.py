@@ -24,7 +24,12 @@ def explain(
     out: OutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Add a profile's rules one at a time, and show what each saves and costs."""
+    """Add a profile's rules one at a time, and show what each saves and costs.
+
+    Each row holds all the rules up to it, so a rule's worth depends on those before it. Errors are
+    the worst row's. `(noise)` marks what the rounds cannot tell from no change, and `(fails)` what
+    `diff` would fail. The stock model must fit on the device.
+    """
     with guarded():
         from optpipe.measure.rounds import check_rounds
         from optpipe.runs.folder import RUNS, check_destination

@@ -21,7 +21,8 @@ model_flag, output_flag = group("Model"), group("Output")
 SOURCES = "A hub id, a folder, an export, a checkpoint file, demo, demo-video or random:NAME."
 
 ProfileFlag = Annotated[
-    str | None, Option(metavar="NAME|FILE", help="By default OPTPIPE_PROFILE, or else auto.")
+    str | None,
+    Option(metavar="NAME|FILE", help="By default an export's own, OPTPIPE_PROFILE or auto."),
 ]
 OutFlag = Annotated[Path | None, output_flag("FOLDER", "New or empty; by default one under runs/.")]
 JsonFlag = Annotated[bool, switch("--json", "Output", "Print only JSON on standard output.")]
@@ -33,4 +34,4 @@ TransformerFlag = Annotated[
 ]
 LayersFlag = Annotated[int | None, model_flag("N", "Fewer layers, for a random model.")]
 DtypeFlag = Annotated[str | None, model_flag("NAME", "auto, float32, float16 or bfloat16.")]
-DeviceFlag = Annotated[str | None, model_flag("NAME", "auto, cpu, cuda or cuda:N.")]
+DeviceFlag = Annotated[str | None, model_flag("NAME", "auto, cpu, cuda, cuda:N or mps.")]

@@ -44,7 +44,11 @@ def inspect(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what a model is and which rules would match, without loading its weights."""
+    """Show what a model is and which rules would match, without loading its weights.
+
+    A hub id downloads only its configs; a checkpoint file has none, and is loaded. Rules are judged
+    for `--device`, which this machine must have.
+    """
     with guarded():
         settings.check_switches()
         if write is not None:

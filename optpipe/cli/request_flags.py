@@ -19,7 +19,9 @@ _FLAGS = (
     *("max_new_tokens", "temperature", "raw", "prompt_tokens"),
 )
 
-RoundsFlag = Annotated[int, Option(metavar="N", help="Turns in which each side is timed.")]
+RoundsFlag = Annotated[
+    int, Option(metavar="N", help="Turns in which each side is timed; 6 at least.")
+]
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:

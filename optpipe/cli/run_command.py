@@ -59,7 +59,8 @@ def run(
     heads: HeadsFlag = None,
     vae: VaeFlag = None,
     lora: Annotated[
-        list[str] | None, model_flag("PATH[:SCALE]", "A LoRA's safetensors. Repeat for more.")
+        list[str] | None,
+        model_flag("PATH[:SCALE]", "A LoRA's safetensors or folder. It needs peft. Repeatable."),
     ] = None,
     layers: LayersFlag = None,
     variant: VariantFlag = None,
@@ -71,7 +72,7 @@ def run(
     ] = None,
     prompt: Annotated[list[str] | None, _input("TEXT", "Repeat for more.")] = None,
     inputs: Annotated[
-        Path | None, _input("FILE", "Many rows: lines of text, CSV or JSON Lines.")
+        Path | None, _input("FILE", "Many rows: lines of text, CSV, JSON or JSON Lines.")
     ] = None,
     resume: Annotated[
         bool, switch("--resume", "Inputs", "Continue --inputs in --out, or its latest run.")
@@ -84,15 +85,25 @@ def run(
     label: Annotated[
         list[str] | None, _image("N|NAME", "A class, by number or name. Repeat for more.")
     ] = None,
-    guidance: Annotated[float | None, _image("SCALE", "By default the pipeline's own.")] = None,
-    size: Annotated[str | None, _image("N|WxH", "Pixels, such as 512 or 768x1024.")] = None,
-    frames: Annotated[int | None, _image("N", "A video's length; by default its own.")] = None,
-    fps: Annotated[int | None, _image("N", "Frames a second; by default its own.")] = None,
+    guidance: Annotated[
+        float | None, _image("SCALE", "By default the pipeline's own; 1 turns it off.")
+    ] = None,
+    size: Annotated[
+        str | None, _image("N|WxH", "Pixels, such as 512 or 768x1024, width first.")
+    ] = None,
+    frames: Annotated[
+        int | None, _image("N", "A video's length, which its pipeline may round. 1 saves a PNG.")
+    ] = None,
+    fps: Annotated[
+        int | None, _image("N", "Frames a second; by default the pipeline's own, or 16.")
+    ] = None,
     arg: Annotated[
         list[str] | None, _image("NAME=VALUE", "Another pipeline argument. Repeat for more.")
     ] = None,
     max_new_tokens: Annotated[int | None, _text("N", "128 by default.")] = None,
-    temperature: Annotated[float | None, _text("T", "Sample; 0, the default, is greedy.")] = None,
+    temperature: Annotated[
+        float | None, _text("T", "Sample among the 50 likeliest; 0, the default, is greedy.")
+    ] = None,
     raw: Annotated[bool, switch("--raw", "Text", "Leave out the chat template.")] = False,
     prompt_tokens: Annotated[int | None, _text("N", "A prompt of random tokens.")] = None,
     benchmark: Annotated[
@@ -106,7 +117,8 @@ def run(
         bool, switch("--check", "Gate", "Diff with stock, and exit 1 if the outputs differ.")
     ] = False,
     min_speedup: Annotated[
-        float | None, group("Gate")("X", "Exit 1 if less than X times as fast as stock.")
+        float | None,
+        group("Gate")("X", "Exit 1 if less than X times as fast as stock. Implies --benchmark."),
     ] = None,
     strict: Annotated[
         bool, switch("--strict", "Gate", "Exit 1 if a call falls back to a slower path.")
@@ -117,7 +129,24 @@ def run(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Generate images, video or text with a profile applied, and save them as a run."""
+    """Generate images, video or text with a profile applied, and save them as a run.
+
+    The model is the profile's, or else `demo`. The call's time includes compiling and capturing, so
+    judge speed with `--benchmark`. A pipeline for sound or 3-D, or one that needs a tensor, is
+    refused: optimize it from Python. Video needs the `video` extra, and is saved without sound.
+
+    `--arg` takes the type that the pipeline declares: `eta=0.5`, `clip_skip=null`,
+    `negative_prompt=blurry`, `'sigmas=[1, 0.6]'` or `'cross_attention_kwargs={scale: 0.5}'`. Images
+    and videos are local files:
+
+    - `image=cat.png` selects image-to-image, gives an editing model its reference, or starts a
+      video. `mask_image` selects inpainting, and `video=clip.mp4` video-to-video.
+    - `'image=[cat.png, hat.png]'` gives several. For `control_image`, the model must be a
+      ControlNet pipeline.
+
+    A language model gets a left-padded batch, in its chat template. Of its generation_config.json
+    only the stop tokens are used.
+    """
     with guarded():
         from optpipe.cli.run_view import show_gate, show_json, show_run
         from optpipe.runs import all_ranks

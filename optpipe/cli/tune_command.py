@@ -27,15 +27,22 @@ _limit, _search = group("Limits"), group("Search")
 @with_request_flags
 def tune(
     make_request: Callable[[], Request],
-    out: Annotated[Path, output_flag("FILE", "The new profile.")] = Path("best.yaml"),
+    out: Annotated[Path, output_flag("FILE", "The new profile. It replaces no file.")] = Path(
+        "best.yaml"
+    ),
     min_psnr: Annotated[float | None, _limit("DB", "For images; by default only rounding.")] = None,
     max_kl: Annotated[float | None, _limit("NATS", "For text; by default only rounding.")] = None,
     max_memory: Annotated[str | None, _limit("SIZE", "Peak memory, such as 20GiB.")] = None,
-    budget: Annotated[float | None, _search("SECONDS", "Then decide on what is found.")] = None,
+    budget: Annotated[
+        float | None,
+        _search("SECONDS", "Ends the search. Loading and the final rounds come on top."),
+    ] = None,
     profile: Annotated[
         str | None, _search("NAME|FILE", "One more candidate. Its model and remap_keys are used.")
     ] = None,
-    skip: Annotated[list[str] | None, _search("RULE", "Leave it out. Repeat for more.")] = None,
+    skip: Annotated[
+        list[str] | None, _search("RULE", "Leave it out; compile takes minutes. Repeatable.")
+    ] = None,
     check_prompt: Annotated[
         list[str] | None, _search("TEXT", "For the check on unseen inputs. Repeat for more.")
     ] = None,
@@ -45,7 +52,18 @@ def tune(
     rounds: RoundsFlag = 9,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the fastest profile on this machine that stays within a limit on quality."""
+    """Find the fastest profile on this machine that stays within a limit on quality.
+
+    It tries the shipped profiles, the best lossless one without each rule, schedules of
+    `cache_steps`, formats and exclusions of `quantize`, and last the profiles that compile. The
+    fastest are checked on three calls that the search never saw, and then timed against stock in
+    rounds. A lossy profile wins only if it beats the best lossless one beyond noise. With no winner
+    the profile has no rules; if stock is also above `--max-memory`, the exit status is 1.
+
+    Candidates run in a second process, so one that crashes is only recorded as failed. Results are
+    saved under runs/ at once: the same command resumes, and another limit reuses them. Memory is
+    PyTorch's peak allocation, so leave room for CUDA's context.
+    """
     with guarded():
         from optpipe.atomic import check_creatable
         from optpipe.measure.rounds import check_rounds

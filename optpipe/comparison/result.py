@@ -51,24 +51,35 @@ class Error:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
+    """What `compare` found. It prints as a table, and is true if it passed."""
+
     profile: str
     failures: list[str]
+    """Each names an output, a measure and its limit."""
     identical: bool
+    """Whether the outputs are stock's, bit for bit."""
     repeatable: bool
     """Whether two stock calls agree. If not, nothing was judged."""
     errors: list[Error]
+    """Each has an `output`, a `measure`, its `value` on the worst row, and the `limit`."""
     speedup: float
+    """The median of the rounds' ratios."""
     within_noise: bool
+    """Whether the rounds cannot tell that from 1."""
     stock: Side
+    """It has the `seconds` of a call, and its peak `memory_bytes`."""
     optimized: Side
-    """Each has the `seconds` of a call, and its peak `memory_bytes`."""
+    """Likewise."""
     report: Report
+    """What each rule did."""
     stats: Stats
+    """The captures, compiles and fallbacks."""
     notes: list[str]
     pictures: dict[str, tuple[list[picture.Pair], int]]
 
     @property
     def passed(self) -> bool:
+        """The verdict on the outputs. Speed is no part of it."""
         return not self.failures
 
     @property

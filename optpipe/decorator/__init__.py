@@ -25,6 +25,9 @@ def inference(
     The options are the rules and the profile key of the same names, and `optimize`'s `strict`.
     While `INFERENCE_OPTIMIZE` is off, the function runs as written. `function.applied()`, or
     `Class.method.applied(instance)`, has the report and the stats; it is None before any call.
+
+    Modules and tensors that the function names, as globals or in its closure, count as its weights.
+    `cuda_graph` copies each call's arguments and results, so it pays for many small kernels.
     """
     rules: list[Any] = ["compile", {"cache_static_model": {"enabled": cache_static_model}}]
     if delete_passes:

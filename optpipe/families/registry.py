@@ -10,7 +10,7 @@ from optpipe.families.declaration import Family, Preset, is_named
 
 ENTRY_POINT_GROUP = "optpipe.families"
 RANDOM = "random:"
-_MODULES = (
+MODULES = (
     "dit",
     "large_dit",
     "flux",
@@ -29,7 +29,7 @@ _MODULES = (
 )
 BUILT_IN: list[Family] = [
     declared
-    for module in _MODULES
+    for module in MODULES
     for declared in vars(import_module(f"optpipe.families.{module}")).values()
     if isinstance(declared, Family)
 ]

@@ -22,12 +22,31 @@ from optpipe.runtime.shapes import Shapes
 ProfileSource = str | os.PathLike[str] | Mapping[str, Any] | Profile
 
 MAX_EXTENDS = 16
-_KEYS = ("version", "description", "extends", "model", "dtype", "rules", "shapes", "tolerance")
+KEYS = {
+    "version": f"The format's version, {FORMAT_VERSION}. A newer one is refused.",
+    "description": "Text for listings.",
+    "extends": "A shipped name, or a path relative to this file.",
+    "model": "What `--model` takes, which wins. A relative path is sought beside the file first.",
+    "dtype": "`auto`, `float32`, `float16` or `bfloat16`. Like `model`, it acts only in loading.",
+    "rules": "A list, in any order. Each item is a rule's name, or a name with options.",
+    "shapes": "The ranges of sizes that one compiled graph serves.",
+    "tolerance": "The limits that `diff` applies.",
+}
 _DTYPE = Literal["auto", "float32", "float16", "bfloat16"]
 
 
 def load_profile(source: ProfileSource | None = None) -> Profile:
-    """Read a shipped name, a file, an export or a dict; by default `OPTPIPE_PROFILE`, or auto."""
+    """Read a shipped name, a file, an export or a dict; by default `OPTPIPE_PROFILE`, or auto.
+
+    `auto`, `auto.yaml` and `AUTO.YML` all name the shipped profile, unless a file has exactly that
+    name. Every key is optional, and keys, rules and options may be in any letter case. Put patterns
+    and Windows paths in single quotes. Anchors and aliases work; tags, merge keys and duplicate
+    keys are refused. A mistake is reported with its file and line, before any model is loaded.
+
+    Under `extends`, rules merge by name, and each option replaces the parent's whole, even a list.
+    Listing a rule that the parent disabled enables it again. Limits merge by key, and `null`
+    restores a default. A file that states any limit does not inherit `nudge` or `full_length`.
+    """
     if isinstance(source, Profile):
         return source
     draft = _Draft()
@@ -72,7 +91,7 @@ class _Draft:
         if isinstance(root.data, dict):
             _check_version(root.data.values())
             _check_stray_options(root.data.values())
-        entries = known_entries(root, _KEYS, "A profile")
+        entries = known_entries(root, KEYS, "A profile")
         given = {key: entry.value for key, entry in entries.items() if entry.value.data is not None}
         if "extends" in given:
             parent = _find_parent(given["extends"], folder, chain)

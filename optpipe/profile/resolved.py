@@ -18,13 +18,19 @@ class Tolerance:
     """How far outputs may be from the baseline's, on the worst row."""
 
     min_psnr: float | None = None
+    """Of an image, or of a video's worst frame, in dB."""
     max_relative_error: float | None = None
+    """Of the final latents: the norm of the difference over the baseline's norm."""
     max_kl: float | None = None
+    """The KL divergence from the baseline's next token, in nats, as a mean over the steps."""
     min_top1: float | None = None
+    """The share of steps at which the likeliest token is the baseline's, or a near-tie."""
     nudge: float | None = None
-    """An image outside the limits passes if a nudge of this share moves stock's about as far."""
+    """An image outside the limits passes if a nudge of this share moves stock's about as far.
+    That is rare, so it excuses one row and 5% more."""
     full_length: int | None = None
-    """The tokens that `min_top1` is meant for. A share of fewer varies more, by chance."""
+    """The tokens that `min_top1` is meant for. A share of fewer varies more, by chance, so a row
+    of n tokens may miss sqrt(`full_length` / n) times as much."""
 
     def __post_init__(self) -> None:
         for name, limit in asdict(self).items():

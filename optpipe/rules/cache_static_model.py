@@ -14,6 +14,11 @@ class CacheStaticModel(Rule):
     The key covers the architecture and its code, the rules, shapes, dtype, device and versions,
     but no weights: a fine-tune of the same shape is a hit, with its own results. A miss says which
     part changed, and a damaged entry is rebuilt. `optpipe cache` lists and removes entries.
+
+    The first call that uses a cached graph also runs uncompiled, and the entry is rebuilt if the
+    results differ by more than rounding. Processes may share the cache, `static/` under
+    `OPTPIPE_CACHE_DIR`. It holds native code, so share it only with those whose programs you would
+    run.
     """
 
     name = "cache_static_model"

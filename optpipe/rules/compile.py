@@ -21,6 +21,16 @@ class Compile(Rule):
 
     With `blocks`, only the blocks that a component repeats are compiled, and those that are alike
     share one graph. That builds sooner, and the rest of the component need not be traceable.
+
+    A new build follows a change of dtype, device, layers, attributes or config, or of a global that
+    your code reads. So does an undeclared size, or another Python number or flag among the
+    arguments: pass a timestep as a tensor. A size outside the declared shapes runs uncompiled.
+
+    So does a model that branches on a tensor's values, draws random numbers, changes its arguments
+    or attributes, or takes anything but tensors, numbers, text and containers of them. `generate`
+    passes a key-value cache, so use `llm_fast` for it. `print` acts only while tracing, and what
+    the model reads from a file or the clock is fixed until the next `optimize`. Other threads must
+    reach the model through its optimized call, since tracing briefly replaces its weights.
     """
 
     name = "compile"

@@ -15,6 +15,11 @@ class CompileBlocks(Rule):
     block that cannot be built, or that differs, runs eagerly and counts a fallback. A pipeline
     whose denoiser is fused needs no build, and gets none. A variant of FLUX.2, Z-Image, Qwen-Image
     or Wan that their fused blocks do not compute is served here.
+
+    A denoiser is a network that takes a timestep. Its blocks are the members of its `ModuleList`s
+    whose layers and shapes repeat, and that hold two linear layers or more. One more build follows
+    the first LoRA, another dtype or attention processor, and a change between one row and several,
+    or between a mask and none.
     """
 
     name = "compile_blocks"

@@ -24,6 +24,16 @@ class Offload(Rule):
     on a second stream while the one before it computes. A budget that cannot be met is refused,
     with one that would do. It works with every rule but `cuda_graph` and `parallel`, and it
     needs a CUDA device. Language models are left alone.
+
+    The budget counts what PyTorch's allocator takes for the call. CUDA's context, and tensors held
+    before, come on top. The allocator is capped for the whole process while the call runs, so
+    callbacks and other threads count too. The first pass at a new size streams every block, and
+    measures the activations. A pass that runs out of memory is made again with every block
+    streamed; under `cache_steps` the error is raised, and the next call keeps fewer blocks.
+
+    LoRAs, `state_dict` and `.to(dtype)` act on the host's weights. A callback's write is noticed,
+    unless it changes only a few values through `.data`. Other offloading hooks, `torch.compile`,
+    and torchao or bitsandbytes weights are refused.
     """
 
     name = "offload"

@@ -23,6 +23,19 @@ class Parallel(Rule):
     meet in diffusers' Ulysses attention; each rank keeps all its weights. The ranks must divide
     the heads, and FLUX's tokens. A split model is neither compiled nor captured in a CUDA graph.
     In one process the rule is skipped.
+
+    The ranks compare their inputs at each call, and all draw rank 0's random numbers unless given a
+    generator. Stopping criteria, logits processors and callbacks must decide alike on every rank. A
+    rank that does not answer is waited for, 20 minutes in a process group that optpipe made.
+
+    A language model split by `from_pretrained(distributed_config=...)` is accepted too. Until undo,
+    `state_dict` holds only the rank's part. Quantized output and down projections get a scale for
+    each rank, so they round differently. A plan with other kinds of layer, such as Phi-3's or one
+    for experts, runs on transformers' layers, without the other rules.
+
+    FLUX's text encoders, ControlNet and VAE run whole on each rank. A hook or another attention
+    processor, such as an IP-Adapter's, is refused. If one comes later, every rank computes every
+    token, and the call counts a fallback.
     """
 
     name = "parallel"

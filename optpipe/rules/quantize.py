@@ -37,6 +37,15 @@ class Quantize(Rule):
     Embedders, modulation and the layers before and after the repeated blocks stay unquantized by
     default. The unquantized weights wait in host memory for `undo()`, unless
     `keep_originals=False`.
+
+    There is no calibration. fp8 (e4m3) and int8 have a float32 scale for each output channel. int4
+    has a bfloat16 scale and offset for each 64 weights, or 4.5 bits a weight. int8 and int4 save
+    time only with Triton on Ampere or newer. On Windows, fp8 is scaled in extra passes.
+
+    The report counts what else is left unquantized: tied weights, subclasses of `nn.Linear`, layers
+    under a hook or a fused LoRA, and layers joined with an excluded one. fp8 also leaves GPT-2's
+    `Conv1D`, stacked experts, and widths that are not multiples of 16; int4 leaves input widths
+    that are not multiples of 64.
     """
 
     name = "quantize"

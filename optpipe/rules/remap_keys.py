@@ -17,6 +17,10 @@ class RemapKeys(Rule):
     matched, and may use the pattern's groups. The order is drop, rename, split, join, and then the
     preset. It acts in `load(source, profile=...)`, whatever INFERENCE_OPTIMIZE says, and undo
     leaves it. Keys that collide, are missing or are left over are errors.
+
+    A pattern that matches nothing is no error, and a key that fits the model is not renamed into
+    one that does not. For example: `rename: {'^module[.]': ''}`, `split: {to_kv: [to_k, to_v]}`,
+    `join: {proj_out_2: [noise_head, sigma_head]}`.
     """
 
     name = "remap_keys"

@@ -13,9 +13,14 @@ NO_SITE = "no site in this model"
 
 @dataclass(frozen=True)
 class RuleReport:
+    """What one rule did."""
+
     rule: str
+    """Its name."""
     status: Literal["applied", "skipped"]
+    """`applied` or `skipped`."""
     fidelity: str
+    """`exact`, `rounding` or `lossy`."""
     sites: tuple[str, ...] = ()
     """The paths of what was rewritten."""
     note: str = ""
@@ -23,6 +28,7 @@ class RuleReport:
 
     @property
     def has_no_site(self) -> bool:
+        """Whether the model has nothing that the rule looks for."""
         return self.note.endswith(NO_SITE)
 
     def with_note(self, note: str) -> "RuleReport":

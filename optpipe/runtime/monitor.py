@@ -55,6 +55,8 @@ def capturing_at_once() -> Iterator[None]:
 
 @dataclass
 class Stats:
+    """What an optimized pipeline has done so far."""
+
     captures: int = 0
     """CUDA graphs recorded."""
     compiles: int = 0

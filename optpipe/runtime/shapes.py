@@ -8,13 +8,18 @@ Range = tuple[int, int]
 
 @dataclass(frozen=True)
 class Shapes:
-    """Each is `[least, most]`. `size` stands for both `height` and `width`, in pixels."""
+    """Each is `[least, most]`. One graph serves a range, unless the model branches within it."""
 
     batch: tuple[int, ...] | None = None
+    """Each argument's first dimension. A denoiser gets twice the range, for guidance."""
     size: tuple[int, ...] | None = None
+    """Both `height` and `width`."""
     height: tuple[int, ...] | None = None
+    """Of a 4-D floating-point tensor, in pixels. For latents it is divided by the VAE's scale."""
     width: tuple[int, ...] | None = None
+    """Likewise."""
     sequence: tuple[int, ...] | None = None
+    """The second dimension of a 3-D tensor, of 2-D tokens, and of their masks."""
 
     def __post_init__(self) -> None:
         for name, span in asdict(self).items():

@@ -10,7 +10,13 @@ from optpipe.runtime.target import models_in
 if TYPE_CHECKING:
     from torch import nn
 
-_BEST_FIRST = ("fused", "static", "generic")
+TIERS = {
+    "fused": "The family's forward or blocks, on optpipe's kernels. Nothing is compiled.",
+    "static": "The `compile` rule's graphs, for any model that PyTorch can trace.",
+    "generic": "The model's own forward, around blocks that `compile_blocks` compiles once.",
+    "stock": "The model's own code calls every layer, though some may be joined or quantized.",
+}
+"""A network has the first that fits."""
 
 
 def tiers_in(pipeline: Any) -> dict[str, str]:
@@ -18,6 +24,5 @@ def tiers_in(pipeline: Any) -> dict[str, str]:
 
 
 def tier_of(model: nn.Module) -> str:
-    """`stock` covers joined and quantized layers too: the model's own code still calls each."""
     found = {override.tier for override in overrides_inside(model)}
-    return next((tier for tier in _BEST_FIRST if tier in found), "stock")
+    return next((tier for tier in TIERS if tier in found), "stock")

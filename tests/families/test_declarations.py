@@ -19,10 +19,10 @@ from optpipe.families.declaration import import_class
 from optpipe.families.registry import BUILT_IN, family_of
 from optpipe.families.sites import fused_class
 from tests.support import presets
+from tests.support.manual import examples_under
 
 SOURCE = Path(optpipe.__file__).parent
-MANUAL = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text(encoding="utf-8")
-EXAMPLE = dict(re.findall(r"```(\w+)\n(.*?)```", MANUAL, re.DOTALL))
+EXAMPLE = examples_under("guides/extending.md", "Add a model family")
 ENTRY_POINTS = tomllib.loads(EXAMPLE["toml"])["project"]["entry-points"]["optpipe.families"]
 TINY = """
 AURA_FLOW.tiny.update(num_mmdit_layers=1, num_single_dit_layers=2, num_attention_heads=2)

@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/families.md."""
+"""Every cell of the table in docs/models.md."""
 
 from functools import cache
 from itertools import product
@@ -57,7 +57,3 @@ def test_cell(request, device, monkeypatch, row, family):
     is_lossy = BUILT_IN[names[-1]].fidelity is Fidelity.LOSSY
     assert 1e-5 < error < 2 * FP8_BOUND if is_lossy else error < 2e-4
     assert torch.equal(call(pipe), expected)
-
-
-def test_the_table_is_current():
-    assert matrix.page_with_table() == matrix.PAGE.read_text(), "Run: python -m tests.matrix"

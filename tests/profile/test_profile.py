@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -163,14 +162,6 @@ def test_a_rules_own_options_are_listed_first():
     own, *common = rule_options(FuseKernels)
     assert own == RuleOption("vae", "bool", True, "Rewrite the VAE's decoder too.")
     assert [option.name for option in common] == ["optional", "enabled"]
-
-
-def test_the_manuals_examples_load():
-    manual = (ROOT / "docs/profiles.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
-    server, no_graphs = (load_profile(write("p.yaml", example)) for example in examples)
-    assert CudaGraph(max_graphs=32) in server.rules
-    assert set(load_profile("dit_fast").rules) - set(no_graphs.rules) == {CudaGraph()}
 
 
 def test_validation_imports_no_torch():

@@ -1,10 +1,8 @@
 """Rules from other packages, starting with the example in the manual."""
 
 import importlib
-import re
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +12,10 @@ from optpipe.errors import ProfileError, RewriteError
 from optpipe.profile import load_profile, rule_options
 from optpipe.rules.concat_qkv import ConcatQkv
 from optpipe.rules.registry import rule_class, rule_names
+from tests.support.manual import examples_under
 from tests.support.models import tiny_pipeline
 
-MANUAL = (Path(__file__).parents[2] / "docs/adding-a-rule.md").read_text(encoding="utf-8")
-EXAMPLE = dict(re.findall(r"```(\w+)\n(.*?)```", MANUAL, re.DOTALL))
+EXAMPLE = examples_under("guides/extending.md", "Add a rule")
 ENTRY_POINTS = tomllib.loads(EXAMPLE["toml"])["project"]["entry-points"]["optpipe.rules"]
 
 

@@ -11,6 +11,13 @@ from tests.support.zoo_table import ZOO, alike
 
 # A class that cannot be shrunk, or needs a package that is not installed, and the reason.
 LEFT_OUT = {}
+SLOW = ("SanaWMTransformer3DModel",)  # It loops over frames, which takes minutes to trace.
+NOT_GENERIC = {
+    "HiDreamImageTransformer2DModel": "cannot be traced",  # Its router counts tokens in NumPy.
+    "AnyFlowFARTransformer3DModel": "was given a BlockMask",
+    "WanAnimate2Transformer3DModel": "was given a WanAnimate2KVLayerCache",
+    "MiniMaxMusic3RVQDepthDecoder": "no site",  # It takes no timestep, so it is no denoiser.
+}
 
 # Classes have many words for one size. Each gets those that its constructor takes.
 TINY = {

@@ -1,4 +1,4 @@
-"""FLUX.2 dev and klein."""
+"""FLUX.2 dev and klein, with reference images. klein KV gets the generic tier."""
 
 from optpipe.families.declaration import TINY_HEADS, Family, Preset, Prompt
 from optpipe.families.flux import SHIFTED

@@ -1,4 +1,4 @@
-"""Qwen-Image, its Edit and Layered models, and its ControlNets."""
+"""Qwen-Image, Edit, Edit Plus, Layered and their ControlNets. 2.1 gets the generic tier."""
 
 from optpipe.families.declaration import FLOW, TINY_HEADS, Family, Preset, Prompt
 

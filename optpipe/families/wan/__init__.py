@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, which make video."""
+"""Wan 2.1 and 2.2, from text or an image to video. VACE and Animate get the generic tier."""
 
 from optpipe.families.declaration import FLOW_SIGMAS, TINY_HEADS, Family, Part, Preset, Prompt
 

@@ -1,4 +1,4 @@
-"""Z-Image and its ControlNets."""
+"""Z-Image Base, Turbo and Omni, and their ControlNets."""
 
 from optpipe.families.declaration import FLOW, Family, Preset, Prompt
 from optpipe.families.flux import VAE

@@ -1,4 +1,4 @@
-"""Saving a model with its quantized layers, and reading it again. docs/export.md has the layout."""
+"""Saving a model with its quantized layers, and reading it again. See docs/formats.md."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,10 @@ def export(pipe: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) 
     `folder` must be new or empty, and appears whole or not at all. `load` reads it, and `optimize`
     takes it as a profile. `tokenizer` is for a bare model; by default it is the one in the folder
     or the hub repository that the model came from.
+
+    Settings that no config holds are not saved, such as VAE tiling, attention processors and hooks.
+    It refuses a loaded LoRA or IP-Adapter, a model split across ranks, and weights that another
+    library quantized.
     """
     from optpipe.loading.exports.writing import write_export
 

@@ -110,10 +110,8 @@ def test_an_unknown_name_is_refused_with_the_nearest(wrong, nearest):
 def test_the_listing_has_every_name_and_needs_no_torch():
     script = "import sys; sys.modules['torch'] = None; from optpipe.cli import main; main()"
     out = subprocess.check_output([sys.executable, "-c", script, "passes"], text=True)
-    manual = (Path(__file__).parents[3] / "docs/passes.md").read_text()
     for name in (*OWN_PASSES, *INDUCTOR_PASSES):
         assert name in out.split()
-        assert f"`{name}`" in manual
 
 
 def test_a_profile_may_list_the_names_directly():

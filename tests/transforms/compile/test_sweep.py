@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 import optpipe
 from tests.support import zoo
 from tests.support.calls import assert_agrees
+from tests.support.zoo import NOT_GENERIC, SLOW
 
 GENERIC = {
     "rules": [
@@ -15,13 +16,6 @@ GENERIC = {
     ]
 }
 QUICK = ("SanaTransformer2DModel",)
-SLOW = ("SanaWMTransformer3DModel",)  # It loops over frames, which takes minutes to trace.
-NOT_GENERIC = {
-    "HiDreamImageTransformer2DModel": "cannot be traced",  # Its router counts tokens in NumPy.
-    "AnyFlowFARTransformer3DModel": "was given a BlockMask",
-    "WanAnimate2Transformer3DModel": "was given a WanAnimate2KVLayerCache",
-    "MiniMaxMusic3RVQDepthDecoder": "no site",  # It takes no timestep, so it is no denoiser.
-}
 
 
 def outputs(model, name, size):
