@@ -37,7 +37,7 @@ FAMILIES = {
     "SD, SDXL": (unets.tiny_sdxl, partial(unets.paint, steps=2)),
     "DDPM": (unets.tiny_ddpm, partial(unets.paint, steps=2)),
     "Llama": (llamas.tiny, logits),
-    "Other causal": (partial(llamas.tiny, "Gemma", head_dim=16), logits),
+    "Other causal": (partial(llamas.tiny, "Cohere"), logits),
 }
 UNFUSED = {each.name: from_preset(each) for each in BUILT_IN if each.prompt and not each.fused}
 EVERY = set(FAMILIES)

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import optpipe
-from optpipe.families.llama.fused import FusedLlama
+from optpipe.families.decoder.fused import FusedLanguageModel
 from optpipe.transforms.decode.cache_keyword import OLD, cache_keyword
 from tests import matrix
 from tests.support import fake_graphs, llamas
@@ -39,7 +39,7 @@ def test_a_cache_may_be_given_by_each_keyword_that_stock_takes(monkeypatch, keyw
     stock, fast, runs = (
         llamas.tiny(),
         llamas.tiny(),
-        count_calls(monkeypatch, FusedLlama, "compute"),
+        count_calls(monkeypatch, FusedLanguageModel, "compute"),
     )
     optpipe.optimize(fast, "llm_fast", strict=True)
     (expected_hidden, expected), (hidden, actual) = continued(stock), continued(fast)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 
 from optpipe.families.declaration import import_class, is_named
+from optpipe.families.decoder.fused import FusedLanguageModel, joinable_modules
+from optpipe.families.decoder.recognize import stack_of
 from optpipe.families.registry import family_of
 from optpipe.families.shared.fused import FusedForward
 from optpipe.families.shared.stacks import FusedBlocks
@@ -18,7 +20,7 @@ from optpipe.runtime.target import Target, why_only_encodes
 def fused_class(module: nn.Module) -> type[FusedForward] | None:
     kind = type(module)
     if not ((family := family_of(kind)) and family.fused):
-        return None
+        return FusedLanguageModel if stack_of(module) else None
     fused: type[FusedForward] = import_class(family.fused)
     if fused.serves_subclasses:
         kind = next(base for base in kind.__mro__ if "forward" in vars(base))
@@ -46,6 +48,12 @@ def find_sites(
 def _is_compiled(target: Target, path: str) -> bool:
     rules: Iterable[Any] = target.rules
     return any(rule.name == "compile" and path in (rule.components or [path]) for rule in rules)
+
+
+def joinable_in_decoders(target: Target) -> Iterator[nn.Module]:
+    for path, module in target.modules():
+        if stack_of(module) and not why_only_encodes(path):
+            yield from joinable_modules(module)
 
 
 def decoding_blocks(model: Any) -> Any:

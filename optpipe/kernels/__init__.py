@@ -55,6 +55,7 @@ class Operations:
     gemv: Callable[..., Tensor] = gemv.gemv
     swiglu: Callable[..., Tensor] = gates.swiglu
     geglu: Callable[..., Tensor] = gates.geglu
+    tanh_geglu: Callable[..., Tensor] = gates.tanh_geglu
     group_norm: Callable[..., Tensor] = group_norms.group_norm
     group_norm_silu: Callable[..., Tensor] = group_norms.group_norm_silu
     bias_residual: Callable[..., Tensor] = bias_residual.bias_residual

@@ -3,7 +3,8 @@
 `x` and `branch` are [batch, tokens, width]. `gate`, `shift` and `scale` are [batch or 1, width], or
 tables from which `rows`, [batch, tokens], picks for each token. They may be wider in type than `x`.
 A gated branch may come as `Partials`: several widths side by side, and a bias, all to be summed.
-With a `branch_weight`, it gets an RMS norm of its own before the gate.
+With a `branch_weight`, it gets an RMS norm of its own before the gate. `weight_offset` is added to
+both norms' weights, and `branch_scale` is a gate that is one number.
 The `_fp8` kernels give the normed rows in fp8 with their scales, for a quantized layer.
 """
 
@@ -24,11 +25,17 @@ from optpipe.kernels.quant.fp8_rows import empty_rows, quantize, store_scale, tr
 MAX_WIDTH = 16384  # A row must fit in one program's registers.
 COLUMNS_PER_WARP = 512
 
+_CONSTANTS = "weight_offset", "branch_scale"
 Arguments = tuple[Any, ...]
-"""All of `_gated_reference`'s, with None for any that a kernel does not take."""
+"""`_gated_reference`'s and then `_CONSTANTS`, with None for any that a kernel does not take."""
 
 
-def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+def _norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool, offset: float = 0
+) -> Tensor:
+    if offset and weight is not None:  # 16 bits would round a small weight away.
+        exact = torch.promote_types(x.dtype, torch.float32)
+        return _norm(x.to(exact), weight.to(exact) + offset, bias, eps, rms).to(x.dtype)
     weight, bias = (None if vector is None else vector.to(x.dtype) for vector in (weight, bias))
     if not rms:
         return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
@@ -65,13 +72,17 @@ def _gated_add_reference(
     rows: Tensor | None = None,
     branch_weight: Tensor | None = None,
     eps: float = 0.0,
+    weight_offset: float = 0.0,
+    branch_scale: float = 1.0,
 ) -> Tensor:
     if branch.shape[-1] != x.shape[-1]:
         branch = branch.unflatten(-1, (-1, x.shape[-1])).sum(-2)
     if branch_bias is not None:
         branch = branch + branch_bias
     if branch_weight is not None:
-        branch = _norm(branch, branch_weight, None, eps, rms=True)
+        branch = _norm(branch, branch_weight, None, eps, True, weight_offset)
+    if branch_scale != 1:
+        branch = branch * branch_scale
     total = x + branch if gate is None else torch.addcmul(x, _by_token(gate, rows), branch)
     return total.to(x.dtype)
 
@@ -95,10 +106,20 @@ def _gated_reference(
 
 
 def _add_reference(
-    x: Tensor, branch: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    branch_weight: Tensor | None = None,
+    weight_offset: float = 0.0,
+    branch_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    residual = x + branch
-    return residual, _norm(residual, weight, bias, eps, rms)
+    if branch_weight is not None:
+        branch = _norm(branch, branch_weight, None, eps, True, weight_offset)
+    residual = x + (branch if branch_scale == 1 else branch * branch_scale)
+    return residual, _norm(residual, weight, bias, eps, rms, weight_offset)
 
 
 def _sum_reference(
@@ -129,7 +150,7 @@ def _is_readable(t: Tensor, ndim: int, width: int) -> bool:
 
 
 def _supports(arguments: Arguments) -> bool:
-    x, branch, gate, shift, scale, weight, bias, _, _, rows, branch_bias, branch_weight = arguments
+    x, branch, gate, shift, scale, weight, bias, _, _, rows, *of_branch, _, _ = arguments
     if x.dtype not in FLOAT_DTYPES or x.ndim != 3 or x.shape[2] > MAX_WIDTH or x.stride(2) != 1:
         return False
     batch, tokens, width = x.shape
@@ -144,7 +165,7 @@ def _supports(arguments: Arguments) -> bool:
             _is_readable(table, 2, width) and (rows is not None or table.shape[0] in (1, batch))
         ):
             return False
-    vectors = weight, bias, branch_bias, branch_weight
+    vectors = weight, bias, *of_branch
     return all(_is_readable(vector, 1, width) for vector in vectors if vector is not None)
 
 
@@ -172,6 +193,8 @@ def _adaptive_norm_program(
     shift_stride: int,
     scale_stride: int,
     eps: float,
+    OFFSET: tl.constexpr,
+    BRANCH_SCALE: tl.constexpr,
     SPLITS: tl.constexpr,
     RMS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -205,7 +228,11 @@ def _adaptive_norm_program(
             branch += tl.load(branch_bias_ptr + column, inside, 0.0).to(tl.float32)
         if branch_weight_ptr is not None:
             branch_weight = tl.load(branch_weight_ptr + column, inside, 0.0).to(tl.float32)
+            if OFFSET != 0:
+                branch_weight += OFFSET
             branch *= tl.rsqrt(tl.sum(branch * branch) / WIDTH + eps) * branch_weight
+        if BRANCH_SCALE != 1:
+            branch *= BRANCH_SCALE
         if gate_ptr is not None:
             gate = tl.load(gate_ptr + table_row * gate_stride + column, inside, 0.0)
             branch *= gate.to(tl.float32)
@@ -225,7 +252,7 @@ def _adaptive_norm_program(
                 variance = tl.sum(x * x) / WIDTH
         out = x * tl.rsqrt(variance + eps)
         if weight_ptr is not None:
-            out *= weight.to(tl.float32)
+            out *= weight.to(tl.float32) + OFFSET if OFFSET != 0 else weight.to(tl.float32)
         if bias_ptr is not None:
             out += bias.to(tl.float32)
         if scale_ptr is not None:
@@ -238,7 +265,8 @@ def _adaptive_norm_program(
 
 
 def _launch(arguments: Arguments, fp8: bool, keep_sum: bool, norm: bool) -> Any:
-    x, branch, gate, shift, scale, weight, bias, eps, rms, rows, *of_branch = arguments
+    x, branch, gate, shift, scale, weight, bias, eps, rms, rows = arguments[:10]
+    *of_branch, offset, branch_scale = arguments[10:]
     batch, tokens, width = x.shape
     residual = x.new_empty(batch, tokens, width) if branch is not None and keep_sum else None
     unquantized = x.new_empty(batch, tokens, width) if norm and not fp8 else None
@@ -253,6 +281,8 @@ def _launch(arguments: Arguments, fp8: bool, keep_sum: bool, norm: bool) -> Any:
         *((0, 0) if branch is None else branch.stride()[:2]),
         *(0 if t is None or t.shape[0] == 1 else t.stride(0) for t in (gate, shift, scale)),
         eps,
+        OFFSET=offset or 0.0,
+        BRANCH_SCALE=1.0 if branch_scale is None else branch_scale,
         SPLITS=_count_partials(x, branch),
         RMS=bool(rms),
         WIDTH=width,
@@ -266,8 +296,9 @@ def _launch(arguments: Arguments, fp8: bool, keep_sum: bool, norm: bool) -> Any:
 def _kernel(
     name: str, reference: Callable[..., Any], fp8: bool = False, keep_sum: bool = True
 ) -> Kernel:
-    """The one program, for a reference whose parameters are among `_gated_reference`'s."""
-    own, every = signature(reference).parameters, signature(_gated_reference).parameters
+    """The one program, for a reference whose parameters are among `Arguments`."""
+    own = signature(reference).parameters
+    every = *signature(_gated_reference).parameters, *_CONSTANTS
     defaults, norm = (*(parameter.default for parameter in own.values()), None), "weight" in own
     arrange = itemgetter(*(list(own).index(each) if each in own else -1 for each in every))
 

@@ -10,6 +10,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from optpipe.kernels.activations import tanh_gelu
 from optpipe.kernels.dispatch import (
     FLOAT_DTYPES,
     Kernel,
@@ -33,6 +34,10 @@ def _geglu_reference(gate: Tensor, up: Tensor) -> Tensor:
     return functional.gelu(gate) * up
 
 
+def _tanh_geglu_reference(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.gelu(gate, approximate="tanh") * up
+
+
 def _supports(gate: Tensor, up: Tensor) -> bool:
     return (
         gate.dtype in FLOAT_DTYPES
@@ -52,7 +57,7 @@ def _swiglu_program(
     token_stride: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     start = (row // tokens).to(tl.int64) * batch_stride + (row % tokens).to(tl.int64) * token_stride
@@ -60,15 +65,19 @@ def _swiglu_program(
     inside = column < WIDTH
     gate = tl.load(gate_ptr + start + column, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + start + column, inside, 0.0).to(tl.float32)
-    share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476) if GELU else tl.sigmoid(gate)
-    out = gate * share * up
+    if ACTIVATION == "silu":
+        out = gate * tl.sigmoid(gate) * up
+    elif ACTIVATION == "gelu":
+        out = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)) * up
+    else:
+        out = tanh_gelu(gate) * up
     tl.store(out_ptr + row.to(tl.int64) * WIDTH + column, out.to(out_ptr.dtype.element_ty), inside)
 
 
-def _launch(gate: Tensor, up: Tensor, *, gelu: bool = False) -> Tensor:
+def _launch(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     batch, tokens, width = gate.shape
     out = gate.new_empty(gate.shape)
-    block = min(power_of_two_above(width), GEGLU_BLOCK if gelu else MAX_BLOCK)
+    block = min(power_of_two_above(width), MAX_BLOCK if activation == "silu" else GEGLU_BLOCK)
     launch(
         _swiglu_program,
         (batch * tokens, blocks_needed(width, block)),
@@ -76,11 +85,14 @@ def _launch(gate: Tensor, up: Tensor, *, gelu: bool = False) -> Tensor:
         *gate.stride()[:2],
         WIDTH=width,
         BLOCK=block,
-        GELU=gelu,
+        ACTIVATION=activation,
         num_warps=min(max(block // COLUMNS_PER_WARP, 1), 16),
     )
     return out
 
 
 swiglu = Kernel("swiglu", _reference, _supports, _launch)
-geglu = Kernel("geglu", _geglu_reference, _supports, partial(_launch, gelu=True))
+geglu = Kernel("geglu", _geglu_reference, _supports, partial(_launch, activation="gelu"))
+tanh_geglu = Kernel(
+    "tanh_geglu", _tanh_geglu_reference, _supports, partial(_launch, activation="tanh_gelu")
+)

@@ -13,9 +13,9 @@ class ConcatQkv(Rule):
 
     In cross-attention it joins k and v, and in a gated feed-forward the gate and up projections.
     It works on plain linear layers with the usual names: in any diffusers attention, under any
-    processor, in a transformer denoiser's blocks, and in Llama, Mistral and Qwen2, under LoRA too.
-    The weights become views of one matrix, so nothing is stored twice, `state_dict` keeps its keys,
-    and in-place updates are seen.
+    processor, in a transformer denoiser's blocks, and in a language model's fused blocks, under
+    LoRA too. The weights become views of one matrix, so nothing is stored twice, `state_dict` keeps
+    its keys, and in-place updates are seen.
     """
 
     name = "concat_qkv"
@@ -23,6 +23,7 @@ class ConcatQkv(Rule):
     fidelity = Fidelity.ROUNDING
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
+        from optpipe.families.sites import joinable_in_decoders
         from optpipe.runtime.compat import is_compiled_by_user
         from optpipe.runtime.hooks import has_offloaded_layers
         from optpipe.runtime.override import has_foreign_forward
@@ -37,10 +38,11 @@ class ConcatQkv(Rule):
         denoisers = denoisers_in(target.pipeline).items()
         repeats = (kind for name, model in denoisers for kind in transformer_blocks(model, name))
         in_blocks = {m for kind in repeats for _, block in kind.blocks for m in block.modules()}
+        known = set(joinable_in_decoders(target))
         compiled = (module for _, module in target.modules() if is_compiled_by_user(module))
         in_compiled = {inner for module in compiled for inner in module.modules()}
         for path, module in target.modules():
-            is_known = type(module) in joined or is_diffusers_attention(module)
+            is_known = type(module) in joined or module in known or is_diffusers_attention(module)
             if not (is_known or (module in in_blocks and joinable_layers(module))):
                 continue
             model = path.partition(".")[0]

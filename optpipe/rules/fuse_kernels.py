@@ -15,11 +15,12 @@ class FuseKernels(Rule):
     inside its matmul. On Hopper GPUs, so does the SwiGLU of FLUX.2 and Z-Image, and Wan's long
     attention is padded to whole tiles.
 
-    Llama gets residual + norm, rotary positions, SwiGLU and GEMVs. UNets and the decoder run
-    channels-last, with kernels for group norm + SiLU, bias + residual, residual + norm and GEGLU.
-    The causal decoders of Wan and Qwen-Image run their 3-D convolutions as 2-D ones, with one
-    kernel for bias + residual + RMS norm + SiLU that also keeps the frame cache. Where Triton
-    cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch reference stands in.
+    Language models get residual + norm, qk norm + rotary positions, SwiGLU or GEGLU, and GEMVs.
+    UNets and the decoder run channels-last, with kernels for group norm + SiLU, bias + residual,
+    residual + norm and GEGLU. The causal decoders of Wan and Qwen-Image run their 3-D convolutions
+    as 2-D ones, with one kernel for bias + residual + RMS norm + SiLU that also keeps the frame
+    cache. Where Triton cannot run, or `INFERENCE_OPTIMIZE_TRITON` is off, each kernel's PyTorch
+    reference stands in.
 
     A mixture of experts gets kernels that choose the experts, and multiply by only those.
     """

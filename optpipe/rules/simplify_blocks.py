@@ -12,7 +12,8 @@ class SimplifyBlocks(Rule):
     It drops the branches, casts, copies and module calls that this model does not need, and reads
     the same weights in place. Each block keeps its own embedder, so fine-tunes stay right. A call
     that finds hooks, a custom attention processor, gradients or autocast runs the stock pass and
-    counts a fallback. It applies to DiT, Large-DiT, FLUX, SD3, PixArt, Llama, Mistral and Qwen2.
+    counts a fallback. It applies to DiT, Large-DiT, FLUX, SD3, PixArt, and language models whose
+    blocks are shown to compute what ours do, such as Llama, Qwen3, Gemma and Mixtral.
     UNets, FLUX.2, Z-Image, Qwen-Image and Wan keep diffusers' own pass around fused blocks, as do
     the ControlNets of Z-Image and Qwen-Image. A UNet's are channels-last.
     """

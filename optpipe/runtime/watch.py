@@ -109,7 +109,7 @@ class Watch:
             self._addresses = [-1]
 
     def _unsupported_reasons(self, is_known: Callable[[object], bool]) -> Iterator[str]:
-        for owner, name in filter(_is_patched, self._code):
+        for owner, name in filter(is_patched, self._code):
             yield f"{owner.__name__}.{name} was replaced"
         for path, module in self.model.named_modules(prefix=self.name):
             yield from foreign_code(path, module, is_known, is_root=module is self.model)
@@ -150,7 +150,7 @@ def _entry_points(model: nn.Module) -> Iterator[tuple[type, str]]:
             yield type(processor), "__call__"
 
 
-def _is_patched(place: tuple[type, str]) -> bool:
+def is_patched(place: tuple[type, str]) -> bool:
     """Whether a library's class runs someone else's code. `wraps` copies names, not globals."""
     kind, name = place
     owner = next(base for base in kind.__mro__ if name in vars(base))

@@ -75,6 +75,22 @@ def test_norms_on_any_shape(triton_device, sentinels, dtype, batch, tokens, widt
     check_norms(triton_device, dtype, batch, tokens, width, affine, rms)
 
 
+@quick
+@given(st.sampled_from(DTYPES), st.integers(4, 300), st.sampled_from([0.0, 1.0]), st.booleans())
+def test_a_branch_with_its_own_norm_and_scale(triton_device, sentinels, dtype, width, offset, rms):
+    x, branch = random(triton_device, dtype, 2, 2, 3, width)
+    weight, own = random(triton_device, dtype, 2, width)
+    total = x.double() + 0.3 * normed(branch, eps=0.01, rms=True) * (own.double() + offset)
+    of_branch = own, offset, 0.3
+    for run in FUSED.add_norm.launcher, PLAIN.add_norm:
+        residual, out = run(x, branch, weight, None, 0.01, rms, *of_branch)
+        assert distance(residual, total) < BOUNDS[dtype]
+        expected = normed(residual, eps=0.01, rms=rms) * (weight.double() + offset)
+        assert distance(out, expected) < BOUNDS[dtype]
+    added = launch(FUSED.gated_add, x, branch, None, None, None, own, 0.01, offset, 0.3)
+    assert distance(added, total) < BOUNDS[dtype]
+
+
 @pytest.mark.parametrize("rms", [False, True])
 def test_the_references_of_the_norms(device, rms):
     x, branch = random(device, torch.float32, 2, 2, 3, 16) + 1
@@ -231,6 +247,8 @@ def test_geglu_on_any_shape(triton_device, sentinels, dtype, batch, tokens, widt
     up, gate = (3 * random(triton_device, dtype, batch, tokens, 2 * width)).chunk(2, dim=-1)
     expected = functional.gelu(gate.double()) * up
     assert distance(launch(FUSED.geglu, gate, up), expected) < BOUNDS[dtype]
+    expected = functional.gelu(gate.double(), approximate="tanh") * up
+    assert distance(launch(FUSED.tanh_geglu, gate, up), expected) < BOUNDS[dtype]
 
 
 def test_linear_gelu_is_the_tanh_form(device):
@@ -265,4 +283,4 @@ def test_kernels_compile_for_ampere_and_hopper():
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("bytes of machine code") == 2 * 32 + 2
+    assert result.stdout.count("bytes of machine code") == 2 * 34 + 2

@@ -61,6 +61,7 @@ if __name__ == "__main__":
     image = x.view(2, 16, 16, 1152).permute(0, 3, 1, 2)
     FUSED.gated_adaptive_norm.launcher(x, x, row, row, row, channel, channel, 1e-6)
     FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True)
+    FUSED.add_norm.launcher(x, x, channel, None, 1e-5, True, channel, 1.0, 0.22)
     adaptive_norm.gated_adaptive_norm_fp8.launcher(x, x, row, row, row, channel, None, 1e-6)
     table, picks = row.float(), x.new_zeros(x.shape[:2], dtype=torch.int64)
     by_token = table, table, table, None, None, 1e-6, False, picks, channel
@@ -77,6 +78,7 @@ if __name__ == "__main__":
     wide = x.new_empty(2, 8, 8, 2560).permute(0, 3, 1, 2)
     FUSED.group_norm.launcher(wide, x.new_empty(2, 2560), *x.new_empty(2, 2560), 32, 1e-6)
     FUSED.geglu.launcher(x, x)
+    FUSED.tanh_geglu.launcher(x, x)
     FUSED.bias_residual.launcher(image, channel, image)
     clip = x.new_empty(1, 2, 8, 8, 96)
     FUSED.causal_norm.launcher(clip, channel[:96], clip, channel[:96], 9.8, clip, True)

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.errors import InputError
+from optpipe.families.decoder.parts import Decoder
 from optpipe.families.flux.fused import FusedFlux
-from optpipe.families.llama.fused import FusedLlama
 from optpipe.runtime import ranks
 from optpipe.transforms.decode.decoding import Steps
 from tests.support import llamas
@@ -85,7 +85,7 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
     expected = generate(whole)
     assert held(model) < 0.6 * held(whole)
     fused, steps = (
-        count_calls(monkeypatch, *at) for at in ((FusedLlama, "run_blocks"), (Steps, "run"))
+        count_calls(monkeypatch, *at) for at in ((Decoder, "run_blocks"), (Steps, "run"))
     )
     for name in ("parallel", "concat_qkv", "simplify_blocks", "fuse_kernels", "preallocate_cache"):
         fused.clear()

@@ -27,7 +27,6 @@ _TYPES_BY_REASON = {
     "use_cache is off": "minimax",
     "between steps": "recurrent_gemma",
     "of size 512": "gemma4_text gemma4_unified_text",
-    "longer than the sliding window": "mistral qwen2 got_ocr2",
     "": "aria_text dbrx gemma3n_text",  # No graph: a step reads from the GPU, or copies to it.
 }
 FALLS_BACK = {name: why for why, names in _TYPES_BY_REASON.items() for name in names.split()}

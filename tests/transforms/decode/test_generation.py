@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 
 import optpipe
-from optpipe.families.llama.fused import LlamaBlocks
+from optpipe.families.decoder.fused import DecoderBlocks
 from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
@@ -253,7 +253,7 @@ def test_one_graph_serves_a_bucket_at_every_length(graph_device, monkeypatch):
     applied = optpipe.optimize(fast, "llm_fast", strict=True)
     for lengths in (2,), (2, 2, 2):
         applied.warmup(**prompts(lengths, graph_device), max_new_tokens=100)
-    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, LlamaBlocks, "decode")
+    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, DecoderBlocks, "decode")
     for lengths, new in ((1,), 7), ((16,), 2), ((3, 1, 2, 4), 3), ((1, 2, 3), 3), ((1,), 3):
         assert_same_text(generate(fast, lengths, new), generate(stock, lengths, new))
     assert (applied.stats.captures, applied.stats.compiles, calls) == (2, compiles, [])

@@ -1,8 +1,6 @@
-"""Llama, Mistral and Qwen2."""
+"""The presets of Llama."""
 
 from optpipe.families.declaration import Family, Preset
-
-MODELS = ("Llama", "Mistral", "Qwen2")
 
 
 def _llama_2(layers: int, width: int, feed_forward: int, heads: int, kv_heads: int) -> Preset:
@@ -14,11 +12,7 @@ def _llama_2(layers: int, width: int, feed_forward: int, heads: int, kv_heads: i
 
 FAMILY = Family(
     name="Llama",
-    classes=tuple(f"transformers:{model}Model" for model in MODELS),
-    fused="optpipe.families.llama.fused:FusedLlama",
-    joined=tuple(
-        f"transformers:{model}{part}" for model in MODELS for part in ("Attention", "MLP")
-    ),
+    classes=("transformers:LlamaModel",),
     presets={
         "llama-2-7b": _llama_2(32, 4096, 11008, 32, 32),
         "llama-2-70b": _llama_2(80, 8192, 28672, 64, 8),

@@ -1,6 +1,7 @@
-"""The Llama family's forward pass, against transformers' own."""
+"""The fused blocks of language models, against transformers' own."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,12 +9,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClassification
 
 import optpipe
-from optpipe.families.llama.fused import LlamaBlocks
+from optpipe.families.decoder.fused import DecoderBlocks
 from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.llamas import SIZES, assert_same_text, generate, prompts, tiny
+from tests.support.mixtures import mixture
 from tests.support.models import randomize
 
-ON_BLOCKS = {"rules": ["concat_qkv", "fuse_kernels", "preallocate_cache"]}
+ON_BLOCKS = {"rules": [{"concat_qkv": {"optional": True}}, "fuse_kernels", "preallocate_cache"]}
 ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 VARIANTS = {
@@ -29,7 +31,30 @@ VARIANTS = {
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
     "mistral": {"family": "Mistral", "sliding_window": 11},
     "qwen2": {"family": "Qwen2"},
+    "gelu": {"hidden_act": "gelu"},
+    "an unknown activation": {"hidden_act": "mish"},
 }
+HEADS = {"head_dim": 16}
+GEMMA = HEADS | {"query_pre_attn_scalar": 9, "final_logit_softcapping": 2.0}
+CAPPED = {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}
+MULTIPLIERS = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+TYPES = {
+    "Qwen3": partial(tiny, "Qwen3", **HEADS),
+    "Qwen3-MoE": partial(mixture, "Qwen3Moe"),
+    "Mixtral": partial(mixture, "Mixtral"),
+    "gpt-oss": partial(mixture, "GptOss"),
+    "Gemma 2": partial(tiny, "Gemma2", **GEMMA | CAPPED),
+    "Gemma 3": partial(
+        tiny, "Gemma3Text", **GEMMA, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "Phi-3": partial(tiny, "Phi3", partial_rotary_factor=0.5),
+    "SmolLM3": partial(tiny, "SmolLM3", no_rope_layer_interval=2, bos_token_id=1),
+    "Granite": partial(tiny, "Granite", **MULTIPLIERS, attention_multiplier=0.4),
+    "OLMo 2": partial(tiny, "Olmo2"),
+    "GLM-4": partial(tiny, "Glm4", **HEADS),
+    "StarCoder2": partial(tiny, "Starcoder2", bos_token_id=1),
+}
+MODELS = {name: partial(tiny, **settings) for name, settings in VARIANTS.items()} | TYPES
 
 
 @torch.no_grad()
@@ -38,13 +63,13 @@ def logits(model, lengths=(7, 3), **options):
     return model(**batch, **options).logits[batch["attention_mask"].bool()]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_generated_text_equal_stock(device, monkeypatch, variant):
-    model = tiny(**VARIANTS[variant]).to(device)
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_generated_text_equal_stock(device, monkeypatch, name):
+    model = MODELS[name]().to(device)
     expected, text = logits(model), generate(model, (7, 3, 1))
-    calls = count_calls(monkeypatch, LlamaBlocks, "decode")
+    calls = count_calls(monkeypatch, DecoderBlocks, "decode")
     applied = optpipe.optimize(model, ON_BLOCKS, strict=True)
-    assert len(applied.report["concat_qkv"].sites) == 4
+    assert applied.report.tiers == {"model": "fused"}
     assert_agrees(logits(model), expected)
     assert_same_text(generate(model, (7, 3, 1)), text)
     assert len(calls) == 3
@@ -124,13 +149,6 @@ def test_another_head_on_the_same_blocks():
         assert_agrees(model(**prompts([6, 2])).logits, expected)
 
 
-def test_blocks_with_another_activation_are_left_alone():
-    model = tiny(hidden_act="gelu")
-    expected, report = generate(model), optpipe.optimize(model, "llm_fast").report
-    assert "not SiLU" in report["simplify_blocks"].note
-    assert_same_text(generate(model), expected)
-
-
 def test_a_lora_and_new_weights_are_seen():
     def adapted(model):
         torch.manual_seed(0)
@@ -146,9 +164,45 @@ def test_a_lora_and_new_weights_are_seen():
     assert distance(tuned.logits[0], plain.logits[0]) > 0.1
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_16_bits_are_as_near_to_float32_as_stock_is(triton_device, dtype):
-    model = tiny().to(triton_device, dtype)
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "Mixtral", "Gemma 3", "Phi-3"])
+def test_a_lora_runs_inside_the_fused_blocks(device, monkeypatch, name):
+    def adapted():
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=r".*self_attn\.\w+_proj", init_lora_weights=False)
+        return get_peft_model(MODELS[name](), config).eval().to(device)
+
+    model, calls = adapted(), count_calls(monkeypatch, DecoderBlocks, "decode")
+    optpipe.optimize(model, ON_BLOCKS, strict=True)
+    assert_same_text(generate(model), generate(adapted()))
+    assert len(calls) == 3
+    with model.disable_adapter():
+        assert_same_text(generate(model), generate(MODELS[name]().to(device)))
+
+
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "Mixtral", "Gemma 3", "Phi-3"])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_quantized_layers_run_inside_the_fused_blocks(device, monkeypatch, name, format):
+    model, unfused = (MODELS[name]().to(device) for _ in range(2))
+    quantize, calls = (
+        {"quantize": {"format": format}},
+        count_calls(monkeypatch, DecoderBlocks, "decode"),
+    )
+    optpipe.optimize(unfused, {"rules": [quantize]})
+    optpipe.optimize(model, {"rules": [*ON_BLOCKS["rules"], quantize]}, strict=True)
+    assert_same_text(generate(model, (5, 2)), generate(unfused, (5, 2)))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("llama", torch.float16),
+        *((name, torch.bfloat16) for name in ("llama", "Gemma 3", "OLMo 2")),
+    ],
+    ids=str,
+)
+def test_16_bits_are_as_near_to_float32_as_stock_is(triton_device, name, dtype):
+    model = MODELS[name]().to(triton_device, dtype)
     exact, stock = logits(copy.deepcopy(model).float(), (9, 4)), logits(model, (9, 4))
     optpipe.optimize(model, ON_BLOCKS, strict=True)
     assert distance(logits(model, (9, 4)), exact) < 1.5 * distance(stock, exact)

@@ -1,0 +1,147 @@
+"""The forward pass and the decoding step of a model whose parts were recognized."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optpipe.families.decoder.layers import recognize_head
+from optpipe.families.decoder.parts import Attend, Decoder, GatedMlp, Head, Heads, at
+from optpipe.families.decoder.recognize import recognize
+from optpipe.families.decoder.replica import Unrecognized, is_projection
+from optpipe.families.shared.fused import FusedForward
+from optpipe.kernels.attention.decode_attention import decode_attention
+from optpipe.runtime.probe import fingerprint
+from optpipe.runtime.watch import is_from_library, is_patched
+from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among
+from optpipe.transforms.decode.causal import unsupported_in_call
+
+
+def decoder_of(model: nn.Module) -> Decoder:
+    """Code that is not the libraries' own is never run on a replica, as it may have effects."""
+    for kind in dict.fromkeys(map(type, model.modules())):
+        if is_patched((kind, "forward")):
+            raise Unrecognized(f"{kind.__name__}.forward was replaced")
+    for path, module in model.named_modules():
+        if path and not (is_from_library(module) or is_projection(module)):
+            raise Unrecognized(f"{path} is a custom {type(module).__name__}")
+    return recognize(model)
+
+
+def joinable_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """The attentions and MLPs that have several projections of one input."""
+    try:
+        decoder = decoder_of(model)
+    except Unrecognized:
+        return
+    for block, module in zip(decoder.blocks, at(model, decoder.stack), strict=False):
+        if len(block.attention.qkv.names) > 1:
+            yield at(module, block.attention.path)
+        if isinstance(block.mlp, GatedMlp) and len(block.mlp.gate_and_up.names) > 1:
+            yield at(module, block.mlp.path)
+
+
+def _why_training_differs(model: Any) -> str | None:
+    """A replica is never in training mode."""
+    for module in filter(lambda module: module.training, model.modules()):
+        settings = vars(module) | (vars(module.config) if module is model else {})
+        for name, value in settings.items():
+            if ("drop" in name or name == "gradient_checkpointing") and value:
+                return "it is in training mode (call eval())"
+    return None
+
+
+class FusedLanguageModel(FusedForward):
+    """Stands for the model without its head, so that logits and losses stay transformers' own."""
+
+    module: Any
+    decoder: Decoder
+
+    @staticmethod
+    def unsupported_reasons(model: Any) -> Iterator[str]:
+        try:
+            decoder_of(model)
+        except Unrecognized as reason:
+            yield str(reason)
+        yield from filter(None, [_why_training_differs(model)])
+
+    def _inspect(self) -> str | None:
+        self._config = fingerprint(vars(self.module.config))
+        if not (unsupported := super()._inspect()):
+            self.decoder = recognize(self.module)
+        return unsupported
+
+    def unsupported_reason(self) -> str | None:
+        # The watch does not look inside the config.
+        if fingerprint(vars(self.module.config)) != self._config:
+            self._unsupported_in_model = self._inspect()
+        return super().unsupported_reason()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiler fuses the stock blocks by itself.
+        return (self.inner if torch.compiler.is_compiling() else super().forward)(*args, **kwargs)
+
+    def compute(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        model = self.module
+        cache = cache_among(options) if cache is None else cache
+        options = {name: value for name, value in options.items() if name not in CACHE_KEYWORDS}
+        given = [x for x in (input_ids, inputs_embeds) if x is not None]
+        arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        stock = partial(self.inner, *arguments, use_cache=use_cache, **options)
+        if len(given) != 1 or given[0].ndim < 2:
+            return stock()  # It explains a mistake.
+        seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
+        if unsupported := unsupported_in_call(model.config, cache, seen + tokens, options):
+            self.monitor.fall_back(unsupported)
+            return stock()
+        result = self.decoder.forward(self.ops, model, *arguments, use_cache)
+        as_dict = options.get("return_dict", model.config.return_dict)
+        return result.to_tuple() if as_dict is False else result
+
+    def decoding_blocks(self, model: Any) -> "DecoderBlocks | None":
+        try:
+            return DecoderBlocks(model, recognize_head(model), self)
+        except Unrecognized:
+            return None
+
+
+class DecoderBlocks:
+    """Decodes with the fused blocks. The attention kernel norms and rotates q and k."""
+
+    def __init__(self, model: Any, head: Head, fused: FusedLanguageModel) -> None:
+        self._model = model
+        self._head = head
+        self._fused = fused
+
+    def unsupported_reason(self) -> str | None:
+        return self._fused.unsupported_reason()
+
+    def run_blocks(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The last hidden state."""
+        model, decoder = self._fused.module, self._fused.decoder
+        h = at(model, decoder.embedding)(tokens)
+        return decoder.run_blocks(self._fused.ops, model, h, positions, attend)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._fused.ops, self._model, hidden)
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
+    ) -> Tensor:
+        def attend(layer: int, heads: Heads) -> Tensor:
+            query, key, value, cos, sin, scale, options, turning = heads
+            where = caches[layer], places[layer]
+            return decode_attention(query, key, value, cos, sin, *where, scale, options, turning)
+
+        return self.logits(self.run_blocks(tokens, positions, attend))
