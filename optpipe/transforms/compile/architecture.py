@@ -28,7 +28,7 @@ OWNED_FUNCTIONS = "_optpipe_functions"
 """The attribute in which an object keeps the graphs of its decorated methods."""
 # Their code is known by its file, and not followed further.
 _LIBRARIES = {"torch", "diffusers", "transformers", "peft", "accelerate", "numpy", "optpipe"}
-_LIBRARIES |= {"huggingface_hub", "triton", *sys.stdlib_module_names}
+_LIBRARIES |= {"huggingface_hub", "sentence_transformers", "triton", *sys.stdlib_module_names}
 # Where a model came from and how it was loaded, in which a fine-tune differs from its base.
 _PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _PROVENANCE |= {"_diffusers_version", "_use_default_values", "_class_name", "architectures"}
@@ -38,6 +38,10 @@ _MODULE_MACHINERY |= {"forward", "_optpipe_claim", "_optpipe_changes", "_optpipe
 _MODULE_MACHINERY |= {OWNED_FUNCTIONS, "_diffusers_hook"}
 _NOT_RUN_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__annotate_func__"}
 _ABSENT = object()
+
+
+class TooDeep(NotStatic):
+    """Finding this out can take seconds, so it is not to be repeated on every call."""
 
 
 class Architecture:
@@ -66,7 +70,7 @@ class Architecture:
 
     def _describe(self, value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise NotStatic(f"has attributes nested more than {MAX_DEPTH} deep")
+            raise TooDeep(f"has attributes nested more than {MAX_DEPTH} deep")
         depth += 1
         if type(value) is str:
             return repr(self._aliases.get(value, value))

@@ -179,7 +179,7 @@ def _example(tensor: Tensor, shape: Sequence[int | str]) -> Tensor:
 
 def _refuse_changed_arguments(layout: trees.Layout, tensors: list[Tensor], arguments: Any) -> None:
     """The function was given copies of the caller's lists and dicts."""
-    after = trees.Splitter(results=True)
+    after = trees.Splitter(results=True, mappings=True)
     if after.split(arguments) != layout or not all(map(operator.is_, after.tensors, tensors)):
         raise NotStatic("changes a list or a dict among its arguments")
 

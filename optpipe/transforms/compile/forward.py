@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from logging import DEBUG
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +24,10 @@ from optpipe.runtime.override import Override
 from optpipe.runtime.target import DECODER_PATH, Target
 from optpipe.runtime.watch import unsupported_mode
 from optpipe.transforms.compile import BuildOptions, NotStatic, Untraceable, compiler, key, trees
+from optpipe.transforms.compile.architecture import TooDeep
 from optpipe.transforms.compile.axes import Axes, find_axes, ranges_for
 from optpipe.transforms.compile.compiler import Call
+from optpipe.transforms.compile.filling import returning_changes, with_changes_made
 from optpipe.transforms.compile.library import Library, dump
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.store import Key, Store, digest
@@ -90,6 +93,8 @@ class StaticForward(Override):
         self._rules = key.rules_part(target.rules)
         self._ranges = ranges_for(path, target)
         self._state: ModelState | None = None
+        self._too_deep: dict[int, str] = {}
+        """The reason, by the version of the watch at which it was found."""
         self._built = Built()
         self._variety: Hashable = None
         self._choices: dict[Hashable, Choice] = {}
@@ -125,7 +130,11 @@ class StaticForward(Override):
                 self._built.builds[self._variety] -= 1
 
     def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = Call(entry, function, *trees.split_arguments(args, kwargs))
+        arguments = trees.split_arguments(args, kwargs, mappings=True)
+        call = Call(entry, partial(returning_changes, function), *arguments)
+        return with_changes_made(self._through_graph(call), args, kwargs)
+
+    def _through_graph(self, call: Call) -> Any:
         kind = call.entry, call.layout, *map(_format_of, call.tensors)
         choice = self._choices.get(kind)
         graphs = self._usable_graphs()
@@ -162,7 +171,13 @@ class StaticForward(Override):
         if self._state is None or not self._state.is_current():
             self._choices.clear()
             self._state = None  # It holds the old weights, and there may be no new one.
-            self._state = self._describe_model()
+            if self._too_deep and (reason := self._too_deep.get(self._watch.refresh().version)):
+                raise NotStatic(reason)
+            try:
+                self._state = self._describe_model()
+            except TooDeep as error:
+                self._too_deep = {self._watch.version: str(error)}
+                raise
         return self._state
 
     def _describe_model(self) -> ModelState:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -24,13 +24,18 @@ _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 CACHE_MODULE = "transformers.cache_utils"
+_TOKEN_OFFSETS = "_encodings"
+"""Of a BatchEncoding, and new for each text. A model that reads them fails to trace."""
 
 
 class Splitter:
-    """With `results`, it also takes objects that a callee could change in an argument."""
+    """With `results`, it also takes objects that a callee could change in an argument.
 
-    def __init__(self, results: bool = False) -> None:
-        self.results = results
+    With `mappings`, it takes those that are no dict, such as a tokenizer's output.
+    """
+
+    def __init__(self, results: bool = False, mappings: bool = False) -> None:
+        self.results, self.mappings = results, mappings
         self.tensors: list[Tensor] = []
         self.classes: dict[str, type] = {}
 
@@ -59,6 +64,9 @@ class Splitter:
             items = value if isinstance(value, dict) else {}  # Outputs mirror them as attributes.
             rest = {k: v for k, v in vars(value).items() if k not in items or items[k] is not v}
             return "record", self._name(kind), self._pairs(items, depth), self._pairs(rest, depth)
+        if self.mappings and _is_mapping_object(value):
+            state = {k: v for k, v in vars(value).items() if k != _TOKEN_OFFSETS}
+            return "record", self._name(kind), (), self._pairs(state, depth)
         raise self._refusal(kind.__name__)
 
     def _parts(self, items: Any, depth: int) -> Layout:
@@ -78,13 +86,13 @@ class Splitter:
 
 
 def split_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
+    args: tuple[Any, ...], kwargs: dict[str, Any], mappings: bool = False
 ) -> tuple[Layout, dict[str, type], list[Tensor]]:
     """The layout of `(args, kwargs)`, the classes that it names, and its tensors."""
     values = [*args, *kwargs.values()]
     if all(map(is_plain, values)):
         return _layout_of_tensors(len(args), *kwargs), {}, values
-    arguments = Splitter()
+    arguments = Splitter(mappings=mappings)
     return arguments.split((args, kwargs)), arguments.classes, arguments.tensors
 
 
@@ -105,6 +113,11 @@ def is_plain(value: Any) -> bool:
 def _is_record(kind: type) -> bool:
     """Whether an instance is no more than its attributes and items."""
     return kind.__module__ == CACHE_MODULE or dataclasses.is_dataclass(kind)
+
+
+def _is_mapping_object(value: Any) -> bool:
+    """Whether it keeps its items in its attributes."""
+    return isinstance(value, Mapping) and not isinstance(value, dict) and hasattr(value, "__dict__")
 
 
 def joiner(layout: Layout, classes: dict[str, type]) -> Joiner:
