@@ -81,6 +81,10 @@ def run(
         int | None, _input("N", "Rows a call; prompts cycle to fill. With --inputs, 8, or 1 video.")
     ] = None,
     seed: Annotated[int, _input("N", "Seeds all the noise and sampling.")] = Request.seed,
+    arg: Annotated[
+        list[str] | None,
+        _input("NAME=VALUE", "An argument of the pipeline or of generate. Repeat for more."),
+    ] = None,
     steps: Annotated[int | None, _image("N", "By default the pipeline's own; 25 for DiT.")] = None,
     label: Annotated[
         list[str] | None, _image("N|NAME", "A class, by number or name. Repeat for more.")
@@ -96,9 +100,6 @@ def run(
     ] = None,
     fps: Annotated[
         int | None, _image("N", "Frames a second; by default the pipeline's own, or 16.")
-    ] = None,
-    arg: Annotated[
-        list[str] | None, _image("NAME=VALUE", "Another pipeline argument. Repeat for more.")
     ] = None,
     max_new_tokens: Annotated[int | None, _text("N", "128 by default.")] = None,
     temperature: Annotated[

@@ -8,6 +8,7 @@ from optpipe import figures
 from optpipe.cli import terminal
 from optpipe.cli.terminal import count
 from optpipe.profile import Tolerance
+from optpipe.runs.arguments import spell_arguments
 from optpipe.runs.diff import Diff
 from optpipe.runs.record import Record
 from optpipe.runs.text.inputs import TextInputs
@@ -21,7 +22,8 @@ def request(inputs: TextInputs) -> str:
     longest = count(max(map(len, inputs.prompt_tokens)), "prompt token")
     sampled = f"temperature {inputs.temperature:g}, seed {inputs.seed}"
     choice = sampled if inputs.temperature else "greedy"
-    return f"{longest}, up to {count(inputs.max_new_tokens, 'new token')}, {choice}"
+    length = f"up to {count(inputs.max_new_tokens, 'new token')}"
+    return ", ".join([longest, length, choice, *spell_arguments(inputs.arguments or {})])
 
 
 def show_outputs(record: Record) -> None:

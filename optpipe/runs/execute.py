@@ -164,7 +164,7 @@ class Trial:
             "triton": settings.triton_enabled(),
         }
         return Record(
-            format_version=self.kind.format_version,
+            format_version=self.kind.format_version_for(caller.inputs),
             kind=self.kind.name,
             created=datetime.now().astimezone().isoformat(timespec="seconds"),
             profile_name=self.profile.name,

@@ -25,7 +25,7 @@ from optpipe.runs.batch.file import MAX_ROWS
 from optpipe.runs.batch.folder import BATCHES, batch_folder, batch_folders
 from optpipe.runs.kind import OUTPUTS_FILE
 from optpipe.runs.kinds import KINDS
-from optpipe.runs.record import DAMAGE, VIDEO_VERSION, Record, Run, read_json, to_json
+from optpipe.runs.record import DAMAGE, NEWEST_VERSION, Record, Run, read_json, to_json
 
 RUNS = Path("runs")
 RECORD_FILE = "run.json"
@@ -250,7 +250,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read_record(path: Path) -> Record:
-    data = read_json(path, VIDEO_VERSION)
+    data = read_json(path, NEWEST_VERSION)
     record = msgspec.convert({"kind": "images"} | data, Record)  # Older runs state no kind.
     if record.kind not in KINDS:
         raise ValueError(f"its kind is not one of {', '.join(KINDS)}")

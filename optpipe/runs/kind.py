@@ -96,9 +96,11 @@ class Kind(ABC):
     measures: tuple[str, ...]
     """Those of the worst row that a benchmark reports."""
     random_warning: str
-    format_version = FORMAT_VERSION
-    """The oldest in which run.json can hold it."""
     rows_batch = DEFAULT_ROWS_BATCH
+
+    def format_version_for(self, inputs: Any) -> int:
+        """The oldest in which run.json can hold it."""
+        return FORMAT_VERSION
 
     def saved_as(self, request: Request, source: str) -> "Kind":
         """The kind that its run will have. What could not be saved is refused before it loads."""

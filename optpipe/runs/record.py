@@ -20,7 +20,9 @@ FORMAT_VERSION = 1
 MANY_ROWS_VERSION = 2
 """Of a run of `--inputs`, and of its batches."""
 VIDEO_VERSION = 3
-"""Of any run of videos. It is the newest."""
+"""Of any run of videos."""
+GENERATE_ARGUMENTS_VERSION = NEWEST_VERSION = 4
+"""Of a run of text with `--arg`."""
 MAX_BYTES = 64 * 2**20
 DAMAGE = ValueError, TypeError, OverflowError, RecursionError
 RANDOM_WEIGHTS = "Random weights: the images mean nothing."

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from optpipe import settings
-from optpipe.loading import load_source, resolve
+from optpipe.loading import is_language_model, load_source, resolve
 from optpipe.loading.exports import open_export
 from optpipe.loading.options import Options
 from optpipe.loading.sources import Kind, Source, find
@@ -53,7 +53,7 @@ def load_identified(request: Request, profile: Profile, stock: bool = True) -> t
     offloads = may_not_fit and not _fits(source, options)
     options = replace(options, on_host=offloads) if stock else options
     pipe = load_source(source, options)
-    if request.arguments:
+    if request.arguments and not is_language_model(source):
         from optpipe.loading.tasks import pipeline_for
 
         pipe = pipeline_for(pipe, split_arguments(request.arguments))

@@ -66,3 +66,10 @@ def is_output_capturing(hook: object) -> bool:
 def outputs_being_captured() -> set[str]:
     """What the running call has asked those hooks for."""
     return set(sys.modules[OUTPUT_CAPTURING]._active_collector.get() or ())
+
+
+def generation_defaults() -> dict[str, Any]:
+    """What `generate` does where neither the model nor the caller says."""
+    from transformers import GenerationConfig
+
+    return GenerationConfig._get_default_generation_params()

@@ -79,7 +79,8 @@ class Bench(Stopwatch):
     def setup(self) -> Setup:
         model, inputs = self.caller.inputs.model, json_safe(self.caller.inputs)
         del inputs["model"]["variant"]  # The fingerprint covers it, and stored searches lack it.
-        inputs = {k: v for k, v in inputs.items() if v or k not in ("frames", "fps")}  # Likewise.
+        newer = ("arguments",) if self.kind.name == "text" else ("frames", "fps")
+        inputs = {k: v for k, v in inputs.items() if v or k not in newer}  # Likewise.
         return Setup(
             kind=self.kind.name,
             model=model.source,

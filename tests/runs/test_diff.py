@@ -184,7 +184,7 @@ def test_the_picture_replaces_only_another_diff(cli):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: record.update(format_version=4), "Upgrade optpipe"),
+        (lambda record: record.update(format_version=5), "Upgrade optpipe"),
         (lambda record: record.pop("format_version"), "no valid format_version"),
         (lambda record: record["inputs"].pop("seed"), "missing required field `seed`"),
         (lambda record: record["inputs"].update(steps="2"), "got `str` - at `$.steps`"),

@@ -74,7 +74,7 @@ def execute_rows(
     together = trial.caller.in_step = together and is_split
     mine = replace(
         mine,
-        format_version=max(MANY_ROWS_VERSION, kind.format_version),
+        format_version=max(MANY_ROWS_VERSION, mine.format_version),
         inputs=trial.caller.inputs.only(0),
         notes=notes,
         rows=file.identity(request.seed),
@@ -179,9 +179,10 @@ def _run_batch(trial: Trial, rows: list[Row], place: Path | None) -> None:
     trial.caller.use(trial.kind.row_inputs(trial.caller, trial.request, rows))
     outputs, trial.timings["call_seconds"] = trial.caller.record()
     if place:
+        record = trial.record(outputs)
         record = replace(
-            trial.record(outputs),
-            format_version=max(MANY_ROWS_VERSION, trial.kind.format_version),
+            record,
+            format_version=max(MANY_ROWS_VERSION, record.format_version),
             first_row=rows[0].number,
             lines=[row.line for row in rows],
         )

@@ -45,7 +45,7 @@ class Images(Kind):
     maker = "an image or video pipeline"
     flags = (
         *("steps", "labels", "guidance", "size", "frames", "fps"),
-        *("heads", "vae", "transformer", "arguments", "loras"),
+        *("heads", "vae", "transformer", "loras"),
     )
     longest_prompt = 10_000
     inputs_class = Inputs
@@ -213,8 +213,10 @@ class Images(Kind):
 class Videos(Images):
     name = noun = "video"
     suffix = ".mp4"
-    format_version = VIDEO_VERSION
     rows_batch = 1
+
+    def format_version_for(self, inputs: Any) -> int:
+        return VIDEO_VERSION
 
     def row_files(self, record: Record, outputs: Outputs) -> Iterator[bytes]:
         inputs = record.inputs

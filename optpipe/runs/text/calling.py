@@ -13,7 +13,10 @@ from transformers import (
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
     TopKLogitsWarper,
+    TopPLogitsWarper,
 )
 
 from optpipe.measure.rounds import sample
@@ -24,13 +27,14 @@ from optpipe.runs.text.inputs import TextInputs
 from optpipe.runs.text.outputs import (
     ENDED,
     SKETCH_TOKENS,
-    TOP_K,
     Sketch,
     TextOutputs,
     choices_for,
     find_cut_short,
     steps_that_fit,
 )
+from optpipe.runs.text.sampling import TOP_K, ignored_settings
+from optpipe.runtime.compat import generation_defaults
 
 _PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
 
@@ -38,6 +42,13 @@ _PAD = 0  # It is masked or cut off wherever it appears, so any token serves.
 def stop_tokens(model: Any) -> list[int]:
     stated = model.generation_config.eos_token_id
     return [stated] if isinstance(stated, int) else list(stated or ())
+
+
+def _stated_settings(config: Any) -> dict[str, Any]:
+    """Those that differ from what `generate` does unasked."""
+    defaults = generation_defaults()
+    stated = config.to_diff_dict().items()
+    return {name: value for name, value in stated if value not in (None, [], defaults.get(name))}
 
 
 class TextCaller:
@@ -52,6 +63,7 @@ class TextCaller:
         self.device: torch.device = model.device
         self.tokenizer = tokenizer
         self._stream = stream
+        self._stated = _stated_settings(model.generation_config)
         model.generation_config = GenerationConfig()  # Only the inputs decide: no hidden penalty.
         self.use(inputs)
 
@@ -60,10 +72,15 @@ class TextCaller:
         self._width = max(map(len, inputs.prompt_tokens))
         rows = [[ENDED] * (self._width - len(row)) + row for row in inputs.prompt_tokens]
         padded = torch.tensor(rows, device=self.device)
+        self._sampling = dict(inputs.arguments or {})
+        penalty = self._sampling.pop("repetition_penalty", None)
+        # A penalty counts padding too, so each row is then padded with a token that it has.
+        pads = [[row[0] if penalty else _PAD] for row in inputs.prompt_tokens]
         self._arguments: dict[str, Any] = {
-            "input_ids": padded.where(padded != ENDED, _PAD),
+            "input_ids": padded.where(padded != ENDED, padded.new_tensor(pads)),
             "attention_mask": (padded != ENDED).long(),
             "pad_token_id": _PAD,
+            **({"repetition_penalty": float(penalty)} if penalty else {}),
         }
         self._timed_tokens = np.empty(0)
 
@@ -128,8 +145,13 @@ class TextCaller:
             clean_up_tokenization_spaces=False,
         )
 
-    def notes(self, outputs: TextOutputs) -> list[str]:
-        return []
+    def notes(self, outputs: TextOutputs) -> Iterator[str]:
+        inputs, config = self.inputs, self.pipe.config.get_text_config()
+        yield from ignored_settings(self._stated, inputs.temperature, inputs.arguments or {})
+        context = getattr(config, "max_position_embeddings", None) or 0
+        read = (len(row) + len(outputs.row(n)) - 1 for n, row in enumerate(inputs.prompt_tokens))
+        if 0 < context < max(read):
+            yield f"A text outgrew the model's context of {context:,} tokens, and may lose sense."
 
     def _kept_steps(self) -> int:
         vocabulary = self.pipe.config.get_text_config().vocab_size
@@ -147,9 +169,11 @@ class TextCaller:
         temperature, seeds = 0 if greedy else self.inputs.temperature, self.inputs.seeds
         if temperature and seeds:
             processors = options.setdefault("logits_processor", LogitsProcessorList())
-            processors.append(_RowSampler(temperature, seeds, self.device))
+            processors.append(
+                _RowSampler(_warpers(temperature, **self._sampling), seeds, self.device)
+            )
         elif temperature:
-            options |= {"do_sample": True, "temperature": temperature}
+            options |= {"do_sample": True, "temperature": temperature, **self._sampling}
         torch.manual_seed(self.inputs.seed)
         start = now(self.device)
         sequences = self.pipe.generate(**self._arguments, max_new_tokens=steps, **options).cpu()
@@ -157,7 +181,10 @@ class TextCaller:
 
 
 class Recorder(LogitsProcessor):
-    """Keeps each step's raw logits, and can force its token. `output_logits` has no size limit."""
+    """Keeps each step's logits, and can force its token. `output_logits` has no size limit.
+
+    `generate` calls it after any repetition penalty, and before the temperature.
+    """
 
     def __init__(self, kept_steps: int, forced: Tensor | None = None) -> None:
         self._kept_steps = kept_steps
@@ -192,16 +219,24 @@ def _sketch(scores: Tensor) -> tuple[Tensor, ...]:
     return tokens.int(), logits, rest, scores.abs().amax(dim=1)
 
 
+def _warpers(temperature: float, top_k: int = TOP_K, top_p: float = 1, min_p: float = 0) -> Any:
+    """In the order that `generate` has them."""
+    warpers = LogitsProcessorList([TemperatureLogitsWarper(float(temperature))])
+    warpers += [TopKLogitsWarper(top_k)] if top_k else []
+    warpers += [TopPLogitsWarper(top_p)] if top_p < 1 else []
+    warpers += [MinPLogitsWarper(min_p)] if min_p else []
+    return warpers
+
+
 class _RowSampler(LogitsProcessor):
     """Samples each row as `generate` would sample it alone, from a generator of its own."""
 
-    def __init__(self, temperature: float, seeds: list[int], device: torch.device) -> None:
-        self._temperature = temperature
+    def __init__(self, warpers: Any, seeds: list[int], device: torch.device) -> None:
+        self._warpers = warpers
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        self._likeliest = TopKLogitsWarper(TOP_K)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        chances = self._likeliest(input_ids, scores / self._temperature).softmax(dim=-1)
+        chances = self._warpers(input_ids, scores).softmax(dim=-1)
         rows = zip(chances.split(1), self._generators, strict=True)
         tokens = [torch.multinomial(row, 1, generator=generator) for row, generator in rows]
         return _forcing(torch.cat(tokens), scores)

@@ -28,6 +28,8 @@ class TextInputs:
     stop_tokens: list[int]
     seeds: list[int] | None = None
     """With `--inputs`, each row's own."""
+    arguments: dict[str, Any] | None = None
+    """Of `generate`, from `--arg`."""
 
     def only(self, row: int) -> "TextInputs":
         return replace(
@@ -40,7 +42,7 @@ class TextInputs:
         )
 
     def differences(self, other: "TextInputs") -> list[str]:
-        names = ["batch", "max_new_tokens", "temperature", "stop_tokens", "prompts"]
+        names = ["batch", "max_new_tokens", "temperature", "stop_tokens", "prompts", "arguments"]
         names += ["seed", "seeds"] if self.temperature else []
         found = list(differing(asdict(self), asdict(other), names))
         if not found and self.prompt_tokens != other.prompt_tokens:
@@ -98,10 +100,12 @@ def encode(prompt: str, raw: bool, tokenizer: Any) -> list[int]:
 
 
 def _check_size(request: Request, batch: int, longest: int, config: Any) -> None:
-    length = longest + new_tokens(request)
-    context = getattr(config, "max_position_embeddings", None) or 0
-    if 0 < context < length:
-        lower = f", or use --max-new-tokens {context - longest}" if longest < context else ""
+    from optpipe.transforms.decode.causal import position_table_size  # It imports torch.
+
+    length, context = longest + new_tokens(request), position_table_size(config) or 0
+    room = context - longest + 1  # The last token is never read.
+    if context > 0 and new_tokens(request) > room:
+        lower = f", or use --max-new-tokens {room}" if room > 0 else ""
         raise InputError(
             f"A prompt of {longest:,} tokens and {new_tokens(request):,} new ones do not fit the "
             f"model's context of {context:,}. Shorten the prompt{lower}."

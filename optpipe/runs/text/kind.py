@@ -14,12 +14,13 @@ from optpipe.runs import Progress, Stream
 from optpipe.runs.batch.file import Row
 from optpipe.runs.kind import OUTPUTS_FILE, AnyCaller, Judgement, Kind, Load, Read, RowCheck, Stock
 from optpipe.runs.media.inputs import fill
-from optpipe.runs.record import Record, Run
+from optpipe.runs.record import FORMAT_VERSION, GENERATE_ARGUMENTS_VERSION, Record, Run
 from optpipe.runs.request import DEFAULT_ROWS_BATCH, Request
 from optpipe.runs.second import other_prompts, with_other_seeds
 from optpipe.runs.text.inputs import TextInputs, checked_tokens, encode, encode_prompts, new_tokens
 from optpipe.runs.text.metrics import TIE_WIDTHS, compare
 from optpipe.runs.text.outputs import ENDED, Sketch, TextOutputs, choices_for, find_cut_short
+from optpipe.runs.text.sampling import generate_arguments, is_valid
 
 
 class Text(Kind):
@@ -33,6 +34,9 @@ class Text(Kind):
     measures = ("kl", "top1")
     random_warning = "Random weights: the text means nothing."
 
+    def format_version_for(self, inputs: TextInputs) -> int:
+        return GENERATE_ARGUMENTS_VERSION if inputs.arguments else FORMAT_VERSION
+
     def tolerance(self, stated: Tolerance, dtype: str) -> Tolerance:
         return stated.for_logits(dtype)
 
@@ -40,7 +44,8 @@ class Text(Kind):
         from optpipe.loading.language import load_config, load_tokenizer
         from optpipe.runs.text.calling import TextCaller, stop_tokens
 
-        # The prompts are checked before the weights are fetched.
+        # The inputs are checked before the weights are fetched.
+        arguments = generate_arguments(request)
         config, tokenizer = load_config(find(source)), load_tokenizer(find(source))
         rows = encode_prompts(request, source, tokenizer, config.get_text_config())
         model, identity = load()
@@ -53,6 +58,7 @@ class Text(Kind):
             temperature=request.temperature or 0.0,
             seed=request.seed,
             stop_tokens=stop_tokens(model),
+            arguments=arguments,
         )
         return TextCaller(model, inputs, tokenizer, stream)
 
@@ -131,6 +137,8 @@ class Text(Kind):
         lists += [] if record.rows else [record.texts or []]
         if any(len(rows) != inputs.batch for rows in lists) or not all(inputs.prompt_tokens):
             raise ValueError(f"its prompts and texts do not fit a batch of {inputs.batch}")
+        if not all(is_valid(*argument) for argument in (inputs.arguments or {}).items()):
+            raise ValueError("its arguments are not those that --arg takes")
         if inputs.model.dtype not in TIE_WIDTHS:
             raise ValueError("its dtype is unknown")
         if record.tolerance.max_kl is None or record.tolerance.min_top1 is None:

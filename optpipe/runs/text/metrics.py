@@ -9,7 +9,8 @@ import numpy as np
 
 from optpipe.errors import InputError
 from optpipe.profile import Tolerance
-from optpipe.runs.text.outputs import TOP_K, Sketch, TextOutputs
+from optpipe.runs.text.outputs import Sketch, TextOutputs
+from optpipe.runs.text.sampling import TOP_K
 
 TIE_WIDTHS = {"float32": 1e-4, "float16": 0.004, "bfloat16": 0.03}
 """The gap between two logits that rounding can close, as a share of the largest logit's size."""

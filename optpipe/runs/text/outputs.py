@@ -1,11 +1,13 @@
 """What a language model wrote, and the logits that it chose from."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from optpipe.runs.text.inputs import TextInputs
+from optpipe.runs.text.sampling import TOP_K
 
 ENDED = -1
 """Fills a row of tokens after its stop token."""
@@ -13,8 +15,7 @@ MAX_LOGIT_BYTES = 512 * 2**20
 MAX_ROW_LOGIT_BYTES = 4 * 2**20
 """With `--inputs`, where all rows' logits would fill a disk."""
 SKETCH_TOKENS = 64
-"""More than sampling chooses from."""
-TOP_K = 50  # As `generate` samples by default.
+"""More than sampling chooses from by default."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class TextOutputs:
 
 
 def choices_for(inputs: TextInputs) -> int:
-    return TOP_K if inputs.temperature else 1
+    top_k = (inputs.arguments or {}).get("top_k", TOP_K)
+    return (top_k or sys.maxsize) if inputs.temperature else 1
 
 
 def find_cut_short(tokens: np.ndarray, inputs: TextInputs) -> tuple[bool, ...]:

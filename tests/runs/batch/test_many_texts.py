@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import GPT2Config
 
 from optpipe.runs import subject
 from optpipe.runs.batch.judge import rows_of
@@ -110,6 +111,7 @@ def test_a_fault_after_the_kept_logits_is_caught(cli, monkeypatch, temperature):
 
 
 def test_a_long_prompt_is_refused_by_its_line_before_the_model_loads(cli, monkeypatch):
+    GPT2Config(vocab_size=300, n_positions=64).save_pretrained(cli.model)  # Its positions end.
     monkeypatch.setattr(subject, "load_source", None)
     error = cli.run(*write("a.txt", "a", "b" * 60), prompts=(), status=2).err
     assert "a.txt, line 2: A prompt of 60 tokens" in error

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers import LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
 
 from optpipe.cli import terminal
 from optpipe.loading.seeded_language import placeholder_tokenizer
@@ -133,11 +133,14 @@ def test_the_default_profile_suits_a_language_model(cli, monkeypatch):
         ("--prompt a --max-new-tokens 0", "--max-new-tokens must be from 1"),
         ("--prompt a --temperature nan", "--temperature must be"),
         ("--prompt a --temperature -1", "--temperature must be"),
-        (
-            "--prompt abc --max-new-tokens 62",
-            "context of 64. Shorten the prompt, or use --max-new-tokens 61",
-        ),
-        ("--prompt-tokens 64", "context of 64. Shorten the prompt."),
+        ("--prompt a --arg top_p=0.9", "Add --temperature"),
+        ("--prompt a --arg temperature=1", "Use --temperature"),
+        ("--prompt a --arg repetition_penalti=2", "repetition_penalty"),
+        ("--prompt a --arg num_beams=2", "optpipe.compare"),
+        ("--prompt a --arg repetition_penalty=0", "must be from 0.01"),
+        ("--prompt a --arg repetition_penalty=null", "must be from 0.01"),
+        ("--prompt a --temperature 1 --arg top_p=90", "must be from 0 to 1"),
+        ("--prompt a --temperature 1 --arg top_k=0.5", "whole numbers"),
         ("--model random:llama-2-7b --batch 1024 --prompt-tokens 2048", "Lower --batch"),
     ],
     ids=lambda value: ascii(value[:24]),
@@ -149,9 +152,25 @@ def test_bad_input_is_refused_before_the_weights_load(cli, monkeypatch, flags, m
     assert (result.out, list(Path().iterdir())) == ("", [])
 
 
-def test_a_request_may_fill_the_context(cli):
-    cli.run("--prompt-tokens", 56, "--out", "run", prompts=[])
-    assert outputs_in("run")["tokens"].shape == (1, 8)
+@pytest.mark.parametrize("profile", ["stock", "llm_fast"])
+def test_rotary_positions_go_past_the_context_as_in_stock(cli, profile):
+    assert not cli.run("--json", prompts=["a" * 57]).json["notes"]
+    result = cli.run("--profile", profile, "--check", "--out", "run", prompts=["ab" * 31])
+    assert "outgrew the model's context of 64" in result.out
+    assert outputs_in("run")["tokens"].tolist() == [stock_generate(tiny_llama(), "ab" * 31, 8)[0]]
+
+
+def test_a_table_of_positions_may_be_filled_and_no_more(cli):
+    config = GPT2Config(vocab_size=300, n_positions=16, n_embd=8, n_layer=1, n_head=2)
+    model = GPT2LMHeadModel(config).eval()
+    save_llama(cli.model, model)
+    cli.run("--out", "run", prompts=["a" * 9])
+    assert outputs_in("run")["tokens"].tolist() == [stock_generate(model, "a" * 9, 8)[0]]
+    with pytest.raises(IndexError):
+        stock_generate(model, "a" * 10, 8)
+    refusal = "context of 16. Shorten the prompt"
+    assert f"{refusal}, or use --max-new-tokens 7" in cli.run(prompts=["a" * 10], status=2).err
+    assert f"{refusal}." in cli.run(prompts=["a" * 17], status=2).err
 
 
 def test_a_tokenizer_too_large_for_its_model_is_refused(cli):
