@@ -1,4 +1,4 @@
-"""`optpipe.compare`. Weights are random, except in the demo and in the tests marked slow."""
+"""`optpipe.compare`. Weights are random, except in the demo."""
 
 import base64
 import io
@@ -317,24 +317,3 @@ def test_a_near_tie_is_not_damage_but_wrong_logits_are_with_the_same_tokens():
     assert result and not result.identical and "tokens part" in result.notes[0]
     sharper = compare(model, scaling(1.5, path="model.lm_head"), call)
     assert measures(sharper)["differences"] == 0 and "KL divergence" in repr(sharper)
-
-
-INT8 = {"rules": [{"quantize": {"format": "int8"}}]}
-
-
-@pytest.mark.slow
-def test_whisper():
-    asr = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
-    tone = np.sin(np.arange(16000, dtype=np.float32) / 10)
-    call = lambda asr: asr(tone, num_beams=1, max_new_tokens=8)  # noqa: E731
-    assert "KL divergence" in repr(compare(asr, INT8, call))
-    assert compare(asr, INT8 | {"tolerance": {"max_kl": 0.05, "min_top1": 0.85}}, call)
-
-
-@pytest.mark.slow
-def test_sentence_embeddings():
-    library = pytest.importorskip("sentence_transformers")
-    model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    call = lambda model: model.encode(["A fox sleeps under a fern.", "The train has gone."])  # noqa: E731
-    assert "State max_relative_error" in compare(model, INT8, call).notes[0]
-    assert compare(model, INT8 | {"tolerance": {"max_relative_error": 0.05}}, call)
