@@ -81,3 +81,18 @@ def test_every_dependency_is_pinned_within_its_range():
     for requirement in map(Requirement, declared):
         if requirement.name != "triton":
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier
+
+
+@pytest.mark.sweep
+def test_bench_works_from_the_wheel(unpacked, tmp_path):
+    (tmp_path / "yaml.py").write_text("raise ImportError('from the working folder')")
+    flags = ["bench", "--profile", "auto", "--steps", "1", "--repeats", "1", "--no-compile"]
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "optpipe", *flags],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(unpacked)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("### demo on ") and " passed |" in result.stdout

@@ -11,6 +11,7 @@ from typer import Argument, Option
 import optpipe
 from optpipe import settings
 from optpipe.cli import listings, terminal
+from optpipe.cli.bench_command import bench
 from optpipe.cli.explain_command import explain
 from optpipe.cli.export_command import export
 from optpipe.cli.flags import JsonFlag, output_flag
@@ -60,6 +61,7 @@ def _root(
 
 
 app.command(cls=Command)(run)
+app.command(cls=Command)(bench)
 app.command(cls=Command)(inspect)
 app.command(cls=Command)(explain)
 app.command(cls=Command)(tune)

@@ -103,7 +103,7 @@ def run(
     ] = None,
     max_new_tokens: Annotated[int | None, _text("N", "128 by default.")] = None,
     temperature: Annotated[
-        float | None, _text("T", "Sample among the 50 likeliest; 0, the default, is greedy.")
+        float | None, _text("T", "Sample, with top_k 50; 0, the default, is greedy.")
     ] = None,
     raw: Annotated[bool, switch("--raw", "Text", "Leave out the chat template.")] = False,
     prompt_tokens: Annotated[int | None, _text("N", "A prompt of random tokens.")] = None,

@@ -26,8 +26,9 @@ def check_compiler(device: torch.device) -> None:
     names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     if device.type == "cpu" and not any(map(shutil.which, names)):
         raise InputError(
-            f"--against compile needs a C++ compiler on the CPU, and '{names[0]}' was not found. "
-            "Install g++, point CXX at a compiler, or leave the flag out."
+            f"torch.compile needs a C++ compiler on the CPU, and '{names[0]}' was not found. "
+            "Install g++, point CXX at a compiler, or leave it out: "
+            "`run` without --against, or `bench --no-compile`."
         )
 
 

@@ -38,7 +38,7 @@ class Damaged(InputError):
     """A run or a batch that has to be made again."""
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:40].strip("-")
 
 
@@ -62,7 +62,7 @@ def check_destination(out: Path | None) -> None:
 def save_run(record: Record, outputs: Any, out: Path | None) -> Run:
     """The folder appears whole or not at all, and never in place of another run."""
     stamp = f"{datetime.fromisoformat(record.created):%Y%m%d-%H%M%S}"
-    wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{_slug(record.profile_name) or 'run'}"))
+    wanted = Path(os.path.realpath(out or RUNS / f"{stamp}-{slug(record.profile_name) or 'run'}"))
     with _written_beside(wanted, record, outputs) as partial:
         folder = _rename_to_free_name(partial, wanted)
     for pointer in _pointers():
@@ -125,7 +125,7 @@ def _write_outputs(folder: Path, record: Record, outputs: Any) -> None:
 def _row_name(record: Record, row: int) -> str:
     kind = KINDS[record.kind]
     number = f"{row:03}" if record.first_row is None else f"{record.first_row + row:06}"
-    return f"{number}-{_slug(record.inputs.caption(row)) or kind.noun}{kind.suffix}"
+    return f"{number}-{slug(record.inputs.caption(row)) or kind.noun}{kind.suffix}"
 
 
 def has_row_files(batch: Run) -> bool:
