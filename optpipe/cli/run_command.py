@@ -145,6 +145,9 @@ def run(
     - `'image=[cat.png, hat.png]'` gives several. For `control_image`, the model must be a
       ControlNet pipeline.
 
+    `sigmas` and `timesteps` take the place of `--steps`, and `num_images_per_prompt` multiplies the
+    rows.
+
     A language model gets a left-padded batch, in its chat template. Of its generation_config.json
     only the stop tokens are used.
     """

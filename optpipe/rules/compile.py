@@ -42,7 +42,7 @@ class Compile(Rule):
     )
     blocks: bool = option(False, "Compile each kind of repeated block once, and nothing else.")
     max_builds: int = option(8, "Kinds of call built for each component; others run uncompiled.")
-    dump_graph: str | None = option(None, "A folder for each graph and its generated code.")
+    dump_graph: str | None = option(None, "A folder for each NAME.graph.txt, and Inductor's code.")
 
     def __post_init__(self) -> None:
         if self.max_builds < 1:

@@ -12,7 +12,8 @@ class DeletePasses(Rule):
     """Leave graph passes out of `compile` and `compile_blocks`: optpipe's own, or Inductor's.
 
     Write `delete_passes: [fold_constants, remove_noop_ops]`. `optpipe passes` prints the names,
-    and any other name is refused.
+    and any other name is refused. `TORCHINDUCTOR_DISABLED_PASSES`, if set, overrides the list that
+    Inductor is given.
     """
 
     name = "delete_passes"
