@@ -34,8 +34,8 @@ FAMILIES = {
     "Z-Image": from_preset(z_image.FAMILY),
     "Qwen-Image": from_preset(qwen_image.FAMILY),
     "Wan": from_preset(wan.FAMILY),
-    "SD, SDXL": (unets.tiny_sdxl, partial(unets.paint, steps=2)),
-    "DDPM": (unets.tiny_ddpm, partial(unets.paint, steps=2)),
+    "SD, SDXL": (unets.tiny_sdxl, partial(unets.paint, steps=STEPS)),
+    "DDPM": (unets.tiny_ddim, partial(unets.paint, steps=STEPS)),
     "Llama": (llamas.tiny, logits),
     "Other causal": (partial(llamas.tiny, "Cohere"), logits),
 }
@@ -55,7 +55,7 @@ ROWS = {
     "`compile`": (["concat_qkv", "fuse_kernels", "compile"], EVERY),
     "`quantize`, fp8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
     "`quantize`, int8 (lossy)": (["concat_qkv", "fuse_kernels", "quantize"], EVERY),
-    "`cache_steps` (lossy)": (["cache_steps"], TRANSFORMERS),
+    "`cache_steps` (lossy)": (["cache_steps"], EVERY - TEXT),
 }
 NEEDED_OPTION = {("`compile`", "Z-Image"): "blocks"}  # Its forward fills a table as it runs.
 UNFUSED_ROWS = [row for row in ROWS if re.search("concat_qkv|cuda_graph|quantize|cache_steps", row)]

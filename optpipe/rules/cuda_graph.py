@@ -40,12 +40,10 @@ class CudaGraph(Rule):
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import has_offloaded_layers, is_wrapped
-        from optpipe.runtime.override import find_override
         from optpipe.runtime.placement import is_placed
         from optpipe.runtime.tiers import tier_of
         from optpipe.transforms.cuda_graphs import cuda
         from optpipe.transforms.decode.causal import generates_text
-        from optpipe.transforms.step_cache.denoiser import CachedSteps
 
         heavy_paths = target.heavy_paths()
         for path, module in target.modules():
@@ -61,8 +59,8 @@ class CudaGraph(Rule):
                 yield Skip("the pipeline casts its VAE to float32 and back in each call")
             elif path == DECODER_PATH and _decodes_video(module):
                 yield Skip("a video decoder may carry frames from one call to the next")
-            elif find_override(module, CachedSteps) and tier_of(module) != "generic":
-                yield Skip(f"cache_steps decides at each step which blocks of {path} run")
+            elif _has_threshold(module) and tier_of(module) != "generic":
+                yield Skip(f"cache_steps' threshold decides which blocks of {path} run")
             elif generates_text(module) and not (target.generation or _is_compiled(module)):
                 yield Skip("a language model needs preallocate_cache or compile")
             elif not (target.generation or _is_compiled(module)) and (kind := _custom_part(module)):
@@ -79,7 +77,6 @@ class CudaGraph(Rule):
         from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound
         from optpipe.transforms.compile.forward import StaticForward
         from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
-        from optpipe.transforms.step_cache.denoiser import CachedSteps
 
         if (graphs := graphs_of(target)) is None:
             graphs = target.graphs = GraphCache(target.monitor, self.max_graphs)
@@ -99,8 +96,8 @@ class CudaGraph(Rule):
             target.journal.set(staged, "graphs", graphs)
         elif tier_of(site.subject) == "generic":
             if_host_bound = GraphedIfHostBound(site.subject, watch, graphs, is_denoiser)
-            if find_override(site.subject, CachedSteps):
-                if_host_bound.not_whole = "cache_steps decides which blocks run"
+            if _has_threshold(site.subject):
+                if_host_bound.not_whole = "cache_steps' threshold decides which blocks run"
             if_host_bound.install(target.journal)
         elif target.generation is None:
             blocks = blocks_in(site.subject)
@@ -117,6 +114,14 @@ def _is_compiled(component: Any) -> bool:
     from optpipe.transforms.compile.forward import StaticForward
 
     return any(find_override(module, StaticForward) for module in component.modules())
+
+
+def _has_threshold(denoiser: Any) -> bool:
+    from optpipe.runtime.override import find_override
+    from optpipe.transforms.step_cache.denoiser import CachedSteps
+
+    cached = find_override(denoiser, CachedSteps)
+    return cached is not None and cached.by_blocks
 
 
 def _upcasts_vae(pipeline: Any) -> bool:

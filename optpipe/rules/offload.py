@@ -29,7 +29,7 @@ class Offload(Rule):
     before, come on top. The allocator is capped for the whole process while the call runs, so
     callbacks and other threads count too. The first pass at a new size streams every block, and
     measures the activations. A pass that runs out of memory is made again with every block
-    streamed; under `cache_steps` the error is raised, and the next call keeps fewer blocks.
+    streamed.
 
     LoRAs, `state_dict` and `.to(dtype)` act on the host's weights. A callback's write is noticed,
     unless it changes only a few values through `.data`. Other offloading hooks, `torch.compile`,

@@ -23,6 +23,7 @@ from tests.runtime.test_lora import lora_for
 from tests.support import block_variants, zoo
 from tests.support.block_pipelines import BLOCK_PIPELINES, KLEIN_KV
 from tests.support.calls import FP8_BOUND, assert_agrees, count_calls, distance
+from tests.support.forecasts import count_passes, forecast_with_hooks
 from tests.support.zoo_pipelines import prompts
 
 FAMILIES = "Flux2Klein", "ZImage", "QwenImage", "Wan"
@@ -250,6 +251,7 @@ def test_quantized_layers_give_what_they_do_in_stock_blocks(twins, name, kind):
 def test_turbo_skips_steps(twins):
     pipe, stock, call = twins
     applied = optpipe.optimize(pipe, "turbo", strict=True)
+    forecast_with_hooks(stock.transformer, {3}, 6, count_passes(stock, call))
     assert 0 < distance(call(pipe, steps=6), call(stock, steps=6)) < 0.45
     assert "skipped 1 of 6" in applied.report["cache_steps"].note
     assert applied.report.tiers["transformer"] == "fused"

@@ -29,6 +29,12 @@ def tiny_ddpm(seed=0, **config):
     return quiet(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
 
 
+def tiny_ddim(seed=0):
+    """DDPM's network, under a sampler that adds no noise."""
+    scheduler = diffusers.DDIMScheduler(beta_end=0.001)  # Or random weights' errors would explode.
+    return quiet(diffusers.DDIMPipeline(tiny_ddpm(seed).unet, scheduler))
+
+
 def tiny_sd(seed=0, pipeline_class=diffusers.StableDiffusionPipeline, parts=None, **config):
     """`parts` are further components, such as a ControlNet."""
     pipe = pipeline_class(

@@ -6,7 +6,7 @@ steps from the scaled input, and draws from the global generator.
 
 import copy
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import islice
@@ -23,8 +23,7 @@ from optpipe.families.dit.fused import FusedDiT
 from optpipe.families.shared.hoisting import Hoisted
 from optpipe.families.shared.modulated import ModulatedTransformer
 from optpipe.models.labels import checked_labels
-from optpipe.runtime.call import loop_observer
-from optpipe.runtime.noise import adds_noise
+from optpipe.runtime.call import current_call, loop_observer
 from optpipe.runtime.override import find_override
 from optpipe.runtime.placement import execution_device, is_placed, model_hook, onloaded_for
 from optpipe.runtime.probe import fingerprint, uncapturable_in_scheduler
@@ -32,9 +31,15 @@ from optpipe.runtime.target import Target
 from optpipe.runtime.watch import is_hooked, is_offloaded, unsupported_context
 from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCapturable, graphs_of
-from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, StepCache, note_skips
+from optpipe.transforms.step_cache.clock import Clock
+from optpipe.transforms.step_cache.denoiser import CachedSteps, Tally
+from optpipe.transforms.step_cache.forecast import Forecast
+from optpipe.transforms.step_cache.schedule import Schedule
 
 HOISTED_ROWS = 128  # Steps times batch, hoisted at once: 50 MB of modulation for DiT-XL.
+
+Predictor = Callable[[int, Tensor], Tensor]
+"""From a step's number and its latents to the model's output."""
 
 
 class DiTSampler:
@@ -48,6 +53,8 @@ class DiTSampler:
         self.transformer: Any = target.models["transformer"]
         self.watch = target.watch("transformer")
         self.fused = find_override(self.transformer, self.family)
+        self.cached = find_override(self.transformer, CachedSteps)
+        """`cache_steps` sets it, if that comes later."""
         self.max_loop_steps = 0
         self._schedule: Schedule | None = None
         """Of the steps that the current call skips."""
@@ -131,10 +138,9 @@ class DiTSampler:
 
     def _sample_fastest(self, noise: Tensor, *conditions: Tensor) -> Tensor:
         """The whole loop as one graph if possible; otherwise step by step."""
-        schedule = self._schedule = self.fused.schedule if self.fused else None
-        if schedule and adds_noise(self.pipe.scheduler):
-            schedule = self._schedule = None
-            self.target.monitor.notes["cache_steps"] = NOISY_STEPS
+        cached = self.cached
+        schedule = cached.schedule if cached and cached.skips_in(current_call.get()) else None
+        self._schedule = schedule
         self._is_deferred = False
         is_adaptive = schedule and schedule.threshold is not None
         graphs = graphs_of(self.target)
@@ -157,7 +163,7 @@ class DiTSampler:
         steps = len(scheduler.timesteps)
         if steps > self.max_loop_steps:
             raise NotCapturable(f"it has more than max_loop_steps ({self.max_loop_steps}) steps")
-        outline = self, self._label_rows_and_null()
+        outline = self, self._label_rows_and_null(), self._schedule
 
         def key() -> Hashable:
             return outline, fingerprint([type(scheduler), vars(scheduler)])
@@ -185,7 +191,9 @@ class DiTSampler:
             self._captured_version = self.watch.version
         graphs.report("whole loop")
         if self._schedule:  # A replay counts nothing.
-            note_skips(self.target.monitor, self._schedule.count_skips(steps), steps)
+            distinct = Clock(scheduler, steps).steps
+            skipped = distinct - len(self._schedule.computed(distinct))
+            Tally(self.target.monitor).report(skipped, distinct)
         with self.pipe.progress_bar(total=steps) as progress:
             progress.update(steps)
         if observe := loop_observer.get():
@@ -213,6 +221,8 @@ class DiTSampler:
         batch, channels = noise.shape[:2]
         guided = len(labels) > batch
         predict = self._predictor(timesteps, labels, noise.dtype, step_by_step)
+        if self._schedule:
+            predict = self._skipping(predict, scheduler, self._schedule)
         progress = self.pipe.progress_bar if step_by_step else iter
         latents = noise
         for step, timestep in enumerate(progress(scheduler.timesteps)):
@@ -227,8 +237,7 @@ class DiTSampler:
 
     def _predictor(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype, step_by_step: bool
-    ) -> Callable[[int, Tensor], Tensor]:
-        """The function from a step's number and its latents to the model's output."""
+    ) -> Predictor:
         fused = self.fused
         if fused is None or not fused.hoisted or (step_by_step and fused.unsupported_reason()):
             return lambda step, latents: (
@@ -237,16 +246,28 @@ class DiTSampler:
                 ).sample
             )
         run = self._in_a_graph if step_by_step else operator.call
-        hoisted, cache = Hoisted(), self._schedule and StepCache(fused, tally=[])
+        hoisted = Hoisted()
         modulate = partial(fused.modulation_table, labels=labels, dtype=dtype)
 
         def denoise(step: int, latents: Tensor) -> Tensor:
             row = hoisted.at_step(modulate, timesteps, step, HOISTED_ROWS // len(labels))
             if step_by_step and self.target.graphs is not None:
                 self.watch.refresh()
-            if not cache:
-                return run(fused.denoise, latents, *row)
-            return cache.denoise(step, len(timesteps), run, latents, row)
+            return fused.run_pass(run, latents, row)
+
+        return denoise
+
+    def _skipping(self, predict: Predictor, scheduler: Any, schedule: Schedule) -> Predictor:
+        clock, tally = Clock(scheduler, len(scheduler.timesteps)), Tally(self.target.monitor)
+        forecasts: dict[int, Forecast] = defaultdict(lambda: Forecast(schedule))
+
+        def denoise(step: int, latents: Tensor) -> Tensor:
+            forecast = forecasts[clock.arrive(self, scheduler.timesteps[step])]
+            output, skipped = forecast.step(
+                clock.step, clock.steps, partial(predict, step, latents)
+            )
+            tally.add(clock.step, skipped)
+            return output
 
         return denoise
 

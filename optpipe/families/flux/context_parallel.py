@@ -22,7 +22,6 @@ from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.parallel import collectives
-from optpipe.transforms.step_cache.cache import StepCache
 
 _BY_TOKEN = (
     *("hidden_states", "encoder_hidden_states", "img_ids", "txt_ids"),
@@ -135,10 +134,3 @@ def _why_no_ulysses(attentions: list[Any]) -> str | None:
         if not registry._is_context_parallel_available(backend):
             return f"the attention back end {backend.value} cannot exchange tokens"
     return None
-
-
-class SplitStepCache(StepCache):
-    """Measures the change over every rank's tokens, so that all skip the same steps."""
-
-    def _over_all_tokens(self, sizes: Tensor) -> Tensor:
-        return collectives.summed(sizes)

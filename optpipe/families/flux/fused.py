@@ -8,7 +8,7 @@ import torch
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor, nn
 
-from optpipe.families.flux.context_parallel import SplitStepCache, SplitTokens
+from optpipe.families.flux.context_parallel import SplitTokens
 from optpipe.families.shared import joint
 from optpipe.families.shared.attention import (
     Rotary,
@@ -32,8 +32,7 @@ class FusedFlux(joint.JointTransformer):
     """Under `parallel`, the blocks hold only this rank's tokens."""
 
     def install(self, journal: Journal) -> None:
-        if split := find_override(self.module, SplitTokens):
-            self.split, self.step_cache = split, SplitStepCache
+        self.split = find_override(self.module, SplitTokens)
         super().install(journal)
 
     @staticmethod

@@ -1,6 +1,6 @@
 """What every diffusion transformer is made of: modulated norms and GELU layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import plain_matrix, project_joined
 from optpipe.transforms.quantize.fp8 import Fp8Linear
-from optpipe.transforms.step_cache.cache import Schedule
+from optpipe.transforms.step_cache.forecast import current_pass
 
 FLOAT16_MAX = 65504
 
@@ -99,13 +99,28 @@ class BlockLayers(FusedForward):
 
 
 class DiffusionTransformer(BlockLayers):
-    """`first_block`, `other_blocks` and `head` make up a pass. `cache_steps` skips the middle."""
+    """`first_block`, `other_blocks` and `head` make up a pass."""
 
-    rules = (*FusedForward.rules, "hoist_conditioning", "cache_steps")
+    rules = (*FusedForward.rules, "hoist_conditioning")
     announces_blocks = True
     module: Any
-    schedule: Schedule | None = None
-    """`cache_steps` sets it."""
+
+    def run_pass(self, run: Callable[..., Any], latents: Tensor, conditions: Any) -> Tensor:
+        """`run` calls its first argument with the others, perhaps through a graph."""
+        this = current_pass.get()
+        if not (this and this.reads_first_block):
+            return run(self.whole_pass, latents, conditions)
+        embedded, state = run(self.first_block, latents, conditions)
+        if this.ends_after(embedded, state[0]):
+            return latents
+        return run(self._after_first_block, state, conditions, tuple(latents.shape[2:]))
+
+    def whole_pass(self, latents: Tensor, conditions: Any) -> Tensor:
+        state = self.first_block(latents, conditions)[1]
+        return self._after_first_block(state, conditions, tuple(latents.shape[2:]))
+
+    def _after_first_block(self, state: Any, conditions: Any, size: tuple[int, ...]) -> Tensor:
+        return self.head(self.other_blocks(state, conditions), conditions, size)
 
     def first_block(self, latents: Tensor, conditions: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The image's tokens before the first block; then those after it, with any other state."""

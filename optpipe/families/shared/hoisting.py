@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optpipe.transforms.step_cache.clock import index_of_view
+
 HOISTED_ROWS = 32  # Steps times batch, hoisted at once: 68 MB of modulation for FLUX.
 
 
@@ -61,33 +63,11 @@ class Timeline:
         self.timesteps = timesteps
         self.as_given = as_given
         """The same, in the form that the denoiser gets them."""
-        self.index = len(timesteps)
-        """Of the latest timestep."""
-        self.first = self.index
-        """Image-to-image pipelines run only the end of the schedule."""
-        self.earlier_passes = 0
-        """At this timestep. CFG makes two."""
         self._values: list[float] = []
 
-    def arrive(self, timestep: Tensor) -> bool:
-        """False if this is not one of the scheduler's timesteps."""
-        if (index := self._index_of(timestep)) is None:
-            return False
-        self.earlier_passes = self.earlier_passes + 1 if index == self.index else 0
-        self.first = index if index < self.index else self.first
-        self.index = index
-        return True
-
-    def progress(self) -> tuple[int, int]:
-        """This step's number, and how many the call runs."""
-        return self.index - self.first, len(self.timesteps) - self.first
-
-    def _index_of(self, timestep: Tensor) -> int | None:
-        known = self.as_given
-        index = (timestep.data_ptr() - known.data_ptr()) // known.itemsize
-        is_one_value = timestep.numel() == 1 or not any(timestep.stride())
-        if is_one_value and known.is_contiguous() and 0 <= index < len(known):
-            return index  # It is a view, so nothing waits for the GPU.
-        self._values = self._values or known.tolist()
+    def index_of(self, timestep: Tensor) -> int | None:
+        if (index := index_of_view(timestep, self.as_given)) is not None:
+            return index  # Nothing waits for the GPU.
+        self._values = self._values or self.as_given.tolist()
         first, *others = set(timestep.flatten().tolist())
         return self._values.index(first) if first in self._values and not others else None

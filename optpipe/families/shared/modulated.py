@@ -57,6 +57,9 @@ class ModulatedTransformer(DiffusionTransformer):
         """The model's output, given one step's part of `modulation_table`."""
         return self._denoise(latents, iter(modulations))
 
+    def whole_pass(self, latents: Tensor, conditions: Any) -> Tensor:
+        return self.denoise(latents, *conditions)
+
     def _modulations(
         self, timesteps: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> Iterator[Tensor]:

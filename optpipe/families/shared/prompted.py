@@ -13,13 +13,11 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from optpipe.families.shared.blocks import DiffusionTransformer
-from optpipe.families.shared.hoisting import HOISTED_ROWS, Hoisted, Timeline
+from optpipe.families.shared.hoisting import HOISTED_ROWS, Timeline
 from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
 from optpipe.runtime.call import PipelineCall
-from optpipe.transforms.step_cache.cache import NOISY_STEPS, StepCache
-
-UNKNOWN_STEPS = "latest call: nothing skipped, as its timesteps are not its scheduler's"
+from optpipe.transforms.step_cache.forecast import current_pass
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -45,8 +43,6 @@ class Conditions(NamedTuple):
 
 
 class PromptedTransformer(StagedForward, DiffusionTransformer):
-    step_cache = StepCache
-
     def encode(self, size: tuple[int, ...], *prompt: Any) -> Any:
         raise NotImplementedError
 
@@ -75,30 +71,19 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
 
         call, constant = self.pipeline_call(), (*step.prompt, *step.vectors)
         hoisted = self.hoisted_for(constant, step.latents.shape, lora_scale)
-        skips = bool(self.schedule and call and "cache_steps" in call.rules)
-        if call and skips and call.adds_noise:
-            skips, self.monitor.notes["cache_steps"] = False, NOISY_STEPS
-        timeline = self._timeline(call, step) if call and (skips or hoisted) else None
-        if timeline is None:
-            sample = run(self._whole_pass, step)
-            if skips:
-                self.monitor.notes["cache_steps"] = UNKNOWN_STEPS
-        else:
-            ahead = HOISTED_ROWS // len(step.latents) if hoisted else 1
-            hoisted, modulate = hoisted or Hoisted(), partial(scaled(self._modulate_ahead), step)
+        if call and hoisted and (place := self._place(call, step)):
+            modulate = partial(scaled(self._modulate_ahead), step)
             encoded = hoisted.once(scaled(self.encode), tuple(step.latents.shape[2:]), *step.prompt)
-            modulation = hoisted.at_step(modulate, timeline.as_given, timeline.index, ahead)
-            conditions = Conditions(encoded, modulation, step.extras)
-            if call and skips:
-                kind = timeline.earlier_passes, self.watch.version, step.latents.shape, lora_scale
-                tally = None if timeline.earlier_passes else call.notes.setdefault(self, [])
-                cache = call.branch((self, *kind), constant, partial(self.step_cache, self, tally))
-                sample = cache.denoise(*timeline.progress(), run, step.latents, conditions)
-            else:
-                sample = run(self._all_blocks, step.latents, conditions)
+            modulation = hoisted.at_step(modulate, *place, HOISTED_ROWS // len(step.latents))
+            sample = self.run_pass(run, step.latents, Conditions(encoded, modulation, step.extras))
+        elif (this := current_pass.get()) and this.reads_first_block:
+            sample = self.run_pass(run, step.latents, scaled(self._conditions)(step))
+        else:
+            sample = run(self._unhoisted_pass, step)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
-    def _timeline(self, call: PipelineCall, step: Step) -> Timeline | None:
+    def _place(self, call: PipelineCall, step: Step) -> tuple[Tensor, int] | None:
+        """The call's timesteps as the denoiser gets them, and this one's index, if it is one."""
         timesteps = getattr(getattr(call.pipeline, "scheduler", None), "timesteps", None)
         if not isinstance(timesteps, Tensor) or timesteps.ndim != 1:
             return None
@@ -106,16 +91,16 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
         if timeline is None or timeline.timesteps is not timesteps:
             timeline = Timeline(timesteps, self._as_given(timesteps, step.timestep))
             call.notes[self, Timeline] = timeline
-        return timeline if timeline.arrive(step.timestep) else None
+        index = timeline.index_of(step.timestep)
+        return None if index is None else (timeline.as_given, index)
 
-    def _whole_pass(self, step: Step) -> Tensor:
+    def _conditions(self, step: Step) -> Conditions:
         modulation = self.modulate(step.timestep, *step.vectors).expand(step.latents.shape[0], -1)
         encoded = self.encode(tuple(step.latents.shape[2:]), *step.prompt)
-        return self._all_blocks(step.latents, Conditions(encoded, modulation, step.extras))
+        return Conditions(encoded, modulation, step.extras)
 
-    def _all_blocks(self, latents: Tensor, conditions: Conditions) -> Tensor:
-        h = self.other_blocks(self.first_block(latents, conditions)[1], conditions)
-        return self.head(h, conditions, tuple(latents.shape[2:]))
+    def _unhoisted_pass(self, step: Step) -> Tensor:
+        return self.whole_pass(step.latents, self._conditions(step))
 
     def _modulate_ahead(self, step: Step, timesteps: Tensor) -> tuple[Tensor, ...]:
         batch = len(step.latents)

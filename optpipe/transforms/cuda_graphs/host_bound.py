@@ -14,7 +14,7 @@ from optpipe.runtime.watch import Watch
 
 MAX_KINDS = 256
 _BUSY = "no graph, since the GPU is kept busy without one"
-_TIMED_RUNS = 3  # The first may build, and the second may be cache_steps' rehearsal.
+_TIMED_RUNS = 3  # The first may build, and CFG's other branch may build in the second.
 _MAX_LAG = 0.2
 """How long the GPU may go on after the last launch, as a share of the host's time."""
 

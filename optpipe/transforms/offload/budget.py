@@ -11,7 +11,7 @@ MIN_MARGIN = 256 * 2**20
 
 def margin(working: int) -> int:
     """Left free beside the activations that a pass was seen to need. Later passes keep more: the
-    constants of a second guidance branch, and a step cache's residuals."""
+    constants of a second guidance branch, and the outputs that step caching extrapolates."""
     return max(working // 2, MIN_MARGIN)
 
 

@@ -190,7 +190,7 @@ class Group:
         """A cache would count the pass twice."""
         call = current_call.get()
         caches = any(getattr(model, "is_cache_enabled", False) for model in self.models.values())
-        return self._denoises and call is not None and not (caches or "cache_steps" in call.rules)
+        return self._denoises and call is not None and not caches
 
     def _measure(self, call: Call, kind: Hashable, weights: int) -> None:
         working = max(self.offloader.link.held() - call.held_before - weights, 0)

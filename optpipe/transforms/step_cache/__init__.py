@@ -1,1 +1,1 @@
-"""Step caching: skipping most of a denoiser's blocks on some steps."""
+"""Step caching: on some steps a denoiser does not run, and its output is extrapolated."""

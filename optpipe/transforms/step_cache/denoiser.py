@@ -1,162 +1,153 @@
-"""Step caching for any denoiser: its own forward runs, and its blocks are skipped inside it."""
+"""Step caching around any denoiser's forward, in its pipeline's own loop."""
 
-from collections import Counter
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.runtime.compat import is_tracing, tree_leaves
-from optpipe.runtime.journal import Journal
+from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.override import Override
 from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.target import Target, timestep_name
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
-from optpipe.transforms.step_cache.blocks import BlockPass, Branch, OtherBlocks
-from optpipe.transforms.step_cache.cache import NOISY_STEPS, Schedule, note_skips
+from optpipe.transforms.step_cache.clock import Clock
+from optpipe.transforms.step_cache.forecast import Forecast, current_pass, formats_of
+from optpipe.transforms.step_cache.schedule import Schedule
 
 _PLAIN = Tensor | int | float | str | torch.dtype | torch.device | None
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.005, torch.bfloat16: 0.04}
 
 
-class _Clock:
-    """Pipelines rescale their timesteps as they like, so a step is counted when the value moves."""
+class Tally:
+    """The steps that a call has skipped, for the report."""
 
-    def __init__(self, call: PipelineCall) -> None:
-        self._scheduler = call.pipeline.scheduler
-        self.timesteps = self._scheduler.timesteps
-        self._exact = torch.as_tensor(self.timesteps).tolist()
-        self.steps = len(torch.as_tensor(self.timesteps[-call.count_steps() :]).unique())
-        self.step = -1
-        self._value: tuple[float, Any] | None = None
-        self._passes: Counter[nn.Module] = Counter()
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._skipped: dict[int, bool] = {}
+        self._remarks: dict[str, None] = {}
 
-    def arrive(self, model: nn.Module, timestep: Any) -> int:
-        """Returns the passes that `model` has made before in this step."""
-        given = sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
-        # In 16 bits two timesteps may be equal, so the scheduler's place counts too, if it has one.
-        place = getattr(self._scheduler, "step_index", None)
-        if place is None:
-            place = getattr(self._scheduler, "begin_index", None) or 0
-        value = given, self._exact[place : place + 1]
-        if value != self._value:
-            self._value, self.step, self._passes = value, (self.step + 1) % self.steps, Counter()
-        self._passes[model] += 1
-        return self._passes[model] - 1
+    def add(self, step: int, is_skipped: bool, remark: str | None = None) -> None:
+        self._skipped[step] = is_skipped or self._skipped.get(step, False)
+        self._remarks |= dict.fromkeys(filter(None, [remark]))
+        self.report(sum(self._skipped.values()), len(self._skipped))
+
+    def report(self, skipped: int, steps: int) -> None:
+        counts = f"latest call: skipped {skipped} of {steps} steps"
+        self._monitor.notes["cache_steps"] = "; ".join([counts, *self._remarks])
+
+
+class _Branch:
+    """The passes of one guidance branch, from step to step."""
+
+    def __init__(self, forecast: Forecast, version: int, inputs: list[Any]) -> None:
+        self.forecast = forecast
+        self.version = version
+        """Of the model's `Watch`."""
+        odd = (type(leaf).__name__ for leaf in inputs if not isinstance(leaf, _PLAIN))
+        self.refusal = next((f"is given a {kind}, which it may write to" for kind in odd), None)
+        self._inputs = inputs
+        self._constant: list[int] | None = None
+
+    def goes_on_with(self, inputs: list[Any]) -> bool:
+        """What the first two steps shared, such as the prompt, must stay."""
+        if formats_of(inputs) != formats_of(self._inputs):
+            return False
+        places = range(len(inputs)) if self._constant is None else self._constant
+        kept = [n for n in places if _equal(inputs[n], self._inputs[n])]
+        if self._constant is None:
+            self._constant = kept
+        return kept == self._constant
 
 
 class CachedSteps(Override):
-    equivalent = True  # Outside a pipeline's call. `cuda_graph` and `compile` know of it.
+    equivalent = True  # Outside a pipeline's call, and so in any graph.
     stays_outermost = True
 
-    def __init__(
-        self, path: str, blocks: Sequence[nn.Module], schedule: Schedule, target: Target
-    ) -> None:
+    def __init__(self, path: str, schedule: Schedule, target: Target, by_blocks: bool) -> None:
         super().__init__(target.models[path])
-        self.running: BlockPass | None = None
-        self._path, self._blocks, self._schedule = path, blocks, schedule
+        self.schedule = schedule
+        self.by_blocks = by_blocks
+        """Whether a pass may end after its first block, which one graph of it could not."""
+        self._path, self._split = path, target.split
         self._monitor, self._watch = target.monitor, target.watch(path)
         self._timestep = timestep_name(self.module) or ""
 
-    def install(self, journal: Journal) -> None:
-        super().install(journal)
-        for block in self._blocks:
-            _Skippable(block, self).install(journal)
+    def skips_in(self, call: PipelineCall | None) -> bool:
+        """If it cannot, though the call's profile asks for it, the report says why."""
+        if not call or "cache_steps" not in call.rules or torch.is_grad_enabled():
+            return False
+        if getattr(self.module, "is_cache_enabled", False):
+            reason = "a cache of diffusers is enabled"
+        elif getattr(call.pipeline.scheduler, "timesteps", None) is None:
+            reason = "its scheduler has no timesteps"
+        elif call.adds_noise:
+            reason = "its scheduler adds noise that cannot be extrapolated"
+        else:
+            return True
+        self._monitor.notes["cache_steps"] = f"latest call: nothing skipped, as {reason}"
+        return False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        compute = partial(self.inner, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or is_tracing() or is_capturing():
-            return self.inner(*args, **kwargs)
+            return compute()
         with self._monitor.turn():
-            call = current_call.get()
-            if not call or "cache_steps" not in call.rules or torch.is_grad_enabled():
-                return self.inner(*args, **kwargs)
-            if note := self._why_not(call):
-                self._monitor.notes["cache_steps"] = note
-                return self.inner(*args, **kwargs)
+            # A sampling loop of ours has begun the pass itself.
+            if current_pass.get() or not (self.skips_in(call := current_call.get()) and call):
+                return compute()
             others = self.__signature__.bind(*args, **kwargs).arguments
             if (timestep := others.pop(self._timestep, None)) is None:
-                return self.inner(*args, **kwargs)
-            return self._step(call, timestep, tree_leaves(others), args, kwargs)
+                return compute()
+            clock = self._clock(call)
+            branch = self._branch(call, clock.arrive(self, timestep), tree_leaves(others))
+            if branch.refusal:
+                result, is_skipped = compute(), False
+            else:
+                watched = partial(self._watched, call, branch, args, kwargs)
+                result, is_skipped = branch.forecast.step(clock.step, clock.steps, watched)
+            remark = branch.refusal and f"{self._path} {branch.refusal}"
+            call.notes.setdefault(Tally, Tally(self._monitor)).add(clock.step, is_skipped, remark)
+            return result
 
-    def _why_not(self, call: PipelineCall) -> str | None:
-        if getattr(self.module, "is_cache_enabled", False):
-            return "latest call: nothing skipped, as a cache of diffusers is enabled"
-        if getattr(call.pipeline.scheduler, "timesteps", None) is None:
-            return "latest call: nothing skipped, as its scheduler has no timesteps"
-        return NOISY_STEPS if call.adds_noise else None
+    def _clock(self, call: PipelineCall) -> Clock:
+        key: Any = Clock, type(self.module)  # Two experts share one.
+        clock, scheduler = call.notes.get(key), call.pipeline.scheduler
+        if clock is None or clock.timesteps is not scheduler.timesteps:
+            clock = call.notes[key] = Clock(scheduler, call.count_steps())
+        return clock
 
-    def _step(
-        self, call: PipelineCall, timestep: Any, inputs: list[Any], args: Any, kwargs: Any
-    ) -> Any:
-        key: Any = _Clock, type(self.module)  # Two experts share one.
-        clock = call.notes.get(key)
-        if clock is None or clock.timesteps is not call.pipeline.scheduler.timesteps:
-            clock = call.notes[key] = _Clock(call)
-        place = self, clock.arrive(self.module, timestep)
-        version = self._watch.refresh().version
-        branch = call.notes.get(place)
+    def _branch(self, call: PipelineCall, earlier_passes: int, inputs: list[Any]) -> _Branch:
+        branch, version = call.notes.get((self, earlier_passes)), self._watch.refresh().version
         if branch is None or branch.version != version or not branch.goes_on_with(inputs):
-            branch = call.notes[place] = Branch(self._schedule, version, inputs)
-            if odd := [type(leaf).__name__ for leaf in inputs if not isinstance(leaf, _PLAIN)]:
-                branch.refusal = f"is given a {odd[0]}, which its blocks may write to"
-        result, skipped = self._run_branch(branch, clock, args, kwargs)
+            forecast = Forecast(self.schedule, is_split=self._path in self._split)
+            branch = call.notes[self, earlier_passes] = _Branch(forecast, version, inputs)
+        return branch
 
-        skips, refusals = call.notes.setdefault(CachedSteps, ({}, {}))
-        skips[clock.step] = skipped or skips.get(clock.step, False)
-        if branch.refusal:
-            refusals[f"{self._path} {branch.refusal}"] = None
-        note_skips(self._monitor, sum(skips.values()), len(skips), *refusals)
+    def _watched(self, call: PipelineCall, branch: _Branch, args: Any, kwargs: Any) -> Any:
+        """A forecast cannot stand in for a pass that has any effect but its result."""
+        arguments, kept = state_of_arguments(args, kwargs), self._kept_by_processors(call)
+        result = self.inner(*args, **kwargs)
+        if state_of_arguments(args, kwargs) - arguments:  # It may use up a list, as a UNet does.
+            branch.refusal = "writes to its arguments"
+        elif list(map(id, kept)) != list(map(id, self._kept_by_processors(call))):
+            branch.refusal = "keeps results in its attention processors"
+        elif (
+            (this := current_pass.get()) and this.reads_first_block and this.first_residual is None
+        ):
+            branch.refusal = "does not show its first block's result here, as a threshold needs"
         return result
 
-    def _run_branch(self, branch: Branch, clock: _Clock, args: Any, kwargs: Any) -> Any:
-        """The result, and whether blocks were skipped."""
-        if branch.refusal:
-            return self.inner(*args, **kwargs), False
-        before, this = state_of_arguments(args, kwargs), BlockPass(branch, clock.step, clock.steps)
-        try:
-            result = self._run(this, args, kwargs)
-            this.require_all_blocks()
-        except OtherBlocks:
-            branch.refusal = "calls other blocks from step to step"
-            return self.inner(*args, **kwargs), False
-        if state_of_arguments(args, kwargs) != before:
-            branch.refusal = "writes to its arguments"
-        elif not this.skips:
-            this.keep()
-            if not branch.is_proven:
-                # Skipping with this step's own residuals must give this step's result.
-                again = self._run(BlockPass(branch, clock.step, None), args, kwargs)
-                branch.judge(_agree(again, result))
-        return result, this.skips
-
-    def _run(self, this: BlockPass, args: Any, kwargs: Any) -> Any:
-        self.running = this
-        try:
-            return self.inner(*args, **kwargs)
-        finally:
-            self.running = None
+    def _kept_by_processors(self, call: PipelineCall) -> list[Tensor]:
+        key = self, "processors", self._watch.version
+        if key not in call.notes:
+            found = (vars(module).get("processor") for module in self.module.modules())
+            call.notes[key] = [vars(p) for p in found if hasattr(p, "__dict__")]
+        return [leaf for leaf in tree_leaves(call.notes[key]) if isinstance(leaf, Tensor)]
 
 
-class _Skippable(Override):
-    equivalent = True
-    stays_outermost = True
-
-    def __init__(self, block: nn.Module, steps: CachedSteps) -> None:
-        super().__init__(block)
-        self._steps = steps
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._steps.running is None:
-            return self.inner(*args, **kwargs)
-        return self._steps.running.call(self.inner, self.module, args, kwargs)
-
-
-def _agree(actual: Any, expected: Any) -> bool:
-    pairs = zip(tree_leaves(actual), tree_leaves(expected), strict=True)
-    return all(
-        (ours - theirs).float().norm() <= _ROUNDING.get(theirs.dtype, 0) * theirs.float().norm()
-        for ours, theirs in pairs
-        if isinstance(theirs, Tensor) and theirs.is_floating_point()
-    )
+def _equal(first: Any, second: Any) -> bool:
+    if first is second or not isinstance(first, Tensor):
+        return first is second or (isinstance(first, int | float | str) and first == second)
+    return first.equal(second)

@@ -229,16 +229,18 @@ class TestTraced:
         for pair in kept:
             assert_agrees(*pair, 1e-5)
 
-    def test_skipped_steps_and_graphs_of_blocks_compose(self, device, monkeypatch):
+    @pytest.mark.parametrize("threshold", [None, 1e9])
+    def test_skipped_steps_and_graphs_compose(self, device, monkeypatch, threshold):
         if device == "cpu":
             fake_graphs.see_libraries(monkeypatch)
         monkeypatch.setattr(host_bound, "_MAX_LAG", 1e9)
         build, generate = PIPELINES["Wan"]
-        with optpipe.optimize(pipe := build().to(device), {"rules": ["cache_steps"]}):
+        rule = {"cache_steps": {"threshold": threshold, "interval": 2}}
+        with optpipe.optimize(pipe := build().to(device), {"rules": [rule]}):
             expected = generate(pipe)
-        applied = optpipe.optimize(pipe, generic("cache_steps"), strict=True)
+        applied = optpipe.optimize(pipe, generic(rule), strict=True)
         assert_agrees(generate(pipe), expected)
-        assert applied.stats.captures == len(pipe.transformer.blocks)
+        assert applied.stats.captures == (len(pipe.transformer.blocks) if threshold else 1)
 
 
 def test_auto_compiles_nothing_on_a_cpu_for_a_family_or_for_an_encoder():

@@ -192,11 +192,12 @@ def test_a_pass_that_runs_out_of_memory_is_made_again_with_fewer_blocks(fake_gpu
     assert weights[0] == weights[3] <= weights[4] < weights[2]
 
 
-def test_a_cached_pass_is_not_repeated_but_the_next_call_fits(fake_gpu, monkeypatch):
+def test_a_crowded_pass_is_repeated_under_step_caching_too(fake_gpu, monkeypatch):
+    resident = tiny_flux(num_layers=2, num_single_layers=BLOCKS - 2)
+    optpipe.optimize(resident, {"rules": ["cache_steps"]})
+    expected = paint(resident, steps=6)
     pipe, _ = crowded_at_the_third_pass(monkeypatch, "cache_steps")
-    with pytest.raises(torch.OutOfMemoryError, match="next call"):
-        paint(pipe, steps=4)
-    paint(pipe, steps=4)
+    assert_agrees(paint(pipe, steps=6), expected)
 
 
 def test_overlapping_calls_share_the_allocators_cap_and_give_it_back(monkeypatch):

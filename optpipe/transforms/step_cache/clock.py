@@ -1,0 +1,52 @@
+"""Which step of its call a pipeline is at."""
+
+from collections import Counter
+from collections.abc import Hashable
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optpipe.runtime.compat import tree_leaves
+
+
+class Clock:
+    """A step is all the passes at one timestep: two under CFG, or under Heun's method."""
+
+    def __init__(self, scheduler: Any, count: int) -> None:
+        """The call runs the last `count` of the scheduler's timesteps."""
+        self._scheduler = scheduler
+        self.timesteps = scheduler.timesteps
+        self._values = torch.as_tensor(self.timesteps).tolist()
+        self.steps = len(list(groupby(self._values[-count:])))
+        self.step = -1
+        self._now: Any = None
+        self._passes: Counter[Hashable] = Counter()
+
+    def arrive(self, model: Hashable, timestep: Any) -> int:
+        """Returns the passes that `model` has made before in this step."""
+        if (now := self._time_of(timestep)) != self._now:
+            self._now, self.step, self._passes = now, (self.step + 1) % self.steps, Counter()
+        self._passes[model] += 1
+        return self._passes[model] - 1
+
+    def _time_of(self, timestep: Any) -> Any:
+        """Reading the timestep waits for the GPU, so that is the last resort."""
+        index = index_of_view(timestep, self.timesteps)
+        if index is None:
+            index = getattr(self._scheduler, "step_index", None)
+        if index is not None:
+            return self._values[index : index + 1]
+        # Pipelines rescale it as they like, and may give each token its own.
+        return sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
+
+
+def index_of_view(timestep: Any, timesteps: Any) -> int | None:
+    """Its place, if it is a view of one of `timesteps`."""
+    if not (isinstance(timestep, Tensor) and isinstance(timesteps, Tensor)):
+        return None
+    index = (timestep.data_ptr() - timesteps.data_ptr()) // timesteps.itemsize
+    is_one_value = timestep.numel() == 1 or not any(timestep.stride())
+    is_inside = timesteps.is_contiguous() and 0 <= index < timesteps.numel()
+    return index if is_one_value and is_inside else None
