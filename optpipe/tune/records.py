@@ -146,6 +146,8 @@ class Search:
     finalists: list[Finalist] = field(default_factory=list)
     winner: Candidate | None = None
     """It has no rules if stock won, and is None if not even stock fits the memory."""
+    step_errors: list[float] = field(default_factory=list)
+    """The RMS error of pixels if a step alone is skipped, from which schedules are calibrated."""
 
     def trial(self, key: str) -> Trial | None:
         return next((trial for trial in self.trials if trial.key == key), None)

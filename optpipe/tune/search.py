@@ -92,7 +92,7 @@ def _open(setup: Setup, start: Profile, goal: Goal, progress: Progress) -> tuple
     if not goal.fresh and (folder / records.FILES[Search]).exists():
         earlier = records.read(Search, folder, "Add --fresh to start again.")
         if earlier.setup == setup:
-            search.trials = earlier.trials
+            search.trials, search.step_errors = earlier.trials, earlier.step_errors
             progress(f"Resuming from {len(search.trials)} candidates in {folder}")
     return search, folder
 

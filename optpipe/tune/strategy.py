@@ -12,11 +12,13 @@ from typing import Any
 from optpipe.profile import Profile
 from optpipe.rules import Fidelity
 from optpipe.rules.registry import plan, rule_class
+from optpipe.tune.calibration import best_gaps, options_for
 from optpipe.tune.candidates import STOCK
 from optpipe.tune.records import Candidate, Trial
 from optpipe.tune.trials import Trials
 
-INTERVALS = (2, 3, 4, 6)
+SHARES = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9)
+"""Of a call's steps, for `cache_steps` to compute."""
 THRESHOLDS = (0.8, 0.4, 0.2, 0.1, 0.05, 0.025)
 MAX_LAYER_GROUPS = 10
 CLEAR_GAIN = 1.05
@@ -98,18 +100,13 @@ def _cache(trials: Trials, base: Candidate) -> None:
     steps = trials.search.setup.inputs.get("steps") or 0
     if steps < 3 or not trials.sites(_with(base, "cache_steps")).get("cache_steps"):
         return
-    starts = {1, 2, 3, *(steps * eighths // 8 for eighths in range(1, 8))}
-    starts = {start for start in starts if 1 <= start < steps - 1}
-    for interval in INTERVALS:
-        # A later start would skip just what a shorter interval does.
-        distinct = sorted(start for start in starts if start + interval <= steps)
-        ladder = [_with(base, "cache_steps", interval=interval, first_steps=n) for n in distinct]
-        if not _climb(trials, ladder):
-            break
+    errors = trials.step_errors(base)
+    schedules = dict.fromkeys(tuple(best_gaps(errors, share)) for share in SHARES if errors)
+    _climb(trials, [_with(base, "cache_steps", **options_for(gaps)) for gaps in schedules])
     _climb(trials, [_with(base, "cache_steps", threshold=limit) for limit in THRESHOLDS])
 
 
-def _climb(trials: Trials, ladder: Sequence[Candidate]) -> bool:
+def _climb(trials: Trials, ladder: Sequence[Candidate]) -> None:
     """Bisect for the boldest rung that is accurate enough. The boldest of all comes first."""
     low, high = 0, len(ladder)
     while low < high:
@@ -120,7 +117,6 @@ def _climb(trials: Trials, ladder: Sequence[Candidate]) -> bool:
             low = middle + 1
     for rung in ladder[high + 1 : high + 4 : 2]:  # To step back to, if unseen inputs are harder.
         trials.of(rung)
-    return high < len(ladder)
 
 
 def _quantize(trials: Trials, base: Candidate, format: str) -> list[Trial | None]:

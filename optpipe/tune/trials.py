@@ -1,7 +1,8 @@
 """Measuring candidates once each, within a budget, and saving every result as it comes."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -11,7 +12,7 @@ from optpipe.measure.rounds import Visit
 from optpipe.measure.worker import Failed, OutOfTime, Worker
 from optpipe.profile import Profile
 from optpipe.runs import Progress
-from optpipe.tune import records
+from optpipe.tune import calibration, records
 from optpipe.tune.candidates import (
     STOCK,
     digest,
@@ -47,6 +48,30 @@ class Trials:
     def sites(self, candidate: Candidate) -> dict[str, tuple[str, ...]]:
         return self._rehearse(profile_of(candidate), [])[0]
 
+    def step_errors(self, base: Candidate) -> list[float]:
+        """Of skipping each step alone, on the first `base` that asks. Empty if none can be."""
+
+        def ask(method: str, options: dict[str, Any]) -> Any:
+            rules = base.rules | {"cache_steps": options}
+            return self._ask(method, profile_of(replace(base, rules=rules)))
+
+        if not self.search.step_errors:
+            self._start_clock()
+            self.progress("Measuring the error of skipping single steps")
+            try:
+                steps = ask("record_unskipped", calibration.options_for([1]))
+                errors = calibration.step_errors(steps, partial(ask, "skipping_error"))
+            except (Failed, InputError) as error:
+                self.progress(f"No schedule for cache_steps: {error}")
+                return []
+            self.search.step_errors = errors
+            records.save(self.search, self.folder)
+        return self.search.step_errors
+
+    def _start_clock(self) -> None:
+        if self.budget is not None and self._deadline is None:  # Catching up on a search is free.
+            self._deadline = monotonic() + self.budget
+
     def _ask(self, method: str, profile: Profile) -> Any:
         if self._deadline is None:
             return self.worker.ask(method, profile)
@@ -78,8 +103,7 @@ class Trials:
         if trial := self.search.trial(key):
             trial.profiles = list(dict.fromkeys(trial.profiles + names))
             return trial
-        if self.budget is not None and self._deadline is None:  # Catching up on a search is free.
-            self._deadline = monotonic() + self.budget
+        self._start_clock()
         return self._keep(self._measure(Trial(key, candidate, names)))
 
     def _measure(self, trial: Trial) -> Trial:

@@ -3,11 +3,13 @@
 import math
 import re
 from dataclasses import replace
+from statistics import mean
 from typing import Any
 
 from optpipe.profile import Profile
 from optpipe.runs.execute import prepare
 from optpipe.runs.kinds import kind_for
+from optpipe.runs.media import metrics
 from optpipe.runs.media.inputs import fill
 from optpipe.runs.request import Request
 from optpipe.runs.second import other_guidance, other_labels, other_prompts
@@ -16,6 +18,7 @@ from optpipe.tune.records import Quality
 
 CHECKS = 3
 """Calls on unseen inputs, each of the search's batch size."""
+_SKIPPED = re.compile(r"skipped (\d+) of (\d+)")
 
 
 class CheckingBench(Bench):
@@ -33,14 +36,28 @@ class CheckingBench(Bench):
             # The first caller took them out of the model's settings.
             other.inputs = replace(other.inputs, stop_tokens=caller.inputs.stop_tokens)
         self._benches = [Bench(kind, other) for other in callers]  # While nothing was ever applied.
+        self._unskipped: Any = None
         super().__init__(kind, caller)
 
     def judge(self, profile: Profile) -> Quality:
         quality = quality_of(self.compare(profile)[0])
         if "cache_steps" not in self.notes:
             return quality
-        skipped = re.search(r"skipped (\d+) of", self.notes["cache_steps"])
+        skipped = _SKIPPED.search(self.notes["cache_steps"])
         return replace(quality, skipped_steps=int(skipped[1]) if skipped else 0)
+
+    def record_unskipped(self, profile: Profile) -> int:
+        """For `skipping_error`. Returns the steps of the call, which may start from an image."""
+        with self.applying(profile) as applied:
+            self._unskipped = self.outputs()
+            counts = _SKIPPED.search(applied.report["cache_steps"].note)
+        return int(counts[2]) if counts else 0
+
+    def skipping_error(self, profile: Profile) -> float:
+        """Of the average row. Against stock, other rules' rounding would hide a late step's."""
+        with self.applying(profile):
+            rows = metrics.compare(self._unskipped, self.outputs()).rows
+        return mean(10 ** (-row.psnr / 20) for row in rows)
 
     def judge_unseen(self, profile: Profile) -> list[Quality]:
         """On one application, after the search's own call: a rule may keep something stale."""

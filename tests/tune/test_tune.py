@@ -41,7 +41,7 @@ def cost(rules):
     """Every rule helps, and the more so the more it skips or narrows."""
     seconds, size = 0.9 ** len(rules), 100 * 2**20
     if cache := rules.get("cache_steps"):
-        seconds *= 0.5 + 0.02 * cache.first_steps + 0.1 / (cache.interval or 1)
+        seconds *= 0.4 + 0.5 * (len(cache.schedule) or 1) / (sum(cache.schedule) or 1)
     if quantize := rules.get("quantize"):
         seconds *= 0.7 + 0.02 * len(quantize.exclude)
         size //= 2
@@ -120,12 +120,13 @@ def test_it_finds_the_layers_to_leave_and_how_much_to_cache(tune, monkeypatch):
                 * 1.9
             )
         if cache := rules.get("cache_steps"):
-            decibels -= 30 * (cache.interval not in (2, 3) or cache.first_steps < 6)
+            decibels -= 30 * (len(cache.schedule) < 8)
         return decibels
 
     judge_by_rules(monkeypatch, psnr)
     rules = tune("--min-psnr", 50, "--steps", 16, "--skip", "fuse_kernels")["winner"]["rules"]
-    assert rules["cache_steps"] == {"interval": 3, "first_steps": 6}
+    gaps = rules["cache_steps"]["schedule"]
+    assert (len(gaps), sum(gaps)) == (8, 16)
     assert all(any(re.search(p, path) for p in rules["quantize"]["exclude"]) for path in needed)
     assert any(getattr(rules.get("cache_steps"), "threshold", None) for rules in tune.visits)
 
