@@ -12,12 +12,13 @@ from optpipe.errors import OptpipeError, abridge
 from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.transforms.compile.passes import check_names
 
-from . import decoding, dit, epilogue, exports, language, offload, pipelines, steps, vae
+from . import caching, decoding, dit, epilogue, exports, language, offload, pipelines, steps, vae
 from .plan import Options
 from .runner import Runner
 from .tables import report
 
 SUITES = {
+    "caching": caching.suite,
     "decoding": decoding.suite,
     "dit": dit.suite,
     "epilogue": epilogue.suite,

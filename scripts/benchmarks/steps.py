@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import FirstBlockCacheConfig
 from torch import Tensor
 
 import optpipe
@@ -50,8 +49,6 @@ _UNFUSED = [
 ]
 GENERIC = {"extends": "auto", "rules": _UNFUSED}
 GENERIC_FP8 = {"extends": "turbo", "rules": [*FP8["rules"], *_UNFUSED]}
-ALWAYS = 1e9
-"""As a threshold. How many steps random weights would skip means nothing, so all are skipped."""
 
 
 def suite(common: Options) -> Suite:
@@ -64,11 +61,6 @@ def suite(common: Options) -> Suite:
         sides = [
             Side(name, side, partial(build, options, name)) for side, build in builders.items()
         ]
-        if name == "flux":
-            skipping = {"ours": _our_skipping, "peer": _diffusers_skipping}
-            sides += [
-                Side("flux, skipping", s, partial(b, options, name)) for s, b in skipping.items()
-            ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
         lossy: dict[str, Any] = {"fp8": partial(_ours, FP8), "turbo": _turbo}
         sides = [
@@ -79,9 +71,7 @@ def suite(common: Options) -> Suite:
             side = Side(name, "ours-generic-fp8", partial(_ours, GENERIC_FP8, options, name))
             jobs.append(Job(f"{name} generic fp8", 70, [side], threads=2))
     title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
-    return Suite(
-        f"{title}; peer: each block compiled, or diffusers' first-block cache", "peer", jobs
-    )
+    return Suite(f"{title}; peer: each block compiled", "peer", jobs)
 
 
 @cache
@@ -227,26 +217,3 @@ def _turbo(options: Options, name: str) -> Subject:
     note = f", {applied.report['cache_steps'].note}"
     check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
     return _subject(name, call, check, profiled=False)
-
-
-def _our_skipping(options: Options, name: str) -> Subject:
-    rule = {"cache_steps": {"threshold": ALWAYS, "first_steps": 1, "last_steps": 0}}
-    pipe = _twin(options, name)
-    optpipe.optimize(pipe, {"extends": "auto", "rules": [rule]}, strict=True)
-    call = _caller(options, name, pipe)
-    call()
-    theirs = _diffusers_caller(options, name)
-    return _subject(name, call, lambda: _against(options, theirs(), call, "auto"), profiled=False)
-
-
-@cache
-def _diffusers_caller(options: Options, name: str) -> partial[Tensor]:
-    pipe = _twin(options, name)
-    pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=ALWAYS))
-    return _caller(options, name, pipe)
-
-
-def _diffusers_skipping(options: Options, name: str) -> Subject:
-    call = _diffusers_caller(options, name)
-    call()
-    return _subject(name, call, lambda: Check(0, True), profiled=False)

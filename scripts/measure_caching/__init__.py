@@ -1,0 +1,1 @@
+"""Quality against work, for step caching and its peers."""
