@@ -14,6 +14,7 @@ from optpipe.kernels import swiglu as gates
 from optpipe.kernels.attention import (
     decode_attention,  # noqa: F401 (Triton must see every program when this is imported)
     flash_attention,
+    fp8_attention,  # noqa: F401 (Triton must see every program when this is imported)
 )
 from optpipe.kernels.dispatch import Kernel
 from optpipe.kernels.experts import (

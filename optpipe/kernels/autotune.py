@@ -39,7 +39,10 @@ class Autotuner:
         self._winner: Candidate | None = None
 
     def __call__(self, weights: Tensor, *rest: Any) -> Any:
-        return (self._winner or self._decide(weights, *rest))(weights, *rest)
+        return self.choose(weights, *rest)(weights, *rest)
+
+    def choose(self, weights: Tensor, *rest: Any) -> Candidate:
+        return self._winner or self._decide(weights, *rest)
 
     def _decide(self, weights: Tensor, *rest: Any) -> Candidate:
         library, *ours = self.candidates.values()

@@ -24,6 +24,8 @@ def round_fp8_as_a_gpu_does(monkeypatch):
     convert = interpreter._convert_float
 
     def corrected(values, source, target, mode):
+        if (source.name, target.name) == ("fp8e4nv", "fp16"):  # As a matmul does.
+            return torch.tensor(values).view(torch.float8_e4m3fn).half().numpy().view("uint16")
         if (source.name, target.name) != ("fp32", "fp8e4nv"):
             return convert(values, source, target, mode)
         saturated = torch.tensor(values).clamp(-448, 448)

@@ -1,0 +1,48 @@
+"""Compiles fp8 attention without a GPU, and prints what would make its loop slow."""
+
+import re
+import subprocess
+import tempfile
+
+import torch
+import triton
+
+from optpipe.kernels.attention import fp8_attention, fp8_heads
+from optpipe.kernels.rotary import RotaryOptions, rotary_table
+from tests.support.compile_matmul import compile_for
+
+
+def describe(program, grid, *args, **options):
+    binary = program.warmup(*args, grid=grid, **options)
+    if program is not fp8_attention._fp8_attention_program:
+        return
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = binary.asm["ptx"]
+    loops = ptx[ptx.find("mma_async") : ptx.rfind("mma_async")]
+    print(
+        f"spilled={re.search('STACK:([0-9]+)', usage)[1]}",
+        f"matmul={','.join(set(re.findall(r'(wgmma|mma)[.][^ ]*e4m3[.]e4m3', ptx)))}",
+        f"exchanges={'shfl.sync.idx' in loops or 'ldmatrix' in loops}",
+    )
+
+
+def compile_all(tilings, head_size, across):
+    q, k, v = torch.zeros(1, 300, 3, 12, head_size, dtype=torch.bfloat16).unbind(2)
+    weight = q[0, 0].flatten() if across else q[0, 0, 0]
+    text = {} if across else {"query_text_weight": weight, "key_text_weight": weight}
+    options = RotaryOptions(eps=1e-6, query_weight=weight, key_weight=weight, **text)
+    for tiling in tilings:
+        fp8_attention.in_tiles(tiling, q, k, v, *rotary_table(300, head_size, q.device), options)
+
+
+if __name__ == "__main__":
+    fp8_attention.launch = fp8_heads.launch = describe
+    compile_for(90)
+    compile_all(fp8_attention.TILINGS, 128, across=False)
+    compile_all(fp8_attention.TILINGS[-1:], 64, across=True)
+    compile_for(89)
+    compile_all(fp8_attention.TILINGS[:1], 128, across=False)
