@@ -20,6 +20,7 @@ from optpipe.rules.offload import Offload
 from optpipe.rules.parallel import Parallel
 from optpipe.rules.preallocate_cache import PreallocateCache
 from optpipe.rules.quantize import Quantize
+from optpipe.rules.quantize_attention import QuantizeAttention
 from optpipe.rules.remap_keys import RemapKeys
 from optpipe.rules.simplify_blocks import SimplifyBlocks
 
@@ -36,6 +37,7 @@ BUILT_IN: dict[str, type[Rule]] = {
         PreallocateCache,
         CacheSteps,
         Quantize,
+        QuantizeAttention,
         Compile,
         CompileBlocks,
         DeletePasses,

@@ -41,8 +41,10 @@ class Override:
         return self.inner
 
     def install(self, journal: Journal) -> None:
-        if isinstance(outer := self.inner, Override) and outer.stays_outermost:
-            self.inner = outer.inner
+        outer = None
+        while isinstance(self.inner, Override) and self.inner.stays_outermost:
+            outer, self.inner = self.inner, self.inner.inner
+        if outer is not None:
             journal.set(outer, "inner", self)
         else:
             journal.set(self.module, "forward", self)

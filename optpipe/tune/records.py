@@ -54,6 +54,8 @@ class Quality:
     top1: float | None = None
     skipped_steps: int | None = None
     """None without `cache_steps`."""
+    fp8_attentions: int | None = None
+    """None without `quantize_attention`."""
 
     @property
     def size(self) -> float:
@@ -159,6 +161,8 @@ class Search:
             return "too far from stock"
         if trial.quality.skipped_steps == 0:
             return "cache_steps skipped no step"
+        if trial.quality.fp8_attentions == 0:
+            return "quantize_attention left every attention in 16 bits"
         return None if self.fits(trial.memory_bytes or 0) else "too much memory"
 
     def fits(self, memory_bytes: float) -> bool:

@@ -7,6 +7,7 @@ same candidates follow, which is how a search resumes.
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product, starmap
 from typing import Any
 
 from optpipe.profile import Profile
@@ -40,6 +41,10 @@ def explore(trials: Trials, profiles: Sequence[Profile]) -> None:
     quantized = _quantize(trials, base, "fp8") + (int8 := _quantize(trials, base, "int8"))
     if any(_is_accurate(trials, trial) for trial in int8):  # int4 is always coarser.
         quantized += _quantize(trials, base, "int4")
+    if trials.search.setup.hardware.get("device") != "cpu":  # A CPU only emulates it, slowly.
+        best = _best(trials, quantized)
+        start = best.candidate if best and _is_worthwhile(trials, best, base) else base
+        quantized += _quantize_attention(trials, start)
     if (best := _best(trials, quantized)) and _is_worthwhile(trials, best, base):
         _cache(trials, best.candidate)
     for profile in slow:
@@ -143,6 +148,32 @@ def _quantize(trials: Trials, base: Candidate, format: str) -> list[Trial | None
         if _is_accurate(trials, found[-1]):
             break
     return found
+
+
+def _quantize_attention(trials: Trials, base: Candidate) -> list[Trial | None]:
+    """If all of it is too coarse: early steps in 16 bits, or the outer blocks, or else both."""
+    rule = "quantize_attention"
+    blocks = trials.sites(_with(base, rule)).get(rule)
+    whole = trials.of(_with(base, rule)) if blocks else None
+    if not (blocks and whole and whole.quality and whole.quality.fp8_attentions):
+        return []
+    if _is_accurate(trials, whole) or not _is_worthwhile(trials, whole, base):
+        return [whole]
+
+    def attempt(first_steps: int, ends: int) -> Trial | None:
+        outer = (*blocks[:ends], *blocks[len(blocks) - ends :])
+        exclude = [f"^{re.escape(block)}$" for block in outer]
+        return trials.of(_with(base, rule, first_steps=first_steps, exclude=exclude))
+
+    def first_accurate(*choices: list[int]) -> Trial | None:
+        tried = starmap(attempt, product(*choices))
+        return next((trial for trial in tried if _is_accurate(trials, trial)), None)
+
+    steps = trials.search.setup.inputs.get("steps") or 0
+    early = sorted({min(steps // 2, 1), steps // 8, steps // 4, steps // 2} - {0})
+    ends = sorted({1, len(blocks) // 8, len(blocks) // 4} - {0})
+    found = [first_accurate(early, [0]), first_accurate([0], ends)]
+    return found if any(found) else [first_accurate(early, ends[-1:])]
 
 
 def layer_groups(paths: Sequence[str]) -> list[str]:

@@ -41,6 +41,9 @@ class CheckingBench(Bench):
 
     def judge(self, profile: Profile) -> Quality:
         quality = quality_of(self.compare(profile)[0])
+        if (note := self.notes.get("quantize_attention")) is not None:
+            counts = re.findall(r"(\d+) in fp8", note)
+            quality = replace(quality, fp8_attentions=sum(map(int, counts)))
         if "cache_steps" not in self.notes:
             return quality
         skipped = _SKIPPED.search(self.notes["cache_steps"])

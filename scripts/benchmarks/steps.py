@@ -31,14 +31,14 @@ class Case(NamedTuple):
 
 _VIDEO = {"height": 480, "width": 832, "num_frames": 81}
 CASES = {
-    "flux": Case("random:flux-dev", 20),
+    "flux": Case("random:flux-dev", 20, ("fp8", "fp8-attention", "turbo")),
     "sd3": Case("random:sd3-medium", 20),
     "pixart": Case("random:pixart-sigma", 20),
     "sdxl": Case("random:sdxl", 20, ()),
     "klein": Case("random:flux2-klein-4b", 20, ("fp8",), {"guidance_scale": 1}, 4),
     "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}, 9),
     "qwen-image": Case("random:qwen-image", 8, ("fp8",)),
-    "wan": Case("random:wan-1.3b", 1, ("fp8",), _VIDEO),
+    "wan": Case("random:wan-1.3b", 1, ("fp8", "fp8-attention"), _VIDEO),
     "wan-a14b": Case("random:wan-a14b", 1, (), _VIDEO),
     "sana": Case("random:sana-1.6b", 10, ()),
     "cogview4": Case("random:cogview4-6b", 4, ()),
@@ -63,13 +63,18 @@ def suite(common: Options) -> Suite:
         ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
         lossy: dict[str, Any] = {"fp8": partial(_ours, FP8), "turbo": _turbo}
+        lossy["fp8-attention"] = partial(_fp8_attention, FP8)
         sides = [
             Side(name, f"ours-{s}", partial(lossy[s], options, name)) for s in CASES[name].lossy
         ]
         jobs += [Job(f"{name} fp8", 60, sides, threads=2)] if sides else []
         if options.generic and sides:
-            side = Side(name, "ours-generic-fp8", partial(_ours, GENERIC_FP8, options, name))
-            jobs.append(Job(f"{name} generic fp8", 70, [side], threads=2))
+            sides = [
+                Side(name, f"ours-generic-{s}", partial(build, GENERIC_FP8, options, name))
+                for s, build in (("fp8", _ours), ("fp8-attention", _fp8_attention))
+                if s in CASES[name].lossy
+            ]
+            jobs.append(Job(f"{name} generic fp8", 70, sides, threads=2))
     title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
     return Suite(f"{title}; peer: each block compiled", "peer", jobs)
 
@@ -187,7 +192,12 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
         graphs = f", {applied.stats.captures} graphs"
         return _against(options, expected, call, profile, note + graphs)
 
-    subject = _subject(name, call, check)
+    return _warmed(_subject(name, call, check), applied, name, call)
+
+
+def _warmed(
+    subject: Subject, applied: optpipe.Applied, name: str, call: partial[Tensor]
+) -> Subject:
     step = subject.timers["step"]
 
     @cache
@@ -217,3 +227,14 @@ def _turbo(options: Options, name: str) -> Subject:
     note = f", {applied.report['cache_steps'].note}"
     check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
     return _subject(name, call, check, profiled=False)
+
+
+def _fp8_attention(fp8: Any, options: Options, name: str) -> Subject:
+    """On the weights that the fp8 side has quantized. Its note says how many attentions it took."""
+    rule = {"quantize_attention": {"min_tokens": 1} if options.tiny else {}}
+    profile, pipe = fp8 | {"rules": [*fp8["rules"], rule]}, _twin(options, name)
+    applied = optpipe.optimize(pipe, profile, strict=True)
+    call = _caller(options, name, pipe)
+    note = f", first call {seconds(call):.1f} s, {applied.report['quantize_attention'].note}"
+    check = partial(_against, options, _baseline(options, name)[0], call, profile, note)
+    return _warmed(_subject(name, call, check), applied, name, call)

@@ -36,6 +36,7 @@ from tests.support.models import tiny_pipeline
 RULES = [n for n, rule in BUILT_IN.items() if rule.phase not in (Phase.WEIGHTS, Phase.COMPILE)]
 RULES.remove("preallocate_cache")
 RULES.remove("cache_steps")
+RULES.remove("quantize_attention")  # It passes over a fused DiT, and has the same test elsewhere.
 RULES.remove("offload")  # It moves the weights, and keeps the contract in its own folder.
 LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {

@@ -5,6 +5,7 @@ recording, and keeps every Python number as it was then.
 """
 
 import ctypes
+from contextvars import copy_context
 from functools import partial
 
 import torch
@@ -96,7 +97,8 @@ def as_one_operation(unseen):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             outputs = unseen(*args)
             if isinstance(recorder, Recorder):
-                recorder.operations.append((unseen, *pin_memory_of((args, {}, outputs))))
+                as_now = partial(copy_context().run, unseen)  # Its choices are baked in too.
+                recorder.operations.append((as_now, *pin_memory_of((args, {}, outputs))))
         return outputs
 
     return run

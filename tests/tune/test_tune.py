@@ -35,6 +35,7 @@ from tests.support.tune_harness import (
 )
 
 NARROW = "--skip", "cache_steps", "--skip", "quantize", "--skip", "fuse_kernels"
+OUTER_BLOCKS = [rf"^transformer\.transformer_blocks\.{n}$" for n in (0, 2)]
 
 
 def cost(rules):
@@ -129,6 +130,38 @@ def test_it_finds_the_layers_to_leave_and_how_much_to_cache(tune, monkeypatch):
     assert (len(gaps), sum(gaps)) == (8, 16)
     assert all(any(re.search(p, path) for p in rules["quantize"]["exclude"]) for path in needed)
     assert any(getattr(rules.get("cache_steps"), "threshold", None) for rules in tune.visits)
+
+
+@pytest.mark.parametrize(
+    ("is_accurate", "options"),
+    [
+        (lambda rule: True, {}),
+        (lambda rule: rule.first_steps > 1, {"first_steps": 2}),
+        (lambda rule: rule.exclude, {"exclude": OUTER_BLOCKS}),
+        (
+            lambda rule: rule.exclude and rule.first_steps,
+            {"exclude": OUTER_BLOCKS, "first_steps": 1},
+        ),
+        (None, None),  # These 16 tokens are too few, which only the call shows.
+    ],
+)
+def test_it_finds_what_attention_must_keep_in_16_bits(tune, monkeypatch, is_accurate, options):
+    def judge(_, profile):
+        rule = next((rule for rule in profile.rules if rule.name == "quantize_attention"), None)
+        decibels = 60 if rule is None or is_accurate(rule) else 30
+        return Quality(10 ** (-decibels / 20), float(decibels), fp8_attentions=rule and 1)
+
+    tiny_pipeline(num_layers=3).save_pretrained("three")
+    monkeypatch.setattr("optpipe.tune.search.shipped_profiles", lambda: {"auto": {"rules": []}})
+    monkeypatch.setattr(
+        "optpipe.runs.identity.hardware", lambda _: {"device": "cuda:0", "name": "GPU"}
+    )
+    if is_accurate:
+        monkeypatch.setattr(CheckingBench, "judge", judge)
+        monkeypatch.setattr(CheckingBench, "judge_unseen", lambda *args: [judge(*args)])
+    found = tune("--min-psnr", 50, *NARROW, model=("--model", "three", "--steps", 8))
+    assert "quantize_attention" in found["trials"][0]["candidate"]["rules"]
+    assert found["winner"]["rules"].get("quantize_attention") == options
 
 
 def test_it_steps_back_when_unseen_inputs_fail(tune, monkeypatch):

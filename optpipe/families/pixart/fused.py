@@ -8,6 +8,7 @@ import torch
 from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
+from optpipe.families.shared.attention import AttentionLayers
 from optpipe.families.shared.blocks import (
     Stream,
     unsupported_in_feed_forward,
@@ -27,7 +28,7 @@ from optpipe.transforms.join_linears import QKV, layers_of, project_joined, proj
 MASKED = -10000.0
 
 
-class FusedPixArt(PromptedTransformer):
+class FusedPixArt(PromptedTransformer, AttentionLayers):
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         yield from unsupported_in_patch(model.pos_embed)
@@ -109,13 +110,14 @@ class FusedPixArt(PromptedTransformer):
             self.announce(block)
             shift, scale, gate, *rest = modulation[block].chunk(6, 1)
             h, x = self._norm(stream, block.norm1, shift, scale, *layers_of(block.attn1, QKV))
-            branch = self._attend(block.attn1, self.ops.attention, project_qkv(block.attn1, x))
+            attended = self._attend(block.attn1, project_qkv(block.attn1, x), (None, None))
+            branch = self.split_k(block.attn1.to_out[0], attended)
             h = self._settle(Stream(h, (branch, gate)))
             qkv = block.attn2.to_q(h), keys_and_values[2 * index], keys_and_values[2 * index + 1]
-            branch = self._attend(block.attn2, self.ops.cross_attention, qkv, bias)
+            branch = self._attend_to_prompt(block.attn2, qkv, bias)
             stream = self._add_feed_forward(Stream(h, (branch, None)), block.norm2, block.ff, *rest)
         return self._settle(stream)
 
-    def _attend(self, attention: Any, kernel: Any, qkv: Sequence[Tensor], *bias: Any) -> Partials:
+    def _attend_to_prompt(self, attention: Any, qkv: Sequence[Tensor], bias: Any) -> Partials:
         by_head = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
-        return self.split_k(attention.to_out[0], kernel(*by_head, *bias))
+        return self.split_k(attention.to_out[0], self.ops.cross_attention(*by_head, bias))

@@ -15,6 +15,7 @@ from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.compat import attention_backend
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, project_into
+from optpipe.transforms.quantize import attention as quantized
 
 Rotary = tuple[Tensor, Tensor] | tuple[None, None]
 
@@ -49,6 +50,7 @@ class AttentionLayers(BlockLayers):
     ) -> Tensor:
         """The first `text_tokens` have the added norms."""
         q, k, v = (part.unflatten(-1, (attention.heads, -1)) for part in qkv)
+        options = RotaryOptions()
         if (norm := attention.norm_q) is not None:
             options = RotaryOptions(
                 norm="rms",
@@ -59,19 +61,29 @@ class AttentionLayers(BlockLayers):
                 query_text_weight=attention.norm_added_q.weight if text_tokens else None,
                 key_text_weight=attention.norm_added_k.weight if text_tokens else None,
             )
+        fp8 = quantized.running() if mask is None and _is_native(attention) else None
+        if fp8 and (attended := fp8.attend(attention, 0, q, k, v, *rotary, options)) is not None:
+            return attended
+        if norm is not None or rotary[0] is not None:
             q, k = self.ops.rotary(q, k, *rotary, *options)
-        elif rotary[0] is not None:
-            q, k = self.ops.rotary(q, k, *rotary, *RotaryOptions())
         return self._softmax_attention(attention, q, k, v, mask)
 
     def _softmax_attention(
         self, attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
     ) -> Tensor:
         """By the back end that the user chose, if the attention's processor takes one."""
-        backend = getattr(attention.processor, "_attention_backend", "native")
-        if mask is None and (backend or attention_backend()) == "native":
+        if mask is None and _is_native(attention):
             return self.ops.attention(q, k, v)
+        backend = _backend_of(attention)
         return attention_dispatch.dispatch_attention_fn(q, k, v, mask, backend=backend).flatten(2)
+
+
+def _backend_of(attention: Any) -> Any:
+    return getattr(attention.processor, "_attention_backend", "native")
+
+
+def _is_native(attention: Any) -> bool:
+    return (_backend_of(attention) or attention_backend()) == "native"
 
 
 def from_repeated(cos: Tensor, sin: Tensor) -> Rotary:

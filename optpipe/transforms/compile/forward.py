@@ -32,6 +32,7 @@ from optpipe.transforms.compile.library import Library, dump
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.store import Key, Store, digest
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, is_capturing
+from optpipe.transforms.quantize.attention import without_fp8_attention
 
 _MAX_VARIANTS = 4
 _MAX_CHOICES = 4096
@@ -189,6 +190,7 @@ class StaticForward(Override):
     def _axes(self, call: Call) -> Axes:
         return find_axes(call.tensors, self._ranges)
 
+    @without_fp8_attention()
     def _agrees(self, library: Library, call: Call, state: ModelState) -> bool:
         expected = call.make_with(call.tensors)
         return library.agrees(call.tensors + state.weights.read(), expected)

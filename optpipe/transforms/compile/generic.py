@@ -27,6 +27,7 @@ from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.compile.wrapper import compile_wrapper
 from optpipe.transforms.cuda_graphs.blocks import BlockGraphs
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
+from optpipe.transforms.quantize.attention import without_fp8_attention
 
 _device_copies = WeakIdKeyDictionary()
 
@@ -138,6 +139,7 @@ class GenericBlock(BlockForward):
         if not self._agrees(library, call, state):
             raise NotStatic("gives other results when it is compiled")
 
+    @without_fp8_attention()
     def _agrees(self, library: Library, call: Call, state: ModelState) -> bool:
         """A block returns its input and a little more, so that little is what is compared."""
         expected = call.make_with(call.tensors)

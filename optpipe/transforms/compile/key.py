@@ -25,12 +25,18 @@ def rules_part(rules: Iterable[Any]) -> str:
     """Deleted passes are a part of their own, and the options of loading and capture play none."""
     return repr(
         [
-            (rule.name, {k: v for k, v in asdict(rule).items() if k not in _OUTSIDE_THE_GRAPH})
+            (rule.name, _traced_options(rule))
             for rule in rules
             if rule.phase.name not in ("WEIGHTS", "CAPTURE")
             and rule.name not in ("cache_static_model", "delete_passes", "cache_steps")
         ]
     )
+
+
+def _traced_options(rule: Any) -> dict[str, Any]:
+    if rule.name == "quantize_attention":  # Its operator reads them as the graph runs.
+        return {}
+    return {k: v for k, v in asdict(rule).items() if k not in _OUTSIDE_THE_GRAPH}
 
 
 def torch_settings() -> tuple[Any, ...]:

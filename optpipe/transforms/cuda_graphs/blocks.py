@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optpipe.runtime.monitor import Monitor
 from optpipe.transforms.cuda_graphs import cuda
-from optpipe.transforms.cuda_graphs.graphs import NotCapturable, copy_in, record
+from optpipe.transforms.cuda_graphs.graphs import NotCapturable, copy_in, graph_variant, record
 
 Run = Callable[[list[Tensor]], list[Tensor]]
 _STEADY_RUNS = 4
@@ -55,7 +55,7 @@ class BlockGraphs:
         self, code: Hashable, block: object, weights: Hashable, run: Run, inputs: list[Tensor]
     ) -> list[Tensor]:
         """`run(inputs)`, which is `code` on `block`'s `weights`. The caller owns the result."""
-        key = code, *(tensor.shape for tensor in inputs)
+        key = code, graph_variant.get(), *(tensor.shape for tensor in inputs)
         scalars = [tensor.item() for tensor in inputs if _is_scalar(tensor)]
         if kind := self._kinds.get(key):
             kind.latest_call = self._monitor.calls

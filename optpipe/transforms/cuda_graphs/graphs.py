@@ -4,6 +4,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -28,6 +29,9 @@ _NOT_WARMED_UP = "no graph, since warmup made none"
 # One kernel copies many tensors sooner than a copy of each would, unless they are few or large.
 _MANY_OUTPUTS, _LARGE_TENSOR = 8, 1 << 20
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+graph_variant: ContextVar[Hashable] = ContextVar("graph_variant", default=None)
+"""Part of every graph's key. Whatever changes the kernels of some passes sets it round each."""
 
 
 class NotCapturable(Exception):
@@ -226,7 +230,7 @@ class GraphCache:
             return outputs if valid else None
 
     def _full_key(self, key: Hashable, inputs: Sequence[Tensor]) -> Hashable:
-        return key, self._latest_settings, *map(_shape_and_dtype, inputs)
+        return key, self._latest_settings, graph_variant.get(), *map(_shape_and_dtype, inputs)
 
     def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Any:
         self._order.wait_for_earlier_use(graph.device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optpipe.runtime.call import PipelineCall
 from optpipe.runtime.compat import tree_leaves
 
 
@@ -40,6 +41,14 @@ class Clock:
             return self._values[index : index + 1]
         # Pipelines rescale it as they like, and may give each token its own.
         return sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
+
+
+def clock_of(call: PipelineCall, denoiser: object) -> Clock:
+    key: Any = Clock, type(denoiser)  # Two experts share one.
+    clock, scheduler = call.notes.get(key), call.pipeline.scheduler
+    if clock is None or clock.timesteps is not scheduler.timesteps:
+        clock = call.notes[key] = Clock(scheduler, call.count_steps())
+    return clock
 
 
 def index_of_view(timestep: Any, timesteps: Any) -> int | None:

@@ -13,7 +13,7 @@ from optpipe.runtime.override import Override
 from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.target import Target, timestep_name
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
-from optpipe.transforms.step_cache.clock import Clock
+from optpipe.transforms.step_cache.clock import clock_of
 from optpipe.transforms.step_cache.forecast import Forecast, current_pass, formats_of
 from optpipe.transforms.step_cache.schedule import Schedule
 
@@ -100,7 +100,7 @@ class CachedSteps(Override):
             others = self.__signature__.bind(*args, **kwargs).arguments
             if (timestep := others.pop(self._timestep, None)) is None:
                 return compute()
-            clock = self._clock(call)
+            clock = clock_of(call, self.module)
             branch = self._branch(call, clock.arrive(self, timestep), tree_leaves(others))
             if branch.refusal:
                 result, is_skipped = compute(), False
@@ -110,13 +110,6 @@ class CachedSteps(Override):
             remark = branch.refusal and f"{self._path} {branch.refusal}"
             call.notes.setdefault(Tally, Tally(self._monitor)).add(clock.step, is_skipped, remark)
             return result
-
-    def _clock(self, call: PipelineCall) -> Clock:
-        key: Any = Clock, type(self.module)  # Two experts share one.
-        clock, scheduler = call.notes.get(key), call.pipeline.scheduler
-        if clock is None or clock.timesteps is not scheduler.timesteps:
-            clock = call.notes[key] = Clock(scheduler, call.count_steps())
-        return clock
 
     def _branch(self, call: PipelineCall, earlier_passes: int, inputs: list[Any]) -> _Branch:
         branch, version = call.notes.get((self, earlier_passes)), self._watch.refresh().version
