@@ -64,6 +64,8 @@ def device(monkeypatch):
 def triton_device(device, monkeypatch):
     """A device on which Triton kernels really run: the GPU, or the CPU with the interpreter."""
     pytest.importorskip("triton")
+    # A prefill's graph is three more passes, on padded prompts. Its own tests turn it back on.
+    monkeypatch.setattr("optpipe.transforms.decode.prefill.MAX_TOKENS", 0)
     if device == "cpu":
         from tests.support import interpreter
 

@@ -10,10 +10,11 @@ class PreallocateCache(Rule):
     """Make a language model's `generate` decode in a cache that is written in place.
 
     One kernel stores each new key and value, and attends at a cost that follows the tokens
-    present. With `cuda_graph`, each step is a graph, the same one at every length. Greedy search
-    and sampling take this path; beam search runs the stock way, and counts a fallback. It applies
-    to any causal model of transformers whose attention can be chosen by name, and uses the blocks
-    of `simplify_blocks` where there are any.
+    present. A layer's cache stops growing at its sliding window. With `cuda_graph`, each step is a
+    graph, the same one at every length, and a prefill of up to 256 tokens has one for each power of
+    two. Greedy search and sampling take this path; beam search runs the stock way, and counts a
+    fallback. It applies to any causal model of transformers whose attention can be chosen by name,
+    hybrids included, and uses the blocks of `simplify_blocks` where there are any.
     """
 
     name = "preallocate_cache"

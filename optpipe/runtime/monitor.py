@@ -166,8 +166,11 @@ class Monitor:
     def is_warming_up(self) -> bool:
         return _this_thread.warming_up
 
+    def is_warm(self) -> bool:
+        return self._warmed_up and not self.is_warming_up()
+
     def must_be_warm(self) -> bool:
-        return self.strict and self._warmed_up and not self.is_warming_up()
+        return self.strict and self.is_warm()
 
     def may_defer_capture(self) -> bool:
         return not (self.is_warming_up() or _this_thread.captures_at_once or self.must_be_warm())

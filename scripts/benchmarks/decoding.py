@@ -46,6 +46,7 @@ CASES = {
     "llama-7b-long": Case(prompt=2048),
     "llama-70b-4-layers": Case("random:llama-2-70b", layers=4),
     "qwen3-8b": _dense(),
+    "qwen3-8b-prompt-200": _dense(prompt=200, sides=("ours",)),
     "qwen3-8b-batch-8": _dense(batch=8),
     "qwen3-30b-12-layers": _mixture(layers=12),
     "qwen3-30b-12-layers-batch-8": _mixture(layers=12, batch=8),
@@ -123,8 +124,16 @@ def _peer(options: Options, name: str) -> Subject:
 def _ours(options: Options, name: str, profile_name: str) -> Subject:
     caller, profile = _caller(options, name), load_profile(profile_name)
     optimize = partial(optpipe.optimize, caller.pipe, profile, strict=True, keep_originals=False)
-    check = _checker(options, name, caller, profile, seconds(optimize) + caller.time())
-    return Subject(_timers(caller), check, partial(top_kernels, caller.time))
+    handles: list[optpipe.Applied] = []
+    first_call = seconds(lambda: handles.append(optimize())) + caller.time()
+    compared, timers = _checker(options, name, caller, profile, first_call), _timers(caller)
+    prefill = handles[0].report["preallocate_cache"].note or "eager prefill"
+
+    def check() -> Check:
+        found = compared()
+        return replace(found, note=f"{found.note}, {prefill}")
+
+    return Subject(timers, check, partial(top_kernels, caller.time))
 
 
 def _timers(caller: TextCaller) -> dict[str, Timer]:

@@ -67,7 +67,7 @@ def logits(model, lengths=(7, 3), **options):
 def test_logits_and_generated_text_equal_stock(device, monkeypatch, name):
     model = MODELS[name]().to(device)
     expected, text = logits(model), generate(model, (7, 3, 1))
-    calls = count_calls(monkeypatch, DecoderBlocks, "decode")
+    calls = count_calls(monkeypatch, DecoderBlocks, "logits")
     applied = optpipe.optimize(model, ON_BLOCKS, strict=True)
     assert applied.report.tiers == {"model": "fused"}
     assert_agrees(logits(model), expected)
@@ -171,7 +171,7 @@ def test_a_lora_runs_inside_the_fused_blocks(device, monkeypatch, name):
         config = LoraConfig(target_modules=r".*self_attn\.\w+_proj", init_lora_weights=False)
         return get_peft_model(MODELS[name](), config).eval().to(device)
 
-    model, calls = adapted(), count_calls(monkeypatch, DecoderBlocks, "decode")
+    model, calls = adapted(), count_calls(monkeypatch, DecoderBlocks, "logits")
     optpipe.optimize(model, ON_BLOCKS, strict=True)
     assert_same_text(generate(model), generate(adapted()))
     assert len(calls) == 3
@@ -185,7 +185,7 @@ def test_quantized_layers_run_inside_the_fused_blocks(device, monkeypatch, name,
     model, unfused = (MODELS[name]().to(device) for _ in range(2))
     quantize, calls = (
         {"quantize": {"format": format}},
-        count_calls(monkeypatch, DecoderBlocks, "decode"),
+        count_calls(monkeypatch, DecoderBlocks, "logits"),
     )
     optpipe.optimize(unfused, {"rules": [quantize]})
     optpipe.optimize(model, {"rules": [*ON_BLOCKS["rules"], quantize]}, strict=True)

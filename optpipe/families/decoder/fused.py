@@ -1,6 +1,6 @@
 """The forward pass and the decoding step of a model whose parts were recognized."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.families.decoder.layers import recognize_head
-from optpipe.families.decoder.parts import Attend, Decoder, GatedMlp, Head, Heads, at
+from optpipe.families.decoder.parts import Decoder, GatedMlp, Head, at
 from optpipe.families.decoder.recognize import recognize
 from optpipe.families.decoder.replica import Unrecognized, is_projection
 from optpipe.families.shared.fused import FusedForward
-from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.watch import is_from_library, is_patched
+from optpipe.transforms.decode.blocks import Pass
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among
 from optpipe.transforms.decode.causal import unsupported_in_call
 
@@ -117,7 +117,7 @@ class FusedLanguageModel(FusedForward):
 
 
 class DecoderBlocks:
-    """Decodes with the fused blocks. The attention kernel norms and rotates q and k."""
+    """Decodes with the fused blocks. `attend` norms and rotates q and k."""
 
     def __init__(self, model: Any, head: Head, fused: FusedLanguageModel) -> None:
         self._model = model
@@ -127,21 +127,8 @@ class DecoderBlocks:
     def unsupported_reason(self) -> str | None:
         return self._fused.unsupported_reason()
 
-    def run_blocks(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The last hidden state."""
-        model, decoder = self._fused.module, self._fused.decoder
-        h = at(model, decoder.embedding)(tokens)
-        return decoder.run_blocks(self._fused.ops, model, h, positions, attend)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._fused.ops, self._model, hidden)
-
-    def decode(
-        self, tokens: Tensor, positions: Tensor, places: Tensor, caches: Sequence[Tensor]
-    ) -> Tensor:
-        def attend(layer: int, heads: Heads) -> Tensor:
-            query, key, value, cos, sin, scale, options, turning = heads
-            where = caches[layer], places[layer]
-            return decode_attention(query, key, value, cos, sin, *where, scale, options, turning)
-
-        return self.logits(self.run_blocks(tokens, positions, attend))
+    def logits(self, asked: Pass) -> Tensor:
+        model, decoder, ops = self._fused.module, self._fused.decoder, self._fused.ops
+        h = at(model, decoder.embedding)(asked.tokens)
+        h = decoder.run_blocks(ops, model, h, asked.positions, asked.attend)
+        return self._head(ops, self._model, h if asked.last is None else h[:, asked.last])

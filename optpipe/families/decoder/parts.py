@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,29 +20,12 @@ from optpipe.kernels import Operations
 from optpipe.kernels.attention.prefill_attention import AttentionOptions, as_bias, prefill_attention
 from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.weights import is_plain_linear
+from optpipe.transforms.decode.blocks import Attend, Heads
 from optpipe.transforms.decode.cache_keyword import cache_keyword
 from optpipe.transforms.join_linears import project_joined
 from optpipe.transforms.parallel.tensor_parallel import Shard
 
 Tables = tuple[Tensor | None, Tensor | None]
-
-
-class Heads(NamedTuple):
-    """What a layer attends with. q, k and v are [batch, tokens, heads, head size] views, and q and
-    k still need `turning`: their norm, and their rotation by `cos` and `sin`."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    cos: Tensor | None
-    sin: Tensor | None
-    scale: float
-    options: AttentionOptions
-    turning: RotaryOptions
-
-
-Attend = Callable[[int, Heads], Tensor]
-"""From a layer's number and its heads to [batch, tokens, width]."""
 
 
 def at(module: nn.Module, path: str) -> Any:

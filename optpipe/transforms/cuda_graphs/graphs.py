@@ -96,6 +96,7 @@ class _Graph:
     tables: list[Tensor]
     """What it reads from outside the model. A cache that dropped one would free its memory."""
     last_used: int = 0
+    is_spare: bool = False
 
 
 class GraphCache:
@@ -125,6 +126,7 @@ class GraphCache:
         warm_up: Callable[..., Any] | None = None,
         at_once: bool = False,
         optional: bool = False,
+        spare: bool = False,
     ) -> Any:
         """`function(*inputs)` through a graph, with outputs that the caller owns.
 
@@ -134,6 +136,7 @@ class GraphCache:
         `warm_up` is a shorter call that uses all the kernels and libraries that `function` does.
         Unless `at_once`, the first call of the pipeline to need this graph gets `Deferred`.
         So does any call that `strict` forbids to capture, if the graph is `optional`.
+        A `spare` graph is never made after warm-up, takes only free room, and is evicted first.
         """
         with self.monitor.turn():
             device = self._device_for(watch, inputs, checked)
@@ -142,16 +145,18 @@ class GraphCache:
             graph = watch.graphs.get(key)
             if graph is None or graph.version != watch.version:
                 self._drop_stale(watch)
-                if optional and self.monitor.must_be_warm():
+                if (optional and self.monitor.must_be_warm()) or (spare and self.monitor.is_warm()):
                     refusal = watch.refusals.get((key, watch.version))
                     raise NotCapturable(refusal) if refusal else Deferred(_NOT_WARMED_UP)
+                if spare and len(self) >= self.max_graphs:
+                    raise Deferred(f"all {self.max_graphs} graphs are in use")
                 if not at_once:
                     self.defer_if_new(key, watch)
                 self._order.wait_for_earlier_use(device)
                 graph = self._capture(
                     key, watch, device, function, warm_up or function, inputs, uncapturable_reason
                 )
-                watch.graphs[key] = graph
+                watch.graphs[key], graph.is_spare = graph, spare
                 self._watches.add(watch)
             return self._replay(graph, inputs)
 
@@ -325,13 +330,14 @@ class GraphCache:
     def _make_room(self, watches: list[Watch]) -> Any:
         """The memory pool for the next graph."""
         if len(self) >= self.max_graphs:
-            if self.monitor.strict and self.monitor.is_warming_up():
+            places = [(watch.graphs, key) for watch in watches for key in watch.graphs]
+            spares = [(graphs, key) for graphs, key in places if graphs[key].is_spare]
+            if self.monitor.strict and self.monitor.is_warming_up() and not spares:
                 raise StrictError(
                     f"Warming up this call would evict another, as all {self.max_graphs} graphs "
                     "are in use. Raise max_graphs in the profile's cuda_graph rule."
                 )
-            places = ((watch.graphs, key) for watch in watches for key in watch.graphs)
-            graphs, key = min(places, key=lambda place: place[0][place[1]].last_used)
+            graphs, key = min(spares or places, key=lambda place: place[0][place[1]].last_used)
             del graphs[key]
         # A pool never shrinks while a graph uses it, so each takes a limited number of captures.
         in_use = any(graph.pool is self._pool for w in watches for graph in w.graphs.values())

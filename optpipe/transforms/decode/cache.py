@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -165,18 +164,3 @@ def with_states(parts: Sequence[Any], states: Sequence[Tensor]) -> list[Any]:
     for (holder, key), state in zip(_states_in(copies), states, strict=True):
         holder[key] = state
     return copies
-
-
-@dataclass(frozen=True)
-class StepCache:
-    """What one step has of the cache. `cache[n]` is layer n's, as `decode_attention` takes it."""
-
-    stores: dict[int, _Store]
-    slots: int
-    """The text's length with the new token. A graph must not depend on it."""
-    seen: Tensor
-    """The length without it, on the device."""
-    recurrent_parts: list[Any]
-
-    def __getitem__(self, layer: int) -> Tensor:
-        return self.stores[layer].view(self.slots)

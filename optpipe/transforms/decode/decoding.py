@@ -9,20 +9,20 @@ from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optpipe.kernels.attention.decode_attention import why_no_kernel
+from optpipe.kernels.attention.decode_attention import decode_attention, why_no_kernel
 from optpipe.kernels.dispatch import blocks_needed, power_of_two_above
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
 from optpipe.transforms.cuda_graphs.graphs import GraphCache, NotCapturable
+from optpipe.transforms.decode.blocks import Blocks, Heads, Pass
 from optpipe.transforms.decode.cache import (
     PreallocatedCache,
-    StepCache,
     read_states,
     recurrent_parts,
     with_states,
@@ -31,18 +31,33 @@ from optpipe.transforms.decode.causal import UnusualModel
 from optpipe.transforms.decode.midway import CHANGED, Guard
 
 
-class Blocks(Protocol):
-    def unsupported_reason(self) -> str | None:
-        """Why the model's own forward pass must run, if it must."""
-
-    def decode(
-        self, tokens: Tensor, positions: Tensor, places: Tensor, cache: StepCache, /
-    ) -> Tensor:
-        """The logits for [batch, 1] tokens. Layer n has `places[n]` and `cache[n]`."""
-
-
 def bucket_for(rows: int) -> int:
     return min(power_of_two_above(rows), 8 * blocks_needed(rows, 8))
+
+
+def _step(
+    blocks: Blocks, cache: PreallocatedCache, parts: list[Any], slots: int, *inputs: Tensor
+) -> list[Tensor]:
+    """From the tokens, counters, places and states, to the logits and the next states."""
+    tokens, counters, places, *states = inputs
+    attended = set()
+
+    def attend(layer: int, heads: Heads) -> Tensor:
+        if layer not in cache.stores:
+            raise UnusualModel("attends to keys that it does not cache")
+        attended.add(layer)
+        query, key, value, cos, sin, scale, options, turning = heads
+        where = cache.stores[layer].view(slots), places[layer]
+        return decode_attention(query, key, value, cos, sin, *where, scale, options, turning)
+
+    recurrent = with_states(parts, states)
+    step = Pass(tokens, counters[:-1], attend, counters[-1, 0], recurrent_parts=recurrent)
+    logits, next_states = blocks.logits(step), read_states(recurrent)
+    if attended != set(cache.stores):
+        raise UnusualModel("caches keys that it does not attend to")
+    if [x.shape for x in next_states] != [x.shape for x in states]:
+        raise UnusualModel("has a state whose size changes")
+    return [logits, *next_states]
 
 
 @dataclass
@@ -64,15 +79,7 @@ class Steps:
     def run(
         self, inputs: Sequence[Tensor], cache: PreallocatedCache, parts: list[Any], slots: int
     ) -> list[Tensor]:
-        """From the tokens, counters, places and states, to the logits and the next states."""
-
-        def in_place(tokens: Tensor, counters: Tensor, places: Tensor, *states: Tensor) -> Any:
-            step = StepCache(cache.stores, slots, counters[-1, 0], with_states(parts, states))
-            logits = self.blocks.decode(tokens, counters[:-1], places, step)
-            next_states = read_states(step.recurrent_parts)
-            if [x.shape for x in next_states] != [x.shape for x in states]:
-                raise UnusualModel("has a state whose size changes")
-            return [logits, *next_states]
+        in_place = partial(_step, self.blocks, cache, parts, slots)
 
         def eager() -> list[Tensor]:
             self.check()  # Or a new hook would be called for a step that is then discarded.
@@ -158,6 +165,8 @@ class Decoding:
         self._cache.close(self._filled, cache_is_kept)
         for own, latest in zip(read_states(self._parts), self._states, strict=True):
             own.copy_(latest[: self._rows] if latest.ndim else latest)
+            if self._steps.stream:  # Another thread's step must not be given its memory too soon.
+                latest.record_stream(torch.cuda.current_stream(latest.device))
 
     def _wait(self) -> None:
         if stream := self._steps.stream:

@@ -5,10 +5,10 @@ more stopping criterion, which never stops it but starts each step, and the mode
 then collects that step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.target import override_methods
 from optpipe.runtime.watch import Watch, is_hooked
 from optpipe.transforms.cuda_graphs.graphs import GraphCache
+from optpipe.transforms.decode.blocks import Blocks
 from optpipe.transforms.decode.cache import has_unused_layers, unsupported_in_cache
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among, cache_keyword
 from optpipe.transforms.decode.causal import (
@@ -31,9 +32,10 @@ from optpipe.transforms.decode.causal import (
     rope_that_follows_length,
     unsupported_in_call,
 )
-from optpipe.transforms.decode.decoding import Blocks, Decoding, Steps
+from optpipe.transforms.decode.decoding import Decoding, Steps
 from optpipe.transforms.decode.midway import Guard, runs_users_code
 from optpipe.transforms.decode.own_blocks import OwnBlocks
+from optpipe.transforms.decode.prefill import Prefills
 from optpipe.transforms.decode.turns import TakingTurns
 from optpipe.transforms.quantize.layers import build_for_any_rows
 
@@ -54,6 +56,8 @@ _KNOWN_ARGUMENTS = {
 class _Call(StoppingCriteria):
     """One call of `generate`. As a stopping criterion, it starts each step ahead of the loop."""
 
+    prefill_blocks: Blocks | None
+    """With them, the prefill may be a graph."""
     _begin: Callable[[Guard | None], Decoding]
     _watch: Watch | None
     """With one, each step is guarded."""
@@ -63,22 +67,22 @@ class _Call(StoppingCriteria):
     _monitor: Monitor
     _guard: Guard | None = None
     _decoding: Decoding | None = None
-    _has_token: bool = False
+    has_token: bool = False
     _is_closed: bool = False
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
-        self._has_token = True
+        self.has_token = True
         if input_ids.shape[1] < self._ahead_until:
             self._attempt(Decoding.start, input_ids[:, -1:])
         return False
 
     def collect(self, tokens: Any) -> Tensor | None:
         """The step's logits, or None if the stock pass must compute them."""
-        return self._attempt(Decoding.finish, tokens) if self._has_token else None
+        return self._attempt(Decoding.finish, tokens)
 
-    def after_stock_pass(self) -> None:
+    def after_prefill(self) -> None:
         """The guard dates from the prefill's end, as that may join weights again after a cast."""
-        if self._watch and not self._has_token:
+        if self._watch:
             self._guard = Guard(self._watch)
 
     def close(self) -> None:
@@ -117,6 +121,7 @@ class FastGeneration(Override):
         self._family_blocks = family_blocks
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._watch = watch
+        self._prefills = Prefills(watch, monitor)
         self._built_for = 0
         self._monitor = monitor
         self._stock = type(model)
@@ -152,11 +157,24 @@ class FastGeneration(Override):
             cache = cache_among(kwargs)
             if (call := self._calls.get(id(cache))) is None:
                 return self.inner(*args, **kwargs)
-            if (logits := call.collect(kwargs.get("input_ids"))) is not None:
-                return CausalLMOutputWithPast(logits=logits, **{cache_keyword(): cache})
-            outputs = self.inner(*args, **kwargs)
-            call.after_stock_pass()
-            return outputs
+            eager = partial(self.inner, *args, **kwargs)
+            if not call.has_token:
+                outputs = self._prefill(call.prefill_blocks, kwargs, eager)
+                call.after_prefill()
+                return outputs
+            if (logits := call.collect(kwargs.get("input_ids"))) is None:
+                return eager()
+            return CausalLMOutputWithPast(logits=logits, **{cache_keyword(): cache})
+
+    def _prefill(
+        self, blocks: Blocks | None, arguments: dict[str, Any], eager: Callable[..., Any]
+    ) -> Any:
+        if self.graphs is None or blocks is None:
+            return eager()
+        return self._prefills.run(self.graphs, self._graph_key(), blocks, arguments, eager)
+
+    def _graph_key(self) -> Hashable:
+        return self, fingerprint(vars(self.module.config))
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
         @wraps(loop := getattr(self._stock, name))
@@ -210,7 +228,8 @@ class FastGeneration(Override):
         callbacks = *logits_processor, *stopping_criteria
         watch = self._watch if runs_users_code(arguments.get("streamer"), callbacks) else None
         ahead_until = input_ids.shape[1] + self._steps_ahead(new_tokens, positions)
-        with closing(_Call(begin, watch, ahead_until, is_kept, self._monitor)) as call:
+        unchunked = None if generation_config.prefill_chunk_size else blocks
+        with closing(_Call(unchunked, begin, watch, ahead_until, is_kept, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
                 return run(call)
@@ -222,7 +241,7 @@ class FastGeneration(Override):
         config, device = self.module.config, self.module.device
         if device.type == "cuda" and self.graphs is not None and device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
-        key, stream = (self, fingerprint(vars(config))), self._streams.get(device)
+        key, stream = self._graph_key(), self._streams.get(device)
         heads = config.num_attention_heads
         return Steps(
             blocks, heads, self.graphs, self._watch, self._watch.version, key, stream, guard

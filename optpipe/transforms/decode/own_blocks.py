@@ -1,8 +1,8 @@
-"""A step on the blocks that a model came with.
+"""A step or a prefill on the blocks that a model came with.
 
 transformers lets a model's attention and its masks be chosen by name. A step runs on a twin of the
-model that shares its weights and chooses ours. It gets a cache that keeps no keys or values: the
-decoding kernel stores them itself.
+model that shares its weights and chooses ours. It gets a cache that keeps no keys or values: our
+attention stores them itself.
 """
 
 import copy
@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from optpipe.errors import first_line
-from optpipe.kernels.attention.decode_attention import decode_attention
 from optpipe.kernels.attention.prefill_attention import AttentionOptions
 from optpipe.runtime.override import find_override
 from optpipe.runtime.watch import Watch, unsupported_context
-from optpipe.transforms.decode.cache import StepCache
+from optpipe.transforms.decode.blocks import Heads, Pass
 from optpipe.transforms.decode.cache_keyword import cache_keyword
 from optpipe.transforms.decode.causal import UNREAD_OPTIONS, UnusualModel
 from optpipe.transforms.experts.fused import FusedPart
@@ -57,10 +56,11 @@ class _SlidingMask:
 
 
 class _PassingCache:
-    def __init__(self, cache: StepCache) -> None:
+    def __init__(self, asked: Pass) -> None:
         self.given: dict[int, tuple[Tensor, Tensor]] = {}
-        self._length = _Length(cache.seen)
-        self._recurrent = Cache(cache.recurrent_parts)
+        self._length = _Length(asked.seen)
+        self._tokens = asked.tokens.shape[1]
+        self._recurrent = Cache(asked.recurrent_parts)
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         if layer_idx in self.given:
@@ -79,7 +79,7 @@ class _PassingCache:
         return self.get_seq_length(layer_idx)
 
     def get_seq_length(self, layer_idx: int = 0) -> _Length:
-        return self._length + (layer_idx in self.given)
+        return self._length + self._tokens * (layer_idx in self.given)
 
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[None, None]:
         return None, None
@@ -124,9 +124,8 @@ class OwnBlocks:
     def unsupported_reason(self) -> str | None:
         return self._watch.refresh().unsupported_in_users_code or unsupported_context()
 
-    def decode(self, tokens: Tensor, positions: Tensor, places: Tensor, cache: StepCache) -> Tensor:
-        passing, attended = _PassingCache(cache), set()
-        implementation = self._model.config._attn_implementation
+    def logits(self, asked: Pass) -> Tensor:
+        passing, implementation = _PassingCache(asked), self._model.config._attn_implementation
 
         def attend(
             query: Tensor,
@@ -137,27 +136,27 @@ class OwnBlocks:
             **given: Any,
         ) -> Tensor:
             layer, options = passing.layer_of(key, value), _options(implementation, mask, **given)
-            if layer not in cache.stores or query.shape[2:] != key.shape[2:]:
+            if query.shape[2:] != key.shape[2:]:
                 raise UnusualModel("attends to keys that it does not cache")
-            attended.add(layer)
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             scale = query.shape[3] ** -0.5 if scaling is None else scaling
-            where = cache[layer], places[layer]
-            out = decode_attention(query, key, value, None, None, *where, scale, options)
+            out = asked.attend(layer, Heads(query, key, value, None, None, scale, options))
             return out.unflatten(-1, query.shape[2:])
 
+        arguments = {"position_ids": asked.positions, cache_keyword(): passing, "use_cache": True}
+        if asked.last is not None:
+            arguments["logits_to_keep"] = asked.last
+        # No mask reaches our attention, but without one GPT-2 reads the tokens on the host.
+        mask = torch.ones_like(asked.tokens)
         token = _attend.set(attend)
         try:
-            arguments = {"position_ids": positions, cache_keyword(): passing, "use_cache": True}
-            # No mask reaches our attention, but without one GPT-2 reads the tokens on the host.
-            mask = torch.ones_like(tokens)
-            logits = self._twin(input_ids=tokens, attention_mask=mask, **arguments)[0]
+            logits = self._twin(input_ids=asked.tokens, attention_mask=mask, **arguments)[0]
         except (AttributeError, TypeError) as error:  # It took a placeholder for the real thing.
             raise UnusualModel(f"needs a real cache or mask ({first_line(error)})") from error
         finally:
             _attend.reset(token)
-        if attended != set(cache.stores):
-            raise UnusualModel("caches keys that it does not attend to")
+        if logits.shape[1] != 1:
+            raise UnusualModel("gives the logits of every token")
         return logits
 
 

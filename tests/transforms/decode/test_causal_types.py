@@ -12,8 +12,8 @@ from tests.support.causal_types import TYPES, UNSHRINKABLE, shrunk
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
 
 QUICK = {"gemma3_text", "gpt_oss", "opt", "qwen3_5_text", "falcon_h1", "deepseek_v3", "mamba"}
-REQUESTS = ((7, 2, 3), 6), ((2, 1, 1), 6)
-"""Left-padded prompts. The first is past the window, and the second crosses it."""
+REQUESTS = ((2, 1, 1), 6), ((7, 2, 3), 6)
+"""Left-padded prompts. The first crosses the window, and the second is past it."""
 
 _TYPES_BY_REASON = {
     "different shapes": "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_linear longcat_flash"
@@ -30,6 +30,8 @@ _TYPES_BY_REASON = {
     "": "aria_text dbrx gemma3n_text",  # No graph: a step reads from the GPU, or copies to it.
 }
 FALLS_BACK = {name: why for why, names in _TYPES_BY_REASON.items() for name in names.split()}
+ONLY_A_GPU_REFUSES = {"phimoe", "xmod"}
+"""They copy a table from the host, or index by a mask, which a fake graph cannot notice."""
 _SKIPPED = """
     bart bert-generation big_bird bigbird_pegasus blenderbot blenderbot-small bloom codegen cpmant
     falcon falcon_mamba gemma3 gemma4 gemma4_unified got_ocr2 gpt_neo gpt_neox_japanese gptj mamba
@@ -59,15 +61,21 @@ def test_a_type_equals_stock_and_falls_back_only_if_listed(graph_device, name):
     for request, text in zip(REQUESTS, expected, strict=True):
         assert_same_text(generate(model, *request), text)
     assert (applied.report["preallocate_cache"].status == "skipped") == (name in SKIPPED)
-    if name in FALLS_BACK:
+    if name in ONLY_A_GPU_REFUSES and graph_device == "cuda":
+        assert ["GPU" in reason for reason in applied.stats.reasons] == [True]
+    elif name in FALLS_BACK:
         assert [FALLS_BACK[name] in reason for reason in applied.stats.reasons] == [True]
     else:
         assert not applied.stats.reasons
-        assert bool(applied.stats.captures) == (name not in SKIPPED)
+        is_hybrid = name not in SKIPPED and any(
+            hasattr(layer, "conv_states") for layer in expected[0].past_key_values.layers
+        )
+        # A step and a prefill, though a hybrid's prefill is no graph.
+        assert applied.stats.captures == (0 if name in SKIPPED else 2 - is_hybrid)
 
 
 def test_most_types_are_held_to_a_graph_with_no_fallback():
-    assert len(set(SHRINKABLE) - SKIPPED - set(FALLS_BACK)) >= 90
+    assert len(set(SHRINKABLE) - SKIPPED - set(FALLS_BACK) - ONLY_A_GPU_REFUSES) >= 90
 
 
 def tensors_in(cache):

@@ -1,7 +1,6 @@
 """`generate` on a preallocated cache and in graphs, against transformers' own."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +11,8 @@ from optpipe.families.decoder.fused import DecoderBlocks
 from optpipe.loading.seeded_language import placeholder_tokenizer
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.runtime.watch import Watch
-from optpipe.transforms.decode import own_blocks
-from optpipe.transforms.decode.cache import StepCache
+from optpipe.transforms.decode import decoding
+from optpipe.transforms.decode.blocks import Pass
 from optpipe.transforms.decode.own_blocks import OwnBlocks
 from tests.support import fake_graphs
 from tests.support.calls import count_calls, distance
@@ -209,13 +208,13 @@ def test_a_changed_config_is_not_replayed(graph_device):
 
 
 def test_the_model_itself_keeps_its_attention_during_a_step(monkeypatch):
-    model, seen, attend = tiny("GPT2"), [], own_blocks.decode_attention
+    model, seen, attend = tiny("GPT2"), [], decoding.decode_attention
 
     def noting(*arguments):
         seen.append(model.config._attn_implementation)
         return attend(*arguments)
 
-    monkeypatch.setattr(own_blocks, "decode_attention", noting)
+    monkeypatch.setattr(decoding, "decode_attention", noting)
     optpipe.optimize(model, "llm_fast", strict=True)
     generate(model, new=2)
     assert seen == ["sdpa", "sdpa"]
@@ -253,7 +252,7 @@ def test_one_graph_serves_a_bucket_at_every_length(graph_device, monkeypatch):
     applied = optpipe.optimize(fast, "llm_fast", strict=True)
     for lengths in (2,), (2, 2, 2):
         applied.warmup(**prompts(lengths, graph_device), max_new_tokens=100)
-    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, DecoderBlocks, "decode")
+    compiles, calls = applied.stats.compiles, count_calls(monkeypatch, DecoderBlocks, "logits")
     for lengths, new in ((1,), 7), ((16,), 2), ((3, 1, 2, 4), 3), ((1, 2, 3), 3), ((1,), 3):
         assert_same_text(generate(fast, lengths, new), generate(stock, lengths, new))
     assert (applied.stats.captures, applied.stats.compiles, calls) == (2, compiles, [])
@@ -276,7 +275,7 @@ def test_without_its_kernel_a_step_is_no_graph(device, monkeypatch):
     model = tiny().to(device)
     expected, applied = generate(model), optpipe.optimize(model, "llm_fast")
     assert_same_text(generate(model), expected)
-    assert applied.stats.captures == 0
+    assert applied.stats.captures == 1  # The prefill.
     assert "INFERENCE_OPTIMIZE_TRITON is off" in next(iter(applied.stats.reasons))
 
 
@@ -306,16 +305,15 @@ def test_other_models_decode_in_one_graph_of_their_own_blocks(graph_device, fami
     assert model.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.parametrize("length", [1, 16])
 @torch.no_grad()
-def test_a_step_of_gpt2_reads_nothing_on_the_host():
+def test_a_pass_of_gpt2_reads_nothing_on_the_host(length):
     model = tiny("GPT2").to("meta")  # It stands for a GPU.
-    tokens, places = (
-        torch.ones(size, dtype=torch.long, device="meta") for size in ((1, 1), (2, 1, 3))
-    )
-    store = SimpleNamespace(view=lambda slots: torch.empty(1, 2, 4, slots, 16, device="meta"))
-    caches = StepCache({0: store, 1: store}, 5, tokens[0, 0], [])
+    tokens = torch.ones(1, length, dtype=torch.long, device="meta")
+    seen, last = tokens[0, 0], tokens[:, 0]
+    asked = Pass(tokens, tokens, lambda _, heads: heads.query.flatten(2), seen, last)
     blocks = OwnBlocks(model, Watch(model, "model"))
-    assert find_uncapturable(lambda: blocks.decode(tokens, tokens, places, caches)) is None
+    assert find_uncapturable(lambda: blocks.logits(asked)) is None
 
 
 def test_int8_takes_experts_and_lets_go_of_the_checkpoint(tmp_path):
