@@ -8,7 +8,7 @@ import optpipe
 from optpipe.kernels import dispatch
 from optpipe.kernels.attention import decode_attention
 from tests.support import fake_graphs
-from tests.support.causal_types import TYPES, UNSHRINKABLE, shrunk
+from tests.support.causal_types import CHANGES, TYPES, UNSHRINKABLE, shrunk
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
 
 QUICK = {"gemma3_text", "gpt_oss", "opt", "qwen3_5_text", "falcon_h1", "deepseek_v3", "mamba"}
@@ -94,6 +94,32 @@ def test_a_text_that_stops_early_leaves_the_cache_that_stock_does(graph_device, 
     ours, theirs = (generate(x, (3, 3, 3), 50, **early).past_key_values for x in (fast, stock))
     assert ours.get_seq_length() == theirs.get_seq_length() == 9
     torch.testing.assert_close(list(tensors_in(ours)), list(tensors_in(theirs)), atol=1e-4, rtol=0)
+
+
+def test_layers_may_attend_with_an_earlier_layers_keys(graph_device, monkeypatch):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": kinds}
+    monkeypatch.setitem(CHANGES, "gemma4_text", sharing | {"per_layer_config": {}})
+    stock, fast = (shrunk("gemma4_text").to(graph_device) for _ in range(2))
+    applied = optpipe.optimize(fast, "llm_fast", strict=True)
+    for request in REQUESTS:
+        assert_same_text(generate(fast, *request), generate(stock, *request))
+    assert applied.stats.captures == 2
+
+
+def test_a_hybrid_that_is_changed_midway_goes_on_from_its_state(graph_device):
+    def changed_midway(model):
+        def change(tokens, scores):
+            if tokens.shape[1] == 6:
+                model.model.layers[0].mlp.up_proj.weight.mul_(3)
+            return scores
+
+        return generate(model, (3, 2, 1), 7, logits_processor=[change])
+
+    stock, fast = (shrunk("qwen3_5_text").to(graph_device) for _ in range(2))
+    applied = optpipe.optimize(fast, "llm_fast")
+    assert_same_text(changed_midway(fast), changed_midway(stock))
+    assert list(applied.stats.reasons) == ["the model was changed between two tokens"]
 
 
 def test_a_sliding_layer_stops_growing_and_a_full_one_does_not(graph_device):
