@@ -22,7 +22,7 @@ def test_whisper_hears_the_sentence_and_int8_passes(capsys, monkeypatch):
     with pytest.raises(SystemExit, match="^0$"):
         runpy.run_path(str(EXAMPLES / "compare_whisper.py"))
     shown = capsys.readouterr().out
-    assert "over the lazy dog" in shown
+    assert "The quick brown fox jumps" in shown
     assert 0 < float(re.search(r"logits +KL +(\S+)", shown)[1]) < 0.05
 
 
