@@ -120,11 +120,14 @@ def _table(rows: list[dict[str, str]]) -> str:
 def _notes(lineup: Lineup) -> Iterator[str]:
     first = lineup.records[0]
     rivals = _sides(first)
+    calls = len(rivals["stock"]["seconds"])
     yield (
-        f"Times are medians of {len(rivals['stock']['seconds'])} calls, and a ratio that fails a "
-        "sign test is noise. A first call includes optimizing, and any compiling that was not "
-        "cached. Quality is the distance from stock's outputs, on the worst row of this batch."
+        f"A time is {f'the median of {calls} calls' if calls > 1 else 'of one call'}, and a ratio "
+        "that fails a sign test is noise. A first call includes optimizing, and any compiling that "
+        "was not cached. Quality is the distance from stock, on the worst row of this batch."
     )
+    if "resident" in rivals["stock"]["peak_memory_bytes"]:
+        yield "Memory is the whole process's, and may include some left from the rows before."
     if "compile" in rivals:
         mode = "reduce-overhead" if first.device.startswith("cuda") else "default"
         scope = "the denoiser and the VAE's decoder"
