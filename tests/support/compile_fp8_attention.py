@@ -3,11 +3,13 @@
 import re
 import subprocess
 import tempfile
+from itertools import product
 
 import torch
 import triton
 
 from optpipe.kernels.attention import fp8_attention, fp8_heads
+from optpipe.kernels.attention.fp8_attention import TILINGS
 from optpipe.kernels.rotary import RotaryOptions, rotary_table
 from tests.support.compile_matmul import compile_for
 
@@ -30,19 +32,27 @@ def describe(program, grid, *args, **options):
     )
 
 
-def compile_all(tilings, head_size, across):
-    q, k, v = torch.zeros(1, 300, 3, 12, head_size, dtype=torch.bfloat16).unbind(2)
-    weight = q[0, 0].flatten() if across else q[0, 0, 0]
-    text = {} if across else {"query_text_weight": weight, "key_text_weight": weight}
-    options = RotaryOptions(eps=1e-6, query_weight=weight, key_weight=weight, **text)
+def compile_all(tilings, head_size, norm, rotates, dtype=torch.bfloat16):
+    q, k, v = torch.zeros(1, 300, 3, 12, head_size, dtype=dtype).unbind(2)
+    weight = q[0, 0].flatten() if norm == "across" else q[0, 0, 0]
+    options = RotaryOptions()
+    if norm:
+        options = RotaryOptions(eps=1e-6, query_weight=weight, key_weight=weight)
+    if norm == "text":
+        options = options._replace(query_text_weight=weight, key_text_weight=weight)
+    tables = rotary_table(300, head_size, q.device) if rotates else (None, None)
+    fp8_heads.launch_quantize(q, k, v, *tables, options)
     for tiling in tilings:
-        fp8_attention.in_tiles(tiling, q, k, v, *rotary_table(300, head_size, q.device), options)
+        fp8_attention.in_tiles(tiling, q, k, v, *tables, options)
 
 
 if __name__ == "__main__":
     fp8_attention.launch = fp8_heads.launch = describe
     compile_for(90)
-    compile_all(fp8_attention.TILINGS, 128, across=False)
-    compile_all(fp8_attention.TILINGS[-1:], 64, across=True)
+    compile_all(TILINGS, 128, "text", rotates=True)
+    # The compiler, unlike the interpreter, can refuse an argument that is None.
+    for norm, rotates in product([None, "head", "across", "text"], [False, True]):
+        compile_all([], 128, norm, rotates)
+    compile_all(TILINGS[-1:], 64, None, rotates=False, dtype=torch.float16)
     compile_for(89)
-    compile_all(fp8_attention.TILINGS[:1], 128, across=False)
+    compile_all(TILINGS[:1], 128, None, rotates=False)

@@ -95,7 +95,8 @@ def _load(
 def _load_rotated(
     source: tl.tuple,
     norm: tl.tuple,
-    shared: tl.tuple,
+    tables: tl.tuple,
+    settings: tl.tuple,
     place: tl.tuple,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -103,7 +104,8 @@ def _load_rotated(
 ) -> tl.tensor:
     """A norm across heads comes with each token's length, since a tile holds just one head."""
     weight_ptr, text_weight_ptr, length_ptr = norm
-    eps, text_tokens, cos_ptr, sin_ptr, table_stride = shared
+    cos_ptr, sin_ptr, table_stride = tables
+    eps, text_tokens = settings
     batch, head, token, tokens = place
     x, column = _load(source, place, SIZE, COLUMNS), _columns(COLUMNS)
     token = tl.minimum(token, tokens - 1)
@@ -146,8 +148,8 @@ def _key_mean_program(
     program = tl.program_id(0).to(tl.int64)
     sample = (tl.arange(0, TILE) * GOLDEN % 65536).to(tl.int64) * tokens >> 16
     place = program // HEADS, program % HEADS, sample[:, None], tokens
-    shared = (eps, text_tokens) + tables  # noqa: RUF005 (Triton has no starred items)
-    keys = _load_rotated(key, key_norm, shared, place, HEADS, SIZE, COLUMNS)
+    settings = eps, text_tokens
+    keys = _load_rotated(key, key_norm, tables, settings, place, HEADS, SIZE, COLUMNS)
     tl.store(mean_ptr + program * COLUMNS + tl.arange(0, COLUMNS), tl.sum(keys, 0) / TILE)
 
 
@@ -204,12 +206,12 @@ def _quantize_program(
     out_ptr += number * (TILE * COLUMNS)
     row, column = tl.arange(0, TILE)[:, None], _columns(COLUMNS)
     token = tile * TILE + row
-    place, shared = (batch, head, token, tokens), (eps, text_tokens) + tables  # noqa: RUF005
+    place, settings = (batch, head, token, tokens), (eps, text_tokens)
     if part == 0:
-        q = _load_rotated(query, query_norm, shared, place, HEADS, SIZE, COLUMNS)
+        q = _load_rotated(query, query_norm, tables, settings, place, HEADS, SIZE, COLUMNS)
         tl.store(out_ptr + row * COLUMNS + column, _encode(q, scale_ptr + number, MIN_SCALE))
     elif part == 1:
-        k = _load_rotated(key, key_norm, shared, place, HEADS, SIZE, COLUMNS)
+        k = _load_rotated(key, key_norm, tables, settings, place, HEADS, SIZE, COLUMNS)
         mean = tl.load(mean_ptr + (batch * HEADS + head) * COLUMNS + column)
         k = tl.where(token < tokens, k - mean, 0.0)
         tl.store(out_ptr + row * COLUMNS + column, _encode(k, scale_ptr + number, MIN_SCALE))
