@@ -36,7 +36,7 @@ def _norm(
     if offset and weight is not None:  # 16 bits would round a small weight away.
         exact = torch.promote_types(x.dtype, torch.float32)
         return _norm(x.to(exact), weight.to(exact) + offset, bias, eps, rms).to(x.dtype)
-    weight, bias = (None if vector is None else vector.to(x.dtype) for vector in (weight, bias))
+    weight, bias = [v if v is None or v.dtype == x.dtype else v.to(x.dtype) for v in (weight, bias)]
     if not rms:
         return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
     normed = functional.rms_norm(x, x.shape[-1:], weight, eps)

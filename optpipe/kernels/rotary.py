@@ -67,10 +67,10 @@ def turned_columns(cos: Tensor, layout: str) -> int:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, layout: str = "pairs") -> Tensor:
     if (turned := turned_columns(cos, layout)) < x.shape[-1]:
         return torch.cat([rotate(x[..., :turned], cos, sin, layout), x[..., turned:]], dim=-1)
-    cos, sin = cos[..., None, :], sin[..., None, :]  # If float32, they widen the arithmetic.
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)  # If float32, they widen the arithmetic.
     if layout == "halves":
         first, second = x.chunk(2, dim=-1)
-        return (x * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
+        return (x * cos + torch.cat([-second, first], dim=-1) * sin).type_as(x)
     first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
     pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
     return pairs.flatten(-2).to(x.dtype)
@@ -96,7 +96,8 @@ def _reference(
 ) -> tuple[Tensor, Tensor]:
     def prepare(x: Tensor, weight: Any, bias: Tensor | None, text_weight: Tensor | None) -> Tensor:
         if weight is not None:
-            spans = x.flatten(2).unflatten(2, (-1, len(weight)))
+            by_head = weight.shape == x.shape[3:]
+            spans = x if by_head else x.flatten(2).unflatten(2, (-1, len(weight)))
             normalize = functional.rms_norm if norm == "rms" else functional.layer_norm
             spans = normalize(spans, weight.shape, eps=eps)
             if text_weight is not None:
@@ -105,7 +106,7 @@ def _reference(
             if weight_offset:
                 weight = weight.float() + weight_offset
             spans = spans * weight if bias is None else bias.addcmul(spans, weight)
-            x = spans.to(x.dtype).view(x.shape)
+            x = (spans if by_head else spans.view(x.shape)).type_as(x)
         return x if cos is None or sin is None else rotate(x, cos, sin, layout)
 
     return (

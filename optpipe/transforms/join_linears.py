@@ -32,6 +32,7 @@ from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.quantize.layers import QuantizedLinear
 
 Linear = Callable[..., Tensor]
+Projection = Callable[[Tensor], Sequence[Tensor]]
 QKV = ("to_q", "to_k", "to_v")
 ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
 PROJ_QKV = ("q_proj", "k_proj", "v_proj")
@@ -134,15 +135,16 @@ class JoinedLayers:
             return self.views()
         return views
 
-    def project(self, x: Tensor, plain_linear: Linear | None = None) -> Sequence[Tensor] | None:
-        """Every layer's output from one matmul; None if the layers must run on their own."""
+    def projection(self, plain_linear: Linear | None = None) -> Projection | None:
+        """One matmul for every layer's output; None if the layers must run on their own."""
         if torch.is_grad_enabled():
             return None
         views = self.traced if torch.compiler.is_compiling() else self.views()
         if views is None:
             return None
         _, linear = _kind_of(self.layers[0], plain_linear)
-        return linear(x, *views).split([part.shape[0] for part in self.parameter_sets()[0]], dim=-1)
+        widths = [part.shape[0] for part in self.parameter_sets()[0]]
+        return lambda x: linear(x, *views).split_with_sizes(widths, -1)
 
 
 class _CallState(threading.local):
@@ -224,10 +226,9 @@ class _JoinedLayer(Override):
         if self.module in waiting:
             source, version, output = waiting.pop(self.module)
             return output if source is input and version == version_of(input) else self.inner(input)
-        outputs = self.group.project(input)
-        if outputs is None:
+        if (project := self.group.projection()) is None:
             return self.inner(input)
-        for layer, output in zip(self.group.layers, outputs, strict=True):
+        for layer, output in zip(self.group.layers, project(input), strict=True):
             waiting[layer] = (input, version_of(input), output)
         return waiting.pop(self.module)[-1]
 
@@ -241,23 +242,31 @@ def project_qkv(attention: Any, x: Tensor) -> Sequence[Tensor]:
     return project_joined(attention, QKV, x)
 
 
-def project_joined(
-    module: nn.Module, names: Sequence[str], x: Tensor, plain_linear: Linear | None = None
-) -> Sequence[Tensor]:
-    """The outputs of the named layers, from one matmul if `concat_qkv` has joined them.
+def project_joined(module: nn.Module, names: Sequence[str], x: Tensor) -> Sequence[Tensor]:
+    return joined_projection(module, names)(x)
 
-    `plain_linear` computes that matmul, unless the layers are quantized.
+
+def joined_projection(
+    module: nn.Module, names: Sequence[str], plain_linear: Linear | None = None
+) -> Projection:
+    """Gives the outputs of the named layers, from one matmul if `concat_qkv` has joined them.
+
+    `plain_linear` computes that matmul, unless the layers are quantized. The function holds the
+    weights' memory, so it must not outlive a call.
     """
     layers = layers_of(module, names)
     joined = (
         None if torch.compiler.is_dynamo_compiling() else find_override(module, JoinedAttention)
     )
     if joined is None:
-        return [layer(x) for layer in layers]
-    if (group := joined.group_of(layers)) and (outputs := group.project(x, plain_linear)):
-        return outputs
-    with joined.sharing():  # Adapters wrap the layers, so each must really be called.
-        return [layer(x) for layer in layers]
+        return lambda x: [layer(x) for layer in layers]
+
+    def call_each(x: Tensor) -> Sequence[Tensor]:
+        with joined.sharing():  # Adapters wrap the layers, so each must really be called.
+            return [layer(x) for layer in layers]
+
+    group = joined.group_of(layers)
+    return (group.projection(plain_linear) if group else None) or call_each
 
 
 def plain_matrix(module: nn.Module, names: Sequence[str]) -> Tensor | None:

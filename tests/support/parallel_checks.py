@@ -84,9 +84,7 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
     whole, model = load(folder / "llama", None), load(folder / "llama")
     expected = generate(whole)
     assert held(model) < 0.6 * held(whole)
-    fused, steps = (
-        count_calls(monkeypatch, *at) for at in ((Decoder, "run_blocks"), (Steps, "run"))
-    )
+    fused, steps = (count_calls(monkeypatch, *at) for at in ((Decoder, "bind"), (Steps, "run")))
     for name in ("parallel", "concat_qkv", "simplify_blocks", "fuse_kernels", "preallocate_cache"):
         fused.clear()
         steps.clear()

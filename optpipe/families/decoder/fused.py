@@ -12,6 +12,8 @@ from optpipe.families.decoder.parts import Decoder, GatedMlp, Head, at
 from optpipe.families.decoder.recognize import recognize
 from optpipe.families.decoder.replica import Unrecognized, is_projection
 from optpipe.families.shared.fused import FusedForward
+from optpipe.kernels import PLAIN, Operations
+from optpipe.kernels.dispatch import why_no_triton
 from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.watch import is_from_library, is_patched
 from optpipe.transforms.decode.blocks import Pass
@@ -105,9 +107,13 @@ class FusedLanguageModel(FusedForward):
         if unsupported := unsupported_in_call(model.config, cache, seen + tokens, options):
             self.monitor.fall_back(unsupported)
             return stock()
-        result = self.decoder.forward(self.ops, model, *arguments, use_cache)
+        result = self.decoder.forward(self.ops_on(given[0].device), model, *arguments, use_cache)
         as_dict = options.get("return_dict", model.config.return_dict)
         return result.to_tuple() if as_dict is False else result
+
+    def ops_on(self, device: torch.device) -> Operations:
+        """Asked once, where each kernel would ask in every call."""
+        return PLAIN if self.ops is PLAIN or why_no_triton(device) else self.ops
 
     def decoding_blocks(self, model: Any) -> "DecoderBlocks | None":
         try:
@@ -123,12 +129,17 @@ class DecoderBlocks:
         self._model = model
         self._head = head
         self._fused = fused
+        self._version = 0
+        """The watch's, when the blocks were bound."""
 
     def unsupported_reason(self) -> str | None:
         return self._fused.unsupported_reason()
 
     def logits(self, asked: Pass) -> Tensor:
-        model, decoder, ops = self._fused.module, self._fused.decoder, self._fused.ops
-        h = at(model, decoder.embedding)(asked.tokens)
-        h = decoder.run_blocks(ops, model, h, asked.positions, asked.attend)
-        return self._head(ops, self._model, h if asked.last is None else h[:, asked.last])
+        fused = self._fused
+        h = at(fused.module, fused.decoder.embedding)(asked.tokens)
+        if self._version != fused.watch.version:
+            self._version = fused.watch.version
+            self._blocks = fused.decoder.bind(fused.ops_on(h.device), fused.module)
+        h = self._blocks(h, asked.positions, asked.attend)
+        return self._head(fused.ops, self._model, h if asked.last is None else h[:, asked.last])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from optpipe.families.decoder.memo import by_structure
-from optpipe.families.decoder.parts import GatedMlp, Head, Norm, OwnMlp, Projections, at
+from optpipe.families.decoder.parts import GatedMlp, Head, Norm, OwnMlp, Projections, Stream, at
 from optpipe.families.decoder.replica import (
     ROWS,
     Call,
@@ -41,11 +41,11 @@ def norm_at(parent: nn.Module, path: str) -> Norm:
 def _recognize_norm(module: Any) -> Norm:
     replica = Replica(nn.ModuleDict({"norm": module}))
     x = replica.noise(ROWS, 1, len(module.weight))
-    stock, zeros = replica.module.norm(x), torch.zeros_like(x)
+    stock = replica.module.norm(x)
     numbers = [value for value in settings_of(module).values() if isinstance(value, float)]
     for eps, rms, offset in product(numbers, (True, False), (0.0, 1.0)):
         norm = Norm("norm", eps, rms, offset)
-        if agree(norm.of_sum(PLAIN, replica.module, x, zeros)[1], stock):
+        if agree(Stream(PLAIN, x).read(norm.bind(replica.module)), stock):
             return norm
     raise Unrecognized(f"{type(module).__name__} is neither an RMS norm nor a layer norm")
 
@@ -70,7 +70,7 @@ def _recognize_gated_mlp(module: nn.Module) -> GatedMlp:
     gate_and_up = Projections(tuple(call.path for call in inputs), (width, width))
     for gate in _GATES:
         mlp = GatedMlp("mlp", gate_and_up, down.path, gate)
-        ours = partial(mlp, PLAIN, replica.module, x)
+        ours = partial(mlp.bind(PLAIN, replica.module), x)
         if not replica.difference(ours, partial(replica.module.mlp, x)):
             return mlp
     raise Unrecognized("it has another activation")

@@ -3,11 +3,12 @@
     h = h + multiplier * after(body(before(h)))
 
 where either norm may be absent. A part names its modules by their paths, and holds none, so the
-same parts run on a model and on its replica, and a LoRA that is loaded later is called.
+same parts run on a model and on its replica. `bind` looks up the layers and weights, and gives a
+function. Without a graph, looking them up for every token would cost more than fusing saves.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -22,9 +23,10 @@ from optpipe.kernels.rotary import RotaryOptions
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.decode.blocks import Attend, Heads
 from optpipe.transforms.decode.cache_keyword import cache_keyword
-from optpipe.transforms.join_linears import project_joined
+from optpipe.transforms.join_linears import Projection, joined_projection
 from optpipe.transforms.parallel.tensor_parallel import Shard
 
+Layer = Callable[[Tensor], Tensor]
 Tables = tuple[Tensor | None, Tensor | None]
 
 
@@ -32,10 +34,18 @@ def at(module: nn.Module, path: str) -> Any:
     return attrgetter(path)(module)
 
 
-def project(ops: Operations, layer: Any, x: Tensor) -> Tensor:
+def first_of(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def bind_linear(ops: Operations, layer: Any) -> Layer:
     if isinstance(layer, Shard):
-        return layer.combine(project(ops, layer.base_layer, x))
-    return ops.gemv(x, layer.weight, layer.bias) if is_plain_linear(layer) else layer(x)
+        own = bind_linear(ops, layer.base_layer)
+        return lambda x: layer.combine(own(x))
+    if not is_plain_linear(layer):
+        return layer
+    weight, bias = layer.weight, layer.bias
+    return lambda x: ops.gemv(x, weight, bias)
 
 
 @dataclass(frozen=True)
@@ -45,10 +55,19 @@ class Projections:
     names: tuple[str, ...]
     widths: tuple[int, ...]
 
-    def __call__(self, ops: Operations, module: nn.Module, x: Tensor) -> Sequence[Tensor]:
+    def bind(self, ops: Operations, module: nn.Module) -> Projection:
         if len(self.names) > 1:
-            return project_joined(module, self.names, x, ops.gemv)
-        return project(ops, at(module, self.names[0]), x).split(list(self.widths), -1)
+            return joined_projection(module, self.names, ops.gemv)
+        packed = bind_linear(ops, at(module, self.names[0]))
+        return lambda x: packed(x).split_with_sizes(self.widths, -1)
+
+
+class BoundNorm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    rms: bool
+    offset: float
 
 
 @dataclass(frozen=True)
@@ -59,22 +78,10 @@ class Norm:
     offset: float
     """Added to the weight. Gemma's is 1."""
 
-    def weight(self, parent: nn.Module) -> Tensor:
-        return at(parent, self.path).weight
-
-    def of_sum(
-        self,
-        ops: Operations,
-        parent: nn.Module,
-        h: Tensor,
-        branch: Tensor,
-        branch_weight: Tensor | None = None,
-        multiplier: float = 1.0,
-    ) -> tuple[Tensor, Tensor]:
-        """The residual stream with `branch` added, and its norm."""
+    def bind(self, parent: nn.Module) -> BoundNorm:
         module = at(parent, self.path)
-        own = module.weight, module._parameters.get("bias"), self.eps, self.rms
-        return ops.add_norm(h, branch, *own, branch_weight, self.offset, multiplier)
+        bias = module._parameters.get("bias")
+        return BoundNorm(module.weight, bias, self.eps, self.rms, self.offset)
 
 
 @dataclass(frozen=True)
@@ -111,19 +118,23 @@ class Attention:
     soft_cap: float | None
     sinks: str | None
 
-    def heads(self, ops: Operations, block: nn.Module, x: Tensor, tables: Tables) -> Heads:
+    def bind(self, ops: Operations, block: nn.Module) -> Callable[..., Tensor]:
         module = at(block, self.path)
-        parts = self.qkv(ops, module, x)
-        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in parts)
-        layout = self.rotary.layout if self.rotary else "halves"
-        turning = RotaryOptions(layout)
+        qkv, output = self.qkv.bind(ops, module), bind_linear(ops, at(block, self.output))
+        turning = RotaryOptions(self.rotary.layout if self.rotary else "halves")
         if self.norms:
-            eps, offset = self.norms[0].eps, self.norms[0].offset
-            weights = self.norms[0].weight(block), self.norms[1].weight(block)
-            turning = RotaryOptions(layout, "rms", eps, *weights, weight_offset=offset)
+            query, key = (norm.bind(block) for norm in self.norms)
+            weights = query.eps, query.weight, key.weight
+            turning = RotaryOptions(turning.layout, "rms", *weights, weight_offset=query.offset)
         sinks = at(module, self.sinks) if self.sinks else None
         options = AttentionOptions(self.window, self.soft_cap, sinks)
-        return Heads(query, key, value, *tables, self.scale, options, turning)
+
+        def run(x: Tensor, tables: Tables, attend: Callable[[Heads], Tensor]) -> Tensor:
+            shape = *x.shape[:2], -1, self.head_size
+            query, key, value = [part.view(shape) for part in qkv(x)]
+            return output(attend(Heads(query, key, value, *tables, self.scale, options, turning)))
+
+        return run
 
 
 @dataclass(frozen=True)
@@ -134,10 +145,10 @@ class GatedMlp:
     gate: str
     """The name of the operation, such as swiglu."""
 
-    def __call__(self, ops: Operations, block: nn.Module, x: Tensor) -> Tensor:
-        module = at(block, self.path)
-        gated = getattr(ops, self.gate)(*self.gate_and_up(ops, module, x))
-        return project(ops, at(module, self.down), gated)
+    def bind(self, ops: Operations, block: nn.Module) -> Layer:
+        module, gate = at(block, self.path), getattr(ops, self.gate)
+        up, down = self.gate_and_up.bind(ops, module), bind_linear(ops, at(module, self.down))
+        return lambda x: down(gate(*up(x)))
 
 
 @dataclass(frozen=True)
@@ -146,16 +157,9 @@ class OwnMlp:
 
     path: str
 
-    def __call__(self, ops: Operations, block: nn.Module, x: Tensor) -> Tensor:
-        result = at(block, self.path)(x)
-        return result[0] if isinstance(result, tuple) else result
-
-
-@dataclass(frozen=True)
-class Branch:
-    before: Norm | None
-    after: Norm | None
-    multiplier: float
+    def bind(self, ops: Operations, block: nn.Module) -> Layer:
+        module = at(block, self.path)
+        return lambda x: first_of(module(x))
 
 
 class Stream:
@@ -163,22 +167,22 @@ class Stream:
 
     def __init__(self, ops: Operations, h: Tensor) -> None:
         self._ops, self._h = ops, h
-        self._pending = torch.zeros_like(h)
-        self._branch = Branch(None, None, 1.0)
-        self._branch_weight: Tensor | None = None
+        self.add(torch.zeros_like(h), None, 1.0)
 
-    def add(self, branch: Branch, block: nn.Module, result: Tensor) -> None:
-        self._pending, self._branch = result, branch
-        self._branch_weight = branch.after.weight(block) if branch.after else None
+    def add(self, result: Tensor, after: BoundNorm | None, multiplier: float) -> None:
+        self._pending = result, after, multiplier
 
-    def read(self, norm: Norm | None, parent: nn.Module) -> Tensor:
-        terms, weight = (self._h, self._pending), self._branch_weight
-        after, multiplier = self._branch.after, self._branch.multiplier
+    def read(self, norm: BoundNorm | None) -> Tensor:
+        result, after, multiplier = self._pending
+        own = after.weight if after else None
         if norm:
-            self._h, normed = norm.of_sum(self._ops, parent, *terms, weight, multiplier)
+            weight, bias, eps, rms, offset = norm
+            settings = weight, bias, eps, rms, own, offset, multiplier
+            self._h, normed = self._ops.add_norm(self._h, result, *settings)
             return normed
         eps, offset = (after.eps, after.offset) if after else (0.0, 0.0)
-        self._h = self._ops.gated_add(*terms, None, None, None, weight, eps, offset, multiplier)
+        ungated = self._h, result, None, None, None
+        self._h = self._ops.gated_add(*ungated, own, eps, offset, multiplier)
         return self._h
 
 
@@ -186,20 +190,20 @@ class Stream:
 class Block:
     attention: Attention
     mlp: GatedMlp | OwnMlp
-    branches: tuple[Branch, Branch]
+    norms: tuple[Norm | None, ...]
+    """Before and after the attention, and before and after the MLP."""
+    multiplier: float
 
-    def run(
-        self,
-        ops: Operations,
-        block: nn.Module,
-        stream: Stream,
-        tables: Tables,
-        attend: Callable[[Heads], Tensor],
-    ) -> None:
-        first, second = self.branches
-        heads = self.attention.heads(ops, block, stream.read(first.before, block), tables)
-        stream.add(first, block, project(ops, at(block, self.attention.output), attend(heads)))
-        stream.add(second, block, self.mlp(ops, block, stream.read(second.before, block)))
+    def bind(self, ops: Operations, block: nn.Module) -> Callable[..., None]:
+        attention, mlp = self.attention.bind(ops, block), self.mlp.bind(ops, block)
+        norms = (norm.bind(block) if norm else None for norm in self.norms)
+        before, after, before_mlp, after_mlp = norms
+
+        def run(stream: Stream, tables: Tables, attend: Callable[[Heads], Tensor]) -> None:
+            stream.add(attention(stream.read(before), tables, attend), after, self.multiplier)
+            stream.add(mlp(stream.read(before_mlp)), after_mlp, self.multiplier)
+
+        return run
 
 
 @dataclass(frozen=True)
@@ -214,17 +218,21 @@ class Decoder:
     norm: Norm
     output_class: type
 
-    def run_blocks(
-        self, ops: Operations, model: nn.Module, h: Tensor, positions: Tensor, attend: Attend
-    ) -> Tensor:
-        """From the embeddings to the last hidden state."""
-        h = h if self.multiplier == 1 else h * self.multiplier
-        rotaries = dict.fromkeys(block.attention.rotary for block in self.blocks)
-        tables = {r: r.tables(model, h, positions) if r else (None, None) for r in rotaries}
-        stream, modules = Stream(ops, h), at(model, self.stack)
-        for number, (block, module) in enumerate(zip(self.blocks, modules, strict=False)):
-            block.run(ops, module, stream, tables[block.attention.rotary], partial(attend, number))
-        return stream.read(self.norm, model)
+    def bind(self, ops: Operations, model: nn.Module) -> Callable[[Tensor, Tensor, Attend], Tensor]:
+        """From the embeddings and their positions to the last hidden state."""
+        pairs = zip(self.blocks, at(model, self.stack), strict=False)
+        blocks = [(block.bind(ops, module), block.attention.rotary) for block, module in pairs]
+        rotaries, norm = dict.fromkeys(rotary for _, rotary in blocks), self.norm.bind(model)
+
+        def run(h: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+            h = h if self.multiplier == 1 else h * self.multiplier
+            tables = {r: r.tables(model, h, positions) if r else (None, None) for r in rotaries}
+            stream = Stream(ops, h)
+            for number, (block, rotary) in enumerate(blocks):
+                block(stream, tables[rotary], partial(attend, number))
+            return stream.read(norm)
+
+        return run
 
     def forward(
         self,
@@ -260,7 +268,7 @@ class Decoder:
             out = prefill_attention(query, key, value, biases[options.window], scale, options)
             return out.transpose(1, 2).flatten(2)
 
-        hidden = self.run_blocks(ops, model, h, position_ids, attend)
+        hidden = self.bind(ops, model)(h, position_ids, attend)
         kept = {cache_keyword(): cache if use_cache else None}
         return self.output_class(last_hidden_state=hidden, **kept)
 
@@ -272,7 +280,7 @@ class Head:
     soft_cap: float | None
 
     def __call__(self, ops: Operations, model: nn.Module, hidden: Tensor) -> Tensor:
-        logits = project(ops, at(model, self.path), hidden)
+        logits = bind_linear(ops, at(model, self.path))(hidden)
         logits = logits if self.multiplier == 1 else logits * self.multiplier
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
 

@@ -21,12 +21,12 @@ from optpipe.families.decoder.memo import by_structure
 from optpipe.families.decoder.parts import (
     Attention,
     Block,
-    Branch,
     Decoder,
     OwnMlp,
     Projections,
     Rotary,
     at,
+    first_of,
 )
 from optpipe.families.decoder.replica import (
     ROWS,
@@ -191,12 +191,11 @@ class _BlockGuess(NamedTuple):
         first, between, last = (steps[slice(*found.span(group))] for group in (1, 2, 3))
         feeds_mlp = bool(between) and agree(between[-1].output, mlp.arguments[0])
         cut = len(between) - feeds_mlp
-        norms = (first, between[:cut]), (between[cut:], last)
+        norms = tuple(map(self._norm, (first, between[:cut], between[cut:], last)))
         ends = between[0] if cut else attention, last[0] if last else mlp
-        added = _first(run.output) - run.arguments[0]
-        multiplier = multiplier_of(added, _first(ends[0].output) + _first(ends[1].output))
-        one, other = (Branch(self._norm(x), self._norm(y), multiplier) for x, y in norms)
-        return Block(self._attention(attention, rotaries), OwnMlp(mlp.path), (one, other))
+        added = first_of(run.output) - run.arguments[0]
+        multiplier = multiplier_of(added, first_of(ends[0].output) + first_of(ends[1].output))
+        return Block(self._attention(attention, rotaries), OwnMlp(mlp.path), norms, multiplier)
 
     def _norm(self, calls: list[Call]) -> Any:
         return norm_at(self.module, calls[0].path) if calls else None
@@ -228,10 +227,6 @@ class _BlockGuess(NamedTuple):
 def _letter(call: Call) -> str:
     is_mlp = isinstance(call.module, Stub)
     return "M" * is_mlp or "A" * _is_attention(call.module) or "N" * is_norm(call.module)
-
-
-def _first(output: Any) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
 
 
 def _rotaries_between(before: Tensor, after: Tensor, calls: list[Call]) -> Iterator[Rotary]:

@@ -25,7 +25,14 @@ from optpipe.kernels.attention.flash_attention import softmax_step
 from optpipe.kernels.attention.prefill_attention import SOFTMAX, AttentionOptions, attend_plainly
 from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
 from optpipe.kernels.matmul.split_k import multiprocessors
-from optpipe.kernels.rotary import RotaryOptions, load_rotated, rotary, row_pitch, turned_columns
+from optpipe.kernels.rotary import (
+    RotaryOptions,
+    load_rotated,
+    rotary,
+    rotate,
+    row_pitch,
+    turned_columns,
+)
 
 MAX_HEAD_SIZE, MAX_GROUP, MAX_SPLITS = 256, 64, 32
 BLOCK_BYTES = 2**14  # Of keys, and as many of values, that a program reads at once.
@@ -62,17 +69,26 @@ def reference(
     if query.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("decoding needs its Triton kernel")  # A graph would keep this `cache`.
     rows, _, key_heads, slots, head_size = cache.shape
-    query, key = rotary.reference(query, key, cos, sin, *turning)
-    cache[:, 0, :, -1], cache[:, 1, :, -1] = key[:rows, 0], value[:rows, 0]
-    slots = min(slots, options.window or slots)
-    keys, values = cache[:, :, :, -slots:].unbind(1)
-    real = torch.arange(slots, 0, -1, device=cache.device) <= places[:rows, 2, None, None, None]
-    if options.is_softmax:
-        groups = query[:rows].reshape(rows, key_heads, -1, head_size)
+    query, key = rotary.reference(query, key, None, None, *turning)
+    if cos is not None and sin is not None:  # For one token, operations cost more than arithmetic.
+        both = rotate(torch.cat([query, key], 2), cos, sin, turning.layout)
+        query, key = both.split_with_sizes([query.shape[2], key_heads], 2)
+    if unused := query.shape[0] - rows:
+        query, key, value, places = query[:rows], key[:rows], value[:rows], places[:rows]
+    cache.select(3, -1).copy_(torch.cat([key, value], 1))
+    if options.window and slots > options.window:
+        cache, slots = cache[:, :, :, -options.window :], options.window
+    keys, values = cache.unbind(1)
+    real = None  # On a CPU, the mask would cost as much as the attention.
+    if not (options.is_softmax and places.is_cpu and all(n >= slots for *_, n in places.tolist())):
+        real = torch.arange(slots, 0, -1, device=cache.device) <= places[:, 2, None, None, None]
+    if real is None or options.is_softmax:
+        groups = query.reshape(rows, key_heads, -1, head_size)
         out = functional.scaled_dot_product_attention(groups, keys, values, real, scale=scale)
     else:
-        out = attend_plainly(query[:rows].transpose(1, 2), keys, values, real, scale, options)
-    return functional.pad(out.reshape(rows, 1, -1), (0, 0, 0, 0, 0, len(query) - rows))
+        out = attend_plainly(query.transpose(1, 2), keys, values, real, scale, options)
+    out = out.reshape(rows, 1, -1)
+    return functional.pad(out, (0, 0, 0, 0, 0, unused)) if unused else out
 
 
 def why_no_kernel(cache: Tensor, heads: int) -> str | None:
