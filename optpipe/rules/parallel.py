@@ -30,8 +30,8 @@ class Parallel(Rule):
 
     A language model split by `from_pretrained(distributed_config=...)` is accepted too. Until undo,
     `state_dict` holds only the rank's part. Quantized output and down projections get a scale for
-    each rank, so they round differently. A plan with other kinds of layer, such as Phi-3's or one
-    for experts, runs on transformers' layers, without the other rules.
+    each rank, so they round differently. A plan with other kinds of layer, such as Phi-3's,
+    runs on transformers' layers, without the other rules.
 
     FLUX's text encoders, ControlNet and VAE run whole on each rank. A hook or another attention
     processor, such as an IP-Adapter's, is refused. If one comes later, every rank computes every

@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.errors import InputError
-from optpipe.families.decoder.parts import Decoder
+from optpipe.families.decoder.fused import FusedLanguageModel
 from optpipe.families.flux.fused import FusedFlux
 from optpipe.runtime import ranks
 from optpipe.transforms.decode.decoding import Steps
 from tests.support import llamas
 from tests.support.calls import assert_agrees, distance
+from tests.support.mixtures import mixture
 from tests.support.models import randomize
 from tests.support.text_harness import shrink_random_llamas
 from tests.support.text_to_image import TEXT_WIDTH, paint, tiny_flux
@@ -30,6 +31,7 @@ ALONE = {"rules": ["parallel"]}
 LOSSLESS = ["concat_qkv", "simplify_blocks", "hoist_conditioning", "fuse_kernels"]
 GRAPHS = ["compile", "delete_passes", "cache_static_model", "cuda_graph"]
 THRESHOLDS = (0.5, 5)
+MIXTURES = ("Qwen3Moe", "Mixtral")
 MODELS = {
     "llama": ("Llama", {"vocab_size": 98}),
     "tied": ("Llama", {"vocab_size": 98, "tie_word_embeddings": True, "pad_token_id": 60}),
@@ -48,6 +50,8 @@ def check(function):
 def save_models(folder):
     for name, (family, settings) in MODELS.items():
         llamas.tiny(family, **settings).save_pretrained(folder / name)
+    for family in MIXTURES:
+        mixture(family, vocab_size=98).save_pretrained(folder / family)
 
 
 def load(source, profile="parallel", **options):
@@ -84,7 +88,9 @@ def weights_are_split_under_each_rule(folder, monkeypatch):
     whole, model = load(folder / "llama", None), load(folder / "llama")
     expected = generate(whole)
     assert held(model) < 0.6 * held(whole)
-    fused, steps = (count_calls(monkeypatch, *at) for at in ((Decoder, "bind"), (Steps, "run")))
+    fused, steps = (
+        count_calls(monkeypatch, *at) for at in ((FusedLanguageModel, "compute"), (Steps, "run"))
+    )
     for name in ("parallel", "concat_qkv", "simplify_blocks", "fuse_kernels", "preallocate_cache"):
         fused.clear()
         steps.clear()
@@ -118,11 +124,34 @@ def other_language_models(folder, monkeypatch):
         with optpipe.optimize(model, "parallel") as applied:
             llamas.assert_same_text(generate(model), generate(whole))
             assert not applied.stats.fallbacks
+            assert applied.report.tiers == {"model": "stock" if name == "phi3" else "fused"}
             tokens = torch.arange(97, device=model.device)[None]
             assert_agrees(model(tokens).logits, whole(tokens).logits)
         note = applied.report["preallocate_cache"].note
         assert ("transformers' tensor-parallel layers" in note) == (name == "phi3")
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == ("tied" in name)
+
+
+@check
+def experts_are_split_inside_fused_blocks(folder, monkeypatch):
+    int8 = {"extends": "parallel", "rules": [{"quantize": {"format": "int8"}}]}
+    for family in MIXTURES:
+        whole, model = load(folder / family, None), load(folder / family)
+        expected = generate(whole)
+        assert held(model) < 0.6 * held(whole)
+        with optpipe.optimize(model, "parallel", strict=True) as applied:
+            assert applied.report["fuse_kernels"].sites == (
+                "model.model",
+                "model.model.layers.0.mlp",
+            )
+            llamas.assert_same_text(generate(model), expected)
+        with optpipe.optimize(model, int8, strict=True):
+            assert model.model.layers[0].mlp.experts.experts.down_proj.weight_q.shape[-1] == 32
+            assert 0 < distance(generate(model).logits[0], expected.logits[0]) < 0.05
+        llamas.assert_same_text(generate(model), expected)
+        model.save_pretrained(folder / f"saved {family}")
+        saved = load(folder / f"saved {family}", None)
+        torch.testing.assert_close(saved.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 @check

@@ -17,6 +17,7 @@ from optpipe.kernels.dispatch import FLOAT_DTYPES
 from optpipe.kernels.experts.expert_matmul import expert_matmul, reference
 from optpipe.runtime.compat import has_default_gate
 from optpipe.runtime.watch import is_hooked
+from optpipe.transforms.parallel.tensor_parallel import SplitExperts
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed", "num_experts"}
 _BUILT_IN = (None, "eager", "batched_mm", "grouped_mm")
@@ -29,7 +30,10 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def experts_in(block: nn.Module) -> list[nn.Module]:
-    return list(filter(is_experts, block.children()))
+    if isinstance(block, SplitExperts):  # The block is the one that holds the router too.
+        return []
+    children = (x.experts if isinstance(x, SplitExperts) else x for x in block.children())
+    return list(filter(is_experts, children))
 
 
 def stack_names(experts: Any) -> tuple[str, str]:

@@ -70,14 +70,29 @@ class SomeTokens(Shard):
         return collectives.summed(found * own[..., None])
 
 
+class SplitExperts(nn.Module):
+    """Each rank has a part of every expert's inner width, and all choose the same experts."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        super().__init__()
+        self.experts = experts
+        self.training = experts.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return collectives.summed(self.experts(*args, **kwargs))
+
+
+_EXPERTS = "moe_tp_experts"
+_STACK_STYLES = {"gate_up_proj": "packed_colwise", "down_proj": "rowwise"}
 WHOLE = "replicated_with_grad_allreduce"
 """The style of a layer that each rank holds in full."""
 
-_STYLES: dict[str, tuple[type[nn.Module], type[Shard] | None]] = {
+_STYLES: dict[str, tuple[type[nn.Module], type[nn.Module] | None]] = {
     "colwise": (nn.Linear, None),
     "rowwise": (nn.Linear, SomeInputs),
     "colwise_gather_output": (nn.Linear, SomeOutputs),
     "embedding_rowwise": (nn.Embedding, SomeTokens),
+    _EXPERTS: (nn.Module, SplitExperts),
     WHOLE: (nn.Module, None),
 }
 
@@ -110,16 +125,23 @@ def _styles(model: Any) -> dict[str, str]:
 
 def why_not_plain(model: Any) -> str | None:
     """Why the layers must stay as transformers made them, if they must."""
-    if unknown := sorted(set(model.tp_plan.values()) - _STYLES.keys()):
+    plan = model.tp_plan
+    experts = [key for key, style in plan.items() if style == _EXPERTS]
+    stacks = {f"{key}.{name}": style for key in experts for name, style in _STACK_STYLES.items()}
+    if not stacks.items() <= plan.items():
+        return "its experts are split in another way"
+    if unknown := sorted({plan[key] for key in plan.keys() - stacks.keys()} - _STYLES.keys()):
         return f"its plan has {', '.join(unknown)}"
     for path, style in _styles(model).items():
         layer = model.get_submodule(path)
         kind: Any = _STYLES[style][0]
         if not isinstance(layer, kind) or (kind is nn.Linear and type(layer) is not kind):
             return f"it has a split {type(layer).__name__}"
+        if style == _EXPERTS and layer._parameters.keys() != _STACK_STYLES.keys():
+            return "its experts have other weights than two stacks"  # Each rank would add a bias.
         if kind is nn.Embedding and layer.num_embeddings % distributed.get_world_size():
             return "its vocabulary is split unevenly"
-        if kind is not nn.Module and getattr(layer.forward, "__name__", None) != "tp_forward":
+        if style != WHOLE and getattr(layer.forward, "__name__", None) != "tp_forward":
             return f"{path} is wrapped by a hook"
         pre_hooks = layer._forward_pre_hooks.keys() - _gradient_hooks(layer)
         if style != "colwise" and (layer._forward_hooks or pre_hooks):
@@ -135,7 +157,7 @@ def _gradient_hooks(layer: nn.Module) -> list[int]:
 
 def make_plain(model: Any, journal: Journal) -> None:
     _take_shards(model, journal)
-    wrappers: dict[str, type[Shard] | None] = {}
+    wrappers: dict[str, type[nn.Module] | None] = {}
     for path, style in _styles(model).items():
         layer, wrappers[path] = model.get_submodule(path), _STYLES[style][1]
         if "forward" in vars(layer):
