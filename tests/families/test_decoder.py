@@ -6,10 +6,15 @@ from functools import partial
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForSequenceClassification
 
 import optpipe
 from optpipe.families.decoder.fused import DecoderBlocks
+from optpipe.kernels import FUSED, dispatch
+from optpipe.kernels.experts import gemv
+from optpipe.transforms.cuda_graphs import cuda
+from tests.support import fake_graphs
 from tests.support.calls import assert_agrees, count_calls, distance
 from tests.support.llamas import SIZES, assert_same_text, generate, prompts, tiny
 from tests.support.mixtures import mixture
@@ -206,3 +211,54 @@ def test_16_bits_are_as_near_to_float32_as_stock_is(triton_device, name, dtype):
     exact, stock = logits(copy.deepcopy(model).float(), (9, 4)), logits(model, (9, 4))
     optpipe.optimize(model, ON_BLOCKS, strict=True)
     assert distance(logits(model, (9, 4)), exact) < 1.5 * distance(stock, exact)
+
+
+def test_no_graph_holds_the_weights_of_a_model_that_has_moved(device, monkeypatch):
+    if device == "cpu":  # The usual fake holds all that it reads.
+        monkeypatch.setattr(cuda, "record", lambda function, *_: (lambda: None, function()))
+        fake_graphs.attend_by_places(monkeypatch)
+    model = tiny().to(device)
+    applied = optpipe.optimize(model, "llm_fast")
+    generate(model)
+    joined = StorageWeakRef(model.model.layers[0].self_attn.q_proj.weight.untyped_storage())
+    model.double()
+    assert applied.stats.captures and joined.expired()
+
+
+def launches_in_a_step(monkeypatch, model):
+    """Our kernels, and PyTorch's operations but views, in the graph of a step."""
+    counts = []
+
+    def record(*arguments):
+        replay, outputs = fake_graphs.record(*arguments)
+        counts.append(len(replay.__self__.operations))
+        return replay, outputs
+
+    monkeypatch.setattr(cuda, "record", record)
+    optpipe.optimize(model, "llm_fast", strict=True)
+    generate(model, (2,), 2)
+    return counts[-1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it reads the fake of a graph")
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("llama", 8), ("Qwen3", 8), ("Gemma 2", 8), ("Phi-3", 8), ("Granite", 8), ("Qwen3-MoE", 9)],
+)
+def test_the_kernels_of_a_block(triton_device, monkeypatch, name, count):
+    """Attention counts as one, though it launches two programs."""
+    fake_graphs.attend_by_places(monkeypatch)
+    fake_graphs.see_kernels(monkeypatch)
+    monkeypatch.setattr(gemv, "FLOAT_TILING", gemv.Tiling(64, 1))
+    one, two = (launches_in_a_step(monkeypatch, MODELS[name](num_hidden_layers=n)) for n in (1, 2))
+    assert two - one == count
+
+
+def test_a_kernel_that_is_wrong_on_first_use_is_not_used(triton_device, monkeypatch):
+    launcher = FUSED.add_norm.launcher
+    monkeypatch.setattr(FUSED.add_norm, "launcher", lambda *given: launcher(*given[:-1], 1.0))
+    monkeypatch.setattr(dispatch, "_failures", {})
+    model = tiny("Granite", num_hidden_layers=1, residual_multiplier=0.123).to(triton_device)
+    expected, applied = logits(model, (2,)), optpipe.optimize(model, ON_BLOCKS)
+    assert_agrees(logits(model, (2,)), expected)
+    assert ["differs from PyTorch's" in reason for reason in applied.stats.reasons] == [True]

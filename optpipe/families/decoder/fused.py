@@ -1,6 +1,7 @@
 """The forward pass and the decoding step of a model whose parts were recognized."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,18 @@ from optpipe.families.decoder.parts import Decoder, GatedMlp, Head, at
 from optpipe.families.decoder.recognize import recognize
 from optpipe.families.decoder.replica import Unrecognized, is_projection
 from optpipe.families.shared.fused import FusedForward
-from optpipe.kernels import PLAIN, Operations
+from optpipe.kernels import FUSED, PLAIN, Operations
 from optpipe.kernels.dispatch import why_no_triton
+from optpipe.kernels.first_use import checked_on_first_use, may_read_results
 from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.watch import is_from_library, is_patched
 from optpipe.transforms.decode.blocks import Pass
 from optpipe.transforms.decode.cache_keyword import CACHE_KEYWORDS, cache_among
 from optpipe.transforms.decode.causal import unsupported_in_call
+
+_VARYING = "add_norm", "gated_add", "rotary", "tanh_geglu"
+CHECKED = replace(FUSED, **{name: checked_on_first_use(getattr(FUSED, name)) for name in _VARYING})
+"""Models combine these kernels' options in more ways than any test builds."""
 
 
 def decoder_of(model: nn.Module) -> Decoder:
@@ -113,7 +119,7 @@ class FusedLanguageModel(FusedForward):
 
     def ops_on(self, device: torch.device) -> Operations:
         """Asked once, where each kernel would ask in every call."""
-        return PLAIN if self.ops is PLAIN or why_no_triton(device) else self.ops
+        return PLAIN if self.ops is PLAIN or why_no_triton(device) else CHECKED
 
     def decoding_blocks(self, model: Any) -> "DecoderBlocks | None":
         try:
@@ -138,8 +144,14 @@ class DecoderBlocks:
     def logits(self, asked: Pass) -> Tensor:
         fused = self._fused
         h = at(fused.module, fused.decoder.embedding)(asked.tokens)
-        if self._version != fused.watch.version:
-            self._version = fused.watch.version
-            self._blocks = fused.decoder.bind(fused.ops_on(h.device), fused.module)
-        h = self._blocks(h, asked.positions, asked.attend)
+        h = self._blocks(h)(h, asked.positions, asked.attend)
         return self._head(fused.ops, self._model, h if asked.last is None else h[:, asked.last])
+
+    def _blocks(self, h: Tensor) -> Callable[..., Tensor]:
+        fused = self._fused
+        bind = partial(fused.decoder.bind, fused.ops_on(h.device), fused.module)
+        if not may_read_results(h):  # A graph would keep views that outlive its probe.
+            return bind()
+        if self._version != fused.watch.version:
+            self._version, self._bound = fused.watch.version, bind()
+        return self._bound

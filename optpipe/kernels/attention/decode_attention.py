@@ -24,6 +24,7 @@ from torch.nn import functional
 from optpipe.kernels.attention.flash_attention import softmax_step
 from optpipe.kernels.attention.prefill_attention import SOFTMAX, AttentionOptions, attend_plainly
 from optpipe.kernels.dispatch import jit, launch, or_else, power_of_two_above, tl, why_no_triton
+from optpipe.kernels.first_use import may_read_results, require_close
 from optpipe.kernels.matmul.split_k import multiprocessors
 from optpipe.kernels.rotary import (
     RotaryOptions,
@@ -292,19 +293,10 @@ def _launch_checked(*arguments: Any) -> Tensor:
     extras = options.window, options.soft_cap, options.sinks, turning.query_weight
     variant = *(x is not None for x in extras), turning.layout != "halves", turned < query.shape[3]
     kind = variant, query.shape[2:], key.shape[2], query.dtype, query.device
-    if any(variant) and kind not in _checked and _may_read_results(query):
-        expected = reference(*arguments).float()
-        error = torch.dist(out.float(), expected).nan_to_num(torch.inf)
-        if error > _MAX_FIRST_ERROR * expected.norm():
-            raise RuntimeError("its first result differs from PyTorch's")
+    if any(variant) and kind not in _checked and may_read_results(query):
+        require_close(out, reference(*arguments), _MAX_FIRST_ERROR)
         _checked.add(kind)
     return out
-
-
-def _may_read_results(x: Tensor) -> bool:
-    """Not under a probe or a capture. An eager run comes between those two."""
-    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (is_capturing or torch._C._len_torch_dispatch_stack())
 
 
 def _norms_each_head(turning: RotaryOptions, head_size: int) -> bool:
