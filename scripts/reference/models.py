@@ -7,7 +7,7 @@ from optpipe.families.declaration import Family
 from optpipe.families.registry import BUILT_IN, MODULES, RANDOM
 from optpipe.runtime.tiers import TIERS
 from tests import matrix
-from tests.support import zoo
+from tests.support import causal_types, zoo
 
 from .markdown import code, doc, table
 
@@ -29,6 +29,12 @@ def _fused() -> Iterator[str]:
         if classes := [name for each in families if each.fused for name in each.classes]:
             rows.append([doc(module).partition("\n\n")[0], code(*map(_bare, classes))])
     yield table(["Models", "Classes"], rows)
+    yield (
+        "A language model is fused if a check shows that its blocks compute what optpipe's do. "
+        "A setting can fail that check, such as a clamp on q, k and v. `make sweep` compares a "
+        "small model of each of these types of transformers with stock:"
+    )
+    yield code(*causal_types.FUSED) + "."
     yield "Each cell below is a test against stock, on a small model with random weights."
     cells = (
         [row, *(matrix.cell(row, family) for family in matrix.FAMILIES)] for row in matrix.ROWS

@@ -7,6 +7,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.support.models import randomize
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+_FUSED = """
+    apertus arcee aria_text cwm dots1 emu3 ernie4_5 ernie4_5_moe exaone4 exaone_moe flex_olmo gemma
+    gemma2 gemma3 gemma3_text glm glm4 glm4_moe got_ocr2 gpt_oss granite granitemoe helium hy_v3
+    hyperclovax jais2 llama mellum minimax_m2 minimax_m3_vl_text ministral mistral mixtral nemotron
+    olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 solar_open
+    stablelm starcoder2 vaultgemma
+"""
+FUSED = _FUSED.split()
 UNSHRINKABLE = {
     *("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"),  # Parts.
     "qwen4_exp",  # As a causal model, it is qwen4_exp_text.

@@ -8,7 +8,7 @@ import optpipe
 from optpipe.kernels import dispatch
 from optpipe.kernels.attention import decode_attention
 from tests.support import fake_graphs
-from tests.support.causal_types import CHANGES, TYPES, UNSHRINKABLE, shrunk
+from tests.support.causal_types import CHANGES, FUSED, TYPES, UNSHRINKABLE, shrunk
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
 
 QUICK = {"gemma3_text", "gpt_oss", "opt", "qwen3_5_text", "falcon_h1", "deepseek_v3", "mamba"}
@@ -61,6 +61,7 @@ def test_a_type_equals_stock_and_falls_back_only_if_listed(graph_device, name):
     for request, text in zip(REQUESTS, expected, strict=True):
         assert_same_text(generate(model, *request), text)
     assert (applied.report["preallocate_cache"].status == "skipped") == (name in SKIPPED)
+    assert (applied.report.tiers["model"] == "fused") == (name in FUSED)
     if name in ONLY_A_GPU_REFUSES and graph_device == "cuda":
         assert ["GPU" in reason for reason in applied.stats.reasons] == [True]
     elif name in FALLS_BACK:
