@@ -37,6 +37,7 @@ def examples_of(guide):
 def test_a_guide_runs_as_it_is_written(cli, monkeypatch, guide):
     time_by_rules(monkeypatch, lambda rules: (1 / (1 + len(rules)), 0))  # Rounds take minutes.
     monkeypatch.setattr("optpipe.tune.search.Worker", InProcess)
+    monkeypatch.setattr("optpipe.tune.lineup._optpipe", lambda words: cli(*words).status)
     examples, names = [e for e in examples_of(guide) if not e.note.startswith("not run")], {}
     assert examples
     for note, language, text in examples:

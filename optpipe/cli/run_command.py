@@ -149,7 +149,7 @@ def run(
     rows.
 
     A language model gets a left-padded batch, in its chat template. Of its generation_config.json
-    only the stop tokens are used.
+    only the stop tokens are used; `--arg` takes `top_p`, `top_k`, `min_p` and `repetition_penalty`.
     """
     with guarded():
         from optpipe.cli.run_view import show_gate, show_json, show_run
