@@ -35,15 +35,15 @@ def step_errors(steps: int, error_of: Callable[[dict[str, Any]], float]) -> list
 def best_gaps(errors: Sequence[float], share: float) -> list[int]:
     """The schedule that computes this share of the steps, at the least predicted error.
 
-    A line through steps a and b misses step k by (k - a)(k - b) / 2 times the curvature there, and
-    a step's measured error is that of a = k - 2 and b = k - 1.
+    A line through steps a and b misses step k by (k - a)(k - b) / 2 times as much as in a probe.
+    That factor is squared, since the correction that follows mends short gaps better than long ones.
     """
     steps = min(len(errors), MAX_STEPS)
     weights = [errors[round(k * (len(errors) - 1) / (steps - 1))] for k in range(steps)]
 
     @cache
     def missed(a: int, b: int, end: int) -> float:
-        return sum(weights[k] * (k - a) * (k - b) / 2 for k in range(b + 1, end))
+        return sum(weights[k] * ((k - a) * (k - b) / 2) ** 2 for k in range(b + 1, end))
 
     @cache
     def best(a: int, b: int, more: int) -> tuple[float, tuple[int, ...]]:

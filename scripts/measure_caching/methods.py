@@ -18,7 +18,7 @@ from optpipe.tune import calibration
 
 from .subjects import TUNING_SEEDS, Setting, Subject
 
-BUDGETS = (1 / 3, 1 / 2, 2 / 3)
+BUDGETS = (0.36, 0.52, 0.68)
 Settings = Iterator[tuple[str, Setting]]
 
 
