@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from optpipe.transforms.step_cache.schedule import Schedule
 
 MAX_STEPS = 10_000
+_LAYOUT_STEPS = 0.25, 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class CacheSteps(Rule):
     """Skip the denoiser on some steps, and extrapolate its output. Outputs change.
 
     A skipped step's output lies on the line through the last two computed ones, and the next
-    computed step makes up for what that line missed. By default every other step is skipped;
+    computed step makes up for what that line missed. By default most odd steps are skipped;
     `optpipe tune` calibrates a `schedule` for your model. Either works on any denoiser, UNets too,
     and keeps its graphs. With a `threshold`, a transformer's first block runs at every step and
     decides, by the batch's worst image, which costs a wait for the GPU.
@@ -46,6 +47,11 @@ class CacheSteps(Rule):
     )
     first_steps: int = option(3, "Steps at the start that are never skipped.")
     last_steps: int = option(1, "Steps at the end that are never skipped.")
+    protect_layout: bool = option(
+        True,
+        "With no `interval`, `schedule` or `threshold`, also compute every step from a quarter to "
+        "two fifths of the call. An error there can turn an image into another one.",
+    )
     hoist: bool = option(
         True, "Bring in `hoist_conditioning`. Set to false in a profile with no fused forward."
     )
@@ -70,9 +76,10 @@ class CacheSteps(Rule):
     def as_schedule(self) -> "Schedule":
         from optpipe.transforms.step_cache.schedule import Schedule
 
-        interval = self.interval or (None if self.threshold or self.schedule else 2)
         ends = self.first_steps, self.last_steps
-        return Schedule(interval, self.threshold, *ends, tuple(self.schedule))
+        if self.interval or self.schedule or self.threshold:
+            return Schedule(self.interval, self.threshold, *ends, tuple(self.schedule))
+        return Schedule(2, None, *ends, protected=_LAYOUT_STEPS if self.protect_layout else None)
 
     def match(self, target: Target) -> Iterator[Site | Skip]:
         from optpipe.runtime.hooks import is_wrapped

@@ -74,7 +74,7 @@ def _assembled(pipe: Any) -> Any:
     import cache_dit
     from torchao import quantization
 
-    computed = CacheSteps().as_schedule().computed(STEPS)
+    computed = CacheSteps(protect_layout=False).as_schedule().computed(STEPS)
     config = cache_dit.DBCacheConfig(
         Fn_compute_blocks=1,
         max_warmup_steps=1,

@@ -39,6 +39,7 @@ def calibrated(subject: Subject) -> Settings:
 
 
 def by_interval(subject: Subject) -> Settings:
+    yield "default", partial(ours, {})
     for interval in (2, 3, 4):
         yield f"interval {interval}", partial(ours, {"interval": interval})
 
@@ -159,7 +160,7 @@ def fewer_steps(subject: Subject) -> Settings:
 
 
 def methods_for(subject: Subject) -> dict[str, Callable[[Subject], Settings]]:
-    methods = {"optpipe, calibrated": calibrated, "optpipe, interval": by_interval}
+    methods = {"optpipe, calibrated": calibrated, "optpipe, uncalibrated": by_interval}
     if subject.name == "ddpm":
         return methods | {"deep features": deep_features, "fewer steps": fewer_steps}
     methods |= {"optpipe, threshold": by_threshold, "SeaCache": sea_cache, "MagCache": mag_cache}

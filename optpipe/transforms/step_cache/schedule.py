@@ -14,11 +14,15 @@ class Schedule(NamedTuple):
     last_steps: int
     gaps: tuple[int, ...] = ()
     """From each computed step to the next, or to the end."""
+    protected: tuple[float, float] | None = None
+    """A stretch of the call that is never skipped, from one share of its steps to another."""
 
     def may_skip(self, step: int, latest_computed: int, steps: int) -> bool:
         is_due = self.interval is not None and step - latest_computed >= self.interval
         is_listed = bool(self.gaps) and step in computed_steps(self.gaps, steps)
-        return self.first_steps <= step < steps - self.last_steps and not (is_due or is_listed)
+        is_protected = self.protected and self.protected[0] <= step / steps <= self.protected[1]
+        is_between_ends = self.first_steps <= step < steps - self.last_steps
+        return is_between_ends and not (is_due or is_listed or is_protected)
 
     def computed(self, steps: int) -> list[int]:
         """For a schedule without a threshold."""

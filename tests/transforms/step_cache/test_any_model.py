@@ -30,7 +30,7 @@ def caching(pipe, *rules, **options):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("options", [{}, {"threshold": 1e9, "interval": 2}], ids=["fixed", "gated"])
+@pytest.mark.parametrize("options", [{}, {"threshold": 1e9}], ids=["fixed", "gated"])
 def test_it_makes_the_estimate_that_hooks_on_stock_make(name, options):
     build, call = PIPELINES[name]
     stock, pipe = build(), build()
@@ -38,7 +38,7 @@ def test_it_makes_the_estimate_that_hooks_on_stock_make(name, options):
     forecast_with_hooks(stock.transformer, SKIPPED, STEPS, count_passes(stock, call))
     expected = call(stock, steps=STEPS)
     assert distance(expected, exact) > 1e-3
-    with caching(pipe, **options) as applied:
+    with caching(pipe, interval=2, **options) as applied:
         for _ in range(1 if options else 2):
             assert_agrees(call(pipe, steps=STEPS), expected)
         assert applied.report["cache_steps"].note == "latest call: skipped 3 of 9 steps"
@@ -60,7 +60,7 @@ def test_each_expert_computes_two_steps_before_it_skips():
     call(pipe, steps=12)
     first, second = (len(some) // 2 for some in runs)
     assert min(first, second) >= 4
-    applied = caching(pipe)
+    applied = caching(pipe, interval=2)
     for some in runs:
         some.clear()
     call(pipe, steps=12)
@@ -102,7 +102,7 @@ def test_timesteps_that_are_equal_in_16_bits_are_two_steps():
     build, call = PIPELINES["QwenImage"]
     pipe = build().to(torch.bfloat16)
     pipe.scheduler = FlowMatchEulerDiscreteScheduler(shift=100.0)
-    applied = caching(pipe)
+    applied = caching(pipe, interval=2)
     call(pipe, steps=12, true_cfg_scale=1)
     assert len(pipe.scheduler.timesteps.bfloat16().unique()) < 12
     assert "skipped 4 of 12" in applied.report["cache_steps"].note

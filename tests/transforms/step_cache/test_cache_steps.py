@@ -11,6 +11,7 @@ import torch
 
 import optpipe
 from optpipe.families.flux.fused import FusedFlux
+from optpipe.rules.cache_steps import CacheSteps
 from optpipe.runtime.target import denoiser_of
 from optpipe.transforms.step_cache import clock
 from optpipe.transforms.step_cache.forecast import Forecast
@@ -65,6 +66,11 @@ def test_a_fixed_schedule_reads_only_the_first_timestep(device, monkeypatch):
     assert len(readings) == 1
 
 
+@pytest.mark.parametrize(("options", "more"), [({}, {7, 9}), ({"protect_layout": False}, set())])
+def test_the_default_computes_the_steps_that_settle_the_layout(options, more):
+    assert set(CacheSteps(**options).as_schedule().computed(25)) == {1, *range(0, 25, 2)} | more
+
+
 def test_a_listed_schedule_computes_its_steps(device, monkeypatch):
     caching(pipe := tiny_sd3().to(device), schedule=[1, 1, 2, 3], first_steps=2, last_steps=0)
     computed = count_calls(monkeypatch, Forecast, "_learn")
@@ -109,7 +115,7 @@ def test_a_threshold_skips_first_where_diffusers_does(device, monkeypatch):
 
 def test_image_to_image_computes_its_own_last_step_under_a_callback(device, monkeypatch):
     pipe = tiny_flux(pipeline_class=diffusers.FluxImg2ImgPipeline).to(device)
-    caching(pipe, first_steps=1)
+    caching(pipe, interval=2, first_steps=1)
     computed, counts = count_calls(monkeypatch, Forecast, "_learn"), []
     callback = lambda *_: counts.append(len(computed)) or {}  # noqa: E731
     image = torch.rand(1, 3, 16, 16)
@@ -122,8 +128,8 @@ def test_the_demo_model_draws_the_same_shapes():
     expected = generate(pipe, range(6), steps=25)
     applied = caching(pipe)
     errors = (generate(pipe, range(6), steps=25) - expected).square().mean((1, 2, 3))
-    assert "skipped 11 of 25" in applied.report["cache_steps"].note
-    assert -10 * errors.max().log10() > 36
+    assert "skipped 9 of 25" in applied.report["cache_steps"].note
+    assert -10 * errors.max().log10() > 40
 
 
 def test_where_there_are_no_steps_to_skip_it_says_so():
@@ -169,7 +175,7 @@ def test_a_controlnet_pipeline_skips_though_it_makes_its_guidance_anew(device, m
 
 def test_the_last_step_runs_when_a_callback_ends_guidance(device, monkeypatch):
     pipe = tiny_sd3().to(device)
-    applied = caching(pipe)
+    applied = caching(pipe, interval=2)
     computed = count_calls(monkeypatch, Forecast, "_learn")
     cutoff = diffusers.callbacks.SD3CFGCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=3)
     paint(pipe, steps=9, callback_on_step_end=cutoff)
