@@ -36,7 +36,7 @@ def best_gaps(errors: Sequence[float], share: float) -> list[int]:
     """The schedule that computes this share of the steps, at the least predicted error.
 
     A line through steps a and b misses step k by (k - a)(k - b) / 2 times as much as in a probe.
-    That factor is squared, since the correction that follows mends short gaps better than long ones.
+    That factor is squared, since the correction that follows mends short gaps best.
     """
     steps = min(len(errors), MAX_STEPS)
     weights = [errors[round(k * (len(errors) - 1) / (steps - 1))] for k in range(steps)]
