@@ -159,7 +159,7 @@ def attach(experts: Any, name: str, stack: nn.Module) -> None:
     experts._parameters[name], experts._modules[name] = None, stack
     place_like(stack, experts)
     if not isinstance(experts, QuantizedExperts):
-        change_class(experts, _with_stacks(type(experts)))
+        change_class(experts, _with_stacks(experts.__class__))
 
 
 def detach(experts: Any, name: str) -> None:
