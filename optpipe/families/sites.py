@@ -15,6 +15,7 @@ from optpipe.families.shared.staged import StagedForward
 from optpipe.runtime.hooks import is_wrapped
 from optpipe.runtime.override import find_override
 from optpipe.runtime.target import Target, why_only_encodes
+from optpipe.transforms.decode.wrappers import takes_images
 
 
 def fused_class(module: nn.Module) -> type[FusedForward] | None:
@@ -58,7 +59,8 @@ def joinable_in_decoders(target: Target) -> Iterator[nn.Module]:
 
 def decoding_blocks(model: Any) -> Any:
     """For a causal model whose blocks `simplify_blocks` has rewritten."""
-    fused = find_override(model.base_model, FusedForward)
+    blocks = model.base_model.language_model if takes_images(model) else model.base_model
+    fused = find_override(blocks, FusedForward)
     return fused and fused.decoding_blocks(model)
 
 

@@ -14,7 +14,8 @@ class PreallocateCache(Rule):
     graph, the same one at every length, and a prefill of up to 256 tokens has one for each power of
     two. Greedy search and sampling take this path; beam search runs the stock way, and counts a
     fallback. It applies to any causal model of transformers whose attention can be chosen by name,
-    hybrids included, and uses the blocks of `simplify_blocks` where there are any.
+    hybrids included, and uses the blocks of `simplify_blocks` where there are any. Of models that
+    take images, it applies to Gemma 3, Qwen3-VL and Qwen3.5.
     """
 
     name = "preallocate_cache"
@@ -25,21 +26,22 @@ class PreallocateCache(Rule):
         from optpipe.runtime.hooks import is_wrapped
         from optpipe.transforms.decode.causal import (
             generates_text,
-            has_replaceable_attention,
             is_causal_model,
+            why_not_our_attention,
         )
+        from optpipe.transforms.decode.wrappers import takes_images
 
         for path, module in target.modules():
             if not generates_text(module):
                 continue
             if reason := why_only_encodes(path):
                 yield Skip(reason)
-            elif not is_causal_model(module):
+            elif not (is_causal_model(module) or takes_images(module)):
                 yield Skip(f"{type(module).__name__} is not one of transformers' causal models")
             elif is_wrapped(module):
                 yield Skip(target.describe_hooks(path))
-            elif not has_replaceable_attention(module):
-                yield Skip(f"{type(module).__name__} has no attention that can be replaced")
+            elif reason := why_not_our_attention(module):
+                yield Skip(f"{type(module).__name__} {reason}")
             else:
                 yield Site(path, module)
 

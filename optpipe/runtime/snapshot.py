@@ -1,7 +1,7 @@
 """Python state, copied so that a change to it can be noticed or taken back."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -38,7 +38,9 @@ class Snapshot:
     whose every key and value is compared by identity.
     """
 
-    def __init__(self, containers: Iterable[Any] = ()) -> None:
+    def __init__(self, containers: Iterable[Any] = (), ignored: Set[str] = frozenset()) -> None:
+        """A change to a module's attribute that is `ignored` goes unnoticed."""
+        self._ignored = ignored
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._values: list[tuple[Callable[[], Any], Any, Callable[..., bool], Any]] = []
         self._empty: list[Any] = []
@@ -63,6 +65,8 @@ class Snapshot:
             self._empty.append(container)
         elif exact or any(map(torch.is_tensor, _views(copy)[-1])):
             self._keep_identities(container)  # `==` would compare tensors' elements.
+        elif type(container) is dict and container.keys() & self._ignored:
+            self._keep_identities(container)
         else:
             self._by_value.append(container)
             self._equal_to.append(copy)
@@ -71,7 +75,8 @@ class Snapshot:
         self._by_identity.append(container)
         self._sizes.append(len(container))
         if type(container) is dict and container.keys() >= _IRRELEVANT:  # A module's attributes.
-            names = [name for name in container if name not in _IRRELEVANT]
+            unread = _IRRELEVANT | self._ignored
+            names = [name for name in container if name not in unread]
             self._readers.append(partial(operator.itemgetter(*names), container))
             self._read += self._readers[-1]()
         else:

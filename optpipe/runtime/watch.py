@@ -45,6 +45,8 @@ class Watch:
         self.refusals: dict[Hashable, str] = {}
         self.eager_runs: dict[Hashable, tuple[int, int]] = {}
         """`GraphCache` keeps these three here, so that they are freed with the model."""
+        self.ignored: frozenset[str] = frozenset()
+        """Attributes that calls set, and no fast path reads."""
         self._lock = threading.Lock()
         self._record()
 
@@ -87,7 +89,7 @@ class Watch:
         self._wrappers = list(filter(is_traceable_wrapper_subclass, self._tensors))
         self._is_placed = is_placed(self.model)
         self._addresses = self._read_addresses()
-        self._snapshot = Snapshot()
+        self._snapshot = Snapshot(ignored=self.ignored)
         self.keep_in(self._snapshot, exact=False)
         self._code = dict.fromkeys(_entry_points(self.model))
         for place in self._code:

@@ -90,9 +90,11 @@ def recognize_head(model: Any) -> Head:
         for name in ({"input_ids", "position_ids"} | asked.keys()) - {"return_dict"}:
             if asked.get(name) is not given.get(name) and asked.get(name) is not False:
                 raise Unrecognized(f"it gives its blocks another {name}")
-        return MoeModelOutputWithPast(last_hidden_state=hidden)
+        output: Any = MoeModelOutputWithPast(last_hidden_state=hidden)
+        output.image_hidden_states = None
+        return output
 
-    hidden: Any = Replica(nn.Module()).noise(ROWS, 1, model.config.hidden_size)
+    hidden: Any = Replica(nn.Module()).noise(ROWS, 1, model.config.get_text_config().hidden_size)
     calls = Replica(model, stubs={model.base_model: blocks}).watch(**given)
     layer, logits = stub_calls(calls)[-1], calls[-1].output.logits
     multiplier = multiplier_of(logits[1], layer.output[1])  # No cap bends the tiny row.

@@ -10,6 +10,8 @@ UNREAD_OPTIONS = (
     *("return_dict", "num_items_in_batch", "cache_position", "tokenizer"),
     "logits_to_keep",  # The head reads it, but some models pass it on to their blocks as well.
 )
+_SIZED_BY_THE_CACHE = ("git", "inkling_text")
+"""Each step makes a mask or a bias as long as the text."""
 _INNER_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
@@ -27,12 +29,19 @@ def is_causal_model(module: nn.Module) -> bool:
     return is_causal and forward.__module__.startswith("transformers.")
 
 
-def has_replaceable_attention(model: Any) -> bool:
-    """Many that do not declare it, such as the hybrids, still choose their attention by name."""
+def why_not_our_attention(model: Any) -> str | None:
+    """What no call could change, and so is no fallback. It completes "the model ..."."""
+    config = model.config.get_text_config()
+    if getattr(config, "kv_lora_rank", None):
+        return "has latent attention"
+    # Many that do not declare it, such as the hybrids, still choose their attention by name.
     takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
-    return model._supports_attention_backend or (
+    is_chosen_by_name = model._supports_attention_backend or (
         takes_positions and model._can_set_attn_implementation()
     )
+    if not is_chosen_by_name or config.model_type in _SIZED_BY_THE_CACHE:
+        return "has no attention that can be replaced"
+    return None
 
 
 def unsupported_in_call(

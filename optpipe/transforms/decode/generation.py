@@ -6,7 +6,7 @@ then collects that step.
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -37,9 +37,19 @@ from optpipe.transforms.decode.midway import Guard, runs_users_code
 from optpipe.transforms.decode.own_blocks import OwnBlocks
 from optpipe.transforms.decode.prefill import Prefills
 from optpipe.transforms.decode.turns import TakingTurns
+from optpipe.transforms.decode.wrappers import (
+    CALL_STATE,
+    PROMPT_ARGUMENTS,
+    is_only_text,
+    step_positions,
+    takes_images,
+)
+from optpipe.transforms.experts.fused import are_experts_fused
+from optpipe.transforms.experts.stacked import is_experts
 from optpipe.transforms.quantize.layers import build_for_any_rows
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
+_EXPERTS_SWITCH = "_optimize_model_for_decode"
 _LOOP_METHODS = (
     "_sample",
     "_prefill",
@@ -125,11 +135,18 @@ class FastGeneration(Override):
         self._built_for = 0
         self._monitor = monitor
         self._stock = type(model)
+        self._takes_images = takes_images(model)
         self._calls: dict[int, _Call] = {}
         """By the id of their caches. A logits processor may call the model, or even `generate`."""
 
+    @property
+    def _config(self) -> Any:
+        return self.module.config.get_text_config()
+
     def install(self, journal: Journal) -> None:
         super().install(journal)
+        if self._takes_images:
+            journal.set(self._watch, "ignored", frozenset([CALL_STATE]))
 
         @wraps(self._stock._sample)
         def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,8 +154,19 @@ class FastGeneration(Override):
                 return self._sample(*args, **kwargs)
 
         others = {name: self._reporting(name, what) for name, what in _OTHER_LOOPS.items()}
+        if hasattr(self._stock, _EXPERTS_SWITCH) and any(map(is_experts, self.module.modules())):
+            others[_EXPERTS_SWITCH] = lambda model: self._experts_for_steps()
         override_methods(self.module, journal, _sample=sample, **others)
         journal.on_undo(self._close_calls)
+
+    def _experts_for_steps(self) -> AbstractContextManager[Any]:
+        """On a GPU, transformers chooses other experts for the steps, by changing the config.
+
+        Another thread's call would see that change, and look for other graphs. Ours need none.
+        """
+        if are_experts_fused(self.module):
+            return nullcontext()
+        return getattr(self._stock, _EXPERTS_SWITCH)(self.module)
 
     def _close_calls(self) -> None:
         """A streamer may undo the profile. The stock pass then needs its cache up to date."""
@@ -174,7 +202,8 @@ class FastGeneration(Override):
         return self._prefills.run(self.graphs, self._graph_key(), blocks, arguments, eager)
 
     def _graph_key(self) -> Hashable:
-        return self, fingerprint(vars(self.module.config))
+        outer, own = self.module.config, self._config
+        return self, fingerprint(vars(own)), outer is own or fingerprint(vars(outer))
 
     def _reporting(self, name: str, what: str) -> Callable[..., Any]:
         @wraps(loop := getattr(self._stock, name))
@@ -182,7 +211,7 @@ class FastGeneration(Override):
             with self._monitor.turn():
                 self._monitor.fall_back(f"{what} decodes the stock way")
                 if name == "_beam_search":  # An assistant keeps state of its own between steps.
-                    turns = TakingTurns(self._monitor, model.config, cache_among(kwargs))
+                    turns = TakingTurns(self._monitor, self._config, cache_among(kwargs))
                     criteria = kwargs["stopping_criteria"]
                     kwargs["stopping_criteria"] = StoppingCriteriaList([turns, *criteria])
                 return loop(model, input_ids, **kwargs)
@@ -198,12 +227,15 @@ class FastGeneration(Override):
         **arguments: Any,
     ) -> Any:
         def run(*ours: StoppingCriteria) -> Any:
-            turns = TakingTurns(self._monitor, self.module.config, cache_among(arguments))
+            turns = TakingTurns(self._monitor, self._config, cache_among(arguments))
             criteria = StoppingCriteriaList([*ours, turns, *stopping_criteria])
             fixed = input_ids, logits_processor, criteria, generation_config
             return self._stock._sample(self.module, *fixed, **arguments)
 
-        if (positions := arguments.get("position_ids")) is None or positions.ndim != 2:
+        positions = arguments.get("position_ids")
+        if self._takes_images and positions is not None:
+            positions = step_positions(positions)
+        if positions is None or positions.ndim != 2:
             self._monitor.fall_back("the model does not take one position for each token")
             return run()
         max_length = stopping_criteria.max_length or generation_config.max_length
@@ -228,8 +260,11 @@ class FastGeneration(Override):
         callbacks = *logits_processor, *stopping_criteria
         watch = self._watch if runs_users_code(arguments.get("streamer"), callbacks) else None
         ahead_until = input_ids.shape[1] + self._steps_ahead(new_tokens, positions)
-        unchunked = None if generation_config.prefill_chunk_size else blocks
-        with closing(_Call(unchunked, begin, watch, ahead_until, is_kept, self._monitor)) as call:
+        is_plain = not generation_config.prefill_chunk_size and (
+            not self._takes_images or is_only_text(self.module.config, input_ids, arguments)
+        )
+        prefill = blocks if is_plain else None
+        with closing(_Call(prefill, begin, watch, ahead_until, is_kept, self._monitor)) as call:
             self._calls[id(cache)] = call
             try:
                 return run(call)
@@ -238,26 +273,27 @@ class FastGeneration(Override):
                     del self._calls[id(cache)]
 
     def _steps(self, blocks: Blocks, guard: Guard | None) -> Steps:
-        config, device = self.module.config, self.module.device
+        device = self.module.device
         if device.type == "cuda" and self.graphs is not None and device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
         key, stream = self._graph_key(), self._streams.get(device)
-        heads = config.num_attention_heads
+        heads = self._config.num_attention_heads
         return Steps(
             blocks, heads, self.graphs, self._watch, self._watch.version, key, stream, guard
         )
 
     def _steps_ahead(self, new_tokens: int, positions: Tensor) -> int:
         """A step that the loop may never ask for must not read past a table of positions."""
-        if (table := position_table_size(self.module.config)) is None:
+        if (table := position_table_size(self._config)) is None:
             return new_tokens
         return min(new_tokens, table - int(positions.max()))
 
     def _unsupported_reason(self, slots: int, arguments: dict[str, Any]) -> str | None:
         """Why this call must decode the stock way, if it must."""
-        config = self.module.config
+        config = self._config
         mask, cache = arguments.get("attention_mask"), cache_among(arguments)
-        options = {name: value for name, value in arguments.items() if name not in _KNOWN_ARGUMENTS}
+        known = _KNOWN_ARGUMENTS | PROMPT_ARGUMENTS if self._takes_images else _KNOWN_ARGUMENTS
+        options = {name: value for name, value in arguments.items() if name not in known}
         if unsupported := unsupported_in_call(config, cache, slots, options):
             return unsupported
         if cache is None or not arguments.get("use_cache"):

@@ -125,7 +125,8 @@ class OwnBlocks:
         return self._watch.refresh().unsupported_in_users_code or unsupported_context()
 
     def logits(self, asked: Pass) -> Tensor:
-        passing, implementation = _PassingCache(asked), self._model.config._attn_implementation
+        passing = _PassingCache(asked)
+        implementation = self._model.config.get_text_config()._attn_implementation
 
         def attend(
             query: Tensor,

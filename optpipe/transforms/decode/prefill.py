@@ -96,9 +96,13 @@ def _padded(config: Any, arguments: dict[str, Any]) -> Tensor:
         raise NotCapturable("the prompt goes on from a cache")
     rows, length = tokens.shape
     bucket = max(power_of_two_above(length), LEAST_BUCKET)
-    if rows * bucket > MAX_TOKENS or bucket > (position_table_size(config) or bucket):
+    table = position_table_size(config.get_text_config())
+    if rows * bucket > MAX_TOKENS or bucket > (table or bucket):
         raise NotCapturable("the prompts are long")
-    parts = tokens, arguments["position_ids"].expand_as(tokens), mask
+    positions = arguments["position_ids"]
+    if positions.ndim == 3:  # Of a model that takes images. For text, its axes agree.
+        positions = positions[0]
+    parts = tokens, positions.expand_as(tokens), mask
     prompt = functional.pad(torch.stack([part.long() for part in parts]), (0, bucket - length))
     prompt[2, :, length:] = _FILLER
     return prompt

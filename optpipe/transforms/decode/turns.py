@@ -23,6 +23,7 @@ class TakingTurns(StoppingCriteria):
         self._monitor = monitor
         self._config = config
         self._cache = cache
+        self._experts = config._experts_implementation
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
         if self._may_interleave:
@@ -35,6 +36,7 @@ class TakingTurns(StoppingCriteria):
         return (
             type(self._cache) is DynamicCache
             and not has_unused_layers(self._cache)
+            and self._config._experts_implementation == self._experts
             and not rope_that_follows_length(self._config)
             and ranks.world_size() == 1
         )

@@ -13,7 +13,7 @@ from optpipe.kernels.matmul.gemv import gemv
 from optpipe.runtime.hooks import is_wrapped
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
-from optpipe.runtime.override import Override
+from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.target import Target, why_only_encodes
 from optpipe.runtime.watch import unsupported_context
 from optpipe.transforms.experts.routers import Routing, learn_routing, routers_beside, settings_of
@@ -21,6 +21,7 @@ from optpipe.transforms.experts.stacked import (
     experts_in,
     has_known_form,
     is_built_in,
+    is_experts,
     is_plain,
     run_experts,
     stack_names,
@@ -80,6 +81,12 @@ class FusedRouter(FusedPart):
     def compute(self, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         logits = gemv(x, self.module.weight, getattr(self.module, "bias", None))
         return self._routing.results(logits, top_experts)
+
+
+def are_experts_fused(model: Any) -> bool:
+    """Whether our kernels run them all, whichever of its own the config asks transformers for."""
+    overrides = (find_override(x, FusedExperts) for x in filter(is_experts, model.modules()))
+    return not why_no_triton(model.device) and all(overrides)
 
 
 def find_mixtures(target: Target) -> Iterator[tuple[str, nn.Module, str | None]]:

@@ -16,12 +16,9 @@ REQUESTS = ((2, 1, 1), 6), ((7, 2, 3), 6)
 """Left-padded prompts. The first crosses the window, and the second is past it."""
 
 _TYPES_BY_REASON = {
-    "different shapes": "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_linear longcat_flash"
-    " minicpm3 youtu",
-    "the cache has a": "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 qwen4_exp_text",
+    "the cache has a": "deepseek_v4 qwen4_exp_text",
     "after it caches them": "diffllama jetmoe",
     "a mask of its own": "doge",
-    "a real cache or mask": "git inkling_text",
     "reads its cache's": "hrm_text",
     "length in Python": "mllama",
     "use_cache is off": "minimax",
@@ -34,11 +31,15 @@ ONLY_A_GPU_REFUSES = {"phimoe", "xmod"}
 """They copy a table from the host, or index by a mask, which a fake graph cannot notice."""
 _SKIPPED = """
     bart bert-generation big_bird bigbird_pegasus blenderbot blenderbot-small bloom codegen cpmant
-    falcon falcon_mamba gemma3 gemma4 gemma4_unified got_ocr2 gpt_neo gpt_neox_japanese gptj mamba
-    mamba2 marian mbart megatron-bert mpt mvp openai-gpt pegasus plbart prophetnet reformer rembert
-    roformer rwkv trocr whisper xglm xlm xlnet xlstm
+    falcon falcon_mamba gemma4 gemma4_unified git got_ocr2 gpt_neo gpt_neox_japanese gptj
+    inkling_text mamba mamba2 marian mbart megatron-bert mpt mvp openai-gpt pegasus plbart
+    prophetnet reformer rembert roformer rwkv trocr whisper xglm xlm xlnet xlstm
 """
-SKIPPED = set(_SKIPPED.split())
+_LATENT = """
+    axk1 axk2 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 kimi_linear
+    longcat_flash minicpm3 youtu
+"""
+SKIPPED = {*_SKIPPED.split(), *_LATENT.split()}
 SHRINKABLE = [name for name in TYPES if name not in UNSHRINKABLE]
 
 
@@ -77,6 +78,14 @@ def test_a_type_equals_stock_and_falls_back_only_if_listed(graph_device, name):
 
 def test_most_types_are_held_to_a_graph_with_no_fallback():
     assert len(set(SHRINKABLE) - SKIPPED - set(FALLS_BACK) - ONLY_A_GPU_REFUSES) >= 90
+
+
+def test_keys_and_values_of_different_sizes_fall_back(graph_device, monkeypatch):
+    monkeypatch.setitem(CHANGES, "mimo_v2_flash", {"v_head_dim": 8})
+    model = shrunk("mimo_v2_flash").to(graph_device)
+    expected, applied = generate(model), optpipe.optimize(model, "llm_fast")
+    assert_same_text(generate(model), expected)
+    assert ["different shapes" in reason for reason in applied.stats.reasons] == [True]
 
 
 def tensors_in(cache):

@@ -1,12 +1,15 @@
 """Concurrent `generate` calls take turns by step."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
+from transformers import GenerationMixin
 
 import optpipe
 from tests.support import fake_graphs
 from tests.support.llamas import assert_same_text, generate, tiny
+from tests.support.mixtures import mixture
 
 PATIENCE = 30
 
@@ -74,6 +77,47 @@ def test_a_model_that_keeps_state_in_itself_serves_one_call_at_a_time(pool):
     model, others = tiny("RecurrentGemma", num_hidden_layers=3, lru_width=64), []
     expected = generate(model, new=8), generate(model, (3,))
     optpipe.optimize(model, "llm_fast")
+    ask = midway(lambda: is_kept_waiting(pool, lambda: generate(model, (3,)), others))
+    assert_same_text(generate(model, new=8, **ask), expected[0])
+    assert_same_text(others[0].result(PATIENCE), expected[1])
+
+
+@pytest.fixture(name="switching")
+def experts_switch_on_any_device(monkeypatch):
+    """As transformers has them do on a GPU."""
+
+    @contextmanager
+    def switch(model):
+        earlier = model.config._experts_implementation
+        model.set_experts_implementation("batched_mm")
+        yield
+        model.set_experts_implementation(earlier)
+
+    monkeypatch.setattr(GenerationMixin, "_optimize_model_for_decode", switch)
+
+
+@pytest.mark.usefixtures("switching")
+def test_no_call_changes_the_config_of_fused_experts(device, pool, monkeypatch):
+    monkeypatch.setattr("optpipe.transforms.experts.fused.why_no_triton", lambda device: None)
+    if device == "cpu":
+        fake_graphs.see_kernels(monkeypatch)
+    model, notes = mixture().to(device), []
+    expected, applied = generate(model, new=8), optpipe.optimize(model, "llm_fast", strict=True)
+    applied.warmup(expected.sequences[:, :5])
+
+    def ask():
+        pool.submit(generate, model).result(PATIENCE)
+        notes.append(applied.report["preallocate_cache"].note)
+
+    assert_same_text(generate(model, new=8, **midway(ask)), expected)
+    assert notes == ["latest call: prefill in a graph of 16 tokens"]
+
+
+@pytest.mark.usefixtures("switching")
+def test_a_call_that_switches_stock_experts_keeps_the_model(device, pool):
+    model, others = mixture().to(device), []
+    expected = generate(model, new=8), generate(model, (3,))
+    optpipe.optimize(model, {"rules": ["preallocate_cache"]})
     ask = midway(lambda: is_kept_waiting(pool, lambda: generate(model, (3,)), others))
     assert_same_text(generate(model, new=8, **ask), expected[0])
     assert_same_text(others[0].result(PATIENCE), expected[1])
