@@ -40,7 +40,7 @@ RULES.remove("quantize_attention")  # It passes over a fused DiT, and has the sa
 RULES.remove("offload")  # It moves the weights, and keeps the contract in its own folder.
 LOSSLESS = [name for name in RULES if BUILT_IN[name].fidelity is not Fidelity.LOSSY]
 PROOF_OF_RUNNING = {
-    "concat_qkv": (JoinedLayers, "project"),
+    "concat_qkv": (JoinedLayers, "projection"),
     "simplify_blocks": (FusedDiT, "_denoise"),
     "hoist_conditioning": (FusedDiT, "modulation_table"),
     "fuse_kernels": (Kernel, "_dispatch"),
