@@ -55,10 +55,11 @@ def tune(
     """Find the fastest profile on this machine that stays within a limit on quality.
 
     It tries the shipped profiles, the best lossless one without each rule, schedules of
-    `cache_steps`, formats and exclusions of `quantize`, and last the profiles that compile. The
-    fastest are checked on three calls that the search never saw, and then timed against stock in
-    rounds. A lossy profile wins only if it beats the best lossless one beyond noise. With no winner
-    the profile has no rules; if stock is also above `--max-memory`, the exit status is 1.
+    `cache_steps`, formats and exclusions of `quantize`, `quantize_attention` on a GPU, and last the
+    profiles that compile. The fastest are checked on three calls that the search never saw, and
+    then timed against stock in rounds. A lossy profile wins only if it beats the best lossless one
+    beyond noise. With no winner the profile has no rules; if stock is also above `--max-memory`,
+    the exit status is 1.
 
     Candidates run in a second process, so one that crashes is only recorded as failed. Results are
     saved under runs/ at once: the same command resumes, and another limit reuses them. Memory is
