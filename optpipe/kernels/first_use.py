@@ -4,7 +4,7 @@ Each set is another program. One that is built wrongly then counts a fallback, a
 """
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -28,16 +28,29 @@ def require_close(ours: Tensor, expected: Tensor, max_error: float = MAX_ERROR) 
         raise RuntimeError("its first result differs from PyTorch's")
 
 
-def checked_on_first_use(kernel: Kernel) -> Kernel:
+def _by_options(first: Tensor, *rest: Any) -> Hashable:
+    options = ((x.dtype, x.shape[-1]) if isinstance(x, Tensor) else x for x in rest)
+    return first.shape[2:], *options
+
+
+def _every_tensor(result: Any, *arguments: Any) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def checked_on_first_use(
+    kernel: Kernel,
+    program_of: Callable[..., Hashable] = _by_options,
+    compared: Callable[..., Sequence[Tensor]] = _every_tensor,
+) -> Kernel:
+    """`program_of` takes the arguments, and `compared` a result and then the arguments."""
     checked: set[Hashable] = set()
 
     def launch(first: Tensor, *rest: Any) -> Any:
         result = kernel.launcher(first, *rest)
-        options = ((x.dtype, x.shape[-1]) if isinstance(x, Tensor) else x for x in rest)
-        kind = first.dtype, first.shape[2:], first.device, *options
+        kind = first.dtype, first.device, program_of(first, *rest)
         if kind not in checked and may_read_results(first):
-            both = result, kernel.reference(first, *rest)
-            for pair in [both] if isinstance(result, Tensor) else zip(*both, strict=True):
+            both = (compared(x, first, *rest) for x in (result, kernel.reference(first, *rest)))
+            for pair in zip(*both, strict=True):
                 require_close(*pair)
             checked.add(kind)
         return result

@@ -12,6 +12,7 @@ as the last.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 
 import torch
@@ -20,6 +21,7 @@ from torch.nn import functional
 
 from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel
 from optpipe.kernels.experts import gemv, grouped
+from optpipe.kernels.first_use import checked_on_first_use
 from optpipe.kernels.quant import int4_linear, int8_linear
 
 _QUANTIZED = {torch.int8: int8_linear.reference, torch.int16: int4_linear.reference}
@@ -108,4 +110,18 @@ def _launch(
     return plan(x, weight, chosen)(x.contiguous(), weight, scales, chosen, shares, swiglu)
 
 
-expert_matmul = Kernel("expert_matmul", reference, _supports, _launch, fake=_fake)
+def _program_of(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    chosen: Tensor,
+    shares: Tensor | None,
+    swiglu: bool,
+) -> Hashable:
+    stack = weight.dtype, weight.shape, weight.stride()
+    return plan(x, weight, chosen).args, stack, chosen.shape[1], shares is None, swiglu
+
+
+expert_matmul = checked_on_first_use(
+    Kernel("expert_matmul", reference, _supports, _launch, fake=_fake), _program_of
+)

@@ -6,10 +6,13 @@ the first.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from optpipe.kernels.dispatch import FLOAT_DTYPES, Kernel, jit, launch, power_of_two_above, tl
+from optpipe.kernels.first_use import checked_on_first_use
 
 MAX_EXPERTS = 1024  # One warp holds a token's logits.
 
@@ -78,4 +81,13 @@ def _launch(
     return shares, chosen
 
 
-top_experts = Kernel("top_experts", reference, _supports, _launch)
+def _but_for_ties(result: tuple[Tensor, Tensor], logits: Tensor, *_: Any) -> list[Tensor]:
+    shares, chosen = result
+    return [shares, logits.gather(1, chosen.clamp(0, logits.shape[1] - 1))]
+
+
+top_experts = checked_on_first_use(
+    Kernel("top_experts", reference, _supports, _launch),
+    lambda logits, *options: (logits.shape[1], *options),
+    _but_for_ties,
+)

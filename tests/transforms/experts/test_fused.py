@@ -13,7 +13,8 @@ import transformers
 from torch import nn
 
 import optpipe
-from optpipe.kernels.experts import gemv
+from optpipe.kernels import dispatch
+from optpipe.kernels.experts import gemv, grouped, routing
 from optpipe.kernels.experts.expert_matmul import expert_matmul
 from optpipe.kernels.experts.routing import top_experts
 from optpipe.runtime.journal import Journal
@@ -65,6 +66,27 @@ def test_steps_with_new_routings_replay_one_graph(triton_device, launches, famil
     assert launches["expert_matmul"] == 2 * launches["top_experts"] > 2
     applied.undo()
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("file", "result", "experts"), [(gemv, 5, 9), (grouped, 6, 10), (routing, 1, 11)]
+)
+def test_a_program_that_is_wrong_on_first_use_is_not_used(
+    triton_device, launches, monkeypatch, file, result, experts
+):
+    """No other test has so many experts, so this is their first use."""
+
+    def launch_wrongly(program, grid, *args, **options):
+        dispatch.launch(program, grid, *args, **options)
+        if len(args) > result:
+            args[result].mul_(0.8)
+
+    monkeypatch.setattr(file, "launch", launch_wrongly)
+    monkeypatch.setattr(dispatch, "_failures", {})
+    model = mixture(num_experts=experts).to(triton_device)
+    expected, applied = generate(model, (3,), 2), optpipe.optimize(model, KERNELS)
+    assert_same_text(generate(model, (3,), 2), expected)
+    assert ["differs from PyTorch's" in reason for reason in applied.stats.reasons] == [True]
 
 
 @torch.no_grad()
