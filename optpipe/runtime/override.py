@@ -103,3 +103,11 @@ def has_foreign_forward(module: nn.Module) -> bool:
     while isinstance(forward, Override) and (forward.equivalent or not forward.active):
         forward = forward.inner
     return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def stock_twin(module: nn.Module, **changes: Any) -> nn.Module:
+    """It shares the module's attributes, but for `changes`, and runs its class's forward."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    vars(twin).pop("forward", None)
+    return twin

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from optpipe.errors import first_line
 from optpipe.kernels.attention.prefill_attention import AttentionOptions
-from optpipe.runtime.override import find_override
+from optpipe.runtime.override import find_override, stock_twin
 from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.blocks import Heads, Pass
 from optpipe.transforms.decode.cache_keyword import cache_keyword
@@ -110,13 +110,10 @@ class OwnBlocks:
         def twin_of(module: Any) -> Any:
             if find_override(module, FusedPart):  # Experts and routers keep their kernels.
                 return module
-            twin = object.__new__(type(module))
-            vars(twin).update(vars(module))
-            vars(twin).pop("forward", None)  # It is bound to the original.
+            children = {n: c if c is None else twin_of(c) for n, c in module._modules.items()}
+            twin = stock_twin(module, _modules=children)
             if (config := vars(module).get("config")) is not None:
                 vars(twin)["config"] = copies.get(id(config), config)
-            children = module._modules.items()
-            vars(twin)["_modules"] = {n: c if c is None else twin_of(c) for n, c in children}
             return twin
 
         return twin_of(self._model)

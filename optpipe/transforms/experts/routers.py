@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from optpipe.kernels.experts import routing
-from optpipe.transforms.experts.stacked import is_plain, twin_with
+from optpipe.runtime.override import stock_twin
+from optpipe.transforms.experts.stacked import is_plain
 
 _PROBE_TOKENS = 32
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
@@ -59,7 +60,7 @@ def learn_routing(router: Any) -> Routing | None:
     weights = {name: draw(*weight.shape) for name, weight in weights.items()}
     x = draw(_PROBE_TOKENS, width) * width**-0.5
     x[0] *= 64  # So that a clamp shows.
-    twin = twin_with(router, router._parameters | weights)
+    twin = stock_twin(router, _parameters=router._parameters | weights)
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             logits, stock = functional.linear(x, **weights), twin.forward(x)

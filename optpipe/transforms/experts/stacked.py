@@ -16,6 +16,7 @@ from torch.nn import functional
 from optpipe.kernels.dispatch import FLOAT_DTYPES
 from optpipe.kernels.experts.expert_matmul import expert_matmul, reference
 from optpipe.runtime.compat import has_default_gate
+from optpipe.runtime.override import stock_twin
 from optpipe.runtime.watch import is_hooked
 from optpipe.transforms.parallel.tensor_parallel import SplitExperts
 
@@ -104,7 +105,7 @@ def has_known_form(experts: Any) -> bool:
         weights[name] = matrices.mT.contiguous() if experts.is_transposed else matrices
         if experts.has_bias:
             weights[f"{name}_bias"] = draw(*matrices.shape[:2])
-    twin = twin_with(experts, weights)
+    twin = stock_twin(experts, _parameters=weights)
     chosen = draw(4, count).topk(min(count, 2)).indices
     arguments = draw(4, _PROBE_WIDTH), chosen, draw(*chosen.shape)
     try:
@@ -117,11 +118,3 @@ def has_known_form(experts: Any) -> bool:
 
 def is_plain(weight: Any) -> bool:
     return type(weight) in (nn.Parameter, Tensor) and weight.dtype in FLOAT_DTYPES
-
-
-def twin_with(module: nn.Module, parameters: dict[str, Any]) -> nn.Module:
-    """It has the module's settings, and its class's forward."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters=parameters)
-    vars(twin).pop("forward", None)
-    return twin
