@@ -24,8 +24,9 @@ class CacheSteps(Rule):
     and keeps its graphs. With a `threshold`, a transformer's first block runs at every step and
     decides, by the batch's worst image, which costs a wait for the GPU.
 
-    Nothing is kept between calls, or shared between the two passes of CFG. A second expert, or a
-    prompt that changes midway, is computed twice before it is skipped. A ControlNet always runs.
+    Nothing is kept between calls. A step's passes, such as the two of CFG, are skipped together.
+    Two steps are computed after a change of expert or prompt, and after a callback edits a tensor,
+    so a callback that edits at every step leaves nothing to skip. A ControlNet always runs.
     Nothing is skipped under a sampler that adds noise (ancestral, SDE, DDPM, or `eta` above 0).
     """
 

@@ -36,6 +36,8 @@ class PipelineCall:
         """Those of this pipeline's profile. Its denoiser may be shared, under another profile."""
         self.is_undisturbed = is_undisturbed
         """Whether only diffusers' code runs between steps. A callback might write to a weight."""
+        self.edits = 0
+        """The times that a callback has changed a tensor, if `watching_callbacks` was used."""
         self.notes: dict[Hashable, Any] = {}
         self._branches: list[_Branch] = []
         self._eta = eta
@@ -45,6 +47,18 @@ class PipelineCall:
         from optpipe.runtime.noise import adds_noise  # It imports torch.
 
         return adds_noise(self.pipeline.scheduler, self._eta)
+
+    def watching_callbacks(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The pipeline's arguments. Only `cache_steps` needs this, and it waits for the GPU."""
+        if "cache_steps" not in self.rules:
+            return kwargs
+        from optpipe.runtime.callbacks import NAMES, WatchedCallback
+
+        def count() -> None:
+            self.edits += 1
+
+        names = filter(lambda name: callable(kwargs.get(name)), NAMES)
+        return kwargs | {name: WatchedCallback(kwargs[name], count) for name in names}
 
     def branch(self, owner: Hashable, tensors: Sequence[Any], new: Callable[[], T]) -> T:
         """What `new` made for the denoiser's passes that get these tensors: one guidance branch.
@@ -93,18 +107,20 @@ def calling(
     rules: Collection[str],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-) -> Iterator[None]:
+) -> Iterator[PipelineCall]:
     own_code = stock_class.__module__, type(getattr(pipeline, "scheduler", None)).__module__
     is_stock = all(module.startswith("diffusers.") for module in own_code)
     if stock_class.__module__.startswith("diffusers.modular_pipelines."):
         is_stock = is_stock and _has_stock_blocks(vars(pipeline).get("_blocks"))
     is_undisturbed = is_stock and not any(map(callable, (*args, *kwargs.values())))
     given = kwargs
-    if args and "cache_steps" in rules:
-        names = list(inspect.signature(stock_class.__call__).parameters)[1:]
-        given = dict(zip(names, args, strict=False)) | kwargs
-    token = current_call.set(PipelineCall(pipeline, rules, is_undisturbed, given.get("eta")))
+    if "cache_steps" in rules:
+        parameters = list(inspect.signature(stock_class.__call__).parameters.values())[1:]
+        defaults = {parameter.name: parameter.default for parameter in parameters}
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    call = PipelineCall(pipeline, rules, is_undisturbed, given.get("eta"))
+    token = current_call.set(call)
     try:
-        yield
+        yield call
     finally:
         current_call.reset(token)

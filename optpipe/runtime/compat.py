@@ -73,3 +73,7 @@ def generation_defaults() -> dict[str, Any]:
     from transformers import GenerationConfig
 
     return GenerationConfig._get_default_generation_params()
+
+
+def rewind_scheduler(scheduler: Any) -> None:
+    scheduler._begin_index = scheduler._step_index = None

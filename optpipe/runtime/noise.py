@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optpipe.runtime.compat import rewind_scheduler
 from optpipe.runtime.probe import fingerprint
 
 _REHEARSED_STEPS = 3  # Some add noise only at every other step.
@@ -14,9 +15,10 @@ _known: dict[object, bool] = {}
 
 
 def adds_noise(scheduler: Any, eta: Any = None) -> bool:
-    """Ask between `set_timesteps` and the first step. `eta` is the pipeline's argument."""
+    """Ask between `set_timesteps` and the first step. `eta` is the pipeline's, if it has one."""
     is_long = len(scheduler.timesteps) > _REHEARSED_STEPS
-    key = type(scheduler), fingerprint(dict(getattr(scheduler, "config", {}))), bool(eta), is_long
+    config = fingerprint(dict(getattr(scheduler, "config", {})))
+    key = type(scheduler), config, None if eta is None else bool(eta), is_long
     if key not in _known:
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
@@ -30,7 +32,8 @@ def adds_noise(scheduler: Any, eta: Any = None) -> bool:
 def _rehearse(scheduler: Any, eta: Any) -> bool:
     """Without noise, a sampler makes nothing out of nothing."""
     rehearsal, step = copy.deepcopy(scheduler), type(scheduler).step
-    given = {"generator": torch.Generator().manual_seed(0), "eta": eta or 0.0}
+    rewind_scheduler(rehearsal)  # From an image, it may have too few steps left.
+    given = {"generator": torch.Generator().manual_seed(0)} | ({} if eta is None else {"eta": eta})
     options = {name: given[name] for name in given.keys() & inspect.signature(step).parameters}
     zeros = torch.zeros(1, 4, 2, 2, device=scheduler.timesteps.device)
     with torch.random.fork_rng(devices=[zeros.device] if zeros.is_cuda else []):

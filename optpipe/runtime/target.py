@@ -232,7 +232,11 @@ class Target:
 
         @functools.wraps(self.stock_class.__call__)
         def call(pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with self.monitor.turn(), calling(self.pipeline, self.stock_class, names, args, kwargs):
+            with (
+                self.monitor.turn(),
+                calling(self.pipeline, self.stock_class, names, args, kwargs) as this,
+            ):
+                kwargs = this.watching_callbacks(kwargs)
                 self.monitor.forget_latest_call()
                 self._check_models()
                 try:

@@ -150,7 +150,7 @@ class Fp8Attention(Override):
         if timestep is None or getattr(scheduler, "timesteps", None) is None:
             self._monitor.fall_back(f"{RULE}'s first_steps cannot count the steps of {self._path}")
             return True
-        clock = clock_of(call, self.module)
+        clock = clock_of(call, self.module, timestep)
         clock.arrive(self, timestep)
         return clock.step < self._settings.first_steps
 

@@ -22,13 +22,18 @@ class Clock:
         self._values = torch.as_tensor(self.timesteps).tolist()
         self.steps = len(list(groupby(self._values[-count:])))
         self.step = -1
+        self._start: Any = None
         self._now: Any = None
         self._passes: Counter[Hashable] = Counter()
 
     def arrive(self, model: Hashable, timestep: Any) -> int:
         """Returns the passes that `model` has made before in this step."""
         if (now := self._time_of(timestep)) != self._now:
-            self._now, self.step, self._passes = now, (self.step + 1) % self.steps, Counter()
+            # A pipeline may go through its timesteps again, as for each chunk of a long video.
+            is_start = now == self._start
+            self._start = now if self._start is None else self._start
+            self.step = 0 if is_start else (self.step + 1) % self.steps
+            self._now, self._passes = now, Counter()
         self._passes[model] += 1
         return self._passes[model] - 1
 
@@ -43,11 +48,14 @@ class Clock:
         return sum(float(torch.as_tensor(part).max()) for part in tree_leaves(timestep))
 
 
-def clock_of(call: PipelineCall, denoiser: object) -> Clock:
+def clock_of(call: PipelineCall, denoiser: object, timestep: Any) -> Clock:
     key: Any = Clock, type(denoiser)  # Two experts share one.
     clock, scheduler = call.notes.get(key), call.pipeline.scheduler
     if clock is None or clock.timesteps is not scheduler.timesteps:
-        clock = call.notes[key] = Clock(scheduler, call.count_steps())
+        # Not every pipeline that starts from an image says how many steps it runs.
+        first = index_of_view(timestep, scheduler.timesteps) or getattr(scheduler, "begin_index", 0)
+        left = len(scheduler.timesteps) - int(first or 0)
+        clock = call.notes[key] = Clock(scheduler, min(call.count_steps(), left))
     return clock
 
 

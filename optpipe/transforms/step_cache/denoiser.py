@@ -13,11 +13,12 @@ from optpipe.runtime.override import Override
 from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.target import Target, timestep_name
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
+from optpipe.transforms.step_cache.branches import Branch, Branches
 from optpipe.transforms.step_cache.clock import clock_of
-from optpipe.transforms.step_cache.forecast import Forecast, current_pass, formats_of
+from optpipe.transforms.step_cache.forecast import Forecast, current_pass
 from optpipe.transforms.step_cache.schedule import Schedule
 
-_PLAIN = Tensor | int | float | str | torch.dtype | torch.device | None
+_EDITED = "two steps are computed whenever a callback changes a tensor"
 
 
 class Tally:
@@ -36,29 +37,6 @@ class Tally:
     def report(self, skipped: int, steps: int) -> None:
         counts = f"latest call: skipped {skipped} of {steps} steps"
         self._monitor.notes["cache_steps"] = "; ".join([counts, *self._remarks])
-
-
-class _Branch:
-    """The passes of one guidance branch, from step to step."""
-
-    def __init__(self, forecast: Forecast, version: int, inputs: list[Any]) -> None:
-        self.forecast = forecast
-        self.version = version
-        """Of the model's `Watch`."""
-        odd = (type(leaf).__name__ for leaf in inputs if not isinstance(leaf, _PLAIN))
-        self.refusal = next((f"is given a {kind}, which it may write to" for kind in odd), None)
-        self._inputs = inputs
-        self._constant: list[int] | None = None
-
-    def goes_on_with(self, inputs: list[Any]) -> bool:
-        """What the first two steps shared, such as the prompt, must stay."""
-        if formats_of(inputs) != formats_of(self._inputs):
-            return False
-        places = range(len(inputs)) if self._constant is None else self._constant
-        kept = [n for n in places if _equal(inputs[n], self._inputs[n])]
-        if self._constant is None:
-            self._constant = kept
-        return kept == self._constant
 
 
 class CachedSteps(Override):
@@ -100,25 +78,24 @@ class CachedSteps(Override):
             others = self.__signature__.bind(*args, **kwargs).arguments
             if (timestep := others.pop(self._timestep, None)) is None:
                 return compute()
-            clock = clock_of(call, self.module)
-            branch = self._branch(call, clock.arrive(self, timestep), tree_leaves(others))
-            if branch.refusal:
-                result, is_skipped = compute(), False
-            else:
-                watched = partial(self._watched, call, branch, args, kwargs)
-                result, is_skipped = branch.forecast.step(clock.step, clock.steps, watched)
+            clock = clock_of(call, self.module, timestep)
+            key: Any = Branches, type(self.module)  # Shared as the clock is.
+            branches = call.notes.setdefault(key, Branches())
+            branch = branches.of(
+                (self, clock.arrive(self, timestep)),
+                clock,
+                version=(self._watch.refresh().version, call.edits),
+                inputs=tree_leaves(others),
+                new_forecast=partial(Forecast, self.schedule, self._path in self._split),
+            )
+            watched = partial(self._watched, call, branch, args, kwargs)
+            result, is_skipped = branches.run(branch, clock, compute if branch.refusal else watched)
             remark = branch.refusal and f"{self._path} {branch.refusal}"
+            remark = remark or (_EDITED if call.edits else None)
             call.notes.setdefault(Tally, Tally(self._monitor)).add(clock.step, is_skipped, remark)
             return result
 
-    def _branch(self, call: PipelineCall, earlier_passes: int, inputs: list[Any]) -> _Branch:
-        branch, version = call.notes.get((self, earlier_passes)), self._watch.refresh().version
-        if branch is None or branch.version != version or not branch.goes_on_with(inputs):
-            forecast = Forecast(self.schedule, is_split=self._path in self._split)
-            branch = call.notes[self, earlier_passes] = _Branch(forecast, version, inputs)
-        return branch
-
-    def _watched(self, call: PipelineCall, branch: _Branch, args: Any, kwargs: Any) -> Any:
+    def _watched(self, call: PipelineCall, branch: Branch, args: Any, kwargs: Any) -> Any:
         """A forecast cannot stand in for a pass that has any effect but its result."""
         arguments, kept = state_of_arguments(args, kwargs), self._kept_by_processors(call)
         result = self.inner(*args, **kwargs)
@@ -138,9 +115,3 @@ class CachedSteps(Override):
             found = (vars(module).get("processor") for module in self.module.modules())
             call.notes[key] = [vars(p) for p in found if hasattr(p, "__dict__")]
         return [leaf for leaf in tree_leaves(call.notes[key]) if isinstance(leaf, Tensor)]
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if first is second or not isinstance(first, Tensor):
-        return first is second or (isinstance(first, int | float | str) and first == second)
-    return first.equal(second)

@@ -59,15 +59,18 @@ class Forecast:
         self._first_residual: Tensor | None = None
         self._skipped = 0
 
-    def step(self, step: int, steps: int, compute: Callable[[], Any]) -> tuple[Any, bool]:
-        """The denoiser's result, and whether it is a forecast."""
-        if self._known and step <= self._known[-1][0]:  # The schedule has begun again.
-            self._known, self._skipped = [], 0
-        threshold = self._schedule.threshold
-        may_skip = len(self._known) >= min(self._schedule.first_steps, 2) and (
+    def may_skip(self, step: int, steps: int) -> bool:
+        return len(self._known) >= min(self._schedule.first_steps, 2) and (
             self._schedule.may_skip(step, self._known[-1][0], steps)
         )
-        if threshold is not None or not may_skip:
+
+    def step(
+        self, step: int, steps: int, compute: Callable[[], Any], skip: bool | None = None
+    ) -> tuple[Any, bool]:
+        """The denoiser's result, and whether it is a forecast. Other branches may decide `skip`."""
+        threshold = self._schedule.threshold
+        may_skip = skip is not False and self.may_skip(step, steps)
+        if not may_skip or (threshold is not None and not skip):
             this = Pass(threshold, self._first_residual if may_skip else None, self._is_split)
             token = current_pass.set(this)
             try:

@@ -6,6 +6,7 @@ import torch
 
 import optpipe
 from optpipe.runtime.noise import adds_noise
+from tests.support import unets
 from tests.support.calls import assert_agrees
 from tests.support.text_to_image import paint, tiny_flux
 
@@ -27,6 +28,8 @@ CACHING = {"extends": "auto", "rules": ["cache_steps"]}
         ("DPMSolverMultistepScheduler", {}, None, False),
         ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}, None, True),
         ("LCMScheduler", {}, None, True),
+        ("TCDScheduler", {}, None, True),
+        ("TCDScheduler", {}, 0.0, False),
         ("FlowMatchEulerDiscreteScheduler", {}, None, False),
         ("FlowMatchHeunDiscreteScheduler", {}, None, False),
         ("FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True}, None, True),
@@ -38,6 +41,25 @@ def test_noise_is_found_without_drawing_any(name, options, eta, expected):
     state = torch.get_rng_state()
     assert adds_noise(scheduler, eta) is expected
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_call_with_one_step_left_does_not_stop_later_calls_skipping(monkeypatch):
+    monkeypatch.setattr("optpipe.runtime.noise._known", {})
+    pipe = unets.tiny_sdxl(pipeline_class=diffusers.StableDiffusionXLImg2ImgPipeline)
+    applied = optpipe.optimize(pipe, {"rules": ["cache_steps"]})
+    for strength in (0.2, 1.0):
+        unets.paint(pipe, steps=8, image=torch.zeros(1, 4, 8, 8), strength=strength)
+    assert "skipped 2 of 8" in applied.report["cache_steps"].note
+
+
+def test_a_pipelines_own_default_for_eta_counts():
+    class Noisy(diffusers.DDIMPipeline):
+        def __call__(self, eta=1.0, **options):
+            return super().__call__(eta=eta, **options)
+
+    applied = optpipe.optimize(pipe := Noisy(**unets.tiny_ddim().components), CACHING)
+    unets.paint(pipe, steps=5)
+    assert "nothing skipped" in applied.report["cache_steps"].note
 
 
 def test_a_dit_keeps_its_images_and_skips_again_under_another_sampler(device):
