@@ -36,10 +36,11 @@ def best_gaps(errors: Sequence[float], share: float) -> list[int]:
     """The schedule that computes this share of the steps, at the least predicted error.
 
     A line through steps a and b misses step k by (k - a)(k - b) / 2 times as much as in a probe.
-    That factor is squared, since the correction that follows mends short gaps best.
+    That factor is squared, since the correction that follows mends short gaps best. A probe's
+    error counts by its root, since on a few images it may be small by luck.
     """
     steps = min(len(errors), MAX_STEPS)
-    weights = [errors[round(k * (len(errors) - 1) / (steps - 1))] for k in range(steps)]
+    weights = [errors[round(k * (len(errors) - 1) / (steps - 1))] ** 0.5 for k in range(steps)]
 
     @cache
     def missed(a: int, b: int, end: int) -> float:

@@ -11,7 +11,7 @@ from optpipe.tune.calibration import MAX_PROBES, best_gaps, step_errors
 def predicted(errors, computed):
     edges = [*computed, len(errors)]
     return sum(
-        errors[k] * ((k - a) * (k - b) / 2) ** 2
+        errors[k] ** 0.5 * ((k - a) * (k - b) / 2) ** 2
         for (a, b), (_, end) in pairwise(pairwise(edges))
         for k in range(b + 1, end)
     )
