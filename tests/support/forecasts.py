@@ -13,7 +13,7 @@ def count_passes(pipe, call):
     return len(passes) // 2
 
 
-def forecast_with_hooks(model, skipped, steps, passes=1):
+def forecast_with_hooks(model, skipped, steps, passes=1, full_gain=1):
     """For one call, which makes `passes` passes a step."""
     counter, computed, guessed = count(), {}, {}
 
@@ -29,7 +29,7 @@ def forecast_with_hooks(model, skipped, steps, passes=1):
         else:
             outputs = [leaf.clone() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
             known.append((step, outputs))
-            gain = max(1 - 1.5 * (len(guesses) + 1) / (steps - step), 0)
+            gain = max(1 - 1.5 * (len(guesses) + 1) / (steps - step), 0) * full_gain
             while guesses:
                 earlier, guess = guesses.popitem()
                 trios = zip(outputs, on_line(*known[-2:], earlier), guess, strict=True)

@@ -259,7 +259,7 @@ class DiTSampler:
 
     def _skipping(self, predict: Predictor, scheduler: Any, schedule: Schedule) -> Predictor:
         clock, tally = Clock(scheduler, len(scheduler.timesteps)), Tally(self.target.monitor)
-        forecasts: dict[int, Forecast] = defaultdict(lambda: Forecast(schedule))
+        forecasts: dict[int, Forecast] = defaultdict(lambda: Forecast(schedule, scheduler))
 
         def denoise(step: int, latents: Tensor) -> Tensor:
             forecast = forecasts[clock.arrive(self, scheduler.timesteps[step])]

@@ -86,7 +86,9 @@ class CachedSteps(Override):
                 clock,
                 version=(self._watch.refresh().version, call.edits),
                 inputs=tree_leaves(others),
-                new_forecast=partial(Forecast, self.schedule, self._path in self._split),
+                new_forecast=partial(
+                    Forecast, self.schedule, call.pipeline.scheduler, self._path in self._split
+                ),
             )
             watched = partial(self._watched, call, branch, args, kwargs)
             result, is_skipped = branches.run(branch, clock, compute if branch.refusal else watched)

@@ -22,7 +22,7 @@ from optpipe.transforms.parallel import collectives
 from optpipe.transforms.step_cache.schedule import Schedule
 
 _FADING_GAPS = 1.5
-"""The gain falls from 1 to 0 at this many gaps from the end: the last steps weigh differently."""
+"""The gain falls to 0 at this many gaps from the end: the last steps weigh differently."""
 
 
 class Pass:
@@ -51,9 +51,10 @@ current_pass: ContextVar[Pass | None] = ContextVar("cached_pass", default=None)
 class Forecast:
     """Of one guidance branch of one call."""
 
-    def __init__(self, schedule: Schedule, is_split: bool = False) -> None:
+    def __init__(self, schedule: Schedule, scheduler: Any, is_split: bool = False) -> None:
         """`is_split`: whether ranks share out the tokens, and so must skip the same steps."""
         self._schedule, self._is_split = schedule, is_split
+        self._gain = _gain_for(scheduler)
         self._known: list[tuple[int, list[Any]]] = []
         self._structure: Any = None
         self._first_residual: Tensor | None = None
@@ -94,7 +95,7 @@ class Forecast:
             return result
         if self._known and formats_of(outputs) != formats_of(self._known[-1][1]):
             self._known = []
-        gain = 1 - _FADING_GAPS * (self._skipped + 1) / (steps - step)
+        gain = self._gain * (1 - _FADING_GAPS * (self._skipped + 1) / (steps - step))
         if self._known and self._skipped and gain > 0:
             returned = _lerp(self._at(step), outputs, 1 + gain * self._skipped / 2)
             result = pytree.tree_unflatten(returned, structure)
@@ -103,6 +104,13 @@ class Forecast:
         self._known = [*self._known[-1:], (step, copies)]
         self._structure, self._skipped = structure, 0
         return result
+
+
+def _gain_for(scheduler: Any) -> float:
+    """A multistep solver takes differences of predicted noise, which can magnify a correction."""
+    config = getattr(scheduler, "config", {})
+    magnifies = config.get("prediction_type") == "epsilon" and config.get("solver_order", 1) > 1
+    return 0.5 if magnifies else 1
 
 
 def formats_of(values: list[Any]) -> list[Any]:

@@ -47,7 +47,11 @@ def test_a_fixed_schedule_skips_its_steps_and_keeps_nothing_between_calls(device
     build, call = FAMILIES.get(family, (unets.tiny_sdxl, unets.paint))
     pipe, oracle = build().to(device), build().to(device)
     stock = call(pipe, steps=10)
-    forecast_with_hooks(denoiser_of(oracle), {2, 3, 5, 6, 8}, 10)
+    is_multistep = isinstance(pipe.scheduler, diffusers.DPMSolverMultistepScheduler)
+    assert is_multistep == (family == "pixart")
+    forecast_with_hooks(
+        denoiser_of(oracle), {2, 3, 5, 6, 8}, 10, full_gain=0.5 if is_multistep else 1
+    )
     applied = caching(pipe, interval=3, first_steps=2)
     first = call(pipe, steps=10)
     assert_agrees(first, call(oracle, steps=10))
