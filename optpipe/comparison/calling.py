@@ -1,5 +1,6 @@
 """Making the user's call repeatably, and keeping what it makes."""
 
+import io
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -103,7 +104,8 @@ class Caller:
         start = timing.now(device)
         with torch.no_grad(), capturing_at_once():
             result = self._function(self._given)
-            result = list(result) if isinstance(result, Iterator) else result  # It has yet to run.
+            if isinstance(result, Iterator) and not isinstance(result, io.IOBase):
+                result = list(result)  # It has yet to run.
         return result, timing.now(device) - start
 
 

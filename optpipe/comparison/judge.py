@@ -182,6 +182,8 @@ def _judge_exactly(path: str, first: Any, second: Any, verdict: Verdict) -> None
         differing = max(len(first), len(second)) - shared
         excerpts = (text[max(0, shared - _EXCERPT) : shared + _EXCERPT] for text in (first, second))
         how = "has {!r} against {!r}".format(*excerpts)
+        if isinstance(first, bytes):
+            how = "has other bytes, as after mere rounding: return the values, not their encoding"
     verdict.errors.append(Error(path, "differences", differing, 0))
     verdict.fail(*[f"{path} {how}"] * bool(differing))
 

@@ -1,9 +1,12 @@
 """Whatever a call returns, as arrays and texts by their paths."""
 
 import dataclasses
+import io
 import os
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, MappingView
 from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,6 +45,12 @@ def _plain(value: Any) -> Any:
         return Opaque("a file's name")
     if isinstance(value, str | bytes):
         return value
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return value.getvalue()
+    if isinstance(value, SimpleNamespace):
+        return _plain(vars(value))
+    if isinstance(value, deque | MappingView):
+        return _plain(list(value))  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {_step(key): _plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from optpipe import settings
+from optpipe.comparison.buffers import keeping_buffers
 from optpipe.comparison.calling import Caller, Recording, unobtrusively
 from optpipe.comparison.judge import Judge, Verdict, why_incomparable
 from optpipe.comparison.result import Comparison
@@ -29,8 +30,9 @@ _NOT_REPEATABLE = (
 def compare_sides(
     pipe: Any, profile: Profile, call: Callable[[Any], Any], seed: int, rounds: int
 ) -> Comparison:
-    with unobtrusively(pipe), set_aside(unwrap(pipe)), each_warning_once():
-        _require_stock(unwrap(pipe))
+    subject = unwrap(pipe)
+    with unobtrusively(pipe), set_aside(subject), keeping_buffers(subject), each_warning_once():
+        _require_stock(subject)
         caller = Caller(pipe, call, seed)
         stopwatch, within_rounding = Stopwatch(caller), Judge(caller, _STOCK, replays=False)
 

@@ -7,7 +7,10 @@ import random
 import re
 import subprocess
 import sys
+from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -159,6 +162,7 @@ class Box:
         lambda x: [{"score": float(x[-1, 0]), "label": None}],
         lambda x: (16000, Box({"audio": x})),
         lambda x: (row for row in x),
+        lambda x: SimpleNamespace(rows=deque(x), views={0: x}.values()),
         lambda x: x.masked_fill(x < 0, -torch.inf),
         lambda x: Image.fromarray((x.sigmoid() * 255).byte().numpy()),
     ],
@@ -256,6 +260,24 @@ def test_everything_is_left_as_it_was(failing_call):
             compare(pipe, profile, call)
     assert (type(pipe), profile_of(pipe), random_states()) == (kind, None, before)
     torch.testing.assert_close(pipe.transformer.state_dict(), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_model_in_training_mode_keeps_its_running_statistics(net, fails):
+    net.append(nn.BatchNorm1d(32)).train()
+    before = {name: value.clone() for name, value in net.state_dict().items()}
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        assert compare(net, scaling(1), lambda net: (embed(net), 1 / (not fails)))
+    torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_file_in_memory_is_compared_whole_and_a_failure_says_what_to_return(net):
+    def encode(net):
+        np.save(file := io.BytesIO(), embed(net))
+        return file
+
+    assert compare(net, scaling(1), encode).identical
+    assert "not their encoding" in repr(compare(net, scaling(1.0001), encode))
 
 
 def test_an_optimized_pipeline_is_compared_with_stock_and_stays_optimized(device, monkeypatch):
