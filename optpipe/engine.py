@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 from optpipe import settings
@@ -33,6 +33,10 @@ from optpipe.runtime.tiers import tiers_in
 
 _CLAIM = "_optpipe_claim"
 _engine_lock = threading.RLock()
+_NOT_THE_MODEL = (
+    "optimize changes a model in place, and returns a handle for its report and undo. "
+    "Keep using the model: write `applied = optpipe.optimize(model)`."
+)
 
 
 class _Claim(NotCopied):
@@ -142,6 +146,15 @@ class Applied:
     def __exit__(self, kind: object, *details: object) -> None:
         if self.can_undo or kind is None:  # A refusal must not hide the block's own error.
             self.undo()
+
+    if not TYPE_CHECKING:  # For `model = optimize(model)`, which type checkers should still catch.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+            raise InputError(_NOT_THE_MODEL)
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f" {_NOT_THE_MODEL}" if hasattr(vars(self).get("_pipeline"), name) else ""
+            raise AttributeError(f"Applied has no attribute {name!r}.{hint}", name=name, obj=self)
 
     def __reduce__(self) -> NoReturn:
         raise InputError(

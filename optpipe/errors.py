@@ -47,6 +47,12 @@ def abridge(items: Iterable[str], limit: int = 4) -> str:
     return ", ".join(listed[:limit]) + rest
 
 
+def a_type(value: object) -> str:
+    """What was given, to follow "not"."""
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -150,3 +150,17 @@ assert_agrees(generate(pipe), expected)
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Triton is not installed" in result.stdout
+
+
+def test_using_the_handle_as_the_model_says_what_to_write():
+    applied = optpipe.optimize(tiny_pipeline(), "stock")
+    with pytest.raises(optpipe.OptpipeError, match="Keep using the model"):
+        applied([0])
+    with pytest.raises(AttributeError, match="Keep using the model"):
+        applied.to("cpu")
+    with pytest.raises(AttributeError, match=r"no attribute 'reprot'\.$"):
+        applied.reprot()
+    with pytest.raises(optpipe.OptpipeError, match="not an Applied"):
+        optpipe.optimize(applied)
+    with pytest.raises(optpipe.OptpipeError, match="then a folder's path, not a DiTPipeline"):
+        optpipe.export("folder", tiny_pipeline())

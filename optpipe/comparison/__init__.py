@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from optpipe import settings
-from optpipe.errors import InputError
+from optpipe.errors import InputError, a_type
 from optpipe.measure.rounds import MAX_ROUNDS, MIN_ROUNDS
 from optpipe.profile import ProfileSource, load_profile
 
@@ -35,7 +35,7 @@ def compare(
     resolved = load_profile(profile)
     if not callable(call):
         raise InputError(
-            f"compare() needs a function of the pipeline, not a {type(call).__name__}. "
+            f"compare() needs a function of the pipeline, not {a_type(call)}. "
             "Write one such as `lambda pipe: pipe(prompt)`."
         )
     for name, value, least, most in ("seed", seed, 0, 2**32 - 1), ("rounds", rounds, 1, MAX_ROUNDS):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from optpipe.errors import InputError, suggest
+from optpipe.errors import InputError, a_type, suggest
 from optpipe.families.registry import RANDOM, find_preset, presets
 
 _PACKAGE = Path(__file__).parent.parent
@@ -63,7 +63,7 @@ def find(source: str | os.PathLike[str]) -> Source:
             raise InputError(f"There is no model {source!r}. {hint}")
         return Source(Kind.RANDOM, source.lower())
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"A model is named by a string or a path, not a {type(source).__name__}.")
+        raise InputError(f"A model is named by a string or a path, not {a_type(source)}.")
 
     name = os.fspath(source)
     if path := existing(name):

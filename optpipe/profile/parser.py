@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from optpipe import settings
-from optpipe.errors import ProfileError
+from optpipe.errors import ProfileError, a_type
 from optpipe.manifest import MANIFEST, find_manifest
 from optpipe.profile.options import build, convert, known_entries, option_types
 from optpipe.profile.resolved import ALLOWANCES, FORMAT_VERSION, Profile, Tolerance
@@ -63,7 +63,7 @@ def load_profile(source: ProfileSource | None = None) -> Profile:
         path = find_profile(written, Path())
     else:
         raise ProfileError(
-            f"A profile is a name, a path or a dict, not a {type(source).__name__}. "
+            f"A profile is a name, a path or a dict, not {a_type(source)}. "
             "To list rules, pass {'rules': [...]}."
         )
     draft.add(read_file(path), path.parent, (path,))

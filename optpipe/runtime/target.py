@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from optpipe.errors import InputError
+from optpipe.errors import InputError, a_type
 from optpipe.runtime.call import calling
 from optpipe.runtime.changes import changes_of
 from optpipe.runtime.journal import Journal
@@ -47,7 +47,7 @@ def models_in(pipeline: Any) -> dict[str, nn.Module]:
     if isinstance(components, dict):
         return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
     raise InputError(
-        f"optimize() needs a loaded pipeline or model, not a {type(pipeline).__name__}. "
+        f"optpipe needs a loaded pipeline or model, not {a_type(pipeline)}. "
         "Load one with optpipe.load() or from_pretrained()."
     )
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optpipe.engine import profile_of
-from optpipe.errors import InputError
+from optpipe.errors import InputError, a_type
 from optpipe.loading.sources import Kind, Source
 from optpipe.manifest import MANIFEST, Manifest, check_files, find_manifest
 from optpipe.runtime.target import unwrap
@@ -22,6 +22,8 @@ def export(pipe: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) 
     It refuses a loaded LoRA or IP-Adapter, a model split across ranks, and weights that another
     library quantized.
     """
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"export() takes a model, then a folder's path, not {a_type(folder)}.")
     from optpipe.loading.exports.writing import write_export
 
     subject = unwrap(pipe)
