@@ -33,7 +33,12 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: Annotated[str, Argument(metavar="MODEL", help=SOURCES)] = "demo",
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help=f"{SOURCES} By default demo.")
+    ] = None,
+    flagged: Annotated[
+        str | None, Option("--model", metavar="SOURCE", help="The same as MODEL.")
+    ] = None,
     heads: HeadsFlag = None,
     vae: VaeFlag = None,
     variant: VariantFlag = None,
@@ -51,6 +56,10 @@ def inspect(
     """
     with guarded():
         settings.check_switches()
+        named = [name for name in (model, flagged) if name is not None] or ["demo"]
+        if len(named) > 1:
+            raise InputError("Name the model once: as MODEL, or with --model.")
+        model = named[0]
         if write is not None:
             writing.check_new(write, "--write")
         if vae is not None and find(model).kind is not Kind.FILE:

@@ -169,3 +169,8 @@ def test_applying_auto_again_keeps_its_graphs(device):
     optpipe.optimize(pipe)
     pipe([1], num_inference_steps=2)
     assert applied.stats.captures == captures > 0
+
+
+def test_the_model_may_be_named_with_the_flag_of_the_other_commands(models):
+    assert models("inspect", "--model", "demo-video", "--json").json["type"] == "WanPipeline"
+    assert "once" in models("inspect", "demo", "--model", "demo-video", status=2).err
