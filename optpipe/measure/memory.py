@@ -1,5 +1,6 @@
 """Peak memory over a stretch of work, and the size of weights."""
 
+import ctypes
 import gc
 import re
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ class PeakMemory:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         elif device.type == "cpu":
+            _trim_heap()
             with suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")
                 self._resident_is_reset = True
@@ -72,6 +74,12 @@ def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:
         total += max(0, start + size - max(start, reached))
         reached = max(reached, start + size)
     return total
+
+
+def _trim_heap() -> None:
+    """glibc keeps what earlier work freed, which would count against whatever is measured next."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _read_bytes(path: str, key: str) -> int:

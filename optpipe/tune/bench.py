@@ -1,10 +1,9 @@
 """One loaded model, on which profiles are applied, measured and undone."""
 
-import ctypes
 import math
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -55,7 +54,6 @@ class Stopwatch:
 
     def visit(self, profile: Profile) -> Visit:
         with self.applying(profile):
-            _trim_heap()
             memory = PeakMemory(self.caller.device)
             resident_before = memory.read().get("resident", 0)
             seconds = sample(self.caller.time, VISIT_CALLS, budget=VISIT_SECONDS)
@@ -158,9 +156,3 @@ def quality_of(agreement: Any) -> Quality:
 def _weight_bytes(pipe: Any) -> int:
     networks = models_in(pipe).values()
     return stored_bytes(t for net in networks for t in (*net.parameters(), *net.buffers()))
-
-
-def _trim_heap() -> None:
-    """glibc keeps what earlier calls freed, and a call that reused it would seem to need none."""
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
