@@ -1,7 +1,9 @@
 """Ordering, reporting, roll-back, repeated use and the toggle."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +12,7 @@ from diffusers import DiTPipeline
 
 import optpipe
 from optpipe.rules import Fidelity, Phase, Rule, Site, registry
+from tests.support import llamas
 from tests.support.calls import assert_agrees, generate, structure_of
 from tests.support.models import tiny_pipeline, tiny_transformer
 
@@ -138,8 +141,10 @@ def test_only_pipelines_and_models_are_accepted():
 def test_it_works_without_triton():
     script = """
 import sys
+import weakref
 sys.modules["triton"] = None
 import optpipe
+from tests.support import llamas
 from tests.support.calls import assert_agrees, generate
 from tests.support.models import tiny_pipeline
 pipe = tiny_pipeline()
@@ -164,3 +169,14 @@ def test_using_the_handle_as_the_model_says_what_to_write():
         optpipe.optimize(applied)
     with pytest.raises(optpipe.OptpipeError, match="then a folder's path, not a DiTPipeline"):
         optpipe.export("folder", tiny_pipeline())
+
+
+@pytest.mark.parametrize("build", [tiny_pipeline, llamas.tiny])
+def test_an_optimized_model_is_freed_once_it_is_dropped(build):
+    pipe = build()
+    model = getattr(pipe, "transformer", pipe)
+    assert optpipe.optimize(pipe, "auto").report.tiers
+    alive = weakref.ref(model)
+    del pipe, model
+    gc.collect()
+    assert alive() is None

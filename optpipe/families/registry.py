@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
+from weakref import WeakKeyDictionary
 
 from optpipe.errors import InputError, first_line
 from optpipe.families.declaration import Family, Preset, is_named
@@ -33,17 +34,20 @@ BUILT_IN: list[Family] = [
     for declared in vars(import_module(f"optpipe.families.{module}")).values()
     if isinstance(declared, Family)
 ]
+_declared: WeakKeyDictionary[type, Family | None] = WeakKeyDictionary()
+"""Every module is looked up, for several rules. Weak, since an optimized model's class holds it."""
 
 
 def family_of(kind: type) -> Family | None:
     """Another package is imported only for a class that it names, and that has no fused forward."""
     for base in kind.__mro__:
-        if family := _declaring(base):
+        if base not in _declared:
+            _declared[base] = _declaring(base)
+        if family := _declared[base]:
             return family
     return None
 
 
-@cache  # Every module of a model is looked up, for several rules.
 def _declaring(kind: type) -> Family | None:
     family = next((family for family in BUILT_IN if is_named(kind, family.classes)), None)
     if not (family and family.fused) and (entry := _plug_ins().get(kind.__name__)):

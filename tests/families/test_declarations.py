@@ -46,7 +46,7 @@ AURA_FLOW = replace(AURA_FLOW, fused="my_family:Negated")
 
 def forget():
     registry._plug_ins.cache_clear()
-    registry._declaring.cache_clear()
+    registry._declared.clear()
 
 
 @pytest.fixture
