@@ -61,6 +61,8 @@ def tune(
     beyond noise. With no winner the profile has no rules; if stock is also above `--max-memory`,
     the exit status is 1.
 
+    The schedules are calibrated first, by up to 13 calls, in which single steps are skipped.
+
     Candidates run in a second process, so one that crashes is only recorded as failed. Results are
     saved under runs/ at once: the same command resumes, and another limit reuses them. Memory is
     PyTorch's peak allocation, so leave room for CUDA's context.

@@ -20,7 +20,6 @@ from optpipe.tune.trials import Trials
 
 SHARES = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9)
 """Of a call's steps, for `cache_steps` to compute."""
-THRESHOLDS = (0.8, 0.4, 0.2, 0.1, 0.05, 0.025)
 MAX_LAYER_GROUPS = 10
 CLEAR_GAIN = 1.05
 """One trial's timing must be this much better before it steers the search."""
@@ -108,7 +107,6 @@ def _cache(trials: Trials, base: Candidate) -> None:
     errors = trials.step_errors(base)
     schedules = dict.fromkeys(tuple(best_gaps(errors, share)) for share in SHARES if errors)
     _climb(trials, [_with(base, "cache_steps", **options_for(gaps)) for gaps in schedules])
-    _climb(trials, [_with(base, "cache_steps", threshold=limit) for limit in THRESHOLDS])
 
 
 def _climb(trials: Trials, ladder: Sequence[Candidate]) -> None:

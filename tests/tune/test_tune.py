@@ -78,7 +78,6 @@ def judge_by_rules(monkeypatch, searched, unseen=None):
 
 
 def test_run_and_diff_accept_the_winner(cli, tune, device, monkeypatch):
-    monkeypatch.setattr(strategy, "THRESHOLDS", ())
     monkeypatch.setattr("optpipe.tune.search.FINALISTS", 1)
     skipped = ["quantize", "fuse_kernels", "concat_qkv"] + ["cuda_graph"] * (device == "cpu")
     flags = [word for rule in skipped for word in ("--skip", rule)]
@@ -129,7 +128,6 @@ def test_it_finds_the_layers_to_leave_and_how_much_to_cache(tune, monkeypatch):
     gaps = rules["cache_steps"]["schedule"]
     assert (len(gaps), sum(gaps)) == (8, 16)
     assert all(any(re.search(p, path) for p in rules["quantize"]["exclude"]) for path in needed)
-    assert any(getattr(rules.get("cache_steps"), "threshold", None) for rules in tune.visits)
 
 
 @pytest.mark.parametrize(
