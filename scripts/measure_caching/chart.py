@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 PANEL, HEIGHT, MARGIN, TOP, LEGEND_ROW = 300, 250, 40, 50, 18
-WORK, DECIBELS = (0.25, 0.75), (20, 65)
+WORK, DECIBELS = (0.25, 0.75), (10, 70)
 COLOURS = ["#1f6feb", "#6ea8fe", "#b6d4fe", "#d1242f", "#bf8700"]
 COLOURS += ["#1a7f37", "#8250df", "#e16f24", "#7d8794", "#1b7c83"]
 
@@ -45,7 +45,7 @@ def _panel(left: int, points: list[Point], colours: dict[str, str]) -> Iterator[
         return round(TOP + (1 - _share(decibels, DECIBELS)) * HEIGHT)
 
     yield f'<text x="{x(0.5)}" y="{TOP - 8}" text-anchor="middle">{escape(points[0].model)}</text>'
-    for level in range(DECIBELS[0], DECIBELS[1], 10):
+    for level in range(DECIBELS[0], DECIBELS[1] + 1, 10):
         yield f'<path d="M{x(WORK[0])} {y(level)}H{x(WORK[1])}" stroke="#d8dee4"/>'
         yield f'<text x="{x(WORK[0]) - 6}" y="{y(level) + 4}" text-anchor="end">{level}</text>'
     for work in (0.3, 0.4, 0.5, 0.6, 0.7):
