@@ -259,6 +259,7 @@ def test_turbo_skips_steps(twins):
 
 @pytest.mark.parametrize(("name", "why"), [*product(FAMILIES, ["profile"]), ("Wan", "variant")])
 @pytest.mark.usefixtures("traced_only")
+@pytest.mark.sweep
 def test_the_generic_tier_skips_the_same_steps(twins, why):
     pipe, fused, call = twins
     rules = [*ON_A_CPU["rules"], {"quantize": {"enabled": False}}]

@@ -145,6 +145,7 @@ def test_without_triton_a_weight_is_never_unquantized_at_once(device, monkeypatc
     assert [len(weight_q) for weight_q, *_ in chunks] == [8, 8, 3]
 
 
+@pytest.mark.sweep
 def test_one_binary_for_each_tiling_serves_every_size_with_no_slow_conversion():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.support.compile_int8"]

@@ -278,6 +278,7 @@ def test_kernels_can_be_exported(device):
     assert distance(exported.module()(x, gate), expected) < 2e-6
 
 
+@pytest.mark.sweep
 def test_kernels_compile_for_ampere_and_hopper():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.support.compile_kernels"]

@@ -119,6 +119,7 @@ def test_offsets_past_32_bits_are_left_to_pytorch():
     assert not matmul_epilogue.supports(a, b, [], "relu", 0, [0, 1])
 
 
+@pytest.mark.sweep
 def test_stores_are_vectors_in_every_layout_and_run_along_unaligned_rows():
     command = [sys.executable, "-m", "tests.support.compile_matmul"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

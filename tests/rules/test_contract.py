@@ -93,6 +93,7 @@ def test_rule_keeps_the_contract(device, monkeypatch, name):
     assert not calls
 
 
+@pytest.mark.sweep
 def test_the_compile_phase_keeps_the_contract_on_top_of_every_other_rule(
     device, monkeypatch, tmp_path
 ):

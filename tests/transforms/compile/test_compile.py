@@ -63,6 +63,7 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.sweep
 def test_a_transformers_model_and_its_fine_tune_share_one_build(
     name, tmp_path, request, monkeypatch
 ):

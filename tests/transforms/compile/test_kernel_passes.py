@@ -182,6 +182,7 @@ def test_small_results_need_a_cuda_graph_and_all_need_triton(halves, monkeypatch
     assert places(2**11, True) == 0
 
 
+@pytest.mark.sweep
 def test_gpt2_is_compiled_with_both_kernels_inside(triton_device, monkeypatch):
     fake_graphs.see_libraries(monkeypatch)
     torch.manual_seed(0)
