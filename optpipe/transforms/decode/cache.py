@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from optpipe.kernels.attention.decode_attention import locate
+from optpipe.runtime.compat import tree_leaves
 from optpipe.transforms.decode.causal import UnusualModel
 
 LEAST_ROOM = 256
@@ -32,6 +33,10 @@ def unsupported_in_cache(dynamic: Any) -> str | None:
 
 def has_unused_layers(dynamic: Any) -> bool:
     """After a pass, they are a sign of state in the model's attributes, as in RecurrentGemma."""
+    recurrent = [x for x in dynamic.layers if hasattr(x, "conv_states")]
+    states = tree_leaves([(x.conv_states, x.recurrent_states) for x in recurrent])
+    if recurrent and not any(isinstance(state, Tensor) for state in states):
+        return True
     return any(isinstance(x, DynamicLayer) and not x.is_initialized for x in dynamic.layers)
 
 

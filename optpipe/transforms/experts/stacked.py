@@ -21,7 +21,7 @@ from optpipe.runtime.watch import is_hooked
 from optpipe.transforms.parallel.tensor_parallel import SplitExperts
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed", "num_experts"}
-_BUILT_IN = (None, "eager", "batched_mm", "grouped_mm")
+_BUILT_IN = (None, "auto", "eager", "batched_mm", "grouped_mm")
 _PROBE_WIDTH = 16
 
 

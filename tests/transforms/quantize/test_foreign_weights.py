@@ -1,6 +1,7 @@
 """Models that torchao, bitsandbytes or GGUF quantized give stock's results under every profile."""
 
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 
 import pytest
@@ -14,6 +15,13 @@ from tests.matrix import FAMILIES
 from tests.support import ROOT, fake_graphs, fake_link, llamas
 from tests.support.calls import FP8_BOUND, assert_agrees, denoise, distance
 from tests.support.models import tiny_transformer
+
+
+@pytest.fixture(autouse=True)
+def plain_bitsandbytes(monkeypatch):
+    """On a CPU with AVX-512 BF16 it packs 4-bit weights, and then fails on layers this small."""
+    if find_spec("bitsandbytes"):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
 
 
 def linear_layers(model, ending):
