@@ -19,6 +19,7 @@ NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_fore
 	transforms/decode/test_generation families/test_decoder transforms/decode/test_midway \
 	transforms/compile/test_blocks transforms/parallel/test_parallel kernels/test_kernels \
 	transforms/quantize/test_quantized_use transforms/quantize/test_quantized_writes \
+	transforms/experts/test_fused transforms/quantize/test_experts \
 	runtime/test_lora runs/media/test_run_lora runs/media/test_video \
 	loading/test_loading loading/test_loading_formats \
 	loading/test_export loading/test_quantizing loading/test_single_file \

@@ -26,7 +26,10 @@ from optpipe.transforms.decode.causal import UNREAD_OPTIONS, UnusualModel
 from optpipe.transforms.experts.fused import FusedPart
 
 _HARMLESS_IN_ATTENTION = ("position_ids", "use_cache", "is_causal", *UNREAD_OPTIONS)
-_RECURRENT_MEMBERS = ("layers", "has_previous_state", "update_conv_state", "update_recurrent_state")
+_RECURRENT_MEMBERS = (
+    *("layers", "has_previous_state", "increase_count"),
+    *("get_conv_state", "update_conv_state", "get_recurrent_state", "update_recurrent_state"),
+)
 _OUR_ATTENTION = "optpipe_decoding"
 _attend: ContextVar[Callable[..., Any]] = ContextVar("attend")
 
@@ -80,6 +83,9 @@ class _PassingCache:
 
     def get_seq_length(self, layer_idx: int = 0) -> _Length:
         return self._length + self._tokens * (layer_idx in self.given)
+
+    def is_recording_past(self, *_: Any, **__: Any) -> bool:
+        return False  # A cache that does never gets here.
 
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[None, None]:
         return None, None

@@ -10,7 +10,8 @@ CALL_STATE = "rope_deltas"
 """The attribute that each of Qwen's calls sets. A pass that is given positions never reads it."""
 _IMAGES = "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"
 _TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"
-PROMPT_ARGUMENTS = {*_IMAGES, *_TOKEN_TYPES}
+_ENCODED_IMAGES = "mm_encoder_outputs"
+PROMPT_ARGUMENTS = {*_IMAGES, *_TOKEN_TYPES, _ENCODED_IMAGES}
 
 
 def takes_images(module: nn.Module) -> bool:
@@ -21,6 +22,8 @@ def takes_images(module: nn.Module) -> bool:
 
 def is_only_text(config: Any, tokens: Tensor, arguments: dict[str, Any]) -> bool:
     """Whether the language model alone would make the same of this prompt."""
+    if any(x is not None for x in (arguments.get(_ENCODED_IMAGES) or {}).values()):
+        return False
     if any(arguments.get(name) is not None for name in _IMAGES):
         return False
     types, positions = (arguments.get(name) for name in _TOKEN_TYPES), arguments["position_ids"]

@@ -86,8 +86,10 @@ def test_what_is_left_is_reported():
     def note(model, format):
         return optpipe.optimize(model, rules(format=format)).report["quantize"].note
 
-    assert "1 in routers" in note(jamba := mixture("Jamba"), "int8")
-    assert type(jamba.model.layers[0].feed_forward.router) is torch.nn.Linear
+    mlp = (jamba := mixture("Jamba")).model.layers[0].feed_forward
+    kind = type(mlp.router)  # A linear layer only in older releases of transformers.
+    assert ("1 in routers" in note(jamba, "int8")) == (kind is torch.nn.Linear)
+    assert type(mlp.router) is kind
     assert "2 stacks of experts, which take int8 or int4" in note(mixture(), "fp8")
     assert "1 not a multiple of 64" in note(mixture(moe_intermediate_size=32), "int4")
 
