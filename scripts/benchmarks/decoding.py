@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 
 import optpipe
 from optpipe.families.registry import RANDOM, find_preset
@@ -22,7 +22,7 @@ from optpipe.runs.text.inputs import TextInputs
 from optpipe.runs.text.metrics import compare
 from optpipe.runs.text.outputs import TextOutputs
 
-from .plan import Check, Job, Options, Side, Subject, Suite, Timer
+from .plan import Check, Job, Options, Side, Subject, Suite, Timer, sharing_weights, stock_file
 from .timing import seconds, top_kernels
 
 PROFILES = {"ours": "llm_fast", "ours-int8": "llm_int8", "ours-int4": "llm_int4"}
@@ -34,8 +34,7 @@ class Case(NamedTuple):
     batch: int = 1
     prompt: int = 16
     dtype: str = "float16"
-    sides: tuple[str, ...] = tuple(PROFILES)
-    """Every worker loads the model, and an H200 holds only two of Qwen3-30B-A3B."""
+    sides: tuple[str, ...] = ("peer", *PROFILES)
 
 
 _dense = partial(Case, "random:qwen3-8b", dtype="bfloat16")
@@ -50,7 +49,8 @@ CASES = {
     "qwen3-8b-batch-8": _dense(batch=8),
     "qwen3-30b-12-layers": _mixture(layers=12),
     "qwen3-30b-12-layers-batch-8": _mixture(layers=12, batch=8),
-    "qwen3-30b": _mixture(sides=("ours",)),
+    # An H100 has no room for 16 and 8 bits together.
+    "qwen3-30b": _mixture(sides=("peer", "ours")),
     "qwen3-30b-batch-8": _mixture(batch=8, sides=("ours",)),
     "qwen3-30b-int8": _mixture(sides=("ours-int8",)),
 }
@@ -58,19 +58,19 @@ _open_contexts = ExitStack()
 
 
 def suite(common: Options) -> Suite:
-    """Each of ours has one worker for a model, as a server would."""
-    jobs = []
+    """The 16-bit sides of a model share its weights, since the GPU has no room for copies."""
+    builders = {side: partial(_ours, profile) for side, profile in PROFILES.items()}
     workers: dict[str, list[Side]] = defaultdict(list)
-    for name in common.llamas:
-        case = CASES[name]
-        options = replace(common, gpu_dtype=case.dtype)
-        rivals = {"stock": _stock, "peer": _peer}
-        sides = [Side(name, side, partial(build, options, name)) for side, build in rivals.items()]
-        jobs.append(Job(f"{name} peer", 90, sides, threads=3))
-        for side in case.sides:
-            ours = Side(name, side, partial(_ours, options, name, PROFILES[side]))
-            workers[f"{case.model} {case.layers or 'all'} layers {side}"].append(ours)
-    jobs += [Job(job, 50, sides, _empty_triton_cache, threads=2) for job, sides in workers.items()]
+    # In this order, so that no side's memory counts against stock's, or the peer's against ours.
+    for side, build in {"stock": _stock, **builders, "peer": _peer}.items():
+        for name in common.llamas:
+            case = CASES[name]
+            if side in ("stock", *case.sides):
+                weights = side.partition("-")[2] or "16-bit"
+                worker = f"{case.model}, {case.layers or 'all'} layers, {weights}"
+                options = replace(common, gpu_dtype=case.dtype)
+                workers[worker].append(Side(name, side, partial(build, options, name)))
+    jobs = [Job(job, 90, sides, _empty_triton_cache, threads=3) for job, sides in workers.items()]
     title = "Random weights, Qwen3 in bfloat16, 128 greedy tokens; peer: compiled static cache"
     return Suite(title, "peer", jobs)
 
@@ -80,17 +80,23 @@ def _empty_triton_cache() -> None:
 
 
 @cache
-def _loaded(options: Options, model: str, layers: int | None) -> Any:
+def _loaded(options: Options, model: str, layers: int | None, profile: str) -> Any:
     if options.tiny:
         family, preset = find_preset(model)
         family.presets[model.removeprefix(RANDOM)] = replace(preset, config=family.tiny)
         layers = None
-    return optpipe.load(model, dtype=options.dtype, device=options.device, layers=layers)
+    how: dict[str, Any] = {"profile": profile, "quantize": profile != "llm_fast", "layers": layers}
+    return optpipe.load(model, dtype=options.dtype, device=options.device, **how)
 
 
-def _caller(options: Options, name: str) -> TextCaller:
-    case = CASES[name]
-    model = _loaded(options, case.model, case.layers)
+@cache
+def _optimized(options: Options, model: str, layers: int | None, profile: str) -> tuple[Any, ...]:
+    """One for all of a model's cases, as a server would have."""
+    twin = sharing_weights(_loaded(options, model, layers, profile))
+    return twin, optpipe.optimize(twin, profile, strict=True, keep_originals=False)
+
+
+def _caller(options: Options, case: Case, model: Any) -> TextCaller:
     shape = case.batch, case.prompt
     tokens = np.random.default_rng(0).integers(1, model.config.vocab_size, shape).tolist()
     inputs = TextInputs(
@@ -100,40 +106,39 @@ def _caller(options: Options, name: str) -> TextCaller:
     return TextCaller(model, inputs, tokenizer=None)
 
 
-def _stock_file(name: str) -> Path:
-    """Stock's worker leaves its results here: the GPU has no room for a copy in each worker."""
-    return Path(os.environ["OPTPIPE_CACHE_DIR"]).with_name(f"stock-{name}.npz")
-
-
 def _stock(options: Options, name: str) -> Subject:
-    caller = _caller(options, name)
+    case = CASES[name]
+    caller = _caller(options, case, _loaded(options, case.model, case.layers, "llm_fast"))
     memory, outputs = PeakMemory(caller.device), caller.record()[0]
-    peak = next(iter(memory.read().values()))
-    np.savez(_stock_file(name), tokens=outputs.tokens, logits=outputs.logits, memory=peak)
+    saved = {key: torch.from_numpy(getattr(outputs, key)) for key in ("tokens", "logits")}
+    torch.save(saved | {"memory": next(iter(memory.read().values()))}, stock_file(name))
     once = (caller.time() for _ in range(1))  # It is slow, and far from the others.
     return Subject({"call": lambda: list(once)}, lambda: Check(0, True), lambda: "")
 
 
 def _peer(options: Options, name: str) -> Subject:
-    caller = _caller(options, name)
+    case = CASES[name]
+    twin = sharing_weights(_loaded(options, case.model, case.layers, "llm_fast"))
+    caller = _caller(options, case, twin)
     _open_contexts.enter_context(caller.compiled())
     check = _checker(options, name, caller, load_profile("llm_fast"), caller.time())
     return Subject(_timers(caller), check, lambda: "")
 
 
-def _ours(options: Options, name: str, profile_name: str) -> Subject:
-    caller, profile = _caller(options, name), load_profile(profile_name)
-    optimize = partial(optpipe.optimize, caller.pipe, profile, strict=True, keep_originals=False)
-    handles: list[optpipe.Applied] = []
-    first_call = seconds(lambda: handles.append(optimize())) + caller.time()
-    compared, timers = _checker(options, name, caller, profile, first_call), _timers(caller)
-    prefill = handles[0].report["preallocate_cache"].note or "eager prefill"
+def _ours(profile: str, options: Options, name: str) -> Subject:
+    case = CASES[name]
+    source = options, case.model, case.layers, profile
+    _loaded(*source)
+    first_call = seconds(partial(_optimized, *source))
+    model, applied = _optimized(*source)
+    caller = _caller(options, case, model)
+    compared = _checker(options, name, caller, load_profile(profile), first_call + caller.time())
 
     def check() -> Check:
-        found = compared()
+        found, prefill = compared(), applied.report["preallocate_cache"].note or "eager prefill"
         return replace(found, note=f"{found.note}, {prefill}")
 
-    return Subject(timers, check, partial(top_kernels, caller.time))
+    return Subject(_timers(caller), check, partial(top_kernels, caller.time))
 
 
 def _timers(caller: TextCaller) -> dict[str, Timer]:
@@ -152,8 +157,8 @@ def _checker(
     peak = next(iter(memory.read().values()))
 
     def check() -> Check:
-        saved = np.load(_stock_file(name))
-        stock = TextOutputs(saved["tokens"], saved["logits"], choices=1)
+        saved = torch.load(stock_file(name))
+        stock = TextOutputs(saved["tokens"].numpy(), saved["logits"].numpy(), choices=1)
         found = compare(stock, caller.follow(stock.tokens), options.dtype)
         step_bytes = speed.figures(caller.pipe, caller.inputs, 0, 0)["bytes_per_step"]
         note = f"first call {first_call:.1f} s, memory {peak / saved['memory']:.3f}x, "

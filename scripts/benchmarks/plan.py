@@ -1,9 +1,14 @@
 """What a suite asks to have built and timed."""
 
+import copy
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
+
+from torch.nn import Module
 
 import optpipe
 from optpipe.profile import load_profile
@@ -82,6 +87,17 @@ class Suite:
     peer: str
     """The side that ours are compared with."""
     jobs: list[Job]
+
+
+def stock_file(case: str) -> Path:
+    """Stock's worker leaves its results here: the GPU has no room for a copy in each worker."""
+    return Path(os.environ["OPTPIPE_CACHE_DIR"]).with_name(f"stock-{case}.pt")
+
+
+def sharing_weights(model: Module) -> Any:
+    """A copy with modules of its own, and the same weights."""
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, shared)
 
 
 def our_name(without: Sequence[str]) -> str:

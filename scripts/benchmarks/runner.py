@@ -22,6 +22,7 @@ from .worker import JobWorker
 REQUEST_SECONDS = 40
 """The limit on each request after the builds."""
 _PRELOADED = [
+    "scripts.benchmarks.__main__",
     "torch._inductor.compile_fx",
     "transformers.models.bert.modeling_bert",
     "transformers.models.gpt2.modeling_gpt2",

@@ -16,7 +16,7 @@ from optpipe.profile import load_profile
 from optpipe.runs.media.inputs import parameters
 from optpipe.runtime.target import models_in
 
-from .plan import Check, Job, Options, Side, Subject, Suite, Timer
+from .plan import Check, Job, Options, Side, Subject, Suite, Timer, sharing_weights, stock_file
 from .timing import relative_error, seconds, top_kernels
 
 
@@ -80,21 +80,23 @@ def suite(common: Options) -> Suite:
 
 
 @cache
-def _loaded(options: Options, name: str) -> Any:
-    layers = 2 if options.tiny and name != "sdxl" else None
+def _loaded(options: Options, name: str, in_fp8: bool = False) -> Any:
     pipe = optpipe.load(
-        CASES[name].model, dtype=options.dtype, device=options.device, layers=layers
+        CASES[name].model,
+        profile=FP8 if in_fp8 else None,
+        quantize=in_fp8,
+        dtype=options.dtype,
+        device=options.device,
+        layers=2 if options.tiny and name != "sdxl" else None,
     )
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
-def _twin(options: Options, name: str) -> Any:
-    """A pipeline with modules of its own, and the same weights."""
-    pipe = copy.copy(_loaded(options, name))
+def _twin(pipe: Any) -> Any:
+    pipe = copy.copy(pipe)
     for part, model in models_in(pipe).items():
-        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        setattr(pipe, part, copy.deepcopy(model, shared))
+        setattr(pipe, part, sharing_weights(model))
     return pipe
 
 
@@ -127,13 +129,6 @@ def _peak_memory(options: Options, name: str, call: partial[Any]) -> dict[str, i
     return without | {f"with the VAE, {kind}": size for kind, size in memory.read().items()}
 
 
-@cache
-def _baseline(options: Options, name: str) -> tuple[Tensor, dict[str, int]]:
-    call = _caller(options, name, _loaded(options, name))
-    brief = partial(call, num_inference_steps=min(CASES[name].steps, 2))
-    return call(), _peak_memory(options, name, brief)
-
-
 def _request_timer(name: str, call: partial[Tensor]) -> dict[str, Timer]:
     if not (steps := CASES[name].request_steps):
         return {}
@@ -152,45 +147,46 @@ def _subject(name: str, call: partial[Tensor], check: Any, profiled: bool = True
     )
 
 
-def _against(options: Options, expected: Tensor, call: Any, profile: Any, note: str = "") -> Check:
-    error = relative_error(call(), expected)
+def _against(options: Options, name: str, call: Any, profile: Any, note: str = "") -> Check:
+    error = relative_error(call(), torch.load(stock_file(name))["latents"])
     bound = load_profile(profile).tolerance.for_dtype(options.dtype).max_relative_error
     return Check(error, bound is not None and error <= bound, f"error {error:.4f}{note}")
 
 
 def _stock(options: Options, name: str) -> Subject:
     call = _caller(options, name, _loaded(options, name))
-    _baseline(options, name)
+    brief = partial(call, num_inference_steps=min(CASES[name].steps, 2))
+    torch.save({"latents": call(), "memory": _peak_memory(options, name, brief)}, stock_file(name))
     once = (_step_seconds(call) for _ in range(2))  # It is slow, and far from the others.
     timers = {"step": lambda: list(once), **_request_timer(name, call)}
     return Subject(timers, lambda: Check(0, True), str)
 
 
 def _peer(options: Options, name: str) -> Subject:
-    pipe = _twin(options, name)
+    pipe = _twin(_loaded(options, name))
     model = pipe.unet if name == "sdxl" else pipe.transformer
     if not model._repeated_blocks:  # Its class has not named them.
         model._repeated_blocks = [type(model.transformer_blocks[0]).__name__]
     model.compile_repeated_blocks()
     call = _caller(options, name, pipe)
     note = f", first call {seconds(call):.1f} s"
-    check = partial(_against, options, _baseline(options, name)[0], call, "auto", note)
+    check = partial(_against, options, name, call, "auto", note)
     return _subject(name, call, check)
 
 
 def _ours(profile: Any, options: Options, name: str) -> Subject:
-    expected, stock_memory = _baseline(options, name)
-    pipe = _twin(options, name) if profile in ("auto", GENERIC) else _loaded(options, name)
+    is_lossless = profile in ("auto", GENERIC)
+    pipe = _twin(_loaded(options, name)) if is_lossless else _loaded(options, name, in_fp8=True)
     applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, name, pipe)
     first_calls: list[float] = []
     memory = _peak_memory(options, name, partial(_timed, first_calls, call))
-    note = f", first call {first_calls[0]:.1f} s"
-    note += "".join(f", {kind} {size / stock_memory[kind]:.3f}x" for kind, size in memory.items())
 
     def check() -> Check:
-        graphs = f", {applied.stats.captures} graphs"
-        return _against(options, expected, call, profile, note + graphs)
+        stock = torch.load(stock_file(name))["memory"]
+        note = f", first call {first_calls[0]:.1f} s"
+        note += "".join(f", {kind} {size / stock[kind]:.3f}x" for kind, size in memory.items())
+        return _against(options, name, call, profile, f"{note}, {applied.stats.captures} graphs")
 
     return _warmed(_subject(name, call, check), applied, name, call)
 
@@ -220,21 +216,22 @@ def _timed(times: list[float], call: partial[Tensor], **arguments: Any) -> None:
 
 def _turbo(options: Options, name: str) -> Subject:
     """On the weights that the fp8 side has quantized. Its schedule is fixed, whatever they are."""
-    pipe = _twin(options, name)
+    pipe = _twin(_loaded(options, name, in_fp8=True))
     applied = optpipe.optimize(pipe, "turbo", strict=True)
     call = _caller(options, name, pipe)
     call()
     note = f", {applied.report['cache_steps'].note}"
-    check = partial(_against, options, _baseline(options, name)[0], call, "turbo", note)
+    check = partial(_against, options, name, call, "turbo", note)
     return _subject(name, call, check, profiled=False)
 
 
 def _fp8_attention(fp8: Any, options: Options, name: str) -> Subject:
     """On the weights that the fp8 side has quantized. Its note says how many attentions it took."""
     rule = {"quantize_attention": {"min_tokens": 1} if options.tiny else {}}
-    profile, pipe = fp8 | {"rules": [*fp8["rules"], rule]}, _twin(options, name)
+    profile = fp8 | {"rules": [*fp8["rules"], rule]}
+    pipe = _twin(_loaded(options, name, in_fp8=True))
     applied = optpipe.optimize(pipe, profile, strict=True)
     call = _caller(options, name, pipe)
     note = f", first call {seconds(call):.1f} s, {applied.report['quantize_attention'].note}"
-    check = partial(_against, options, _baseline(options, name)[0], call, profile, note)
+    check = partial(_against, options, name, call, profile, note)
     return _warmed(_subject(name, call, check), applied, name, call)
