@@ -17,7 +17,7 @@ from optpipe.runs.media.inputs import parameters
 from optpipe.runtime.target import models_in
 
 from .plan import Check, Job, Options, Side, Subject, Suite, Timer, sharing_weights, stock_file
-from .timing import relative_error, seconds, top_kernels
+from .timing import gpu_lock, relative_error, seconds, top_kernels
 
 
 class Case(NamedTuple):
@@ -156,7 +156,9 @@ def _against(options: Options, name: str, call: Any, profile: Any, note: str = "
 def _stock(options: Options, name: str) -> Subject:
     call = _caller(options, name, _loaded(options, name))
     brief = partial(call, num_inference_steps=min(CASES[name].steps, 2))
-    torch.save({"latents": call(), "memory": _peak_memory(options, name, brief)}, stock_file(name))
+    memory = _peak_memory(options, name, brief)
+    with gpu_lock():  # Or it would spoil another worker's tuning.
+        torch.save({"latents": call(), "memory": memory}, stock_file(name))
     once = (_step_seconds(call) for _ in range(2))  # It is slow, and far from the others.
     timers = {"step": lambda: list(once), **_request_timer(name, call)}
     return Subject(timers, lambda: Check(0, True), str)
