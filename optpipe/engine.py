@@ -12,23 +12,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 from optpipe import settings
-from optpipe.errors import (
-    InputError,
-    OptpipeError,
-    ProfileError,
-    RewriteError,
-    StrictError,
-    abridge,
-    first_line,
-)
+from optpipe.errors import InputError, OptpipeError, RewriteError, first_line
 from optpipe.profile import Profile, ProfileSource, load_profile
-from optpipe.rules import Phase, Rule, Site, Skip
-from optpipe.rules.registry import PlannedRule, plan
-from optpipe.rules.report import Report, RuleReport, merge, report_on
+from optpipe.rules import Rule, Site, Skip
+from optpipe.rules.applying import apply_rules, require_a_site
+from optpipe.rules.registry import plan
+from optpipe.rules.report import Report, RuleReport, merge
 from optpipe.runtime.changes import Changes, NotCopied, changes_of, undo
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor, Stats, logger
-from optpipe.runtime.target import Target, count_shards, denoisers_in, models_in, network_of, unwrap
+from optpipe.runtime.target import Target, denoisers_in, models_in, network_of, unwrap
 from optpipe.runtime.tiers import tiers_in
 
 _CLAIM = "_optpipe_claim"
@@ -198,9 +191,9 @@ class Applied:
         try:
             steps = plan(self._profile.rules)
             target.rules = [step.rule for step in steps]
-            self._entries = self._apply_rules(steps, target, shared)
+            self._entries = apply_rules(steps, target, self._rewrite, shared)
             for step, entry in zip(steps, self._entries, strict=True):
-                _require_a_site(step.rule, entry, target)
+                require_a_site(step.rule, entry, target)
             if self._pipeline not in models_in(self._pipeline).values():
                 target.intercept_calls(self._journal)
             self._journal.set(self._pipeline, _CLAIM, _Claim(self))
@@ -214,7 +207,7 @@ class Applied:
         with self._monitor.lock:
             target.models = WeakValueDictionary(new)
             try:
-                added = self._apply_rules(plan(self._profile.rules), target, [])
+                added = apply_rules(plan(self._profile.rules), target, self._rewrite, [])
             except BaseException:
                 undo(list(filter(None, map(changes_of, new.values()))))
                 target.models = WeakValueDictionary(kept)
@@ -223,41 +216,6 @@ class Applied:
                 raise
             target.models = WeakValueDictionary(kept | new)
         self._entries = [merge(*pair, new) for pair in zip(self._entries, added, strict=True)]
-
-    def _apply_rules(
-        self, steps: list[PlannedRule], target: Target, shared: list[Skip]
-    ) -> list[RuleReport]:
-        from optpipe.runtime.placement import model_hook, placing
-
-        target.with_model_hooks = {name for name, net in target.models.items() if model_hook(net)}
-        device = next(filter(None, (step.rule.execution_device(target) for step in steps)), None)
-        with placing(list(target.models.values()), device):
-            entries, causes = [], self._monitor.causes
-            known = _foreign_code_in(target)
-            for step in steps:
-                entries.append(self._apply_rule(step, target, shared))
-                if entries[-1].sites:
-                    causes |= dict.fromkeys(_foreign_code_in(target) - known, step.rule.name)
-                    known |= causes.keys()
-            return entries
-
-    def _apply_rule(self, step: PlannedRule, target: Target, shared: list[Skip]) -> RuleReport:
-        rule, place = step.rule, "while matching"
-        try:
-            matches = [*(_unless_split(m, rule, target) for m in rule.match(target)), *shared]
-            if self._monitor.strict and not rule.optional:
-                _refuse_hooks(rule, matches, target)
-            for site in (match for match in matches if isinstance(match, Site)):
-                place = f"at {site.path}"
-                self._rewrite(rule, site, target)
-        except OptpipeError:
-            raise
-        except Exception as error:
-            raise RewriteError(
-                f"{rule.name} failed {place}: {first_line(error)}. Every change was rolled back. "
-                "Remove the rule from the profile to go on without it."
-            ) from error
-        return report_on(step, matches)
 
     def _rewrite(self, rule: Rule, site: Site, target: Target) -> None:
         """Record the changes with the network that holds the site, or else with the pipeline."""
@@ -308,44 +266,6 @@ class Applied:
                 f"{self._profile.name} failed while replacing weights: {first_line(error)}. With "
                 "keep_originals=False that cannot be rolled back. Load the model again."
             ) from error
-
-
-def _foreign_code_in(target: Target) -> set[str]:
-    from optpipe.runtime.watch import foreign_code, is_from_library
-
-    return {why for place in target.modules() for why in foreign_code(*place, is_from_library)}
-
-
-def _unless_split(match: Site | Skip, rule: Rule, target: Target) -> Site | Skip:
-    """No graph, static or CUDA, may hold an exchange between ranks."""
-    if isinstance(match, Skip) or rule.phase is Phase.WEIGHTS:
-        return match
-    name = network_of(match.path)
-    if name in target.split:
-        is_recorded = rule.phase >= Phase.COMPILE
-        return Skip(f"parallel splits {name}, and no graph spans ranks") if is_recorded else match
-    if name in target.models and count_shards(target.models[name]) > 1:
-        fix = "" if any(other.name == "parallel" for other in target.rules) else " (add parallel)"
-        return Skip(f"{name} runs on transformers' tensor-parallel layers{fix}")
-    return match
-
-
-def _refuse_hooks(rule: Rule, matches: list[Site | Skip], target: Target) -> None:
-    for name in denoisers_in(target.pipeline):
-        if name in target.models and Skip(reason := target.describe_hooks(name)) in matches:
-            raise StrictError(
-                f"strict=True, and the profile requires {rule.name}, but {reason}. Go without the "
-                f"hook or strict, or write `- {rule.name}: {{optional: true}}`."
-            )
-
-
-def _require_a_site(rule: Rule, entry: RuleReport, target: Target) -> None:
-    if entry.has_no_site and not rule.optional:
-        classes = abridge(type(model).__name__ for model in target.models.values())
-        raise ProfileError(
-            f"{rule.name} found no site in this model ({classes}). Remove the rule, "
-            f"or write `- {rule.name}: {{optional: true}}`."
-        )
 
 
 def optimize(
