@@ -10,7 +10,6 @@ import torch
 from optpipe.kernels.attention import fp8_attention, fp8_heads
 from optpipe.kernels.attention.fp8_attention import TILINGS, Tiling
 from optpipe.kernels.autotune import time_on_device
-from optpipe.kernels.dispatch import shared_memory
 from optpipe.kernels.rotary import RotaryOptions, rotary_table
 
 HEAD_SIZE = 128
@@ -25,12 +24,8 @@ class Shape(NamedTuple):
 
 SHAPES = {"flux": Shape(24, 4608, HEAD_SIZE), "wan": Shape(12, 32760, 12 * HEAD_SIZE)}
 CANDIDATES = [
-    Tiling(64, warps=4, stages=1, registers=168),
-    Tiling(64, warps=4, stages=2, deferred=True),
-    Tiling(128, warps=8, stages=2),
     Tiling(128, warps=8, stages=3),
-    Tiling(128, warps=8, stages=3, deferred=True),
-    Tiling(128, warps=8, stages=4, deferred=True),
+    Tiling(192, warps=12, stages=2, specialized=True),
 ]
 
 
@@ -42,21 +37,21 @@ def print_table(shape: Shape, tilings: Sequence[Tiling], device: str, dtype: tor
     inputs: Any = *qkv.unbind(2), *rotary_table(shape.tokens, HEAD_SIZE, qkv.device), options
     runs = {"16-bit": partial(fp8_attention.in_16_bits, *inputs)}
     for tiling in tilings:
-        if tiling.shared_bytes(HEAD_SIZE) <= shared_memory(qkv.device):
+        if tiling.fits(qkv.device, HEAD_SIZE):
             name = f"{'* ' * (tiling in TILINGS)}{tiling}"
             runs[name] = partial(fp8_attention.in_tiles, tiling, *inputs)
 
     exact, all_right = runs["16-bit"]().float(), True
     operations = 4 * shape.heads * shape.tokens**2 * HEAD_SIZE
-    print(f"\n{shape!s:76}{'ms':>8}{'TFLOP/s':>9}{'error':>8}")
+    print(f"\n{shape!s:78}{'ms':>8}{'TFLOP/s':>9}{'error':>8}")
     for name, run in runs.items():
         error = ((run() - exact).norm() / exact.norm()).item()
         seconds, is_right = time_on_device(run), error < MAX_ERROR
         figures = f"{seconds * 1e3:8.3f}{operations / seconds / 1e12:9.0f}{error:8.3f}"
-        print(f"{name:76}{figures}{'' if is_right else '  WRONG'}", flush=True)
+        print(f"{name:78}{figures}{'' if is_right else '  WRONG'}", flush=True)
         all_right &= is_right
     seconds = time_on_device(partial(fp8_heads.launch_quantize, *inputs))
-    print(f"{'of each tiling, the norm, rotary and quantizing':76}{seconds * 1e3:8.3f}")
+    print(f"{'of each tiling, the norm, rotary and quantizing':78}{seconds * 1e3:8.3f}")
     return all_right
 
 

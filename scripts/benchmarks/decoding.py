@@ -59,7 +59,7 @@ _open_contexts = ExitStack()
 
 def suite(common: Options) -> Suite:
     """The 16-bit sides of a model share its weights, since the GPU has no room for copies."""
-    builders = {side: partial(_ours, profile) for side, profile in PROFILES.items()}
+    builders: dict[str, Any] = {side: partial(_ours, profile) for side, profile in PROFILES.items()}
     workers: dict[str, list[Side]] = defaultdict(list)
     # In this order, so that no side's memory counts against stock's, or the peer's against ours.
     for side, build in {"stock": _stock, **builders, "peer": _peer}.items():

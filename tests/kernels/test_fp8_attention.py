@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from optpipe.kernels.attention import fp8_attention, fp8_heads
 from optpipe.kernels.attention.fp8_attention import TILINGS, in_tiles, reference
-from optpipe.kernels.dispatch import shared_memory
 from optpipe.kernels.rotary import RotaryOptions, rotary
 from scripts import measure_attention, time_attention
 from tests.conftest import needs_fp8
@@ -23,8 +22,7 @@ GAUSSIAN_BOUND = 0.07  # Four roundings to e4m3, each of about 0.027.
 
 
 def fitting(device, head_size=128):
-    room = shared_memory(torch.empty(0, device=device).device)
-    return [t for t in TILINGS if t.shared_bytes(fp8_heads.columns_for(head_size)) <= room]
+    return [t for t in TILINGS if t.fits(torch.empty(0, device=device).device, head_size)]
 
 
 @pytest.fixture(params=["reference", "kernel"])
@@ -192,4 +190,4 @@ def test_it_compiles_for_hopper_and_ada_and_hopper_wastes_nothing():
     assert result.returncode == 0, result.stderr
     *hopper, ada = result.stdout.splitlines()
     assert "matmul=mma" in ada
-    assert hopper == ["spilled=0 matmul=wgmma exchanges=False"] * (len(TILINGS) + 1)
+    assert hopper == ["spills=False matmul=wgmma exchanges=False"] * (len(TILINGS) + 1)

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 import triton
 
-from optpipe.kernels.attention import fp8_attention, fp8_heads
+from optpipe.kernels.attention import fp8_attention, fp8_heads, fp8_hopper
 from optpipe.kernels.attention.fp8_attention import TILINGS
 from optpipe.kernels.rotary import RotaryOptions, rotary_table
 from tests.support.compile_matmul import compile_for
@@ -16,17 +16,18 @@ from tests.support.compile_matmul import compile_for
 
 def describe(program, grid, *args, **options):
     binary = program.warmup(*args, grid=grid, **options)
-    if program is not fp8_attention._fp8_attention_program:
+    if program not in (fp8_attention._fp8_attention_program, fp8_hopper._fp8_hopper_program):
         return
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    first_loop = re.search("MMA.*?F2FP.*?MMA.*?BRA", sass, re.DOTALL)[0]
     ptx = binary.asm["ptx"]
     loops = ptx[ptx.find("mma_async") : ptx.rfind("mma_async")]
     print(
-        f"spilled={re.search('STACK:([0-9]+)', usage)[1]}",
+        f"spills={'LDL' in first_loop or 'STL' in first_loop}",
         f"matmul={','.join(set(re.findall(r'(wgmma|mma)[.][^ ]*e4m3[.]e4m3', ptx)))}",
         f"exchanges={'shfl.sync.idx' in loops or 'ldmatrix' in loops}",
     )
@@ -47,7 +48,7 @@ def compile_all(tilings, head_size, norm, rotates, dtype=torch.bfloat16):
 
 
 if __name__ == "__main__":
-    fp8_attention.launch = fp8_heads.launch = describe
+    fp8_attention.launch = fp8_heads.launch = fp8_hopper.launch = describe
     compile_for(90)
     compile_all(TILINGS, 128, "text", rotates=True)
     # The compiler, unlike the interpreter, can refuse an argument that is None.

@@ -1,12 +1,4 @@
-"""Unmasked self-attention with both matmuls in e4m3, on what `fp8_heads` makes of q, k and v.
-
-It differs from a 16-bit flash loop in two ways, neither of which adds work for each score:
-
-- Tensor cores keep only about 14 bits of an fp8 matmul's running sum, and would drop a late key's
-  share altogether. So each tile of keys is summed from zero, and added to a float32 total.
-- A tile's weights are taken relative to its own greatest, not to the greatest so far. Or else a
-  few strong keys would flush thousands of weak ones to zero.
-"""
+"""Unmasked self-attention with both matmuls in e4m3, on what `fp8_heads` makes of q, k and v."""
 
 from __future__ import annotations
 
@@ -20,14 +12,15 @@ from torch import Tensor
 from optpipe.kernels.attention import flash_attention
 from optpipe.kernels.attention.fp8_heads import (
     TILE,
-    as_operand,
     columns_for,
     launch_quantize,
     quantize,
 )
+from optpipe.kernels.attention.fp8_softmax import constants_for, store, weigh
 from optpipe.kernels.autotune import Autotuner, Candidate, per_layout
 from optpipe.kernels.dispatch import (
     blocks_needed,
+    capability,
     jit,
     launch,
     or_else,
@@ -38,30 +31,29 @@ from optpipe.kernels.dispatch import (
 from optpipe.kernels.quant.fp8_rows import FP8, has_fp8
 from optpipe.kernels.rotary import RotaryOptions, rotary
 
-# Scores are in powers of two.
-TOP_WEIGHT = 8.0  # A tile's greatest. e4m3 holds it exactly, and 17 powers below.
-MAX_DROP = 24.0  # How far below the peak so far a tile's weights are still scaled up.
-MAX_FACTOR = 0.25  # Of raw scores. Beyond it they would round by whole powers, and overflow.
-
 
 class Tiling(NamedTuple):
     queries: int
     warps: int
     stages: int
-    deferred: bool = False
-    """Add a tile's values while the next tile's scores are in hand. It takes more registers."""
     registers: int | None = None
     """At most, so that more programs share a multiprocessor."""
+    specialized: bool = False
+    """On Hopper alone: see `fp8_hopper`."""
 
-    def shared_bytes(self, columns: int) -> int:
-        return (self.queries + 2 * self.stages * TILE) * columns + 1024
+    def fits(self, device: torch.device, head_size: int) -> bool:
+        if self.specialized and not (device.type == "cuda" and capability(device) == (9, 0)):
+            return False
+        tiles = (self.queries + 2 * self.stages * TILE) * columns_for(head_size)
+        return tiles + 1024 <= shared_memory(device)
 
 
 TILINGS = (
     Tiling(64, warps=4, stages=2),  # It fits Ada's shared memory.
     Tiling(64, warps=4, stages=2, registers=168),
     Tiling(64, warps=4, stages=3),
-    Tiling(64, warps=4, stages=3, deferred=True),
+    Tiling(128, warps=8, stages=4, specialized=True),
+    Tiling(192, warps=12, stages=4, specialized=True),
 )
 
 
@@ -73,73 +65,54 @@ def why_not_on(device: torch.device) -> str | None:
     return why_no_triton(device)
 
 
-def _log2_scale(head_size: int) -> float:
-    return math.log2(math.e) / math.sqrt(head_size)
-
-
 def reference(query: Tensor, key: Tensor, value: Tensor, *rotation: Any) -> Tensor:
     """The same roundings to e4m3, with every sum in float32."""
-    _, tokens, _, head_size = query.shape
+    tokens, constants = query.shape[1], constants_for(query)
     (q, k, v), (q_scales, k_scales, v_scales) = quantize(query, key, value, *rotation)
     q = q.float().flatten(2, 3)
-    q_scales = q_scales.repeat_interleave(TILE, 2)[..., None] * _log2_scale(head_size)
+    q_scales = q_scales.repeat_interleave(TILE, 2)[..., None] * constants.log2_scale
     peak = torch.full_like(q_scales, -math.inf)
     mixed, total = torch.zeros_like(q), torch.zeros_like(peak)
     for tile, first in enumerate(range(0, tokens, TILE)):
         keys, values = (x[:, :, tile, : tokens - first].float() for x in (k, v))
         k_scale, v_scale = (x[:, :, tile, None, None] for x in (k_scales, v_scales))
-        score = q @ keys.mT * (q_scales * k_scale).clamp_max(MAX_FACTOR)
-        top = score.amax(-1, keepdim=True).maximum(peak - MAX_DROP)
-        weight = (score - top + TOP_WEIGHT).exp2()
+        score = q @ keys.mT * (q_scales * k_scale).clamp_max(constants.max_factor)
+        top = score.amax(-1, keepdim=True).maximum(peak - constants.max_drop)
+        weight = (score - top + constants.top_weight).exp2()
         earlier, peak = peak, peak.maximum(top)
         shrink, share = (earlier - peak).exp2(), (top - peak).exp2()
         mixed = mixed * shrink + weight.to(FP8).float() @ values * (share * v_scale)
         total = total * shrink + weight.sum(-1, keepdim=True) * share
-    largest = torch.finfo(query.dtype).max
-    out = (mixed / total)[:, :, :tokens, :head_size].clamp(-largest, largest)
+    out = (mixed / total)[:, :, :tokens, : constants.size].clamp(
+        -constants.largest, constants.largest
+    )
     return out.to(query.dtype).transpose(1, 2).flatten(2)
 
 
 @jit
 def _attend_to_tiles(
+    mixed: tl.tensor,
     state: tl.tuple,
     inputs: tl.tuple,
-    limits: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
     real_keys: tl.tensor,
-    DEFERRED: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tuple:
-    """`total` is in units of 2 ** `level`, and `mixed` in those of `unit` too."""
-    mixed, total, peak, level, unit = state
     query, query_scale, keys, values, key_scale_ptr, value_scale_ptr = inputs
-    top_weight, max_drop, max_factor = limits
     TILE: tl.constexpr = keys.block_shape[0]
     COLUMNS: tl.constexpr = keys.block_shape[1]
-    added, rescale = tl.zeros_like(mixed), tl.full(total.shape, 1.0, tl.float32)
     key_scale = tl.load(key_scale_ptr + start)
     for tile in range(start, stop):
-        factor = tl.minimum(query_scale * key_scale, max_factor)
+        scale = query_scale * key_scale
         # A tile ahead, or it would come through shared memory, behind a barrier. v's follow k's.
-        key_scale, new_unit = tl.load(key_scale_ptr + tile + 1), tl.load(value_scale_ptr + tile)
+        key_scale, unit = tl.load(key_scale_ptr + tile + 1), tl.load(value_scale_ptr + tile)
         score = tl.dot(query, keys.load([tile * TILE, 0]).T)
-        if DEFERRED:
-            mixed = tl.fma(mixed, rescale[:, None], added)
         if real_keys is not None:
             score = tl.where(tl.arange(0, TILE)[None, :] < real_keys, score, float("-inf"))
-        top = tl.maximum(tl.max(score, 1) * factor, peak - max_drop)
-        new_level = top - top_weight
-        weight = tl.exp2(score * factor - new_level[:, None])
-        shrink = tl.exp2(level - new_level)
-        total = total * shrink + tl.sum(weight, 1)
-        rescale = shrink * (unit / new_unit)
-        peak, level, unit = tl.maximum(peak, top), new_level, new_unit
-        added = tl.dot(as_operand(weight.to(tl.float8e4nv)), values.load([tile * COLUMNS, 0]).T)
-        if not DEFERRED:
-            mixed = tl.fma(mixed, rescale[:, None], added)
-    if DEFERRED:
-        mixed = tl.fma(mixed, rescale[:, None], added)
-    return mixed, total, peak, level, unit
+        weight, rescale, state = weigh(score, scale, unit, state, C)
+        mixed = tl.fma(mixed, rescale, tl.dot(weight, values.load([tile * COLUMNS, 0]).T))
+    return mixed, state
 
 
 @jit(do_not_specialize=["tokens", "all_tiles"])
@@ -151,14 +124,7 @@ def _fp8_attention_program(
     out_ptr: tl.tensor,
     tokens: int,
     all_tiles: int,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    LOG2_SCALE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    DEFERRED: tl.constexpr,
-    TOP_WEIGHT: tl.constexpr,
-    MAX_DROP: tl.constexpr,
-    MAX_FACTOR: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     QUERIES: tl.constexpr = queries.block_shape[0]
     TILE: tl.constexpr = keys.block_shape[0]
@@ -167,30 +133,29 @@ def _fp8_attention_program(
     head, first_row = tl.program_id(0) // programs, tl.program_id(0) % programs * QUERIES
     first = head * tiles
     query = queries.load([first * TILE + first_row, 0])
-    query_scale = tl.load(scale_ptr + first + first_row // TILE) * LOG2_SCALE
+    query_scale = tl.load(scale_ptr + first + first_row // TILE) * C.log2_scale
     inputs = query, query_scale, keys, values, scale_ptr + all_tiles, scale_ptr + 2 * all_tiles
 
-    mixed, total = tl.zeros((QUERIES, COLUMNS), tl.float32), tl.zeros((QUERIES,), tl.float32)
     lowest = tl.full((QUERIES,), float("-inf"), tl.float32)
-    state = mixed, total, lowest, lowest, tl.full((), 1.0, tl.float32)
-    ragged, limits = first + tokens // TILE, (TOP_WEIGHT, MAX_DROP, MAX_FACTOR)
-    state = _attend_to_tiles(state, inputs, limits, first, ragged, None, DEFERRED)
-    state = _attend_to_tiles(state, inputs, limits, ragged, first + tiles, tokens % TILE, False)
-    mixed, total, _, _, unit = state
-
-    # Weights that were rounded up could take float16's largest value to infinity.
-    out = tl.clamp(mixed * (unit / total)[:, None], -LARGEST, LARGEST, tl.PropagateNan.ALL)
+    state = tl.zeros_like(lowest), lowest, lowest, tl.full((), 1.0, tl.float32)
+    mixed, ragged = tl.zeros((QUERIES, COLUMNS), tl.float32), first + tokens // TILE
+    mixed, state = _attend_to_tiles(mixed, state, inputs, first, ragged, None, C)
+    mixed, state = _attend_to_tiles(mixed, state, inputs, ragged, first + tiles, tokens % TILE, C)
     row, column = first_row + tl.arange(0, QUERIES)[:, None], tl.arange(0, COLUMNS)[None, :]
-    out_ptr += (((head // HEADS).to(tl.int64) * tokens + row) * HEADS + head % HEADS) * SIZE
-    tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), (row < tokens) & (column < SIZE))
+    store(out_ptr, mixed, state, (head, row, column, tokens), C)
 
 
 def in_tiles(tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, *rotation: Any) -> Tensor:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     batch, tokens, heads, head_size = query.shape
-    (q, k, v), scales = launch_quantize(query, key, value, *rotation)
+    (q, k, v), scales = quantized = launch_quantize(query, key, value, *rotation)
     out, columns = query.new_empty(batch, tokens, heads * head_size), q.shape[-1]
+    if tiling.specialized:
+        from optpipe.kernels.attention import fp8_hopper
+
+        fp8_hopper.attend(quantized, out, tiling.warps // 4, tiling.stages, constants_for(query))
+        return out
     launch(
         _fp8_attention_program,
         (batch * heads * blocks_needed(tokens, tiling.queries),),
@@ -198,14 +163,7 @@ def in_tiles(tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, *rotatio
         TensorDescriptor.from_tensor(k.view(-1, columns), [TILE, columns]),
         TensorDescriptor.from_tensor(v.view(-1, TILE), [columns, TILE]),
         *(scales, out, tokens, scales.numel() // 3),
-        HEADS=heads,
-        SIZE=head_size,
-        LOG2_SCALE=_log2_scale(head_size),
-        LARGEST=torch.finfo(query.dtype).max,
-        DEFERRED=tiling.deferred,
-        TOP_WEIGHT=TOP_WEIGHT,
-        MAX_DROP=MAX_DROP,
-        MAX_FACTOR=MAX_FACTOR,
+        C=constants_for(query),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=tiling.registers,
@@ -227,8 +185,7 @@ def autotuner(
 ) -> Autotuner:
     batch, tokens, heads, head_size = query.shape
     candidates: dict[str, Candidate] = {"16-bit": in_16_bits}
-    room, columns = shared_memory(query.device), columns_for(head_size)
-    candidates |= {str(t): partial(in_tiles, t) for t in TILINGS if t.shared_bytes(columns) <= room}
+    candidates |= {str(t): partial(in_tiles, t) for t in TILINGS if t.fits(query.device, head_size)}
     norm = 0 if options.query_weight is None else len(options.query_weight)
     site = f"fp8 attention, {batch} x {heads} heads of {head_size}, {query.dtype}"
     return Autotuner(f"{site}, norm of {norm}, rotary {cos is not None}", tokens, candidates)
