@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -74,6 +74,7 @@ def test_every_candidate(triton_device, rows):
     st.booleans(),
     st.sampled_from([0, 30]),
 )
+@example(1, 1, 9, False, 30)
 def test_any_shape_and_mean(triton_device, rows, width, groups, biased, mean):
     torch.manual_seed(width)
     check(triton_device, torch.float16, rows, width + 8 * bool(mean), 64 * groups, biased, mean)

@@ -84,9 +84,12 @@ def _assembly(shift: int, bits: int) -> str:
 
 
 @jit
-def _raised_levels(words: tl.tensor, J: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Nibble J, put in a float whose last bit is worth 1. That is the level, plus 1024 or 128."""
-    bits: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
+def _as_floats(words: tl.tensor, J: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Nibble J as a float's last bits: level · 2⁻²⁴ in float16, and level + 128 in bfloat16.
+
+    The like of that in float16 adds 1024, of which a tensor core's sum would lose too many digits.
+    """
+    bits: tl.constexpr = 0 if dtype == tl.float16 else 0x4300
     if is_compiled():
         assembly: tl.constexpr = _assembly(4 * J, bits)
         floats = tl.inline_asm_elementwise(assembly, "=r,r", [words], dtype.value, True, 2)
@@ -115,7 +118,8 @@ def tile_program(
     They are transposed, since tensor cores take their left operand from registers.
     """
     dtype: tl.constexpr = x_ptr.dtype.element_ty
-    middle: tl.constexpr = 8 + (1024 if dtype == tl.float16 else 128)
+    middle: tl.constexpr = 8 if dtype == tl.float16 else 8 + 128
+    unit: tl.constexpr = 2.0**24 if dtype == tl.float16 else 1.0
     tile = tl.program_id(0)  # Neighbours share their weights, which come from main memory.
     row = (tile % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     column = (tile // tl.cdiv(rows, ROWS) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
@@ -137,9 +141,9 @@ def tile_program(
         products, x_sum = tl.zeros_like(total), tl.zeros_like(total)
         for j in tl.static_range(4):
             x = tl.load(x_tile + start * 64 + 16 * j, real & (row < rows), 0.0)
-            products = tl.dot(_raised_levels(words, j, dtype), x, products)
+            products = tl.dot(_as_floats(words, j, dtype), x, products)
             x_sum = tl.dot(ones, x, x_sum)
-        total += scale * products
+        total += scale * unit * products
         total += (offset - middle * scale) * x_sum
     out = tl.sum(total, 0) + bias
     tl.store(out_ptr + row * width + column, out.to(dtype), (row < rows) & (column < width))
