@@ -28,8 +28,8 @@ class Need:
 
     @property
     def enough(self) -> int:
-        """Workspaces and the allocator's gaps may take as much as the tensors."""
-        return self.least + max(self.tensors, MIN_MARGIN)
+        """Workspaces and the allocator's gaps may take as much as the tensors, beside the margin."""
+        return self.least + self.tensors + MIN_MARGIN
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from optpipe.errors import InputError
 from optpipe.runtime.call import current_call
-from optpipe.runtime.compat import tree_leaves, tree_map_only
+from optpipe.runtime.compat import pytree, tree_leaves, tree_map_only
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override
 from optpipe.transforms.offload.layout import has_forward, streamed_layers
@@ -64,8 +64,14 @@ def _enter(
 
     result = group.run(entry, tensors, compute)
     if on_host and current_call.get() is None and all(tensor.is_cpu for tensor in tensors):
-        return tree_map_only(Tensor, Tensor.cpu, result)
+        return pytree.tree_map(_on_host, result)
     return result
+
+
+def _on_host(leaf: Any) -> Any:
+    if hasattr(leaf, "sample") and hasattr(leaf, "__dict__"):  # A VAE's distribution of latents.
+        vars(leaf).update(tree_map_only(Tensor, Tensor.cpu, vars(leaf)))
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 def _moved(device: torch.device, tensor: Tensor) -> Tensor:

@@ -200,6 +200,8 @@ def test_a_fused_forward_is_not_inspected_again(gpu, monkeypatch):
 def test_later_changes_to_the_weights_are_seen(gpu):
     resident, pipe, _ = pair(deep_flux, gpu, kept=1, strict=True)
     lora, other = lora_for(resident.transformer, 1), deep_flux(1).transformer.state_dict()
+    # Its products are exact, so that fusing it on the host rounds as on the GPU.
+    lora = {name: (weight * 64).round() / 64 for name, weight in lora.items()}
     seen = paint(pipe, steps=1)
     for change in (
         lambda each: each.load_lora_weights(dict(lora)),
@@ -210,7 +212,7 @@ def test_later_changes_to_the_weights_are_seen(gpu):
     ):
         change(resident), change(pipe)
         earlier, seen = seen, paint(pipe, steps=1)
-        assert torch.equal(seen, paint(resident, steps=1))
+        assert torch.equal(seen, paint(resident, steps=1)), change.__code__.co_firstlineno
         assert not torch.equal(seen, earlier)
 
 
