@@ -43,7 +43,10 @@ def count_calls(monkeypatch, owner, name):
         calls.append(args)
         return original(*args, **kwargs)
 
-    monkeypatch.setattr(owner, name, counted)
+    if isinstance(owner, type):
+        monkeypatch.setattr(owner, name, counted)
+    else:  # `setattr` would leave the class's method behind, on the instance.
+        monkeypatch.setitem(vars(owner), name, counted)
     return calls
 
 

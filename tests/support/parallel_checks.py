@@ -153,6 +153,8 @@ def experts_are_split_inside_fused_blocks(folder, monkeypatch):
             assert stack.weight_q.shape[-1] == (32 if is_split else 64)
             assert 0 < distance(generate(model).logits[0], expected.logits[0]) < 0.05
         llamas.assert_same_text(generate(model), expected)
+        if torch.__version__ < "2.13":  # In 2.11 stock cannot gather a gate and up stack either.
+            continue
         model.save_pretrained(folder / f"saved {family}")
         saved = load(folder / f"saved {family}", None)
         torch.testing.assert_close(saved.state_dict(), whole.state_dict(), rtol=0, atol=0)
