@@ -25,7 +25,7 @@ class Shape(NamedTuple):
 SHAPES = {"flux": Shape(24, 4608, HEAD_SIZE), "wan": Shape(12, 32760, 12 * HEAD_SIZE)}
 CANDIDATES = [
     Tiling(128, warps=8, stages=3),
-    Tiling(192, warps=12, stages=2, specialized=True),
+    Tiling(192, warps=12, stages=4, specialized=True),
 ]
 
 

@@ -167,7 +167,7 @@ def _ours(options: Options, case: Case) -> Subject:
         )
         return call(output_type="pt", **arguments).cpu()
 
-    actual = request(num_inference_steps=2)
+    actual, latents = request(num_inference_steps=2), call(num_inference_steps=2).cpu()
 
     def check() -> Check:
         """Against the same weights and rules, resident. It comes after the timing."""
@@ -179,6 +179,7 @@ def _ours(options: Options, case: Case) -> Subject:
         pipe.to(options.device)
         with optpipe.optimize(pipe, _with(case.profile, cuda_graph={"enabled": False})):
             expected = call(output_type="pt", num_inference_steps=2).cpu()
+            note += f", latents off by {relative_error(call(num_inference_steps=2).cpu(), latents)}"
         passed = torch.equal(actual, expected) and peak <= (case.gib or peak)
         return Check(relative_error(actual, expected), passed, f"{note}; target {case.target}")
 

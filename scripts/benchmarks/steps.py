@@ -23,32 +23,37 @@ from .timing import gpu_lock, relative_error, seconds, top_kernels
 class Case(NamedTuple):
     model: str
     steps: int
-    lossy: tuple[str, ...] = ("fp8", "turbo")
     arguments: Mapping[str, Any] = {}
     request_steps: int | None = None
     """Of a whole request, which decodes its image, if one is timed too."""
+    lossy: tuple[str, ...] = ("fp8", "fp8-attention")
 
 
 _VIDEO = {"height": 480, "width": 832, "num_frames": 81}
 CASES = {
-    "flux": Case("random:flux-dev", 20, ("fp8", "fp8-attention", "turbo")),
+    "flux": Case("random:flux-dev", 20),
     "sd3": Case("random:sd3-medium", 20),
     "pixart": Case("random:pixart-sigma", 20),
-    "sdxl": Case("random:sdxl", 20, ()),
-    "klein": Case("random:flux2-klein-4b", 20, ("fp8",), {"guidance_scale": 1}, 4),
-    "z-image": Case("random:z-image-turbo", 8, ("fp8",), {"guidance_scale": 0}, 9),
-    "qwen-image": Case("random:qwen-image", 8, ("fp8",)),
-    "wan": Case("random:wan-1.3b", 1, ("fp8", "fp8-attention"), _VIDEO),
-    "wan-a14b": Case("random:wan-a14b", 1, (), _VIDEO),
-    "sana": Case("random:sana-1.6b", 10, ()),
-    "cogview4": Case("random:cogview4-6b", 4, ()),
+    "sdxl": Case("random:sdxl", 20, lossy=()),
+    "klein": Case("random:flux2-klein-4b", 20, {"guidance_scale": 1}, 4),
+    "z-image": Case("random:z-image-turbo", 8, {"guidance_scale": 0}, 9),
+    "qwen-image": Case("random:qwen-image", 8),
+    "wan": Case("random:wan-1.3b", 1, _VIDEO),
+    "wan-a14b": Case("random:wan-a14b", 1, _VIDEO, lossy=()),
+    "sana": Case("random:sana-1.6b", 10, lossy=()),
+    "cogview4": Case("random:cogview4-6b", 4, lossy=()),
 }
-FP8: dict[str, Any] = {"extends": "turbo", "rules": [{"cache_steps": {"enabled": False}}]}
-_UNFUSED = [
-    {rule: {"enabled": False}} for rule in ("simplify_blocks", "hoist_conditioning", "fuse_kernels")
-]
-GENERIC = {"extends": "auto", "rules": _UNFUSED}
-GENERIC_FP8 = {"extends": "turbo", "rules": [*FP8["rules"], *_UNFUSED]}
+
+
+def _without(profile: str, *rules: str) -> dict[str, Any]:
+    return {"extends": profile, "rules": [{rule: {"enabled": False}} for rule in rules]}
+
+
+_FUSING = "simplify_blocks", "hoist_conditioning", "fuse_kernels"
+GENERIC = _without("auto", *_FUSING)
+LOSSY = {"fp8": ("cache_steps", "quantize_attention"), "fp8-attention": ("cache_steps",)}
+"""The rules of `turbo` that each side goes without."""
+FP8 = _without("turbo", *LOSSY["fp8"])
 
 
 def suite(common: Options) -> Suite:
@@ -62,25 +67,23 @@ def suite(common: Options) -> Suite:
             Side(name, side, partial(build, options, name)) for side, build in builders.items()
         ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
-        lossy: dict[str, Any] = {"fp8": partial(_ours, FP8), "turbo": _turbo}
-        lossy["fp8-attention"] = partial(_fp8_attention, FP8)
-        sides = [
-            Side(name, f"ours-{s}", partial(lossy[s], options, name)) for s in CASES[name].lossy
-        ]
-        jobs += [Job(f"{name} fp8", 60, sides, threads=2)] if sides else []
-        if options.generic and sides:
+        for tier, off in {"ours": (), "ours-generic": _FUSING}.items():
             sides = [
-                Side(name, f"ours-generic-{s}", partial(build, GENERIC_FP8, options, name))
-                for s, build in (("fp8", _ours), ("fp8-attention", _fp8_attention))
-                if s in CASES[name].lossy
+                Side(
+                    name,
+                    f"{tier}-{side}",
+                    partial(_ours, _without("turbo", *off, *LOSSY[side]), options, name),
+                )
+                for side in CASES[name].lossy
             ]
-            jobs.append(Job(f"{name} generic fp8", 70, sides, threads=2))
+            if sides and (options.generic or not off):
+                jobs.append(Job(f"{name} {tier} fp8", 60, sides, threads=2))
     title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
     return Suite(f"{title}; peer: each block compiled", "peer", jobs)
 
 
 @cache
-def _loaded(options: Options, name: str, in_fp8: bool = False) -> Any:
+def _loaded(options: Options, name: str, in_fp8: bool) -> Any:
     pipe = optpipe.load(
         CASES[name].model,
         profile=FP8 if in_fp8 else None,
@@ -138,10 +141,8 @@ def _request_timer(name: str, call: partial[Tensor]) -> dict[str, Timer]:
     return {"request": lambda: [seconds(request)]}
 
 
-def _subject(name: str, call: partial[Tensor], check: Any, profiled: bool = True) -> Subject:
-    kernels = (
-        partial(top_kernels, call, call.keywords["num_inference_steps"], 20) if profiled else str
-    )
+def _subject(name: str, call: partial[Tensor], check: Any) -> Subject:
+    kernels = partial(top_kernels, call, call.keywords["num_inference_steps"], 20)
     return Subject(
         {"step": lambda: [_step_seconds(call)], **_request_timer(name, call)}, check, kernels
     )
@@ -154,7 +155,7 @@ def _against(options: Options, name: str, call: Any, profile: Any, note: str = "
 
 
 def _stock(options: Options, name: str) -> Subject:
-    call = _caller(options, name, _loaded(options, name))
+    call = _caller(options, name, _loaded(options, name, False))
     brief = partial(call, num_inference_steps=min(CASES[name].steps, 2))
     memory = _peak_memory(options, name, brief)
     with gpu_lock():  # Or it would spoil another worker's tuning.
@@ -165,7 +166,7 @@ def _stock(options: Options, name: str) -> Subject:
 
 
 def _peer(options: Options, name: str) -> Subject:
-    pipe = _twin(_loaded(options, name))
+    pipe = _twin(_loaded(options, name, False))
     model = pipe.unet if name == "sdxl" else pipe.transformer
     if not model._repeated_blocks:  # Its class has not named them.
         model._repeated_blocks = [type(model.transformer_blocks[0]).__name__]
@@ -177,8 +178,7 @@ def _peer(options: Options, name: str) -> Subject:
 
 
 def _ours(profile: Any, options: Options, name: str) -> Subject:
-    is_lossless = profile in ("auto", GENERIC)
-    pipe = _twin(_loaded(options, name)) if is_lossless else _loaded(options, name, in_fp8=True)
+    pipe = _twin(_loaded(options, name, profile not in ("auto", GENERIC)))
     applied = optpipe.optimize(pipe, profile, strict=True, keep_originals=False)
     call = _caller(options, name, pipe)
     first_calls: list[float] = []
@@ -188,6 +188,7 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
         stock = torch.load(stock_file(name))["memory"]
         note = f", first call {first_calls[0]:.1f} s"
         note += "".join(f", {kind} {size / stock[kind]:.3f}x" for kind, size in memory.items())
+        note += "".join(f", {e.note}" for e in applied.report if e.rule == "quantize_attention")
         return _against(options, name, call, profile, f"{note}, {applied.stats.captures} graphs")
 
     return _warmed(_subject(name, call, check), applied, name, call)
@@ -214,26 +215,3 @@ def _warmed(
 
 def _timed(times: list[float], call: partial[Tensor], **arguments: Any) -> None:
     times.append(seconds(partial(call, **arguments)))
-
-
-def _turbo(options: Options, name: str) -> Subject:
-    """On the weights that the fp8 side has quantized. Its schedule is fixed, whatever they are."""
-    pipe = _twin(_loaded(options, name, in_fp8=True))
-    applied = optpipe.optimize(pipe, "turbo", strict=True)
-    call = _caller(options, name, pipe)
-    call()
-    note = f", {applied.report['cache_steps'].note}"
-    check = partial(_against, options, name, call, "turbo", note)
-    return _subject(name, call, check, profiled=False)
-
-
-def _fp8_attention(fp8: Any, options: Options, name: str) -> Subject:
-    """On the weights that the fp8 side has quantized. Its note says how many attentions it took."""
-    rule = {"quantize_attention": {"min_tokens": 1} if options.tiny else {}}
-    profile = fp8 | {"rules": [*fp8["rules"], rule]}
-    pipe = _twin(_loaded(options, name, in_fp8=True))
-    applied = optpipe.optimize(pipe, profile, strict=True)
-    call = _caller(options, name, pipe)
-    note = f", first call {seconds(call):.1f} s, {applied.report['quantize_attention'].note}"
-    check = partial(_against, options, name, call, profile, note)
-    return _warmed(_subject(name, call, check), applied, name, call)

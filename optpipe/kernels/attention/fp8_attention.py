@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
     registers: int | None = None
     """At most, so that more programs share a multiprocessor."""
     specialized: bool = False
-    """On Hopper alone: see `fp8_hopper`."""
+    """By `fp8_hopper`, whose queries and warps are fixed."""
 
     def fits(self, device: torch.device, head_size: int) -> bool:
         if self.specialized and not (device.type == "cuda" and capability(device) == (9, 0)):
@@ -52,8 +52,7 @@ TILINGS = (
     Tiling(64, warps=4, stages=2),  # It fits Ada's shared memory.
     Tiling(64, warps=4, stages=2, registers=168),
     Tiling(64, warps=4, stages=3),
-    Tiling(128, warps=8, stages=4, specialized=True),
-    Tiling(192, warps=12, stages=4, specialized=True),
+    Tiling(192, warps=12, stages=2, specialized=True),
 )
 
 
@@ -154,7 +153,7 @@ def in_tiles(tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, *rotatio
     if tiling.specialized:
         from optpipe.kernels.attention import fp8_hopper
 
-        fp8_hopper.attend(quantized, out, tiling.warps // 4, tiling.stages, constants_for(query))
+        fp8_hopper.attend(quantized, out, tiling.stages, constants_for(query))
         return out
     launch(
         _fp8_attention_program,

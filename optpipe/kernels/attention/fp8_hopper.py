@@ -1,8 +1,8 @@
 """fp8 attention with specialized warps, in Triton's Gluon dialect. Import it only for Hopper.
 
-One warp copies tiles of k and v into a ring in shared memory. Groups of four warps take 64 queries
-each, and go at their own pace, so that one's softmax runs during another's matmuls. Plain Triton
-gets that overlap only from separate programs, which each read every tile, at the L2 cache's limit.
+One warp copies tiles of k and v into a ring in shared memory. Three groups of four warps take 64
+queries each, at their own pace, so that one's softmax runs during another's matmuls. Plain Triton
+gets that overlap only from separate programs, which each read every tile.
 """
 
 import torch
@@ -15,7 +15,7 @@ from optpipe.kernels.attention.fp8_heads import TILE, Fp8Heads
 from optpipe.kernels.attention.fp8_softmax import Constants, store, weigh
 from optpipe.kernels.dispatch import blocks_needed, launch
 
-ROWS = gl.constexpr(64)
+GROUPS, ROWS = gl.constexpr(3), gl.constexpr(64)
 _load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton renamed it.
 
 
@@ -114,7 +114,6 @@ def _fp8_hopper_program(
     tokens: int,
     all_tiles: int,
     C: gl.constexpr,
-    GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = keys.block_shape[0]
@@ -132,28 +131,16 @@ def _fp8_hopper_program(
 
     shared = query_tiles, loaded, ring, scale_ptr, out_ptr
     place = head, first, first_row, tokens, all_tiles
-    copying = keys, values, ring, (first, tiles)
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_attend, (0, shared, place, C)),
-                (_attend, (1, shared, place, C)),
-                (_copy_tiles, copying),
-            ],
-            [4, 1],
-            [232, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (0, shared, place, C)),
-                (_attend, (1, shared, place, C)),
-                (_attend, (2, shared, place, C)),
-                (_copy_tiles, copying),
-            ],
-            [4, 4, 1],
-            [160, 160, 24],
-        )
+    gl.warp_specialize(
+        [
+            (_attend, (0, shared, place, C)),
+            (_attend, (1, shared, place, C)),
+            (_attend, (2, shared, place, C)),
+            (_copy_tiles, (keys, values, ring, (first, tiles))),
+        ],
+        [4, 4, 1],
+        [160, 160, 24],  # Registers. The first group gets what is left.
+    )
 
 
 def _descriptor(tiles: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -161,20 +148,17 @@ def _descriptor(tiles: torch.Tensor, rows: int, columns: int) -> TensorDescripto
     return TensorDescriptor.from_tensor(tiles.view(-1, columns), [rows, columns], layout)
 
 
-def attend(
-    heads: Fp8Heads, out: torch.Tensor, groups: int, stages: int, constants: Constants
-) -> None:
+def attend(heads: Fp8Heads, out: torch.Tensor, stages: int, constants: Constants) -> None:
     (q, k, v), scales = heads
     tokens, columns = out.shape[1], q.shape[-1]
     launch(
         _fp8_hopper_program,
-        (q.shape[0] * q.shape[1] * blocks_needed(tokens, groups * ROWS.value),),
+        (q.shape[0] * q.shape[1] * blocks_needed(tokens, GROUPS.value * ROWS.value),),
         _descriptor(q, ROWS.value, columns),
         _descriptor(k, TILE, columns),
         _descriptor(v, columns, TILE),
         *(scales, out, tokens, scales.numel() // 3),
         C=constants,
-        GROUPS=groups,
         STAGES=stages,
         num_warps=4,
     )
