@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optpipe.kernels.dispatch import jit, tl
+from optpipe.kernels.dispatch import capability, jit, tl
 
 FP8 = torch.float8_e4m3fn
 
@@ -44,7 +44,7 @@ def as_rows(kernel: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
 def has_fp8(device: torch.device) -> bool:
     """Whether the device is a GPU that multiplies e4m3."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+    return is_nvidia and capability(device) >= (8, 9)
 
 
 def triton_can_store(x: Tensor) -> bool:

@@ -28,7 +28,7 @@ class Need:
 
     @property
     def enough(self) -> int:
-        """Workspaces and the allocator's gaps may take as much as the tensors, beside the margin."""
+        """Workspaces and the allocator's gaps may take as much as the tensors."""
         return self.least + self.tensors + MIN_MARGIN
 
 

@@ -12,6 +12,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from optpipe.runtime.override import overrides_inside
+from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.transforms.blocks import find_repeats
 from optpipe.transforms.join_linears import JoinedAttention
 from optpipe.transforms.offload.cuda import Link
@@ -57,8 +58,8 @@ def tensors_of(models: Sequence[nn.Module]) -> list[Tensor]:
 
 def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
     tensors = chain(module._parameters.values(), module._buffers.values())
-    # A quantized layer's parameter is an empty placeholder.
-    return (tensor for tensor in tensors if tensor is not None and tensor.numel())
+    # Asking a quantized layer's placeholder for its size is slow, and every call walks them all.
+    return (x for x in tensors if x is not None and not isinstance(x, EmptyWeight) and x.numel())
 
 
 @dataclass

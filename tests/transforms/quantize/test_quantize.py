@@ -181,7 +181,7 @@ def test_a_gpu_without_fp8_is_skipped(monkeypatch):
     monkeypatch.setattr(fp8, "matmul_for", fp8.matmul_for.__wrapped__)
     monkeypatch.setattr(fp8, "why_no_fp8", lambda _: ask(torch.device("cuda")))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr("optpipe.kernels.quant.fp8_rows.capability", lambda _: (8, 0))
     applied = optpipe.optimize(pipe, "dit_turbo", keep_originals=False)
     assert applied.report["quantize"].status == "skipped"
     assert "8.9 or newer, and this is A100" in applied.report["quantize"].note
