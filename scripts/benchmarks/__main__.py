@@ -100,7 +100,7 @@ def main() -> int:
         set_environment((given.caches or Path(empty)).resolve())
         runner.run(given.workers, given.deadline)
 
-    sections = [f"{runner.machine}, {options.dtype}"]
+    sections = [f"{runner.machine}; {options.dtype} unless a title says otherwise"]
     for name, suite in suites.items():
         sections.append(report(suite, [r for r in runner.results if r.suite == name]))
     if runner.failures:

@@ -104,9 +104,9 @@ def _timers(call: partial[Tensor]) -> dict[str, Callable[[], list[float]]]:
 
 def _resident(options: Options, case: Case) -> Subject:
     pipe = _load(options, case, case.profile)
-    optpipe.optimize(pipe, case.profile, keep_originals=False)
+    applied = optpipe.optimize(pipe, case.profile, keep_originals=False)
     call = _caller(options, case, pipe)
-    call(num_inference_steps=2)
+    applied.warmup(**call.keywords)
     return Subject(_timers(call), lambda: Check(0, True), str)
 
 
@@ -168,6 +168,7 @@ def _ours(options: Options, case: Case) -> Subject:
         return call(output_type="pt", **arguments).cpu()
 
     actual, latents = request(num_inference_steps=2), call(num_inference_steps=2).cpu()
+    call()  # Modulation is hoisted for all steps, so another count may need another kernel.
 
     def check() -> Check:
         """Against the same weights and rules, resident. It comes after the timing."""

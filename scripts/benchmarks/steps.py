@@ -26,7 +26,7 @@ class Case(NamedTuple):
     arguments: Mapping[str, Any] = {}
     request_steps: int | None = None
     """Of a whole request, which decodes its image, if one is timed too."""
-    lossy: tuple[str, ...] = ("fp8", "fp8-attention")
+    lossy: bool = True
 
 
 _VIDEO = {"height": 480, "width": 832, "num_frames": 81}
@@ -34,14 +34,14 @@ CASES = {
     "flux": Case("random:flux-dev", 20),
     "sd3": Case("random:sd3-medium", 20),
     "pixart": Case("random:pixart-sigma", 20),
-    "sdxl": Case("random:sdxl", 20, lossy=()),
+    "sdxl": Case("random:sdxl", 20, lossy=False),
     "klein": Case("random:flux2-klein-4b", 20, {"guidance_scale": 1}, 4),
     "z-image": Case("random:z-image-turbo", 8, {"guidance_scale": 0}, 9),
     "qwen-image": Case("random:qwen-image", 8),
     "wan": Case("random:wan-1.3b", 1, _VIDEO),
-    "wan-a14b": Case("random:wan-a14b", 1, _VIDEO, lossy=()),
-    "sana": Case("random:sana-1.6b", 10, lossy=()),
-    "cogview4": Case("random:cogview4-6b", 4, lossy=()),
+    "wan-a14b": Case("random:wan-a14b", 1, _VIDEO, lossy=False),
+    "sana": Case("random:sana-1.6b", 10, lossy=False),
+    "cogview4": Case("random:cogview4-6b", 4, lossy=False),
 }
 
 
@@ -67,19 +67,19 @@ def suite(common: Options) -> Suite:
             Side(name, side, partial(build, options, name)) for side, build in builders.items()
         ]
         jobs.append(Job(name, 50 if name == "sdxl" else 90, sides, threads=3))
-        for tier, off in {"ours": (), "ours-generic": _FUSING}.items():
-            sides = [
-                Side(
-                    name,
-                    f"{tier}-{side}",
-                    partial(_ours, _without("turbo", *off, *LOSSY[side]), options, name),
-                )
-                for side in CASES[name].lossy
-            ]
-            if sides and (options.generic or not off):
-                jobs.append(Job(f"{name} {tier} fp8", 60, sides, threads=2))
+        if CASES[name].lossy:
+            jobs.append(_lossy_job(options, name, "ours"))
+            jobs += [_lossy_job(options, name, "ours-generic", *_FUSING)] * options.generic
     title = "Random weights, bfloat16, 1024 px or 81 frames: a step of a call, without the VAE"
     return Suite(f"{title}; peer: each block compiled", "peer", jobs)
+
+
+def _lossy_job(options: Options, name: str, tier: str, *disabled: str) -> Job:
+    sides = []
+    for side, rules in LOSSY.items():
+        profile = _without("turbo", *disabled, *rules)
+        sides.append(Side(name, f"{tier}-{side}", partial(_ours, profile, options, name)))
+    return Job(f"{name} {tier}-fp8", 60, sides, threads=2)
 
 
 @cache
