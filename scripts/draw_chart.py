@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 README = Path(__file__).parent.parent / "README.md"
-TITLE = "Time on an H100 (†: an H200), as a share of stock's"
+TITLE = "Time on an H200, as a share of stock's (†: attention in 8 bits too)"
 COLOURS = "#c4c9d1", "#7d8794", "#1f6feb", "#8fb8f7"
 WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 720, 190, 450, 13, 12, 62
 
@@ -14,8 +14,8 @@ WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 720, 190, 450, 13, 12, 62
 def table() -> tuple[list[str], dict[str, list[str]]]:
     """The sides' names, and each model's cells."""
     section = README.read_text("utf-8").partition("## Speed")[2].partition("\n## ")[0]
-    lines = re.findall(r"(?m)^\|(.*)\|$", section)
-    header, _, *rows = ([cell.strip(" *") for cell in line.split("|")] for line in lines)
+    lines = re.findall(r"(?m)^\|(.*)\|$", section.replace("*", ""))
+    header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
     return header[1:], {row[0]: row[1:] for row in rows}
 
 
@@ -27,8 +27,8 @@ def shapes(sides: list[str], models: dict[str, list[str]]) -> Iterator[str]:
     for row, (model, cells) in enumerate(models.items()):
         top = TOP + row * (len(sides) * BAR + GAP)
         yield f'<text x="16" y="{top + 2 * BAR + 4}">{escape(model)}</text>'
-        times = [float(cell.split()[0].replace(",", "")) for cell in cells]
-        for n, (cell, time) in enumerate(zip(cells, times, strict=True)):
+        times = [float(cell.split()[0].replace(",", "")) for cell in cells if cell]
+        for n, (cell, time) in enumerate(zip(cells, times, strict=False)):
             y, length = top + n * BAR, round(LONGEST * time / times[0])
             size = f'width="{length}" height="{BAR - 2}"'
             yield f'<rect x="{LEFT}" y="{y}" {size} fill="{COLOURS[n]}"/>'
