@@ -8,7 +8,7 @@ from pathlib import Path
 README = Path(__file__).parent.parent / "README.md"
 TITLE = "Time on an H200, as a share of stock's (†: attention in 8 bits too)"
 COLOURS = "#c4c9d1", "#7d8794", "#1f6feb", "#8fb8f7"
-WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 720, 190, 450, 13, 12, 62
+WIDTH, LEFT, LONGEST, BAR, GAP, TOP = 765, 235, 450, 13, 12, 62
 
 
 def table() -> tuple[list[str], dict[str, list[str]]]:
