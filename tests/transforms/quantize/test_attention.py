@@ -278,6 +278,15 @@ def test_it_composes(device, monkeypatch, in_fp8, other):
     assert_near(paint(pipe, steps=6), expected)
 
 
+@pytest.mark.parametrize(("tokens", "is_taken"), [(4095, False), (4096, True)])
+@torch.no_grad()
+def test_turbo_takes_only_long_attention(device, in_fp8, tokens, is_taken):
+    model = randomize(Denoiser()).to(device)
+    optpipe.optimize(model, {"extends": "turbo", "rules": [{"compile_blocks": {"enabled": False}}]})
+    model(torch.randn(1, tokens, 32, device=device), 0, None, {})
+    assert bool(in_fp8) == is_taken
+
+
 def test_gradients_are_stocks(device, in_fp8):
     model = randomize(Denoiser()).to(device)
     applied = optimize(model, strict=False)
