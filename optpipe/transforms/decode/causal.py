@@ -62,9 +62,17 @@ def unsupported_in_call(
         return f"the cache is a {type(cache).__name__}"
     if cache is not None and cache.offloading:
         return "the cache is offloaded"
+    if cache is not None and any(map(_has_uncounted_keys, cache.layers)):
+        return "the cache was reset, and kept its old keys (make a new one)"
     if tokens > (chunk := getattr(config, "attention_chunk_size", None) or tokens):
         return f"the text is longer than the attention's chunk of {chunk} tokens"
     return None
+
+
+def _has_uncounted_keys(layer: Any) -> bool:
+    """`reset` fills a sliding layer's with zeros, and stock goes on attending to them."""
+    keys = layer.keys if getattr(layer, "is_sliding", False) else None
+    return keys is not None and keys.ndim > 1 and keys.shape[-2] > layer.get_seq_length()
 
 
 def ropes_of(config: Any) -> list[dict[str, Any]]:

@@ -254,6 +254,9 @@ class FastGeneration(Override):
         def begin(guard: Guard | None) -> Decoding:
             if isinstance(blocks, OwnBlocks) and has_unused_layers(cache):
                 raise UnusualModel("keeps more than keys and values between steps")
+            # Given a cache of the whole prompt, stock reads it again and masks the newest keys.
+            if mask is not None and cache.get_seq_length() > mask.shape[-1]:
+                raise UnusualModel("has more tokens in its cache than the attention mask covers")
             return Decoding(self._steps(blocks, guard), cache, padding, positions[:, -1:], slots)
 
         is_kept = generation_config.return_dict_in_generate or hasattr(cache, "_is_user_defined")

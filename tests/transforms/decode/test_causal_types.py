@@ -147,6 +147,33 @@ def test_a_sliding_layer_stops_growing_and_a_full_one_does_not(graph_device):
     assert max(full) > 3 * max(full[:6])
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "qwen3_5_text"])
+def test_a_cache_that_was_reset_gives_stocks_text(graph_device, name):
+    def reused(model):
+        cache = DynamicCache(config=model.config)
+        generate(model, (1,), 2, past_key_values=cache)
+        cache.reset()
+        return generate(model, (2,), 6, past_key_values=cache)
+
+    stock, fast = (shrunk(name).to(graph_device) for _ in range(2))
+    optpipe.optimize(fast, "llm_fast")
+    assert_same_text(reused(fast), reused(stock))
+
+
+@pytest.mark.parametrize(("cached", "falls_back"), [(4, False), (5, True)])
+def test_a_cache_may_hold_the_whole_prompt(graph_device, cached, falls_back):
+    def continued(model):
+        cache = DynamicCache(config=model.config)
+        with torch.no_grad():
+            model(prompts((5,))["input_ids"][:, :cached].to(graph_device), past_key_values=cache)
+        return generate(model, (5,), 6, past_key_values=cache)
+
+    stock, fast = (shrunk("llama").to(graph_device) for _ in range(2))
+    applied = optpipe.optimize(fast, "llm_fast")
+    assert_same_text(continued(fast), continued(stock))
+    assert bool(applied.stats.fallbacks) == falls_back
+
+
 @pytest.mark.parametrize(
     ("name", "attention"),
     [("gemma2", "eager"), ("gemma2", "sdpa"), ("gpt_oss", "eager"), ("qwen3_5_text", "sdpa")],
