@@ -52,6 +52,8 @@ class Residence:
 
     def announce(self, block: Slab) -> None:
         """Its turn lasts until the next one's."""
+        if block.is_away and not self._slots:  # Every block has stayed since an earlier pass.
+            return
         self.end_turn()
         self._send_from(self._numbers[block])
         if (buffer := self._own.get(block)) is None:
