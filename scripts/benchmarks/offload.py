@@ -18,7 +18,7 @@ from optpipe.runs.media.inputs import parameters
 
 from . import steps
 from .plan import Check, Job, Options, Side, Subject, Suite
-from .timing import relative_error, seconds
+from .timing import relative_error, seconds, top_kernels
 
 _T5 = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 _QWEN = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
@@ -102,12 +102,17 @@ def _timers(call: partial[Tensor]) -> dict[str, Callable[[], list[float]]]:
     return {"step": lambda: [seconds(call) / call.keywords["num_inference_steps"]]}
 
 
+def _kernels(call: partial[Tensor]) -> Callable[[], str]:
+    """With the copies. Where their sum is less than a step's time, the GPU waits for Python."""
+    return cache(partial(top_kernels, call, call.keywords["num_inference_steps"], 20))
+
+
 def _resident(options: Options, case: Case) -> Subject:
     pipe = _load(options, case, case.profile)
     applied = optpipe.optimize(pipe, case.profile, keep_originals=False)
     call = _caller(options, case, pipe)
     applied.warmup(**call.keywords)
-    return Subject(_timers(call), lambda: Check(0, True), str)
+    return Subject(_timers(call), lambda: Check(0, True), _kernels(call))
 
 
 def _in_groups(options: Options, case: Case) -> Subject:
@@ -169,11 +174,14 @@ def _ours(options: Options, case: Case) -> Subject:
 
     actual, latents = request(num_inference_steps=2), call(num_inference_steps=2).cpu()
     call()  # Modulation is hoisted for all steps, so another count may need another kernel.
+    kernels = _kernels(call)
 
     def check() -> Check:
         """Against the same weights and rules, resident. It comes after the timing."""
         peak = memory.read().get("reserved", 0) / 2**30
         note = f"peak {peak:.2f} GiB with loading, {applied.report['offload'].note}"
+        if options.kernels:
+            kernels()  # While it is still offloaded.
         _cap(options, None)
         applied.undo()
         pipe.register_modules(**{case.encoder[0]: None})
@@ -185,4 +193,4 @@ def _ours(options: Options, case: Case) -> Subject:
         return Check(relative_error(actual, expected), passed, f"{note}; target {case.target}")
 
     once = (seconds(request) for _ in range(1))  # No target rests on its time.
-    return Subject(_timers(call) | {"request": lambda: list(once)}, check, str)
+    return Subject(_timers(call) | {"request": lambda: list(once)}, check, kernels)
