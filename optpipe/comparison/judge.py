@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from optpipe.comparison import values
 from optpipe.comparison.calling import Caller, Recording
 from optpipe.comparison.outputs import Leaf, Opaque, is_empty
 from optpipe.comparison.result import Error
@@ -132,6 +133,7 @@ class _Part:
         )
         self._channels = _channel_axis(self._stock) if may_be_picture else None
         self.is_picture = self._channels is not None
+        self._fills = values.fills_in(_unmasked(self._stock, self._stock))
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
         return self.of(self._caller.record(followed, self._tokens)), 0.0
@@ -142,6 +144,8 @@ class _Part:
             is_batch = array.ndim > 1 and array[0].size >= _SHORTEST_ROW
             rows = _unmasked(array, self._stock).reshape(len(array) if is_batch else 1, -1)
             rows = rows.astype(np.result_type(rows, np.float32))
+            if self._fills.any():  # They would hide any error in the rest, so that is judged too.
+                rows = np.concatenate([rows, np.where(self._fills.reshape(rows.shape), 0, rows)])
             return Outputs(rows[:, None, None, None], rows, recording.trace)
         pixels = np.moveaxis(array, self._channels, -3).astype(np.float32)
         pixels /= np.iinfo(array.dtype).max if array.dtype.kind != "f" else 1

@@ -174,6 +174,19 @@ def test_a_fault_in_the_last_row_is_found_in_any_container(net, wrap):
     assert wrong.repeatable and not (wrong or wrong.identical)
 
 
+@pytest.mark.parametrize("fill", [torch.finfo().min, -1e9, -1e4, -100, 1e9])
+def test_a_masks_values_hide_nothing(net, fill):
+    mask = torch.arange(32) > 20
+    for wrap in (
+        lambda x: x.masked_fill(mask, fill),
+        lambda x: x + mask * fill,
+        lambda x: x.masked_fill(mask, fill).index_fill(1, torch.tensor(0), -1e30),
+    ):
+        call = lambda net: wrap(embed(net).tanh())  # noqa: B023, E731
+        assert compare(net, scaling(1.0001), call)
+        assert not compare(net, scaling(1.01), call)
+
+
 def test_rounding_passes_and_the_profiles_tolerance_counts(net):
     assert measures(compare(net, scaling(1.0001), embed)) == {
         "relative error": pytest.approx(1e-4, rel=0.01)
