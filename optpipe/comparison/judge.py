@@ -133,6 +133,9 @@ class _Part:
         )
         self._channels = _channel_axis(self._stock) if may_be_picture else None
         self.is_picture = self._channels is not None
+        self._white = np.iinfo(self._stock.dtype).max if is_whole_numbers else 1
+        if self.is_picture and not caller.is_sampler:  # A sampler's latents show its damage.
+            self._white = values.white_level(self._stock)
         self._fills = values.fills_in(_unmasked(self._stock, self._stock))
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
@@ -148,7 +151,7 @@ class _Part:
                 rows = np.concatenate([rows, np.where(self._fills.reshape(rows.shape), 0, rows)])
             return Outputs(rows[:, None, None, None], rows, recording.trace)
         pixels = np.moveaxis(array, self._channels, -3).astype(np.float32)
-        pixels /= np.iinfo(array.dtype).max if array.dtype.kind != "f" else 1
+        pixels /= self._white
         frames = pixels.reshape(len(pixels) if pixels.ndim > 3 else 1, -1, *pixels.shape[-3:])
         latents = recording.latents
         has_latents = latents is not None and len(latents) == len(frames)
@@ -169,7 +172,7 @@ def _is_continuous(leaf: Leaf | Opaque) -> bool:
     if not isinstance(leaf, np.ndarray):
         return False
     is_picture = leaf.dtype == np.uint8 and _channel_axis(leaf) is not None
-    return leaf.dtype.kind == "f" or leaf.dtype == np.int16 or is_picture
+    return leaf.dtype.kind == "f" or values.is_sound(leaf) or is_picture
 
 
 def _unmasked(array: np.ndarray, stock: np.ndarray) -> np.ndarray:

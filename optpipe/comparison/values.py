@@ -4,6 +4,9 @@ import numpy as np
 
 _HIGHEST_NEGATIVE_FILL, _LOWEST_POSITIVE_FILL = -100, 10_000
 _FILL_SPREAD, _FILL_GAP = 4, 16
+_MOST_CLASSES = 64
+_DARKEST_WHITE = 16
+"""It leaves a dark grey picture room for rounding to the next level."""
 
 
 def fills_in(array: np.ndarray) -> np.ndarray:
@@ -19,3 +22,20 @@ def fills_in(array: np.ndarray) -> np.ndarray:
             break
         fills = level
     return fills
+
+
+def white_level(pixels: np.ndarray) -> int:
+    """Of 8-bit values that may be a mask or classes, where a step of 1 is more than rounding."""
+    largest = int(pixels.max())
+    is_colour = pixels.shape[-1] in (3, 4)
+    if largest > _MOST_CLASSES or (is_colour and largest != 1):
+        return 255
+    return 1 if largest <= 1 else max(largest, _DARKEST_WHITE)
+
+
+def is_sound(array: np.ndarray) -> bool:
+    """It swings below zero. Ids have at most one negative value, for padding."""
+    if array.dtype != np.int16:
+        return False
+    negatives = array[array < 0]
+    return bool(negatives.size and negatives.min() < negatives.max())

@@ -187,6 +187,33 @@ def test_a_masks_values_hide_nothing(net, fill):
         assert not compare(net, scaling(1.01), call)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: Image.fromarray((x > 0).byte().numpy()),
+        lambda x: (x > 0).byte().expand(3, -1, -1),
+        lambda x: Image.fromarray(x.view(32, 16, 4).argmax(-1).byte().numpy()),
+        lambda x: (x.argmax(-1) + 30_000).short(),
+    ],
+)
+def test_masks_and_ids_are_not_taken_for_pictures_and_sound(net, wrap):
+    net.bfloat16()
+    call = lambda net: wrap(net(torch.randn(1, 64, 8).bfloat16())[0])  # noqa: E731
+    assert compare(net, scaling(1), call)
+    assert not compare(net, scaling(-1), call)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("level", "contrast"), [(2, 2), (10, 10), (128, 1)])
+def test_a_dark_or_flat_picture_may_round_otherwise(net, channels, level, contrast):
+    def call(net):
+        shades = net(torch.randn(1, 64, 8).bfloat16())[0].float().tanh()
+        return (level + contrast * shades).byte()[..., None].expand(-1, -1, channels)
+
+    result = compare(net.bfloat16(), scaling(1.05), call)
+    assert result and not result.identical
+
+
 def test_rounding_passes_and_the_profiles_tolerance_counts(net):
     assert measures(compare(net, scaling(1.0001), embed)) == {
         "relative error": pytest.approx(1e-4, rel=0.01)
