@@ -20,6 +20,9 @@ _EIGHT_BITS = 2**-9
 """What rounding to whole levels does to a picture, as a share of its values."""
 _SHORTEST_ROW = 16
 """A few values may all be near zero, where a relative error says nothing."""
+_MAX_VECTOR_ERROR, _MAX_LOSSY_VECTOR_ERROR, _VECTOR_OVER_ROW = 0.75, 1.25, 25
+"""Zeros score 1, and unrelated values 1.4. The worst position of Whisper's encoder scores 0.32 in
+bfloat16, and with int8 0.84, which is 18 times its row's error."""
 _EXCERPT = 20
 
 
@@ -117,6 +120,18 @@ class Judge:
         found.fail(*(f"{path}: {failure}" for failure in agreement.failures(limits, name)))
         found.notes += agreement.notes(limits)
         found.identical &= agreement.identical
+        if part.has_vectors and agreement.finite:
+            error = values.worst_vector_error(part.vectors(stock), part.vectors(judged))
+            self._judge_vector(path, error, found)
+
+    def _judge_vector(self, path: str, error: float, found: Verdict) -> None:
+        """A long row's error hides one position that is wholly wrong."""
+        limit, stated = _MAX_VECTOR_ERROR, self._profile.tolerance.max_relative_error or 0
+        if not self._profile.is_judged_by_step:
+            limit = max(_MAX_LOSSY_VECTOR_ERROR, _VECTOR_OVER_ROW * stated)
+        found.errors.append(Error(path, "worst position", error, limit))
+        if error > limit:
+            found.fail(f"{path}: one position's relative error {error:.3g} is above {limit:g}")
 
 
 class _Part:
@@ -137,6 +152,15 @@ class _Part:
         if self.is_picture and not caller.is_sampler:  # A sampler's latents show its damage.
             self._white = values.white_level(self._stock)
         self._fills = values.fills_in(_unmasked(self._stock, self._stock))
+        shape = self._stock.shape
+        is_long = len(shape) > 2 and shape[-1] >= _SHORTEST_ROW
+        # A sampler may amplify rounding in one place, and its steps are judged instead.
+        self.has_vectors = is_long and not (self.is_picture or caller.is_sampler)
+
+    def vectors(self, recording: Recording) -> np.ndarray:
+        array: Any = recording.leaves[self._path]
+        array = np.where(self._fills, 0, _unmasked(array, self._stock))
+        return array.reshape(len(array), -1, array.shape[-1])
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
         return self.of(self._caller.record(followed, self._tokens)), 0.0

@@ -39,3 +39,14 @@ def is_sound(array: np.ndarray) -> bool:
         return False
     negatives = array[array < 0]
     return bool(negatives.size and negatives.min() < negatives.max())
+
+
+def worst_vector_error(stock: np.ndarray, judged: np.ndarray) -> float:
+    """Of [rows, vectors, values]. One near zero is measured against its row's median vector."""
+    errors = [0.0]
+    for exact, other in zip(stock, judged, strict=True):
+        exact = exact.astype(np.float64)
+        if (sizes := np.linalg.norm(exact, axis=-1)).any():
+            sizes = np.maximum(sizes, np.median(sizes[sizes > 0]))
+            errors.append((np.linalg.norm(other - exact, axis=-1) / sizes).max())
+    return float(np.max(errors))

@@ -214,6 +214,18 @@ def test_a_dark_or_flat_picture_may_round_otherwise(net, channels, level, contra
     assert result and not result.identical
 
 
+def test_one_wrong_position_is_not_lost_in_a_long_row(net):
+    net.bfloat16()
+    call = lambda net: net(torch.randn(2048, 8).bfloat16())[None]  # noqa: E731
+    assert compare(net, scaling(1.3), call)
+    for by in 0, -1:
+        result = compare(net, scaling(by), call)
+        assert measures(result)["relative error"] < 0.15 and "one position" in repr(result)
+    lossy = {"tolerance": {"max_relative_error": 0.05}}
+    assert compare(net, scaling(0.15) | lossy, call)
+    assert "one position" in repr(compare(net, scaling(-1) | lossy, call))
+
+
 def test_rounding_passes_and_the_profiles_tolerance_counts(net):
     assert measures(compare(net, scaling(1.0001), embed)) == {
         "relative error": pytest.approx(1e-4, rel=0.01)
