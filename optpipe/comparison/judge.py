@@ -142,13 +142,16 @@ class _Part:
         self._caller, self._path, self._tokens = caller, path, stock.generations
         self._stock = cast(np.ndarray, stock.leaves[path])
         is_whole_numbers = self._stock.dtype.kind != "f"
-        self.grain = _EIGHT_BITS if is_whole_numbers else 0.0
-        may_be_picture = is_whole_numbers or (
+        levels = (0, np.iinfo(self._stock.dtype).max) if is_whole_numbers else None
+        if caller.is_sampler and not levels:
+            levels = values.eight_bit_range(self._stock)
+        self.grain = _EIGHT_BITS if levels else 0.0
+        may_be_picture = levels or (
             caller.is_sampler and self._stock.min() >= 0 and self._stock.max() <= 1
         )
         self._channels = _channel_axis(self._stock) if may_be_picture else None
         self.is_picture = self._channels is not None
-        self._white = np.iinfo(self._stock.dtype).max if is_whole_numbers else 1
+        self._black, self._white = levels or (0, 1)
         if self.is_picture and not caller.is_sampler:  # A sampler's latents show its damage.
             self._white = values.white_level(self._stock)
         self._fills = values.fills_in(_unmasked(self._stock, self._stock))
@@ -175,7 +178,8 @@ class _Part:
                 rows = np.concatenate([rows, np.where(self._fills.reshape(rows.shape), 0, rows)])
             return Outputs(rows[:, None, None, None], rows, recording.trace)
         pixels = np.moveaxis(array, self._channels, -3).astype(np.float32)
-        pixels /= self._white
+        pixels -= self._black
+        pixels /= self._white - self._black
         frames = pixels.reshape(len(pixels) if pixels.ndim > 3 else 1, -1, *pixels.shape[-3:])
         latents = recording.latents
         has_latents = latents is not None and len(latents) == len(frames)

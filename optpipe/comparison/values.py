@@ -50,3 +50,13 @@ def worst_vector_error(stock: np.ndarray, judged: np.ndarray) -> float:
             sizes = np.maximum(sizes, np.median(sizes[sizes > 0]))
             errors.append((np.linalg.norm(other - exact, axis=-1) / sizes).max())
     return float(np.max(errors))
+
+
+def eight_bit_range(array: np.ndarray) -> tuple[int, int] | None:
+    """Black and white, for floats that were made of an 8-bit picture."""
+    for black, white in (0, 1), (-1, 1), (0, 255):
+        if black <= array.min() and array.max() <= white:
+            levels = (array.astype(np.float32) - black) * (255 / (white - black))
+            if np.abs(levels - levels.round()).max() < 1e-3:
+                return black, white
+    return None

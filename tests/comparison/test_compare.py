@@ -132,6 +132,14 @@ def test_a_flipped_level_in_an_8_bit_picture_is_not_damage():
     assert "the VAE's error" in repr(damaged)
 
 
+@pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: x / 127.5 - 1, np.float32])
+def test_an_8_bit_picture_is_still_one_as_floats(scale):
+    call = lambda pipe: scale(np.asarray(pipe([1] * 8 + [2], num_inference_steps=1).images))  # noqa: E731
+    result = compare(tiny_pipeline(), scaling(1 + 2**-17, path="vae.decoder.conv_out"), call)
+    assert result and not result.identical and "PSNR" in measures(result)
+    assert not compare(tiny_pipeline(), scaling(1.05, path="vae.decoder.conv_out"), call)
+
+
 def test_the_demo_shows_a_table_and_pictures():
     pipe = optpipe.load("demo", device="cpu")
     result = compare(pipe, "auto", lambda pipe: {"<b>": pipe([0], num_inference_steps=2).images})
