@@ -4,6 +4,7 @@ One near-tie changes all of a text that follows, so texts alone cannot tell roun
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,6 +47,8 @@ def recording_generation(
         leaders = [_Leader(outputs.tokens, start) for outputs in followed[len(recorded) :][:1]]
         processors = LogitsProcessorList([_Observer(recorder), *logits_processor])
         criteria = StoppingCriteriaList([*leaders, *stopping_criteria])
+        if leaders and arguments.get("streamer") is not None:
+            arguments["streamer"] = _LedStreamer(arguments["streamer"], leaders[0])
         result = loop(model, input_ids, processors, criteria, generation_config, **arguments)
 
         tokens = getattr(result, "sequences", result)[:, start:].cpu().numpy()
@@ -78,8 +81,24 @@ class _Leader:
         self._tokens, self._start = torch.from_numpy(tokens), start
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
-        step = input_ids.shape[1] - self._start - 1
-        if step < self._tokens.shape[1] and len(self._tokens) == len(input_ids):
-            chosen = self._tokens[:, step].to(input_ids.device)
-            input_ids[:, -1] = chosen.where(chosen != ENDED, input_ids[:, -1])
+        input_ids[:, -1] = self.lead(input_ids.shape[1] - self._start - 1, input_ids[:, -1])
         return False
+
+    def lead(self, step: int, own: Tensor) -> Tensor:
+        if step >= self._tokens.shape[1] or len(self._tokens) != len(own):
+            return own
+        chosen = self._tokens[:, step].to(own.device)
+        return chosen.where(chosen != ENDED, own)
+
+
+class _LedStreamer:
+    """The loop streams the token that it chose, and not the one that took its place."""
+
+    def __init__(self, streamer: Any, leader: _Leader) -> None:
+        self._streamer, self._leader, self._steps = streamer, leader, itertools.count()
+
+    def put(self, tokens: Tensor) -> None:
+        self._streamer.put(self._leader.lead(next(self._steps), tokens))
+
+    def end(self) -> None:
+        self._streamer.end()

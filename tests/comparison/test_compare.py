@@ -388,6 +388,12 @@ def test_a_near_tie_is_not_damage_but_wrong_logits_are_with_the_same_tokens():
     head, twin = model.lm_head.weight.data, (first + 1) % model.config.vocab_size
     head[twin] = head[first] * (1 - 1e-5)
 
+    def stream(model):
+        seen = []
+        streamer = SimpleNamespace(put=seen.append, end=lambda: None)
+        model.generate(**llamas.prompts([5]), max_new_tokens=6, streamer=streamer)
+        return seen
+
     def favour_twin(self, site, target):
         before = head[twin].clone()
         head[twin] *= 1 + 2e-5
@@ -395,7 +401,8 @@ def test_a_near_tie_is_not_damage_but_wrong_logits_are_with_the_same_tokens():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scale, "rewrite", favour_twin)
-        result = compare(model, scaling(1), call)
-    assert result and not result.identical and "tokens part" in result.notes[0]
+        results = [compare(model, scaling(1), each) for each in (call, stream)]
+    for result in results:
+        assert result and not result.identical and "tokens part" in result.notes[0]
     sharper = compare(model, scaling(1.5, path="model.lm_head"), call)
     assert measures(sharper)["differences"] == 0 and "KL divergence" in repr(sharper)
