@@ -61,12 +61,20 @@ def _plain(value: Any) -> Any:
         pixels = value.convert("RGBA") if value.mode == "P" else value
         return np.atleast_3d(np.array(pixels))
     if isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu().to_dense()
+        if value.is_nested:
+            return _plain(value.unbind())
+        tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
         value = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
         value = value.numpy()
+    if isinstance(value, int) and not _fits_64_bits(value):
+        return hex(value)
     if isinstance(value, Number) or hasattr(value, "__array__"):
         return _array(np.array(value))
     return Opaque(f"of type {type(value).__name__}")
+
+
+def _fits_64_bits(number: int) -> bool:
+    return -(2**63) <= number < 2**63
 
 
 def _step(key: object) -> str:
@@ -75,7 +83,8 @@ def _step(key: object) -> str:
 
 def _sequence(items: list[Any] | tuple[Any, ...]) -> Any:
     """A list of like arrays is a batch, or a video. A tuple's parts are different things."""
-    if isinstance(items, list) and {type(item) for item in items} in ({float}, {int}):
+    kinds = {type(item) for item in items} if isinstance(items, list) else None
+    if kinds == {float} or (kinds == {int} and all(map(_fits_64_bits, items))):
         return np.array(items)
     parts = [_plain(item) for item in items]
     forms = {(part.shape, part.dtype) if isinstance(part, np.ndarray) else None for part in parts}
