@@ -134,8 +134,13 @@ def _upcasts_vae(pipeline: Any) -> bool:
 
 
 def _custom_part(model: Any) -> str | None:
-    from optpipe.runtime.watch import is_from_known_package
+    """The model's own class counts if it has its own `forward`, and no family stands for that."""
+    from optpipe.runtime.tiers import tier_of
+    from optpipe.runtime.watch import is_from_known_package, is_known_class
 
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    if not is_known_class(owner) and tier_of(model) != "fused":
+        return owner.__name__
     parts = (part for part in model.modules() if part is not model)
     return next((type(part).__name__ for part in parts if not is_from_known_package(part)), None)
 

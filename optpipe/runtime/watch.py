@@ -171,10 +171,14 @@ def _home_of(function: Any) -> str:
     return home
 
 
-def is_from_known_package(instance: object) -> bool:
+def is_known_class(kind: type) -> bool:
     """Other code may count, log or branch in Python, which a graph would silently skip."""
-    module = type(instance).__module__
+    module = kind.__module__
     return module.partition(".")[0] in _KNOWN_PACKAGES or module.startswith(_OWN_MODULES)
+
+
+def is_from_known_package(instance: object) -> bool:
+    return is_known_class(type(instance))
 
 
 def is_from_library(instance: object) -> bool:

@@ -187,9 +187,7 @@ class GraphCache:
         leaves, structure = pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        for constant in constants:
-            if constant is not Tensor and not isinstance(constant, int | float | str | None):
-                raise NotCapturable(f"{watch.name} was given a {type(constant).__name__}")
+        _require_plain(leaves, f"{watch.name} was given")
 
         def arguments(inputs: Sequence[Tensor]) -> Any:
             remaining = iter(inputs)
@@ -198,7 +196,9 @@ class GraphCache:
 
         def call(*inputs: Tensor) -> Any:
             call_args, call_kwargs = arguments(inputs)
-            return function(*call_args, **call_kwargs)
+            result = function(*call_args, **call_kwargs)
+            _require_plain(pytree.tree_leaves(result), f"{watch.name} returns")
+            return result
 
         def uncapturable_reason() -> str | None:
             if not probe:
@@ -345,6 +345,13 @@ class GraphCache:
             self._pool, self._captures_in_pool = cuda.new_pool(), 0
         self._captures_in_pool += 1
         return self._pool
+
+
+def _require_plain(leaves: Sequence[Any], what: str) -> None:
+    """Any other object may hold tensors, which a replay would neither copy in nor copy out."""
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | int | float | str | None):
+            raise NotCapturable(f"{what} a {type(leaf).__name__}")
 
 
 def graphs_of(target: Target) -> GraphCache | None:

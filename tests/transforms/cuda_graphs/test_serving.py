@@ -11,6 +11,7 @@ import optpipe
 from optpipe.kernels import FUSED
 from optpipe.runtime.probe import find_uncapturable
 from optpipe.transforms.cuda_graphs import cuda
+from tests.support import unets
 from tests.support.calls import assert_agrees, denoise, generate
 from tests.support.models import randomize, tiny_pipeline
 
@@ -278,3 +279,23 @@ def test_the_gpu_is_usable_after_a_capture_really_fails(stock, pipe):
     assert torch.randn(3, device="cuda").isfinite().all()
     optpipe.optimize(pipe, "dit_fast", strict=True)
     assert_agrees(generate(pipe), generate(stock))
+
+
+@torch.no_grad()
+def test_a_denoiser_with_its_own_forward_runs_its_python(device):
+    settings = {"strength": 1.0}
+
+    class Scaled(UNet2DModel):
+        def forward(self, sample, timestep):
+            return super().forward(sample * settings["strength"], timestep)
+
+    pipe = unets.tiny_ddim().to(device)
+    pipe.unet.__class__ = Scaled
+    applied = optpipe.optimize(pipe, {"rules": ["cuda_graph"]}, strict=True)
+    earlier = [unets.paint(pipe) for _ in range(2)]
+    settings["strength"] = 0.3
+    actual = unets.paint(pipe)
+    assert "Python code of Scaled" in applied.report["cuda_graph"].note
+    applied.undo()
+    assert torch.equal(actual, unets.paint(pipe))
+    assert not torch.equal(actual, earlier[1])
