@@ -92,3 +92,11 @@ def test_a_prompted_pipeline_skips_nothing_under_a_noisy_sampler(device):
     applied = optpipe.optimize(pipe, CACHING)
     assert_agrees(draw(), expected)
     assert "nothing skipped" in applied.report["cache_steps"].note
+
+
+def test_noise_that_comes_only_midway_is_found_whatever_ran_before():
+    """SA-Solver adds it between timesteps 800 and 200."""
+    scheduler = diffusers.SASolverScheduler()
+    for steps, expected in (1, False), (25, True), (1, False):
+        scheduler.set_timesteps(steps)
+        assert adds_noise(scheduler) is expected
