@@ -100,6 +100,16 @@ def _has_stock_blocks(block: Any) -> bool:
     return is_stock and all(map(_has_stock_blocks, vars(block).get("sub_blocks", {}).values()))
 
 
+def _has_hooked_network(pipeline: Any) -> bool:
+    """A hook on a whole network leaves it on the fast path, but runs between its passes."""
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("optpipe.")
+        for part in vars(pipeline).values()
+        for kind in ("_forward_pre_hooks", "_forward_hooks")
+        for hook in getattr(part, "__dict__", {}).get(kind, {}).values()
+    )
+
+
 @contextmanager
 def calling(
     pipeline: Any,
@@ -112,7 +122,8 @@ def calling(
     is_stock = all(module.startswith("diffusers.") for module in own_code)
     if stock_class.__module__.startswith("diffusers.modular_pipelines."):
         is_stock = is_stock and _has_stock_blocks(vars(pipeline).get("_blocks"))
-    is_undisturbed = is_stock and not any(map(callable, (*args, *kwargs.values())))
+    has_callback = any(map(callable, (*args, *kwargs.values())))
+    is_undisturbed = is_stock and not has_callback and not _has_hooked_network(pipeline)
     given = kwargs
     if "cache_steps" in rules:
         parameters = list(inspect.signature(stock_class.__call__).parameters.values())[1:]

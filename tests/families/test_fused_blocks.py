@@ -457,6 +457,27 @@ def test_kleins_cache_of_reference_images(device):
     assert applied.report.tiers["transformer"] == "generic"
 
 
+def test_no_graph_hands_out_one_cache_of_reference_images_twice(device):
+    build, call = KLEIN_KV
+    expected = call(pipe := build().to(device), steps=2)
+    optpipe.optimize(pipe, {"rules": ["cuda_graph"]})
+    for _ in range(3):
+        assert_agrees(call(pipe, steps=2), expected)
+
+
+@families
+def test_a_hook_on_the_denoiser_may_write_to_its_weights(twins, name):
+    def shrink(model, args):
+        for weight in model.parameters():
+            weight.mul_(0.9)
+
+    pipe, stock, call = twins
+    optpipe.optimize(pipe, HOISTING, strict=True)
+    for each in pipe, stock:
+        each.transformer.register_forward_pre_hook(shrink)
+    assert_agrees(call(pipe), call(stock))
+
+
 @pytest.mark.parametrize("name", ["WanVACETransformer3DModel", "QwenImage21Transformer2DModel"])
 def test_a_relative_gets_the_generic_tier(name):
     """The sweep holds their results to stock's."""

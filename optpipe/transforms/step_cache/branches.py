@@ -10,10 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optpipe.runtime.call import current_call
+from optpipe.runtime.compat import version_of
 from optpipe.transforms.step_cache.clock import Clock
 from optpipe.transforms.step_cache.forecast import Forecast, formats_of
 
 _PLAIN = Tensor | int | float | str | torch.dtype | torch.device | None
+
+
+class _Input:
+    """An argument as it was, though the user's code may write to it between steps."""
+
+    def __init__(self, value: Any) -> None:
+        if isinstance(value, Tensor) and value.is_inference():  # Its writes are not counted.
+            call = current_call.get()
+            value = value if call and call.is_undisturbed else value.clone()
+        self._value = value
+        self._version = version_of(value) if isinstance(value, Tensor) else 0
+
+    def equals(self, other: Any) -> bool:
+        value = self._value
+        if isinstance(value, Tensor):
+            return version_of(value) == self._version and (other is value or other.equal(value))
+        return other is value or (isinstance(other, int | float | str) and other == value)
 
 
 class Branch:
@@ -25,15 +44,16 @@ class Branch:
         """It changes with the model, and when a callback edits a tensor."""
         odd = (type(leaf).__name__ for leaf in inputs if not isinstance(leaf, _PLAIN))
         self.refusal = next((f"is given a {kind}, which it may write to" for kind in odd), None)
-        self._inputs = inputs
+        self._inputs = list(map(_Input, inputs))
+        self._formats = formats_of(inputs)
         self._constant: list[int] | None = None
 
     def goes_on_with(self, inputs: list[Any]) -> bool:
         """What the first two steps shared, such as the prompt, must stay."""
-        if formats_of(inputs) != formats_of(self._inputs):
+        if formats_of(inputs) != self._formats:
             return False
         places = range(len(inputs)) if self._constant is None else self._constant
-        kept = [n for n in places if _equal(inputs[n], self._inputs[n])]
+        kept = [n for n in places if self._inputs[n].equals(inputs[n])]
         if self._constant is None:
             self._constant = kept
         return kept == self._constant
@@ -78,9 +98,3 @@ class Branches:
         else:
             result, self._is_skipped = branch.forecast.step(clock.step, clock.steps, compute, skip)
         return result, self._is_skipped
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if first is second or not isinstance(first, Tensor):
-        return first is second or (isinstance(first, int | float | str) and first == second)
-    return first.equal(second)

@@ -68,6 +68,20 @@ def test_latents_that_a_callback_edits_are_not_forecast_from_the_old(computed, e
     assert computed() == twice(*expected)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_prompt_that_is_edited_in_place_is_not_forecast_from_the_old(computed, mode):
+    def edit(pipe, step, timestep, tensors):
+        if step == 4:
+            given["prompt_embeds"].neg_()
+        return {}
+
+    caching(pipe := build_wan())
+    with mode():
+        given = prompts(pipe)
+        call_wan(pipe, 9, callback_on_step_end=edit, **given)
+    assert computed() == twice(0, 1, 2, 4, 5, 6, 8)
+
+
 def test_prompts_that_take_turns_both_count():
     def alternate(pipe, step, timestep, tensors):
         return {"prompt_embeds": prompts(pipe)["prompt_embeds"] * (step % 2 * 2 - 1)}
