@@ -61,3 +61,15 @@ def test_fp8_is_near_stock(device, variant):
     quantize = {"quantize": {"exclude_sensitive": False, "exclude": ["time|t_embedder"]}}
     with optpipe.optimize(model, {"rules": [*FUSED["rules"], quantize]}, strict=True):
         assert 0.005 < distance(denoise(variant, model, torch.bfloat16), expected) < 2 * FP8_BOUND
+
+
+def test_one_latent_serves_two_rows_of_timesteps(device, monkeypatch):
+    def one_latent(d):
+        given = call(d)
+        return given | {"hidden_states": given["hidden_states"][:1]}
+
+    name, config, call = VARIANTS["Wan, a timestep for each token"]
+    monkeypatch.setitem(VARIANTS, "one", (name, config, one_latent))
+    expected = denoise("one", model := build("one", device))
+    optpipe.optimize(model, "auto")
+    assert_agrees(denoise("one", model), expected)

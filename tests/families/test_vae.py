@@ -235,3 +235,11 @@ def test_flux2_has_the_fused_image_decoder(device):
 def test_pixels_of_any_width_are_doubled(device, dtype, shape):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device, dtype)
     assert torch.equal(double_size(x), nn.functional.interpolate(x, scale_factor=2))
+
+
+def test_a_fallback_gives_stocks_layout():
+    vae, latents = build(batch=2)
+    with torch.enable_grad():
+        expected = decode(vae, latents)
+        optpipe.optimize(vae, PROFILE)
+        assert decode(vae, latents).stride() == expected.stride()

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optpipe.families.shared.fused import FusedForward, Unsupported, unexpected_types
+from optpipe.families.shared.fused import Unsupported, unexpected_types
 from optpipe.families.shared.residual import convolve
-from optpipe.families.vae.fused import double_size
+from optpipe.families.vae.fused import ChannelsLastDecoder, double_size
 from optpipe.kernels import Operations
 from optpipe.kernels.causal_norm import PAST_FRAMES, stack_windows
 from optpipe.runtime.hooks import has_offloaded_layers
@@ -29,11 +29,7 @@ from optpipe.runtime.weights import store_channels_last
 NO_PAST = "Rep"  # Stock's mark for an upsampler that has seen only the first chunk.
 
 
-class FusedCausalDecoder(FusedForward):
-    rules = ("fuse_kernels",)
-    serves_subclasses = False
-    module: Any
-
+class FusedCausalDecoder(ChannelsLastDecoder):
     def __init__(self, module: nn.Module, watch: Watch, monitor: Monitor) -> None:
         # A watch on the whole VAE would take its frame cache for a change, and keep it alive.
         name = watch.name if watch.model is module else f"{watch.name}.decoder"

@@ -9,18 +9,24 @@ from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2D, UpDecoderBlock
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from optpipe.families.shared.fused import FusedForward, unexpected_types
+from optpipe.families.shared.fused import FusedForward, Unsupported, unexpected_types
 from optpipe.families.shared.residual import channels_last, convolve, norm_arguments, residual_block
 from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.weights import store_channels_last
 
 
-class FusedDecoder(FusedForward):
+class ChannelsLastDecoder(FusedForward):
     rules = ("fuse_kernels",)
     serves_subclasses = False
     module: Any
 
+    def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Channels-last filters would give a result that cannot be viewed as stock's can."""
+        return super().run_stock(reason, *args, **kwargs).contiguous()
+
+
+class FusedDecoder(ChannelsLastDecoder):
     def install(self, journal: Journal) -> None:
         super().install(journal)
         if not has_offloaded_layers(self.watch.model):  # The hook owns the weights' storage.
@@ -54,8 +60,7 @@ class FusedDecoder(FusedForward):
     def compute(self, sample: Tensor, latent_embeds: Tensor | None = None) -> Tensor:
         decoder = self.module
         if latent_embeds is not None:
-            self.monitor.fall_back("the decoder was given latent_embeds")
-            return self.inner(sample, latent_embeds)
+            raise Unsupported("the decoder was given latent_embeds")
         ops = self.ops
         x = decoder.conv_in(channels_last(sample))
         x = residual_block(ops, decoder.mid_block.resnets[0], channels_last(x))

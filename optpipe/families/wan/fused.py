@@ -22,6 +22,7 @@ from optpipe.families.shared.attention import (
     unsupported_in_projections,
 )
 from optpipe.families.shared.blocks import Stream, unsupported_in_feed_forward
+from optpipe.families.shared.fused import Unsupported
 from optpipe.families.shared.stacks import FusedBlocks, Known, Stack
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of, project_joined, project_qkv
 
@@ -54,6 +55,8 @@ class FusedWan(FusedBlocks):
         """Wan 2.2 may give each token a timestep. Few differ, so one token stands for each."""
         if (timestep := given["timestep"]).ndim != 2:
             return run({})
+        if len(timestep) not in (1, len(given["hidden_states"])):
+            raise Unsupported("the denoiser was given more timesteps than latents")
         distinct, rows = timestep.unique(return_inverse=True)
         tokens = torch.arange(rows.numel(), device=rows.device)
         examples = rows.new_zeros(len(distinct))
