@@ -14,8 +14,8 @@ from weakref import WeakSet, WeakValueDictionary
 from optpipe import settings
 from optpipe.errors import InputError, OptpipeError, RewriteError, first_line
 from optpipe.profile import Profile, ProfileSource, load_profile
-from optpipe.rules import Rule, Site, Skip
-from optpipe.rules.applying import apply_rules, require_a_site
+from optpipe.rules import Fidelity, Rule, Site, Skip
+from optpipe.rules.applying import apply_rules, check_sharing, require_a_site
 from optpipe.rules.registry import plan
 from optpipe.rules.report import Report, RuleReport, merge
 from optpipe.runtime.changes import Changes, NotCopied, changes_of, undo
@@ -179,17 +179,18 @@ class Applied:
         ]
 
     def _apply(self) -> None:
-        models = self._new_models()
+        models, steps = self._new_models(), plan(self._profile.rules)
         shared = []
         for name, model in models_in(self._pipeline).items():
             if changes := changes_of(model):
+                if _is_in_use(changes):
+                    check_sharing(name, changes, self._profile.name, steps)
                 how = "through another pipeline" if _is_in_use(changes) else "for good"
                 shared.append(Skip(f"{name} is already optimized {how}, by {changes.profile}"))
                 self._monitor.lock = changes.monitor.lock  # Two locks could deadlock.
         target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)
         target.keep_originals = self._keep_originals
         try:
-            steps = plan(self._profile.rules)
             target.rules = [step.rule for step in steps]
             self._entries = apply_rules(steps, target, self._rewrite, shared)
             for step, entry in zip(steps, self._entries, strict=True):
@@ -224,6 +225,8 @@ class Applied:
             maker = self._pipeline, self._profile.name, self._monitor
             changes = changes_of(model) or Changes(model, *maker)
             self._changes.add(changes)
+            if rule.fidelity is Fidelity.LOSSY:
+                changes.lossy_rules[rule.name] = rule
         earlier = len(steps)
         with Journal() as meanwhile:
             meanwhile.set(target, "journal", changes.journal if changes else self._journal)

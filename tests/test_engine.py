@@ -108,6 +108,19 @@ def test_pipelines_that_share_a_vae(device):
     assert_agrees(generate(second), expected)
 
 
+def test_a_shared_denoiser_brings_no_loss_that_a_profile_does_not_ask_for(caplog):
+    first = tiny_pipeline()
+    second, lossy = DiTPipeline(**first.components), {"rules": [{"quantize": {"format": "int8"}}]}
+    with optpipe.optimize(first, lossy):
+        with pytest.raises(optpipe.errors.ProfileError, match="run that profile's quantize"):
+            optpipe.optimize(second, "auto")
+        optpipe.optimize(second, lossy).undo()
+    assert not caplog.text.count("goes without")
+    optpipe.optimize(first, "auto")
+    optpipe.optimize(second, lossy)
+    assert "goes without" in caplog.text
+
+
 @pytest.mark.parametrize("value", ["False", "0", "OFF", " no "])
 def test_the_toggle_leaves_the_pipeline_stock(monkeypatch, value):
     monkeypatch.setenv("INFERENCE_OPTIMIZE", value)

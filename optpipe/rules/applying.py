@@ -10,10 +10,12 @@ from optpipe.errors import (
     abridge,
     first_line,
 )
-from optpipe.rules.base import Phase, Rule, Site, Skip
+from optpipe.rules.base import Fidelity, Phase, Rule, Site, Skip
 from optpipe.rules.registry import PlannedRule
 from optpipe.rules.report import RuleReport, report_on
-from optpipe.runtime.target import Target, count_shards, denoisers_in, network_of
+from optpipe.runtime.changes import Changes
+from optpipe.runtime.monitor import logger
+from optpipe.runtime.target import DENOISER_NAMES, Target, count_shards, denoisers_in, network_of
 
 Rewrite = Callable[[Rule, Site, Target], None]
 
@@ -85,6 +87,22 @@ def _refuse_hooks(rule: Rule, matches: list[Site | Skip], target: Target) -> Non
                 f"strict=True, and the profile requires {rule.name}, but {reason}. Go without the "
                 f"hook or strict, or write `- {rule.name}: {{optional: true}}`."
             )
+
+
+def check_sharing(name: str, changes: Changes, profile: str, steps: list[PlannedRule]) -> None:
+    """A shared network keeps its first pipeline's rules, so it must lose no more than is asked."""
+    asked = {step.rule.name: step.rule for step in steps if step.rule.fidelity is Fidelity.LOSSY}
+    shared = f"{name} is shared with a pipeline that {changes.profile} optimized"
+    for rule, theirs in changes.lossy_rules.items():
+        is_idle = rule == "cache_steps" and rule not in asked  # It follows each call's profile.
+        if asked.get(rule) != theirs and not is_idle:
+            raise ProfileError(
+                f"{shared}, so it would run that profile's {rule}, which {profile} does not ask "
+                "for. Give both pipelines one profile, or undo the other first."
+            )
+    missing = abridge(rule for rule in asked if rule not in changes.lossy_rules)
+    if missing and name in DENOISER_NAMES and profile != changes.profile:
+        logger.warning("%s, so it goes without %s's %s.", shared, profile, missing)
 
 
 def require_a_site(rule: Rule, entry: RuleReport, target: Target) -> None:

@@ -28,6 +28,8 @@ class Changes(NotCopied):
         """The one through which the network was optimized."""
         self.profile = profile
         self.monitor = monitor
+        self.lossy_rules: dict[str, object] = {}
+        """Those that have changed it, by name."""
         self.is_final = False
         """Whether a rule has freed what undoing them would need."""
         self.journal = Journal()
