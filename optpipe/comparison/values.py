@@ -2,7 +2,8 @@
 
 import numpy as np
 
-_HIGHEST_NEGATIVE_FILL, _LOWEST_POSITIVE_FILL = -100, 10_000
+_HIGHEST_NEGATIVE_FILL, _LOWEST_POSITIVE_FILL = -90, 9_000
+"""They allow for a score that was added to -100 or 10,000."""
 _FILL_SPREAD, _FILL_GAP = 4, 16
 _MOST_CLASSES = 64
 _DARKEST_WHITE = 16

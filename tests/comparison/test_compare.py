@@ -134,10 +134,18 @@ def test_a_flipped_level_in_an_8_bit_picture_is_not_damage():
 
 @pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: x / 127.5 - 1, np.float32])
 def test_an_8_bit_picture_is_still_one_as_floats(scale):
-    call = lambda pipe: scale(np.asarray(pipe([1] * 8 + [2], num_inference_steps=1).images))  # noqa: E731
-    result = compare(tiny_pipeline(), scaling(1 + 2**-17, path="vae.decoder.conv_out"), call)
+    pipe, last = tiny_pipeline(), "vae.decoder.conv_out"
+
+    @pipe.vae.decoder.conv_out.register_forward_hook
+    def put_one_value_just_below_a_level(module, args, output):
+        output[:, 0, 0, 0] = 200.5 / 127.5 - 1 - 2e-6
+
+    def call(pipe):
+        return scale(np.asarray(draw(pipe).images))
+
+    result = compare(pipe, scaling(1 + 2**-17, path=last), call)
     assert result and not result.identical and "PSNR" in measures(result)
-    assert not compare(tiny_pipeline(), scaling(1.05, path="vae.decoder.conv_out"), call)
+    assert not compare(pipe, scaling(1.05, path=last), call)
 
 
 def test_the_demo_shows_a_table_and_pictures():
@@ -217,7 +225,7 @@ def test_masks_and_ids_are_not_taken_for_pictures_and_sound(net, wrap):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize(("level", "contrast"), [(2, 2), (10, 10), (128, 1)])
+@pytest.mark.parametrize(("level", "contrast"), [(2, 2), (10, 10), (128, 2)])
 def test_a_dark_or_flat_picture_may_round_otherwise(net, channels, level, contrast):
     def call(net):
         shades = net(torch.randn(1, 64, 8).bfloat16())[0].float().tanh()
