@@ -26,7 +26,9 @@ from optpipe.runtime.weights import leave_mapped_files
 
 _PREFIX = "model.diffusion_model."
 _WEIGHT_SCALE = re.compile(r"\.(scale_weight|weight_scale)$")
-_FP8_NOTES = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
+_FP8_NOTES = re.compile(
+    r"(^|\.)(scaled_fp8|comfy_quant|scale_input|(input|output|act|activation)_scale(_ub|_inv)?)$"
+)
 
 
 def load_single_file(kind: Any, config: Path, options: Options) -> Any:
@@ -155,7 +157,23 @@ def _take_scales(weights: Weights, path: Path) -> Weights:
                 weights[name] = weight.float() * scale
         elif key.endswith(".weight") and not weights[key].is_floating_point():
             raise _format_error(path, key)
+    if key := _unknown_scale(weights):
+        raise _format_error(path, key)
     return columns
+
+
+def _unknown_scale(weights: Weights) -> str | None:
+    """Anything else in an fp8 layer. It is sought here, since a converter may drop it unseen."""
+    layers = {
+        key.removesuffix(".weight")
+        for key, weight in weights.items()
+        if key.endswith(".weight") and weight.itemsize == 1 and weight.ndim > 1
+    }
+    for key in weights:
+        owners = (key[: end.start()] for end in re.finditer(r"\.|_(weight_)?scale", key))
+        if not key.endswith((".weight", ".bias")) and not layers.isdisjoint(owners):
+            return key
+    return None
 
 
 def _can_scale(scale: torch.Tensor, weight: torch.Tensor) -> bool:

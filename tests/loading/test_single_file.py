@@ -89,6 +89,16 @@ def test_fp8(tmp_path, tuned, scale):
         assert_as_if_whole("demo-video", rules(), transformer=file, dtype="bfloat16")
 
 
+@pytest.mark.parametrize("suffix", [".weight_scale_inv", ".scale", ".weight._scale", "_scale"])
+def test_an_fp8_scale_of_an_unknown_name_is_refused(tmp_path, tuned, suffix):
+    weights, layer = original_keys(tuned), "blocks.0.ffn.0"
+    weights[f"{layer}.weight"] = weights[f"{layer}.weight"].to(FP8)
+    weights |= {f"{layer}.input_scale": torch.tensor(2.0), "step": torch.tensor(1.0)}
+    swapped(tmp_path, weights)
+    with refused(f"does not read, at {layer}{suffix}"):
+        swapped(tmp_path, weights | {layer + suffix: torch.tensor(0.5)})
+
+
 def test_scales_follow_the_rows_that_are_split_and_swapped(tmp_path):
     """The oracle is diffusers, given the widened weights. FLUX.2's file joins q, k and v."""
     pipe = presets.tiny_pipeline_of(flux2.FAMILY)
