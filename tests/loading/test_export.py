@@ -284,3 +284,17 @@ def test_baselines_of_exports_from_python(cli, tmp_path):
     exported("text", load(save_llama(tmp_path / "llama")), "llm_int8")
     cli("run", "--model", "text", "--prompt", "a", "--max-new-tokens", 3, "--device", "cpu")
     assert not cli("diff", "--json").json["identical"]
+
+
+@pytest.mark.parametrize("profile", ["stock", INT8])
+def test_a_rotary_table_that_grew_with_a_long_text(tmp_path, profile):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, ids = (
+        llamas.tiny(max_position_embeddings=8, rope_parameters=rope),
+        torch.arange(40)[None],
+    )
+    model(ids)
+    exported(tmp_path / "export", model, profile)
+    again = reloaded(tmp_path / "export")
+    for length in 4, 40:
+        assert torch.equal(again(ids[:, :length]).logits, model(ids[:, :length]).logits)

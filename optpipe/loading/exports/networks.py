@@ -43,6 +43,7 @@ REFUSAL = "an optpipe export, which only optpipe.load can open"
 
 def write_network(model: Any, folder: Path) -> Network:
     tensors, tied = _tensors_of(model)
+    tensors |= _first_rotary_tables(model)
     layers: Any = {
         path: Layer(_format_of(layer), _name(layer.stock_dtype), layer.stock_checksums())
         for path, layer in model.named_modules()
@@ -179,6 +180,18 @@ def _tensors_of(model: nn.Module) -> tuple[Weights, dict[str, str]]:
         else:
             tied[key] = first[id(tensor)]
     return tensors, tied
+
+
+def _first_rotary_tables(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A dynamic one grows with a long text, and a new model would not know to shrink it again."""
+    for key in dict(model.named_buffers()):
+        if key.endswith("inv_freq"):
+            path, _, kind = key.removesuffix("inv_freq").rpartition(".")
+            rotary: Any = model.get_submodule(path)
+            reached = getattr(rotary, f"{kind}max_seq_len_cached", 0)
+            first = getattr(rotary, f"{kind}original_inv_freq", None)
+            if first is not None and reached > getattr(rotary, "original_max_seq_len", reached):
+                yield key, first.clone()
 
 
 def _main_dtype(model: nn.Module) -> torch.dtype:
