@@ -23,6 +23,7 @@ from tests.support import fake_link, llamas, text_to_image
 from tests.support.cli_harness import cli_fixture, outputs_in  # noqa: F401
 from tests.support.loading import WEIGHTS, edit_json, edit_weights, hub_cache, load, refused  # noqa: F401
 from tests.support.models import tiny_pipeline
+from tests.support.saved_pipelines import sd_that_reads
 from tests.support.text_harness import save_llama
 
 STORED = Path(__file__).parent.parent / "stored_exports"
@@ -298,3 +299,16 @@ def test_a_rotary_table_that_grew_with_a_long_text(tmp_path, profile):
     again = reloaded(tmp_path / "export")
     for length in 4, 40:
         assert torch.equal(again(ids[:, :length]).logits, model(ids[:, :length]).logits)
+
+
+def test_settings_that_no_config_holds_are_refused(tmp_path):
+    pipe = text_to_image.tiny_sd3()
+    pipe.scheduler.set_shift(7.0)
+    with refused("what set_shift() did to scheduler"):
+        optpipe.export(pipe, tmp_path / "export")
+    pipe = sd_that_reads()
+    pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+    with refused("what enable_freeu() did to unet"):
+        optpipe.export(pipe, tmp_path / "export")
+    pipe.disable_freeu()
+    optpipe.export(pipe, tmp_path / "export")

@@ -19,8 +19,8 @@ def export(pipe: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) 
     or the hub repository that the model came from.
 
     Settings that no config holds are not saved, such as VAE tiling, attention processors and hooks.
-    It refuses a loaded LoRA or IP-Adapter, a model split across ranks, and weights that another
-    library quantized.
+    It refuses a loaded LoRA or IP-Adapter, FreeU, a scheduler's `set_shift`, a model split across
+    ranks, and weights that another library quantized.
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"export() takes a model, then a folder's path, not {a_type(folder)}.")

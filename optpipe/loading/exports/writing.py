@@ -39,6 +39,12 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
         with torch.random.fork_rng(devices=[]):
             if reason := _why_not(model):
                 raise InputError(f"This model cannot be exported, since {name} {reason}.")
+    for name, part in getattr(pipe, "components", {}).items():
+        if setter := _setter_used_on(part):
+            raise InputError(
+                f"This model cannot be exported, since no config holds what {setter}() did to "
+                f"{name}. Export it without that, and make the call after loading."
+            )
     origin = origin_of(pipe)
     profile = load_profile(profile or origin.profile or "stock")
     final = Path(os.path.realpath(folder))
@@ -119,6 +125,17 @@ def _why_not(model: Any) -> str | None:
     if changed := sorted({key for key, _ in own ^ built}):
         return f"has other layers than its config describes: {abridge(changed)}. Undo that change"
     return None
+
+
+def _setter_used_on(part: Any) -> str | None:
+    """One that changes the outputs, and leaves the config as it was."""
+    if isinstance(part, diffusers.SchedulerMixin):
+        config: Any = part.config  # type: ignore[attr-defined]
+        for name in "shift", "scale_factors":
+            if hasattr(part, f"set_{name}") and getattr(part, f"_{name}") != config.get(name):
+                return f"set_{name}"
+    blocks = getattr(part, "up_blocks", ())
+    return "enable_freeu" if any(getattr(block, "b1", None) for block in blocks) else None
 
 
 def _is_on_disk(model: nn.Module) -> bool:
