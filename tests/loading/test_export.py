@@ -312,3 +312,11 @@ def test_settings_that_no_config_holds_are_refused(tmp_path):
         optpipe.export(pipe, tmp_path / "export")
     pipe.disable_freeu()
     optpipe.export(pipe, tmp_path / "export")
+
+
+def test_a_profile_that_could_not_run_is_not_exported(cli):
+    flags = "export", "--model", cli.model, "--out", "export"
+    assert "found no site" in cli(*flags, "--profile", "llm_int8", status=2).err
+    assert not Path("export").exists()
+    Path("gpu.yaml").write_text("rules: [cuda_graph, compile, {offload: {device: 'cuda:7'}}]")
+    assert "stock speed" not in cli(*flags, "--profile", "gpu.yaml").err
