@@ -83,6 +83,7 @@ class Quantize(Rule):
                 found.setdefault(layer.module, layer)  # A ControlNet may share its denoiser's.
         layers = found.values()
         self._check_patterns([layer.path for layer in layers])
+        self._check_formats(layers)
         left = self.reasons_to_leave(layers)
         counts: Counter[str] = Counter()
         for layer in layers:
@@ -136,6 +137,16 @@ class Quantize(Rule):
                 raise ProfileError(
                     f"quantize's exclude pattern '{pattern}' matches no linear layer. "
                     f"Their paths are like {abridge(kinds, 12)}."
+                )
+
+    def _check_formats(self, layers: Collection[Layer]) -> None:
+        for layer in layers:
+            is_other = layer.loaded_format not in (None, layer.format)
+            if is_other and not self._reason_to_leave(layer.path, layer.model):
+                raise ProfileError(
+                    f"quantize asks for {layer.format}, and {layer.path} was loaded in "
+                    f"{layer.loaded_format}. Use the profile that it was loaded or exported with, "
+                    "or start from the original model."
                 )
 
     def format_of(self, path: str) -> str:

@@ -320,3 +320,12 @@ def test_a_profile_that_could_not_run_is_not_exported(cli):
     assert not Path("export").exists()
     Path("gpu.yaml").write_text("rules: [cuda_graph, compile, {offload: {device: 'cuda:7'}}]")
     assert "stock speed" not in cli(*flags, "--profile", "gpu.yaml").err
+
+
+def test_another_format_is_refused(tmp_path):
+    mixed = {"rules": [{"quantize": {"format": "fp8", "modulation": "int8"}}]}
+    exported(tmp_path / "export", profile=mixed)
+    pipe = reloaded(tmp_path / "export")
+    assert optpipe.optimize(pipe, {"rules": ["quantize"]}).report["quantize"].sites
+    with pytest.raises(optpipe.OptpipeError, match="asks for int8, and .* was loaded in fp8"):
+        optpipe.optimize(pipe, INT8)

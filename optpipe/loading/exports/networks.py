@@ -33,7 +33,7 @@ from optpipe.runtime.journal import Journal
 from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.transforms.quantize.experts import layer_at
 from optpipe.transforms.quantize.layers import QuantizedLayer, make_empty
-from optpipe.transforms.quantize.sites import FORMATS, guard_fusing
+from optpipe.transforms.quantize.sites import FORMATS, guard_fusing, stored_format
 
 SHARD_BYTES = 2**30
 """The host holds one shard at a time."""
@@ -45,7 +45,7 @@ def write_network(model: Any, folder: Path) -> Network:
     tensors, tied = _tensors_of(model)
     tensors |= _first_rotary_tables(model)
     layers: Any = {
-        path: Layer(_format_of(layer), _name(layer.stock_dtype), layer.stock_checksums())
+        path: Layer(stored_format(layer), _name(layer.stock_dtype), layer.stock_checksums())
         for path, layer in model.named_modules()
         if isinstance(layer, QuantizedLayer)
     }
@@ -204,10 +204,6 @@ def _main_dtype(model: nn.Module) -> torch.dtype:
 
 def _name(dtype: torch.dtype) -> Any:
     return dtype_name(dtype)
-
-
-def _format_of(layer: QuantizedLayer) -> str:
-    return next(name for name, kinds in FORMATS.items() if type(layer) in kinds.values())
 
 
 def _shards(tensors: Weights) -> list[list[str]]:

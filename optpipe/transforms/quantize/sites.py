@@ -80,7 +80,12 @@ class Layer:
     @property
     def is_loaded(self) -> bool:
         """Whether it was loaded in this format, from an export or layer by layer."""
-        return type(self.module) in FORMATS[self.format].values() and self.module.is_loaded
+        return self.loaded_format == self.format
+
+    @property
+    def loaded_format(self) -> str | None:
+        is_loaded = isinstance(self.module, QuantizedLayer) and self.module.is_loaded
+        return stored_format(self.module) if is_loaded else None
 
     def quantize(self, journal: Journal | None) -> None:
         if self.owner:
@@ -93,6 +98,10 @@ class Layer:
             journal.on_undo(partial(restore_widened, self.module, self.model, self.path))
         if self.group is not None:
             self.group.views()  # Joins the quantized weights, once the whole group has them.
+
+
+def stored_format(layer: QuantizedLayer) -> str:
+    return next(name for name, kinds in FORMATS.items() if type(layer) in kinds.values())
 
 
 def guard_fusing(model: Any, journal: Journal) -> None:
