@@ -329,3 +329,12 @@ def test_another_format_is_refused(tmp_path):
     assert optpipe.optimize(pipe, {"rules": ["quantize"]}).report["quantize"].sites
     with pytest.raises(optpipe.OptpipeError, match="asks for int8, and .* was loaded in fp8"):
         optpipe.optimize(pipe, INT8)
+
+
+@pytest.mark.parametrize("profile", ["stock", INT8])
+def test_a_temperature_without_sampling_is_kept(tmp_path, profile):
+    model = llamas.tiny()
+    model.generation_config.temperature = 0.6
+    exported(tmp_path / "export", model, profile)
+    for each in model, load(tmp_path / "export"):
+        assert each.generation_config.temperature == 0.6

@@ -54,12 +54,14 @@ def write_network(model: Any, folder: Path) -> Network:
     if layers:
         _write_config(model, folder)
     else:
-        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        _save_pretrained(model, folder)
         tensors = {
             key: tensor
             for key, tensor in tensors.items()
             if key not in saved or (tensor.is_floating_point() and tensor.dtype != dtype)
         }
+    if _generates(model):
+        model.generation_config.to_json_file(folder / "generation_config.json")
     for number, keys in enumerate(_shards(tensors), start=1):
         shard = {key: _on_host(tensors[key]) for key in keys}
         save_file(shard, folder / SHARDS.replace("*", f"{number:05}"))
@@ -151,12 +153,21 @@ def _misfit_error(kind: Any, folder: Path, keys: list[str]) -> InputError:
     )
 
 
+def _generates(model: Any) -> bool:
+    return isinstance(model, PreTrainedModel) and model.can_generate()
+
+
+def _save_pretrained(model: Any, folder: Path) -> None:
+    with Journal() as journal:
+        if _generates(model):  # transformers loads settings that it refuses to save.
+            journal.set(model, "generation_config", GenerationConfig())
+        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+
+
 def _write_config(model: Any, folder: Path) -> None:
     if isinstance(model, PreTrainedModel):
         config = json.loads(model.config.to_json_string())
         config |= {"architectures": [type(model).__name__], "transformers_weights": REFUSAL}
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
     else:
         config = json.loads(model.to_json_string())
         config["quantization_config"] = {"quant_method": REFUSAL}
