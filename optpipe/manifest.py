@@ -151,7 +151,9 @@ def check_files(folder: Path, manifest: Manifest, weights: bool = True) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, manifest.files))
     known = {folder / name for name in (MANIFEST, *manifest.files)}
-    for path in sorted(path for home in {path.parent for path in known} for path in home.iterdir()):
+    homes = {path.parent for path in known}
+    homes |= {more for home in homes if (more := home / "additional_chat_templates").is_dir()}
+    for path in sorted(path for home in homes for path in home.iterdir()):
         if path.suffix in _READ_BY_LIBRARIES and path not in known and path.name[0] != ".":
             raise InputError(f"{path} is no part of the export, and could change it. Move it out.")
 

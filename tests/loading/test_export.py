@@ -338,3 +338,10 @@ def test_a_temperature_without_sampling_is_kept(tmp_path, profile):
     exported(tmp_path / "export", model, profile)
     for each in model, load(tmp_path / "export"):
         assert each.generation_config.temperature == 0.6
+
+
+def test_an_added_chat_template_is_refused(export):
+    (export / "additional_chat_templates").mkdir()
+    (export / "additional_chat_templates/default.jinja").touch()
+    with refused("default.jinja is no part of the export"):
+        load(export)
