@@ -20,6 +20,7 @@ from optpipe.transforms.quantize.sites import FORMATS
 from tests import matrix
 from tests.runs.media.test_run_lora import make_lora
 from tests.support import fake_link, llamas, text_to_image
+from tests.support.block_pipelines import z_image_controlnet
 from tests.support.cli_harness import cli_fixture, outputs_in  # noqa: F401
 from tests.support.loading import WEIGHTS, edit_json, edit_weights, hub_cache, load, refused  # noqa: F401
 from tests.support.models import tiny_pipeline
@@ -345,3 +346,8 @@ def test_an_added_chat_template_is_refused(export):
     (export / "additional_chat_templates/default.jinja").touch()
     with refused("default.jinja is no part of the export"):
         load(export)
+
+
+def test_a_controlnet_that_borrows_layers_is_refused_for_that(tmp_path):
+    with refused("controlnet borrows layers of transformer"):
+        optpipe.export(z_image_controlnet(), tmp_path / "export")

@@ -37,7 +37,7 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
     check_replaceable(folder, "Choose another folder.")
     for name, model in models_in(pipe).items():
         with torch.random.fork_rng(devices=[]):
-            if reason := _why_not(model):
+            if reason := _why_not(model, pipe):
                 raise InputError(f"This model cannot be exported, since {name} {reason}.")
     for name, part in getattr(pipe, "components", {}).items():
         if setter := _setter_used_on(part):
@@ -105,7 +105,7 @@ def _write_tokenizer(tokenizer: Any, source: str | None, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _why_not(model: Any) -> str | None:
+def _why_not(model: Any, pipe: Any) -> str | None:
     """Why reading it again would not give this network."""
     kind = type(model)
     is_known = kind.__module__.partition(".")[0] in ("diffusers", "transformers", "optpipe")
@@ -123,6 +123,10 @@ def _why_not(model: Any) -> str | None:
         return "was quantized by another library. Use its save_pretrained"
     own, built = _shapes(model), _shapes(build_like(kind, model.config, torch.float32))
     if changed := sorted({key for key, _ in own ^ built}):
+        weights = {id(weight) for key, weight in model.named_parameters() if key in changed}
+        for name, other in models_in(pipe).items():
+            if other is not model and not weights.isdisjoint(map(id, other.parameters())):
+                return f"borrows layers of {name}. Export the pipeline without it, and add it later"
         return f"has other layers than its config describes: {abridge(changed)}. Undo that change"
     return None
 
