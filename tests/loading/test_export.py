@@ -351,3 +351,14 @@ def test_an_added_chat_template_is_refused(export):
 def test_a_controlnet_that_borrows_layers_is_refused_for_that(tmp_path):
     with refused("controlnet borrows layers of transformer"):
         optpipe.export(z_image_controlnet(), tmp_path / "export")
+
+
+def test_rwkv_which_rescales_its_own_weights(tmp_path):
+    config = transformers.RwkvConfig(
+        vocab_size=50, hidden_size=32, num_hidden_layers=2, rescale_every=1
+    )
+    model = exported(tmp_path / "export", transformers.RwkvForCausalLM(config).eval(), INT8)
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.equal(reloaded(tmp_path / "export")(ids).logits, model(ids).logits)
+    with refused("rescaled its weights when it was called"):
+        optpipe.export(model, tmp_path / "second")

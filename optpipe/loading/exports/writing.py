@@ -26,6 +26,7 @@ from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.monitor import logger
 from optpipe.runtime.placeholders import EmptyWeight
 from optpipe.runtime.target import count_shards, denoiser_of, models_in
+from optpipe.transforms.quantize.sites import rescaler_in
 
 
 def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: Any = None) -> None:
@@ -115,6 +116,8 @@ def _why_not(model: Any, pipe: Any) -> str | None:
         return f"is a {kind.__name__}, which cannot be built from a config. Export the plain model"
     if any(hasattr(module, "base_layer") for module in model.modules()):
         return "has a LoRA. Unload it, and load it on the export; or fuse it before quantizing"
+    if (rescaler := rescaler_in(model)) and rescaler.layers_are_rescaled:
+        return "rescaled its weights when it was called. Load it again, and export it first"
     if count_shards(model) > 1:
         return "is split across ranks. Export it from one process"
     if any(weight.is_meta for weight in model.parameters()) or _is_on_disk(model):

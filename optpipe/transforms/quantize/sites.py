@@ -43,6 +43,7 @@ FORMATS: dict[str, dict[type, type[QuantizedLayer]]] = {
         TransposedStack: experts.Int4TransposedStack,
     },
 }
+_RESCALED_BY_RWKV = ".attention.output", ".feed_forward.value"
 
 
 @runtime_checkable
@@ -104,6 +105,12 @@ def stored_format(layer: QuantizedLayer) -> str:
     return next(name for name, kinds in FORMATS.items() if type(layer) in kinds.values())
 
 
+def rescaler_in(model: nn.Module) -> Any:
+    """RWKV divides some weights in place, at its first call in eval mode."""
+    found = (module for module in model.modules() if "layers_are_rescaled" in vars(module))
+    return next((module for module in found if module.config.rescale_every), None)  # type: ignore[union-attr]
+
+
 def guard_fusing(model: Any, journal: Journal) -> None:
     """A quantized layer refuses to be fused by itself, but by then the plain ones before it are."""
     # On the instance, since `from_pipe` takes only models of the exact class.
@@ -139,6 +146,7 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
         part for block in blocks for each in routers_beside(block) for part in each.modules()
     }
     offloaded = has_offloaded_layers(model)
+    is_rwkv = rescaler_in(model) is not None
 
     def unsupported_reason(path: str, layer: Any, format: str, owner: Any) -> str | None:
         if ".lora_" in path:
@@ -150,6 +158,8 @@ def find_layers(target: Target, name: str, format_of: Callable[[str], str]) -> I
             return None if is_done else "quantized already"
         if layer in routers:
             return "in routers"
+        if is_rwkv and path.endswith(_RESCALED_BY_RWKV):
+            return "rescaled by their model"
         if owner and Stack not in FORMATS[format]:
             return "stacks of experts, which take int8 or int4"
         if owner and ".base_layer" in path:
