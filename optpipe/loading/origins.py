@@ -18,6 +18,8 @@ class Origin:
     original: Original | None
     profile: ProfileSource | None = None
     """The one by which it was loaded quantized."""
+    quantized_by: dict[str, Any] | None = None
+    """The profile of the quantized export that it came from."""
 
 
 _origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
@@ -32,7 +34,8 @@ def remember(pipe: Any, source: Source, options: Options) -> None:
     if options.export and (options.export.is_quantized or options.export.original):
         original = None if vae else options.export.original
     if models_in(pipe):
-        _origins[denoiser_of(pipe)] = Origin(source.name, original, options.profile)
+        stored = options.export.profile if options.export and options.export.is_quantized else None
+        _origins[denoiser_of(pipe)] = Origin(source.name, original, options.profile, stored)
 
 
 def origin_of(pipe: Any) -> Origin:

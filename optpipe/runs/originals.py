@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from optpipe.errors import InputError
-from optpipe.loading.exports import open_export
+from optpipe.loading.exports import allowing_for, open_export
 from optpipe.loading.sources import Kind, find
 from optpipe.manifest import MANIFEST
 from optpipe.profile import Profile, load_profile
@@ -11,10 +11,15 @@ from optpipe.runs.request import Request
 
 
 def profile_for(named: str | None, model: str | None) -> Profile:
-    """With no --profile, an export's own."""
+    """With no --profile, an export's own. Under any other, its layers are still quantized."""
     if named is None and model is not None and open_export(source := find(model)):
         return load_profile(source.name)
-    return load_profile(named)
+    profile = load_profile(named)
+    if name := model or profile.model:
+        manifest = open_export(source := find(name))
+        if manifest and manifest.is_quantized:
+            return allowing_for(load_profile(source.name), profile)
+    return profile
 
 
 def original_of(request: Request, profile: Profile) -> tuple[Request, Profile]:

@@ -362,3 +362,14 @@ def test_rwkv_which_rescales_its_own_weights(tmp_path):
     assert torch.equal(reloaded(tmp_path / "export")(ids).logits, model(ids).logits)
     with refused("rescaled its weights when it was called"):
         optpipe.export(model, tmp_path / "second")
+
+
+def test_its_tolerance_holds_under_a_profile_that_states_none(cli):
+    exported(
+        "export", load(cli.model), INT8 | {"tolerance": {"min_psnr": 20, "max_relative_error": 0.1}}
+    )
+    cli.run("--model", "export", "--profile", "auto", "--check")
+    exported("second", load("export"), "auto")
+    cli.run("--model", "second", "--check")
+    Path("exact.yaml").write_text("tolerance: {min_psnr: 150}")
+    cli.run("--model", "export", "--profile", "exact.yaml", "--check", status=1)

@@ -1,6 +1,7 @@
 """Saving a model with its quantized layers, and reading it again. See docs/formats.md."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from optpipe.engine import profile_of
 from optpipe.errors import InputError, a_type
 from optpipe.loading.sources import Kind, Source
 from optpipe.manifest import MANIFEST, Manifest, check_files, find_manifest
+from optpipe.profile import Profile, Tolerance
 from optpipe.runtime.target import unwrap
 
 
@@ -38,6 +40,13 @@ def open_export(source: Source) -> Manifest | None:
     if manifest:
         check_files(Path(source.name), manifest, weights=False)
     return manifest
+
+
+def allowing_for(quantized_by: Profile, profile: Profile) -> Profile:
+    """`profile`, with the limits of the one that quantized the model unless it has its own."""
+    if profile.tolerance != Tolerance():
+        return profile
+    return replace(profile, tolerance=quantized_by.tolerance)
 
 
 def refuse_on_hub(source: Source, files: list[str]) -> None:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from optpipe.atomic import check_replaceable, partial_sibling
 from optpipe.errors import InputError, abridge, first_line
+from optpipe.loading.exports import allowing_for
 from optpipe.loading.exports.networks import build_like, write_network
 from optpipe.loading.index import Index
 from optpipe.loading.language import load_tokenizer
@@ -48,6 +49,8 @@ def write_export(pipe: Any, folder: Path, profile: Profile | None, tokenizer: An
             )
     origin = origin_of(pipe)
     profile = load_profile(profile or origin.profile or "stock")
+    if origin.quantized_by:
+        profile = allowing_for(load_profile(origin.quantized_by), profile)
     final = Path(os.path.realpath(folder))
     partial = partial_sibling(final)
     try:
