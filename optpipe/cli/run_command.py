@@ -29,7 +29,10 @@ from optpipe.cli.flags import (
 )
 from optpipe.cli.guard import guarded
 from optpipe.cli.static import dumping_graphs
+from optpipe.errors import InputError
 from optpipe.figures import parse_memory_size
+from optpipe.loading import is_language_model
+from optpipe.loading.sources import find
 from optpipe.profile import Profile
 from optpipe.rules.offload import Offload
 from optpipe.runs.originals import profile_for
@@ -160,6 +163,11 @@ def run(
         settings.check_switches()
         resolved = profile_for(profile, model)
         request = Request.from_flags(context.params)
+        if max_memory is not None and is_language_model(find(request.source(resolved))):
+            raise InputError(
+                "--max-memory offloads pipelines, and this is a language model. "
+                "Quantize it with --profile llm_int8 or llm_int4."
+            )
         resolved = _offloading(resolved, max_memory, request.device)
         if dump_graph is not None:
             resolved = dumping_graphs(resolved, dump_graph)

@@ -373,3 +373,8 @@ def test_its_tolerance_holds_under_a_profile_that_states_none(cli):
     cli.run("--model", "second", "--check")
     Path("exact.yaml").write_text("tolerance: {min_psnr: 150}")
     cli.run("--model", "export", "--profile", "exact.yaml", "--check", status=1)
+
+
+def test_max_memory_tells_a_language_model_to_quantize(cli):
+    flags = "--model", STORED / "v1_text", "--prompt", "a", "--max-memory", "1GiB"
+    assert "--profile llm_int8" in cli("run", *flags, status=2).err
