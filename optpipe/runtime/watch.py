@@ -1,10 +1,12 @@
 """Noticing, on every call, what the user has done to a model since it was optimized."""
 
 import operator
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -94,6 +96,9 @@ class Watch:
         self._code = dict.fromkeys(_entry_points(self.model))
         for place in self._code:
             self._snapshot.follow(partial(getattr, *place))
+        for home in {kind.__module__ for kind, _ in self._code}:
+            if home.startswith("transformers.models."):
+                self._snapshot.follow(_helpers_of(home), same=operator.eq)
         processors = (getattr(module, "processor", None) for module in self.model.modules())
         if with_backend := [p for p in processors if hasattr(p, "_attention_backend")]:
             self._snapshot.follow(partial(_backends, with_backend), same=operator.eq)
@@ -145,6 +150,13 @@ def _backends(processors: list[Any]) -> list[Any]:
     return list(map(operator.attrgetter("_attention_backend"), processors))
 
 
+def _helpers_of(home: str) -> Callable[[], list[Any]]:
+    """Reads a model's file's functions. Kernel libraries replace some, such as its rotary one."""
+    members = vars(sys.modules[home])
+    names = [name for name, member in members.items() if isinstance(member, FunctionType)]
+    return lambda: list(map(members.get, names))
+
+
 def _entry_points(model: nn.Module) -> Iterator[tuple[type, str]]:
     for module in model.modules():
         yield type(module), "forward"
@@ -161,6 +173,10 @@ def is_patched(place: tuple[type, str]) -> bool:
     if owner.__module__.partition(".")[0] not in libraries:
         return False
     return home.partition(".")[0] not in (*libraries, "typing_extensions", "contextlib")
+
+
+def is_from_transformers(function: Any) -> bool:
+    return _home_of(function).startswith("transformers.")
 
 
 def _home_of(function: Any) -> str:

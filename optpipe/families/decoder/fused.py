@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
-from optpipe.families.decoder.layers import recognize_head
+from optpipe.families.decoder.layers import is_norm, recognize_head
 from optpipe.families.decoder.parts import Decoder, GatedMlp, Head, at
 from optpipe.families.decoder.recognize import recognize
 from optpipe.families.decoder.replica import Unrecognized, is_projection
-from optpipe.families.shared.fused import FusedForward
+from optpipe.families.shared.fused import FusedForward, Unsupported
 from optpipe.kernels import FUSED, PLAIN, Operations
 from optpipe.kernels.dispatch import why_no_triton
 from optpipe.kernels.first_use import checked_on_first_use, may_read_results
@@ -61,6 +62,19 @@ def _why_training_differs(model: Any) -> str | None:
     return None
 
 
+def _why_types_differ(model: Any, decoder: Decoder) -> str | None:
+    """Our norms return their input's type. Llama's, if it is kept in float32, returns that."""
+    pairs = zip(decoder.blocks, at(model, decoder.stack), strict=False)
+    norms = [at(module, norm.path) for block, module in pairs for norm in block.norms if norm]
+    dtype = model.dtype
+    for norm in filter(is_norm, [*norms, at(model, decoder.norm.path)]):
+        if norm.weight.dtype != dtype and not isinstance(norm, nn.LayerNorm):
+            result = type(norm).forward(norm, norm.weight.to(dtype)[None])
+            if result.dtype != dtype:
+                return "a norm returns a wider type than the embeddings have"
+    return None
+
+
 class FusedLanguageModel(FusedForward):
     """Stands for the model without its head, so that logits and losses stay transformers' own."""
 
@@ -70,7 +84,7 @@ class FusedLanguageModel(FusedForward):
     @staticmethod
     def unsupported_reasons(model: Any) -> Iterator[str]:
         try:
-            decoder_of(model)
+            yield from filter(None, [_why_types_differ(model, decoder_of(model))])
         except Unrecognized as reason:
             yield str(reason)
         yield from filter(None, [_why_training_differs(model)])
@@ -106,13 +120,14 @@ class FusedLanguageModel(FusedForward):
         options = {name: value for name, value in options.items() if name not in CACHE_KEYWORDS}
         given = [x for x in (input_ids, inputs_embeds) if x is not None]
         arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds
-        stock = partial(self.inner, *arguments, use_cache=use_cache, **options)
         if len(given) != 1 or given[0].ndim < 2:
-            return stock()  # It explains a mistake.
-        seen, tokens = 0 if cache is None else cache.get_seq_length(), given[0].shape[1]
-        if unsupported := unsupported_in_call(model.config, cache, seen + tokens, options):
-            self.monitor.fall_back(unsupported)
-            return stock()
+            return self.inner(*arguments, use_cache=use_cache, **options)  # It explains a mistake.
+        seen = cache.get_seq_length() if type(cache) is DynamicCache else 0
+        tokens = seen + given[0].shape[1]
+        if unsupported := unsupported_in_call(model.config, cache, tokens, options):
+            raise Unsupported(unsupported)
+        if cache is not None and not (model.config.use_cache if use_cache is None else use_cache):
+            raise Unsupported("a cache was given, though use_cache is off")  # Some return it.
         result = self.decoder.forward(self.ops_on(given[0].device), model, *arguments, use_cache)
         as_dict = options.get("return_dict", model.config.return_dict)
         return result.to_tuple() if as_dict is False else result

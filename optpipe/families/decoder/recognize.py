@@ -73,9 +73,11 @@ def recognize(model: Any) -> Decoder:
     stack = stack_of(model)
     if stack is None:
         raise Unrecognized("it has no single stack of blocks")
-    for name, block in children_of(at(model, stack)):
-        if not any(map(_is_attention, block.children())):
+    for number, (name, block) in enumerate(children_of(at(model, stack))):
+        if not (attention := next(filter(_is_attention, block.children()), None)):
             raise Unrecognized(f"{stack}.{name} has no attention")
+        if getattr(attention, "layer_idx", number) != number:  # Layers were deleted or repeated.
+            raise Unrecognized(f"{stack}.{name} has the layer_idx of another place")
     try:
         stubs = _mlp_stubs(model, stack, with_scores=False)
         calls = _watch(Replica(model, 0, stubs))

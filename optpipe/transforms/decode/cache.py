@@ -49,11 +49,14 @@ class _Store:
     tensor: Tensor
     """[rows, 2, key heads, slots, head size]"""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, filled: int) -> None:
         if (layer.keys.shape, layer.keys.dtype) != (layer.values.shape, layer.values.dtype):
             raise UnusualModel("caches keys and values of different shapes")
         self.layer = layer
         self.window = layer.sliding_window if layer.is_sliding else _NO_WINDOW
+        if layer.keys.shape[2] != min(filled, self.window - 1):
+            raise UnusualModel("has a cache whose layers hold different tokens")
+        self._shown: Sequence[Tensor] = layer.keys, layer.values
         self.start = self.end = 0
         """The tokens that it has slots for, counted from the text's first."""
 
@@ -65,10 +68,8 @@ class _Store:
         room = min(room, max_slots - filled) if filled < max_slots else room
         store = self.layer.keys.new_empty(rows, 2, heads, kept + room, head_size)
         keys, values = store.narrow(3, 0, kept).unbind(1)
-        self.layer.keys, self.layer.values = (
-            keys.copy_(self.layer.keys),
-            values.copy_(self.layer.values),
-        )
+        self._shown = keys.copy_(self.layer.keys), values.copy_(self.layer.values)
+        self.layer.keys, self.layer.values = self._shown
         self.tensor, self.start, self.end = store, filled - kept, filled + room
 
     def view(self, tokens: int) -> Tensor:
@@ -77,9 +78,13 @@ class _Store:
     def show(self, filled: int) -> None:
         """Bring the layer up to date. Like stock's, it keeps what the next token will see."""
         kept = self.view(filled)[:, :, :, 1 - self.window :]
-        self.layer.keys, self.layer.values = kept.unbind(1)
+        self.layer.keys, self.layer.values = self._shown = kept.unbind(1)
         if self.layer.is_sliding:
             self.layer.cumulative_length = filled
+
+    def is_intact(self) -> bool:
+        """False once the user's code has cropped the layer, or given it other tensors."""
+        return self.layer.keys is self._shown[0] and self.layer.values is self._shown[1]
 
 
 class PreallocatedCache:
@@ -88,7 +93,8 @@ class PreallocatedCache:
     def __init__(self, dynamic: Any, padding: list[int], batch: int, max_slots: int) -> None:
         """`padding` counts each row's masked tokens. The rest of `batch` is unused rows."""
         layers = {n: x for n, x in enumerate(dynamic.layers) if isinstance(x, DynamicLayer)}
-        self.stores = {n: _Store(layer) for n, layer in layers.items() if layer.is_initialized}
+        filled = int(dynamic.get_seq_length())
+        self.stores = {n: _Store(x, filled) for n, x in layers.items() if x.is_initialized}
         if not self.stores:
             raise UnusualModel("caches no keys")
         self.kinds = list({x.layer.keys.shape[1::2]: x for x in self.stores.values()}.values())
@@ -127,12 +133,20 @@ class PreallocatedCache:
             self._windows = self._slide[..., 2:].clone()
             self._slide[..., 2] = 0
 
+    def show(self, filled: int) -> None:
+        for store in self.stores.values():
+            store.show(filled)
+
+    def check(self) -> None:
+        if not all(map(_Store.is_intact, self.stores.values())):
+            raise UnusualModel("had its cache changed between two tokens")
+
     def close(self, filled: int, is_kept: bool) -> None:
         """A cache that the user keeps gets plain tensors of its own, as in stock."""
         self.kinds.clear()
         while self.stores:
             _, store = self.stores.popitem()
-            if store.end:
+            if store.end and store.is_intact():
                 store.show(filled)
             if is_kept:
                 layer = store.layer

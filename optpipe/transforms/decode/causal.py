@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from optpipe.runtime.watch import is_from_transformers
+
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 UNREAD_OPTIONS = (
     *("return_dict", "num_items_in_batch", "cache_position", "tokenizer"),
@@ -49,9 +51,12 @@ def unsupported_in_call(
 ) -> str | None:
     """Why a call that reaches so many tokens needs the stock pass, if it does."""
     from transformers import DynamicCache
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if (kind := config._attn_implementation) not in _PLAIN_ATTENTION:
         return f"the model uses {kind} attention"
+    if (function := ALL_ATTENTION_FUNCTIONS.get(kind)) and not is_from_transformers(function):
+        return f"{kind} attention was registered anew"
     if getattr(config, "is_causal", True) is False or options.get("is_causal") is False:
         return "the attention is not causal"
     asked = {name: getattr(config, name, None) for name in _INNER_OUTPUTS} | options

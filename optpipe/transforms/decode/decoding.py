@@ -137,8 +137,12 @@ class Decoding:
         """Each row's position, and then the cache's length."""
         self._started: tuple[list[Tensor], list[Tensor]] | None = None
         """The results of the step under way, and the inputs that must outlive it."""
+        self._is_shown = bool(steps.guard) and hasattr(dynamic, "_is_user_defined")
+        """Whether the user's code can reach the cache between steps."""
 
     def start(self, tokens: Tensor) -> Tensor:
+        if self._is_shown:
+            self._cache.check()
         if self._started is None:
             places, self._counters = self._cache.advance(self._filled), self._counters + 1
             inputs = [self._to_bucket(tokens.to(places)), self._counters, places, *self._states]
@@ -157,6 +161,8 @@ class Decoding:
         assert self._started
         (logits, *self._states), self._started = self._started[0], None
         self._filled += 1
+        if self._is_shown:
+            self._cache.show(self._filled)
         return logits[: self._rows]
 
     def close(self, cache_is_kept: bool) -> None:

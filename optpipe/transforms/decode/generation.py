@@ -78,17 +78,27 @@ class _Call(StoppingCriteria):
     _guard: Guard | None = None
     _decoding: Decoding | None = None
     has_token: bool = False
+    _due: Tensor | None = None
+    """The tokens that the loop's next pass should have."""
     _is_closed: bool = False
 
     def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> bool:
         self.has_token = True
+        self._due = input_ids[:, -1:].clone() if self._guard else input_ids[:, -1:]
         if input_ids.shape[1] < self._ahead_until:
-            self._attempt(Decoding.start, input_ids[:, -1:])
+            self._attempt(Decoding.start, self._due)
         return False
 
     def collect(self, tokens: Any) -> Tensor | None:
         """The step's logits, or None if the stock pass must compute them."""
-        return self._attempt(Decoding.finish, tokens)
+        return self._attempt(self._finish, tokens)
+
+    def _finish(self, decoding: Decoding, tokens: Any) -> Tensor:
+        """The user's code may rewrite the token, or make a pass of its own with the cache."""
+        due, self._due = self._due, None
+        if self._guard and (due is None or tokens is None or not due.equal(tokens.to(due))):
+            raise UnusualModel("was given other tokens than its loop chose")
+        return decoding.finish(tokens)
 
     def after_prefill(self) -> None:
         """The guard dates from the prefill's end, as that may join weights again after a cast."""
@@ -182,10 +192,9 @@ class FastGeneration(Override):
         if torch.compiler.is_compiling():
             return self.inner(*args, **kwargs)
         with self._monitor.turn():
-            cache = cache_among(kwargs)
+            cache, eager = cache_among(kwargs), partial(self.inner, *args, **kwargs)
             if (call := self._calls.get(id(cache))) is None:
-                return self.inner(*args, **kwargs)
-            eager = partial(self.inner, *args, **kwargs)
+                return eager()
             if not call.has_token:
                 outputs = self._prefill(call.prefill_blocks, kwargs, eager)
                 call.after_prefill()

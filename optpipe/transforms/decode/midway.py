@@ -1,8 +1,10 @@
 """Noticing what the user's code does to a model between two tokens of one `generate` call."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
+from optpipe.runtime.probe import fingerprint
 from optpipe.runtime.watch import Watch, unsupported_context
 from optpipe.transforms.decode.causal import UnusualModel
 
@@ -32,10 +34,16 @@ class Guard:
     """
 
     def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+        model: Any = watch.model
+        self._watch, self._config = watch, model.config.get_text_config()
         self._version = watch.refresh().version
         self._weights = [w for w in watch.model.parameters() if not w.is_inference()]
         self._writes = list(map(_writes_to, self._weights))
+        self._settings = self._read_settings()
+
+    def _read_settings(self) -> Hashable:
+        """The watch does not look inside the config. The loop itself changes private keys."""
+        return fingerprint({k: x for k, x in vars(self._config).items() if not k.startswith("_")})
 
     def check_addresses(self) -> None:
         """Enough to keep a graph's replay inside live memory."""
@@ -45,6 +53,7 @@ class Guard:
         self._require(
             self._watch.refresh().version == self._version
             and list(map(_writes_to, self._weights)) == self._writes
+            and self._read_settings() == self._settings
             and not unsupported_context()
         )
 

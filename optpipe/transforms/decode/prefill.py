@@ -89,6 +89,8 @@ def _padded(config: Any, arguments: dict[str, Any]) -> Tensor:
     cache = cache_among(arguments)
     if tokens is None:
         raise NotCapturable("the prompt is embeddings")
+    if torch.is_tensor(arguments.get("logits_to_keep")):
+        raise NotCapturable("the call chooses its logits")
     if any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers):
         raise NotCapturable("padding would enter the model's recurrent state")
     mask = torch.ones_like(tokens) if mask is None else mask != 0

@@ -43,13 +43,10 @@ SKIPPED = {*_SKIPPED.split(), *_LATENT.split()}
 SHRINKABLE = [name for name in TYPES if name not in UNSHRINKABLE]
 
 
-@pytest.fixture(name="graph_device")
-def device_with_quick_graphs(device, monkeypatch):
+@pytest.fixture
+def graph_device(graph_device, monkeypatch):
     monkeypatch.setattr("optpipe.transforms.decode.cache.LEAST_ROOM", 2)  # So that caches move.
-    if device == "cpu":
-        fake_graphs.attend_by_places(monkeypatch)
-        fake_graphs.refuse_host_reads(monkeypatch)
-    return device
+    return graph_device
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,6 @@ from tests.support import fake_graphs
 from tests.support.llamas import assert_same_text, generate, prompts, tiny
 
 
-@pytest.fixture(name="graph_device")
-def device_with_quick_graphs(device, monkeypatch):
-    if device == "cpu":
-        fake_graphs.attend_by_places(monkeypatch)
-        fake_graphs.refuse_host_reads(monkeypatch)
-    return device
-
-
 def optimized(device, family="Llama", profile="llm_fast", strict=True, **settings):
     stock, fast = (tiny(family, **settings).to(device) for _ in range(2))
     return stock, fast, optpipe.optimize(fast, profile, strict=strict)
