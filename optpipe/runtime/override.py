@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -30,15 +30,16 @@ class Override:
         self.module = module
         self.inner = module.forward
         self.active = False
+        self._of_class = type(module).forward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def stock_forward(self) -> Callable[..., Any]:
-        """`inner`, unless that is a method which its class has since replaced."""
-        if isinstance(self.inner, MethodType):
-            return MethodType(type(self.module).forward, self.module)
-        return self.inner
+    def follow_class(self) -> None:
+        """A patch of the class's `forward` reaches a stock module, and so must reach `inner`."""
+        earlier, self._of_class = self._of_class, type(self.module).forward
+        if getattr(self.inner, "__func__", None) is earlier:
+            self.inner = MethodType(self._of_class, self.module)
 
     def install(self, journal: Journal) -> None:
         outer = None
@@ -52,6 +53,8 @@ class Override:
         journal.set(self, "active", True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if type(self.module).forward is not self._of_class:
+            self.follow_class()
         if self.active:
             return self.forward(*args, **kwargs)
         return self.inner(*args, **kwargs)

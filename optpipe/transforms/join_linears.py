@@ -27,7 +27,7 @@ from optpipe.runtime.hooks import has_offloaded_layers
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.override import Override, find_override
 from optpipe.runtime.placement import model_hook
-from optpipe.runtime.watch import is_from_library
+from optpipe.runtime.watch import is_from_library, is_patched
 from optpipe.transforms.cuda_graphs import cuda
 from optpipe.transforms.quantize.layers import QuantizedLinear
 
@@ -226,7 +226,7 @@ class _JoinedLayer(Override):
         if self.module in waiting:
             source, version, output = waiting.pop(self.module)
             return output if source is input and version == version_of(input) else self.inner(input)
-        if (project := self.group.projection()) is None:
+        if is_patched((type(self.module), "forward")) or not (project := self.group.projection()):
             return self.inner(input)
         for layer, output in zip(self.group.layers, project(input), strict=True):
             waiting[layer] = (input, version_of(input), output)

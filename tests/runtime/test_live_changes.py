@@ -9,7 +9,7 @@ import torch
 from accelerate import cpu_offload, cpu_offload_with_hook
 from diffusers import DiffusionPipeline, DiTPipeline
 from diffusers.hooks import apply_group_offloading
-from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from peft.tuners.lora import LoraLayer
 
 import optpipe
@@ -179,6 +179,15 @@ def test_a_custom_processor_is_really_called(twins):
 
     twins.change(lambda pipe: pipe.transformer.transformer_blocks[0].attn1.set_processor(Damped()))
     assert "Damped" in str(twins.applied.stats.reasons)
+
+
+@pytest.mark.parametrize("kind", [Attention, torch.nn.Linear])
+def test_a_patch_of_a_class_reaches_the_modules_that_we_override(twins, monkeypatch, kind):
+    stock = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: stock(*args, **kwargs) / 2)
+    twins.change(lambda pipe: None)
+    monkeypatch.setattr(kind, "forward", stock)
+    twins.change(lambda pipe: None)
 
 
 def test_another_packages_override_is_not_bypassed(twins):

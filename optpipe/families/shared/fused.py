@@ -102,7 +102,7 @@ class FusedForward(Override):
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)
-        return self.stock_forward()(*args, **kwargs)
+        return self.inner(*args, **kwargs)
 
 
 def unexpected_types(*pairs: tuple[object, type]) -> Iterator[str]:

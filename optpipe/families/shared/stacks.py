@@ -214,10 +214,9 @@ class _Part(Override):
         self.owner = owner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        this = None if torch.compiler.is_compiling() else _running.get(None)
+        if this is None or this.owner is not self.owner:
             return self.inner(*args, **kwargs)
-        if (this := _running.get(None)) is None or this.owner is not self.owner:
-            return self.stock_forward()(*args, **kwargs)
         return self.in_pass(this, args, kwargs)
 
     def in_pass(self, this: _Pass, args: Any, kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class StagedForward(FusedForward):
 
     def run_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         self.monitor.fall_back(reason)
-        return self.stage(WithLoraScale(self.module, self.stock_forward()), *args, **kwargs)
+        return self.stage(WithLoraScale(self.module, self.inner), *args, **kwargs)
 
     def pipeline_call(self) -> PipelineCall | None:
         """The call that this pass is a step of, if any."""

@@ -48,7 +48,7 @@ class FusedPart(Override):
             or unsupported_context()
             or not self.supports(*args)
         ):
-            return self.stock_forward()(*args, **kwargs)
+            return self.inner(*args, **kwargs)
         with self._monitor.turn():
             return self.compute(*args)
 

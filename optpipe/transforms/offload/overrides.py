@@ -86,7 +86,6 @@ class _Entry(Override):
     def __init__(self, module: nn.Module, group: Group) -> None:
         super().__init__(module)
         self._group = group
-        self._is_stock = getattr(self.inner, "__func__", None) is type(module).forward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._group.is_running:
@@ -95,10 +94,7 @@ class _Entry(Override):
         return enter(self._group, id(self), self._in_pass, args, kwargs)
 
     def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapped()(*args, **kwargs)
-
-    def _wrapped(self) -> Callable[..., Any]:
-        return self.stock_forward() if self._is_stock else self.inner
+        return self.inner(*args, **kwargs)
 
     def onloaded(self, *inputs: Tensor) -> AbstractContextManager[None]:
         return self._group.running((id(self), "loop"), inputs)
@@ -107,15 +103,15 @@ class _Entry(Override):
 class _Block(_Entry):
     def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
         self._group.announce(self.module)
-        return self._wrapped()(*args, **kwargs)
+        return self.inner(*args, **kwargs)
 
 
 class _Layer(_Entry):
     def _in_pass(self, /, *args: Any, **kwargs: Any) -> Any:
         if (slab := self._group.absent(self.module)) is None:
-            return self._wrapped()(*args, **kwargs)
+            return self.inner(*args, **kwargs)
         with self._group.visit(slab):
-            return self._wrapped()(*args, **kwargs)
+            return self.inner(*args, **kwargs)
 
 
 @dataclass(eq=False)

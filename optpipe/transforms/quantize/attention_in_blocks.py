@@ -59,12 +59,10 @@ class _Intercepting(Override):
         journal.set(self, "active", True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or not (is_tracing() or running()):
             return self.inner(*args, **kwargs)
-        if not (is_tracing() or running()):
-            return self.stock_forward()(*args, **kwargs)
         with _AttentionMode():
-            return self.stock_forward()(*args, **kwargs)
+            return self.inner(*args, **kwargs)
 
 
 class _AttentionMode(torch.overrides.TorchFunctionMode):

@@ -24,6 +24,7 @@ from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.hooks import holders_of_forward
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.offloading import onloaded
+from optpipe.runtime.override import Override
 from optpipe.runtime.placeholders import FREED, NO_WRITES, Absent, Dequantized, EmptyWeight, Guarded
 from optpipe.runtime.weights import checksums, storing_for
 from optpipe.transforms.cuda_graphs import cuda
@@ -406,3 +407,5 @@ def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
         for name, value in vars(holder).items():
             if getattr(value, "__func__", None) is old_forward:
                 vars(holder)[name] = kind.forward.__get__(layer)
+        if isinstance(holder, Override):
+            holder.follow_class()  # Now, and not while a compiler traces its call.
