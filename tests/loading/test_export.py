@@ -336,6 +336,7 @@ def test_another_format_is_refused(tmp_path):
 def test_a_temperature_without_sampling_is_kept(tmp_path, profile):
     model = llamas.tiny()
     model.generation_config.temperature = 0.6
+    model.generation_config.compile_config = transformers.CompileConfig()
     exported(tmp_path / "export", model, profile)
     for each in model, load(tmp_path / "export"):
         assert each.generation_config.temperature == 0.6

@@ -61,7 +61,9 @@ def write_network(model: Any, folder: Path) -> Network:
             if key not in saved or (tensor.is_floating_point() and tensor.dtype != dtype)
         }
     if _generates(model):
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        settings = copy.copy(model.generation_config)
+        settings.compile_config = None  # transformers would not read it back.
+        settings.to_json_file(folder / "generation_config.json")
     for number, keys in enumerate(_shards(tensors), start=1):
         shard = {key: _on_host(tensors[key]) for key in keys}
         save_file(shard, folder / SHARDS.replace("*", f"{number:05}"))
