@@ -157,8 +157,8 @@ def _take_scales(weights: Weights, path: Path) -> Weights:
                 weights[name] = weight.float() * scale
         elif key.endswith(".weight") and not weights[key].is_floating_point():
             raise _format_error(path, key)
-    if key := _unknown_scale(weights):
-        raise _format_error(path, key)
+    if unknown := _unknown_scale(weights):
+        raise _format_error(path, unknown)
     return columns
 
 

@@ -140,9 +140,8 @@ def _why_not(model: Any, pipe: Any) -> str | None:
 def _setter_used_on(part: Any) -> str | None:
     """One that changes the outputs, and leaves the config as it was."""
     if isinstance(part, diffusers.SchedulerMixin):
-        config: Any = part.config  # type: ignore[attr-defined]
         for name in "shift", "scale_factors":
-            if hasattr(part, f"set_{name}") and getattr(part, f"_{name}") != config.get(name):
+            if hasattr(part, f"set_{name}") and getattr(part, f"_{name}") != part.config.get(name):
                 return f"set_{name}"
     blocks = getattr(part, "up_blocks", ())
     return "enable_freeu" if any(getattr(block, "b1", None) for block in blocks) else None
