@@ -75,12 +75,14 @@ def test_both_experts_are_compiled_but_not_the_decoder_that_carries_frames():
 
 @pytest.mark.parametrize("write", [lambda cache, x: cache.append(x), lambda c, x: c[0].add_(x)])
 @torch.no_grad()
-def test_a_model_that_writes_to_its_arguments_gets_no_graph(device, write):
+def test_a_model_that_writes_to_its_arguments_gets_no_graph(device, monkeypatch, write):
     class Caching(torch.nn.Linear):
         def forward(self, x, cache):
             write(cache, x)
             return super().forward(x)
 
+    # It stands for a library's model. The user's own would get no graph anyway.
+    monkeypatch.setattr("optpipe.rules.cuda_graph._custom_part", lambda model: None)
     model, x = Caching(2, 2).to(device), torch.ones(2, device=device)
     applied = optpipe.optimize(model, {"rules": ["cuda_graph"]})
     cache = [torch.zeros_like(x)]
