@@ -17,7 +17,7 @@ from optpipe.runtime.call import calling
 from optpipe.runtime.changes import changes_of
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.monitor import Monitor
-from optpipe.runtime.override import has_foreign_forward
+from optpipe.runtime.override import Override, has_foreign_forward
 from optpipe.runtime.shapes import Shapes
 
 if TYPE_CHECKING:
@@ -278,5 +278,15 @@ def override_methods(instance: object, journal: Journal, **methods: Callable[...
         # New instances and copies are stock.
         "__new__": lambda _, *args, **kwargs: stock(*args, **kwargs),
         "__reduce_ex__": lambda instance, _: (object.__new__, (stock,), vars(instance)),
+        "__copy__": lambda instance: _shallow_copy(instance, stock),
     }
     journal.set(instance, "__class__", type(stock.__name__, (stock,), members))
+
+
+def _shallow_copy(instance: object, stock: type) -> object:
+    """An override would go on running the original, whatever parts the copy is then given."""
+    twin: object = object.__new__(stock)
+    vars(twin).update(vars(instance))
+    if isinstance(vars(twin).get("forward"), Override):
+        del vars(twin)["forward"]
+    return twin

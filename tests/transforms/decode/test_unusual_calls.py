@@ -1,5 +1,6 @@
 """Uses of a language model that the fast path cannot serve, each beside a stock twin."""
 
+import copy
 from functools import wraps
 
 import pytest
@@ -73,6 +74,13 @@ def without_its_first_layer(model):
     return generate(model)
 
 
+def as_a_copy_with_another_head(model):
+    twin = copy.copy(model)
+    twin._modules = model._modules | {"lm_head": copy.deepcopy(model.lm_head)}
+    twin.lm_head.weight.data.neg_()
+    return generate(twin)
+
+
 def cap_logits(model, cache, tokens):
     model.config.final_logit_softcapping = 0.3
 
@@ -84,6 +92,7 @@ CALLS = {
     "a processor edits the config": ("gemma2", with_a_processor(cap_logits)),
     "layers of two lengths": ("llama", from_uneven_layers),
     "a deleted layer": ("gemma2", without_its_first_layer),
+    "a shallow copy": ("llama", as_a_copy_with_another_head),
     "chosen logits": ("llama", lambda model: generate(model, logits_to_keep=torch.tensor([0]))),
 }
 
