@@ -17,6 +17,7 @@ NEIGHBOURS := kernels torchao bitsandbytes gguf
 # The tests that lean most on other libraries. All of them would take too long a second time.
 NEWEST_TESTS := test_versions families/test_matrix transforms/quantize/test_foreign_weights \
 	transforms/decode/test_generation families/test_decoder transforms/decode/test_midway \
+	transforms/decode/test_unusual_calls \
 	transforms/compile/test_blocks transforms/parallel/test_parallel kernels/test_kernels \
 	transforms/quantize/test_quantized_use transforms/quantize/test_quantized_writes \
 	transforms/experts/test_fused transforms/quantize/test_experts \

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -153,7 +152,7 @@ def _backends(processors: list[Any]) -> list[Any]:
 def _helpers_of(home: str) -> Callable[[], list[Any]]:
     """Reads a model's file's functions. Kernel libraries replace some, such as its rotary one."""
     members = vars(sys.modules[home])
-    names = [name for name, member in members.items() if isinstance(member, FunctionType)]
+    names = [name for name, member in members.items() if callable(member)]
     return lambda: list(map(members.get, names))
 
 

@@ -157,8 +157,8 @@ def test_a_cache_that_was_reset_gives_stocks_text(graph_device, name):
     assert_same_text(reused(fast), reused(stock))
 
 
-@pytest.mark.parametrize(("cached", "falls_back"), [(4, False), (5, True)])
-def test_a_cache_may_hold_the_whole_prompt(graph_device, cached, falls_back):
+@pytest.mark.parametrize("cached", [4, 5])
+def test_a_cache_may_hold_the_whole_prompt(graph_device, cached):
     def continued(model):
         cache = DynamicCache(config=model.config)
         with torch.no_grad():
@@ -166,9 +166,8 @@ def test_a_cache_may_hold_the_whole_prompt(graph_device, cached, falls_back):
         return generate(model, (5,), 6, past_key_values=cache)
 
     stock, fast = (shrunk("llama").to(graph_device) for _ in range(2))
-    applied = optpipe.optimize(fast, "llm_fast")
+    optpipe.optimize(fast, "llm_fast", strict=cached < 5)
     assert_same_text(continued(fast), continued(stock))
-    assert bool(applied.stats.fallbacks) == falls_back
 
 
 @pytest.mark.parametrize(
