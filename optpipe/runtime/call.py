@@ -94,22 +94,6 @@ def _equal(old: Any, new: Any) -> bool:
     return (old.dtype, old.device) == (new.dtype, new.device) and old.equal(new)
 
 
-def _has_stock_blocks(block: Any) -> bool:
-    """Of a modular pipeline, whose loop may run blocks of the user's between steps."""
-    is_stock = type(block).__module__.startswith("diffusers.")
-    return is_stock and all(map(_has_stock_blocks, vars(block).get("sub_blocks", {}).values()))
-
-
-def _has_hooked_network(pipeline: Any) -> bool:
-    """A hook on a whole network leaves it on the fast path, but runs between its passes."""
-    return any(
-        not str(getattr(hook, "__module__", "")).startswith("optpipe.")
-        for part in vars(pipeline).values()
-        for kind in ("_forward_pre_hooks", "_forward_hooks")
-        for hook in getattr(part, "__dict__", {}).get(kind, {}).values()
-    )
-
-
 @contextmanager
 def calling(
     pipeline: Any,
@@ -118,12 +102,9 @@ def calling(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Iterator[PipelineCall]:
-    own_code = stock_class.__module__, type(getattr(pipeline, "scheduler", None)).__module__
-    is_stock = all(module.startswith("diffusers.") for module in own_code)
-    if stock_class.__module__.startswith("diffusers.modular_pipelines."):
-        is_stock = is_stock and _has_stock_blocks(vars(pipeline).get("_blocks"))
-    has_callback = any(map(callable, (*args, *kwargs.values())))
-    is_undisturbed = is_stock and not has_callback and not _has_hooked_network(pipeline)
+    from optpipe.runtime.between_steps import runs_users_code  # It imports `target`.
+
+    is_undisturbed = not runs_users_code(pipeline, stock_class, (*args, *kwargs.values()))
     given = kwargs
     if "cache_steps" in rules:
         parameters = list(inspect.signature(stock_class.__call__).parameters.values())[1:]
