@@ -127,7 +127,7 @@ class FusedLanguageModel(FusedForward):
         if unsupported := unsupported_in_call(model.config, cache, tokens, options):
             raise Unsupported(unsupported)
         if cache is not None and not (model.config.use_cache if use_cache is None else use_cache):
-            raise Unsupported("a cache was given, though use_cache is off")  # Some return it.
+            raise Unsupported("a cache was given without use_cache=True")  # Some return it.
         result = self.decoder.forward(self.ops_on(given[0].device), model, *arguments, use_cache)
         as_dict = options.get("return_dict", model.config.return_dict)
         return result.to_tuple() if as_dict is False else result

@@ -258,6 +258,7 @@ class Decoder:
         windows = {block.attention.window for block in self.blocks}
         masked = h, attention_mask, position_ids, cache
         biases = {window: _bias(model.config, window, *masked) for window in windows}
+        is_eager = model.config._attn_implementation == "eager"
 
         def attend(layer: int, heads: Heads) -> Tensor:
             query, key, value, cos, sin, scale, options, turning = heads
@@ -265,7 +266,11 @@ class Decoder:
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             if cache is not None:
                 key, value = cache.update(key, value, layer)
-            out = prefill_attention(query, key, value, biases[options.window], scale, options)
+            out = prefill_attention(
+                query, key, value, bias := biases[options.window], scale, options
+            )
+            if is_eager and bias is not None and options.sinks is None:
+                out = _with_eager_padding(out, value, bias)
             return out.transpose(1, 2).flatten(2)
 
         hidden = self.bind(ops, model)(h, position_ids, attend)
@@ -283,6 +288,12 @@ class Head:
         logits = bind_linear(ops, at(model, self.path))(hidden)
         logits = logits if self.multiplier == 1 else logits * self.multiplier
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
+
+
+def _with_eager_padding(out: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    """Under eager's finite mask, padding attends to all keys alike. A loss reads its logits."""
+    mean = value.mean(2, keepdim=True).repeat_interleave(out.shape[1] // value.shape[1], 1)
+    return torch.where(bias.amax(-1, keepdim=True).isneginf(), mean, out)
 
 
 def _bias(

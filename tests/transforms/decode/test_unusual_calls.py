@@ -162,6 +162,15 @@ def test_the_last_norm_and_the_head_may_stay_in_float32(twins):
     torch.testing.assert_close(*map(logits, twins()), atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@torch.no_grad()
+def test_padding_has_stocks_logits_under_eager_attention(device, name):
+    model, batch = shrunk(name, attn_implementation="eager").to(device), prompts((6, 3), device)
+    expected = model(**batch).logits
+    optpipe.optimize(model, "auto", strict=True)
+    torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
+
+
 def test_continuous_batching():
     def texts(model):
         sizes = {"num_blocks": 8, "block_size": 16, "max_batch_tokens": 32}
