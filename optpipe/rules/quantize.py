@@ -83,7 +83,8 @@ class Quantize(Rule):
                 found.setdefault(layer.module, layer)  # A ControlNet may share its denoiser's.
         layers = found.values()
         self._check_patterns([layer.path for layer in layers])
-        self._check_formats(layers)
+        if not self.optional:
+            self._check_formats(layers)
         left = self.reasons_to_leave(layers)
         counts: Counter[str] = Counter()
         for layer in layers:

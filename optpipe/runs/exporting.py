@@ -14,19 +14,22 @@ from optpipe.loading import load_source, resolve
 from optpipe.loading.exports.writing import write_export
 from optpipe.manifest import Manifest, find_manifest
 from optpipe.profile import Profile
-from optpipe.rules import Rule
-from optpipe.rules.offload import Offload
+from optpipe.rules.applying import require_a_site
 from optpipe.rules.quantize import Quantize
 from optpipe.rules.registry import plan
+from optpipe.rules.report import report_on
 from optpipe.runs import Progress
 from optpipe.runs.request import Request
 from optpipe.runtime import ranks
-from optpipe.runtime.journal import Journal
-from optpipe.runtime.monitor import logger
+from optpipe.runtime.monitor import Monitor
+from optpipe.runtime.target import Target, models_in
 from optpipe.transforms.quantize.sites import FORMATS
 
-_NEED_THEIR_MACHINE = "parallel", "compile", "cache_static_model"
-"""These ask for its ranks or its compiler."""
+_NEED_ONLY_THE_MODEL = {
+    *("concat_qkv", "simplify_blocks", "fuse_kernels", "hoist_conditioning"),
+    *("preallocate_cache", "cache_steps"),
+}
+"""The sites of other rules depend on the machine, or on what earlier rules have done."""
 
 
 def export_model(request: Request, profile: Profile, out: Path, progress: Progress) -> Manifest:
@@ -43,7 +46,7 @@ def export_model(request: Request, profile: Profile, out: Path, progress: Progre
         options = replace(options, device=torch.device("cpu"))  # It may be for another GPU.
     pipe = load_source(source, replace(options, on_host=True))  # The GPU holds one layer.
 
-    _check_sites(pipe, profile, rules)
+    _check_sites(pipe, profile)
     # This checks the rule against the whole model, and takes any layer that loading could not.
     if quantize:
         joins = [replace(rule, optional=True) for rule in rules if rule.name == "concat_qkv"]
@@ -55,13 +58,11 @@ def export_model(request: Request, profile: Profile, out: Path, progress: Progre
     return manifest
 
 
-def _check_sites(pipe: Any, profile: Profile, rules: list[Rule]) -> None:
-    """Refuse a profile that `run` would. A rule that only wants another device is skipped."""
-    tried = tuple(
-        replace(rule, device="cpu") if isinstance(rule, Offload) else rule
-        for rule in rules
-        if rule.name not in _NEED_THEIR_MACHINE
-    )
-    with Journal() as journal:
-        journal.set(logger, "disabled", True)  # It would warn of the speed on the host.
-        optimize(pipe, replace(profile, rules=tried)).undo()
+def _check_sites(pipe: Any, profile: Profile) -> None:
+    """Refuse a profile that `run` would. Nothing is rewritten, as that would copy the weights."""
+    target = Target(pipe, models_in(pipe), Monitor(strict=False), profile.shapes)
+    steps = plan(profile.rules)
+    target.rules = [step.rule for step in steps]
+    for step in steps:
+        if step.rule.name in _NEED_ONLY_THE_MODEL:
+            require_a_site(step.rule, report_on(step, list(step.rule.match(target))), target)

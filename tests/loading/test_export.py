@@ -330,6 +330,8 @@ def test_another_format_is_refused(tmp_path):
     assert optpipe.optimize(pipe, {"rules": ["quantize"]}).report["quantize"].sites
     with pytest.raises(optpipe.OptpipeError, match="asks for int8, and .* was loaded in fp8"):
         optpipe.optimize(pipe, INT8)
+    if_it_can = {"rules": [{"quantize": {"format": "int8", "optional": True}}]}
+    assert "quantized already" in optpipe.optimize(pipe, if_it_can).report["quantize"].note
 
 
 @pytest.mark.parametrize("profile", ["stock", INT8])
