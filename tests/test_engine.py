@@ -114,7 +114,8 @@ def test_a_shared_denoiser_brings_no_loss_that_a_profile_does_not_ask_for(caplog
     with optpipe.optimize(first, lossy):
         with pytest.raises(optpipe.errors.ProfileError, match="run that profile's quantize"):
             optpipe.optimize(second, "auto")
-        optpipe.optimize(second, lossy).undo()
+        if_it_can = {"rules": [{"quantize": {"format": "int8", "optional": True}}]}
+        optpipe.optimize(second, if_it_can).undo()
     assert not caplog.text.count("goes without")
     optpipe.optimize(first, "auto")
     optpipe.optimize(second, lossy)

@@ -1,6 +1,7 @@
 """Matching each rule of a plan against a target, and having its sites rewritten."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from optpipe.errors import (
     OptpipeError,
@@ -91,14 +92,15 @@ def _refuse_hooks(rule: Rule, matches: list[Site | Skip], target: Target) -> Non
 
 def check_sharing(name: str, changes: Changes, profile: str, steps: list[PlannedRule]) -> None:
     """A shared network keeps its first pipeline's rules, so it must lose no more than is asked."""
-    asked = {step.rule.name: step.rule for step in steps if step.rule.fidelity is Fidelity.LOSSY}
+    lossy = (step.rule for step in steps if step.rule.fidelity is Fidelity.LOSSY)
+    asked = {rule.name: replace(rule, optional=False) for rule in lossy}
     shared = f"{name} is shared with a pipeline that {changes.profile} optimized"
     for rule, theirs in changes.lossy_rules.items():
         is_idle = rule == "cache_steps" and rule not in asked  # It follows each call's profile.
-        if asked.get(rule) != theirs and not is_idle:
+        if asked.get(rule) != replace(theirs, optional=False) and not is_idle:
             raise ProfileError(
-                f"{shared}, so it would run that profile's {rule}, which {profile} does not ask "
-                "for. Give both pipelines one profile, or undo the other first."
+                f"{shared}, so it would run that profile's {rule}, which {profile} lacks or sets "
+                "otherwise. Give both pipelines one profile, or undo the other first."
             )
     missing = abridge(rule for rule in asked if rule not in changes.lossy_rules)
     if missing and name in DENOISER_NAMES and profile != changes.profile:

@@ -28,7 +28,7 @@ class Changes(NotCopied):
         """The one through which the network was optimized."""
         self.profile = profile
         self.monitor = monitor
-        self.lossy_rules: dict[str, object] = {}
+        self.lossy_rules: dict[str, Any] = {}
         """Those that have changed it, by name."""
         self.is_final = False
         """Whether a rule has freed what undoing them would need."""

@@ -38,6 +38,6 @@ def _rehearse(scheduler: Any, eta: Any) -> bool:
     zeros = torch.zeros(1, 4, 2, 2, device=scheduler.timesteps.device)
     with torch.random.fork_rng(devices=[zeros.device] if zeros.is_cuda else []):
         return any(
-            step(rehearsal, zeros, timestep, zeros, **options)[0].any()
+            step(rehearsal, zeros, timestep, zeros, **options)[0].nan_to_num(0, 0, 0).any()
             for timestep in scheduler.timesteps
         )

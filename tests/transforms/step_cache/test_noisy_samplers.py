@@ -25,6 +25,7 @@ CACHING = {"extends": "auto", "rules": ["cache_steps"]}
         ("KDPM2AncestralDiscreteScheduler", {}, None, True),
         ("PNDMScheduler", {}, None, False),
         ("UniPCMultistepScheduler", {}, None, False),
+        ("UniPCMultistepScheduler", {"lower_order_final": False}, None, False),
         ("DPMSolverMultistepScheduler", {}, None, False),
         ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}, None, True),
         ("LCMScheduler", {}, None, True),
