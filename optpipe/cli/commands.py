@@ -112,7 +112,8 @@ def diff(
         ),
     ] = None,
     out: Annotated[
-        Path | None, output_flag("PATH", "A .png file or a folder; by default diff.png in the run.")
+        Path | None,
+        output_flag("PATH", "A .png file or a folder, for a copy of the run's diff.png."),
     ] = None,
     blame: Annotated[
         bool, Option("--blame", help="If they disagree, find the first rule and module at fault.")

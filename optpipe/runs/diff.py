@@ -104,14 +104,18 @@ def judge_run(
         )
     else:
         judgement = kind.judge(run, other, stock, reference is not None)
-    unsaved = []
+    unsaved, notes = [], [kind.random_warning] if inputs.model.random_weights else []
     if path:
         content = picture.draw(judgement.pairs, record.row_count, inputs.model.random_weights)
         unsaved = save_or_note(path, content, "Choose a place with --out.")
+        # A report shows the run's own picture beside its verdict, so both must be of one diff.
+        own = run.folder / picture.FILE_NAME
+        is_kept = (
+            not unsaved if path == own else not (with_itself or save_or_note(own, content, ""))
+        )
+        if is_kept and kind.name == "video":
+            notes += _save_videos(run, judgement.pairs)
 
-    notes = [kind.random_warning] if inputs.model.random_weights else []
-    if kind.name == "video" and path == run.folder / picture.FILE_NAME and not unsaved:
-        notes += _save_videos(run, judgement.pairs)
     notes += _device_notes(run, other, judgement.device) + stock.notes
     if inputs.model.fingerprint.startswith(QUANTIZED):
         notes.append("The export cannot tell whether the baseline has its original's weights.")

@@ -171,6 +171,13 @@ def test_a_float32_run_is_its_own_reference(cli):
     assert "float32" in cli("diff", "--reference", "float64", status=2).err
 
 
+def test_a_runs_own_picture_is_of_its_latest_verdict(cli):
+    baseline, run = copy_of_stored("a"), copy_of_stored("b")
+    Path("b/diff.png").write_text("of an earlier diff")
+    cli("diff", baseline, run, "--out", "elsewhere.png")
+    assert Path("b/diff.png").read_bytes() == Path("elsewhere.png").read_bytes()
+
+
 def test_the_picture_replaces_only_another_diff(cli):
     run = copy_of_stored("a")
     for out in ("pictures", "pictures", "named.PNG"):
