@@ -41,7 +41,8 @@ class CacheSteps(Rule):
     schedule: tuple[int, ...] = option(
         (),
         "How many steps each computed step serves, in order: `[1, 1, 2, 3]` computes steps 0, 1, 2 "
-        "and 4 of 7. A call of another length computes the same share, spread in the same way.",
+        "and 4 of 7, besides `first_steps` and `last_steps`. A call of another length computes the "
+        "same share, spread in the same way.",
     )
     threshold: float | None = option(
         None, "Skip only while the first block's relative change is below this, such as 0.1."
