@@ -102,7 +102,8 @@ def run(
         int | None, _image("N", "A video's length, which its pipeline may round. 1 saves a PNG.")
     ] = None,
     fps: Annotated[
-        int | None, _image("N", "Frames a second; by default the pipeline's own, or 16.")
+        int | None,
+        _image("N", "Frames a second; by default the input's, the pipeline's own, or 16."),
     ] = None,
     max_new_tokens: Annotated[int | None, _text("N", "128 by default.")] = None,
     temperature: Annotated[

@@ -10,6 +10,8 @@ from optpipe.errors import InputError
 from optpipe.families.video import SAME_WEIGHTS
 
 _SIBLINGS = {"mask_image": "Inpaint", "image": "Img2Img", "video": "VideoToVideo"}
+_SWITCH = "boundary_ratio"
+"""Where the second expert takes over."""
 
 
 def class_for(pipeline_class: Any, settings: Mapping[str, Any], arguments: Collection[str]) -> Any:
@@ -27,7 +29,13 @@ def class_for(pipeline_class: Any, settings: Mapping[str, Any], arguments: Colle
     if not missing:
         return pipeline_class
     stem = own.removesuffix("Pipeline").removesuffix("Img2Img")
-    return getattr(diffusers, f"{stem}{_SIBLINGS[missing[0]]}Pipeline", pipeline_class)
+    wanted = getattr(diffusers, f"{stem}{_SIBLINGS[missing[0]]}Pipeline", pipeline_class)
+    if settings.get(_SWITCH) and _SWITCH not in inspect.signature(wanted).parameters:
+        raise InputError(
+            f"This model has two experts, and diffusers' {wanted.__name__} would run only the "
+            f"first. Name a model with one, or leave out --arg {missing[0]}."
+        )
+    return wanted
 
 
 def pipeline_for(pipe: Any, arguments: Collection[str]) -> Any:

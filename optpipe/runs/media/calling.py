@@ -133,6 +133,8 @@ class Caller:
         _, frames, _, height, width = outputs.frames.shape
         if self.inputs.frames not in (None, frames):
             yield f"The pipeline rounded --frames {self.inputs.frames} to {frames}."
+        if isinstance(video := self._arguments.get("video"), list) and len(video) != frames:
+            yield f"The pipeline made {frames} frames from the video's {len(video)}."
         if self.inputs.size not in (None, [width, height], width if width == height else None):
             yield f"The pipeline made images of {width}x{height}, not of the --size given."
         binning = parameters(self.pipe).get("use_resolution_binning")

@@ -1,6 +1,7 @@
 """The image and video files that `--arg` names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -8,6 +9,7 @@ from PIL import Image, ImageOps
 from optpipe.errors import InputError, first_line
 from optpipe.loading.sources import existing
 from optpipe.runs.media import mp4
+from optpipe.runs.request import MAX_FPS
 
 MAX_SIDE = 8192
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")
@@ -49,24 +51,38 @@ def mode_for(pipe: Any) -> str:
     return "RGBA" if 4 in (config.get("in_channels"), config.get("input_channels")) else "RGB"
 
 
+def rate_of(video: object) -> int | None:
+    """A video file's frames a second. Separate images have none."""
+    if not isinstance(video, str):
+        return None
+    with _opened(video) as file:
+        return min(round(file.streams.video[0].average_rate or 0), MAX_FPS) or None
+
+
 def _read_video(path: str) -> list[Image.Image]:
+    frames: list[Image.Image] = []
+    with _opened(path) as file:
+        for frame in file.decode(video=0):
+            if (len(frames) + 1) * frame.width * frame.height > MAX_VIDEO_PIXELS:
+                raise ValueError("it is too long")
+            frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+    return frames
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
     mp4.check_available()
     import av
 
-    frames: list[Image.Image] = []
     try:
         # Other formats, such as playlists, make FFmpeg open further files.
         with av.open(path, options={"format_whitelist": ",".join(_CONTAINERS)}) as file:
-            for frame in file.decode(video=0):
-                if (len(frames) + 1) * frame.width * frame.height > MAX_VIDEO_PIXELS:
-                    raise ValueError("it is too long")
-                frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+            yield file
     except (av.FFmpegError, ValueError, IndexError) as error:
         raise InputError(
             f"{path} cannot be used as a video: {first_line(error)}. It must be one of "
             f"{', '.join(_CONTAINERS)}, with at most {MAX_VIDEO_PIXELS:,} pixels in all its frames."
         ) from None
-    return frames
 
 
 def read_image(path: str, mode: str = "RGB") -> Image.Image:

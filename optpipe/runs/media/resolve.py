@@ -18,7 +18,7 @@ from optpipe.runs.arguments import (
 )
 from optpipe.runs.media import labels as class_labels
 from optpipe.runs.media import products
-from optpipe.runs.media.input_images import find_files, map_files
+from optpipe.runs.media.input_images import find_files, map_files, rate_of
 from optpipe.runs.media.inputs import PER_PROMPT, Inputs, Model, fill, parameters
 from optpipe.runs.request import DEFAULT_STEPS, MAX_BATCH, Request
 
@@ -67,7 +67,10 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
     arguments, files = resolve_arguments(request, accepted, model.pipeline)
     batch, prompts = _rows(request, arguments)
     steps = _steps(request, arguments, accepted, model)
-    if "strength" in accepted and hasattr(pipe, "unet"):  # These round the steps down.
+    video = files.get("video") and arguments["video"]
+    if video:
+        _check_takes_video(pipe)
+    if "strength" in accepted and (video or hasattr(pipe, "unet")):  # These round the steps down.
         strength = arguments.get("strength", accepted["strength"].default)
         if isinstance(strength, float) and steps and steps * strength < 1:
             raise InputError(
@@ -102,8 +105,16 @@ def resolve_inputs(request: Request, pipe: Any, model: Model) -> Inputs:
         arguments=arguments or None,
         files=files or None,
         frames=next((n for n in lengths if isinstance(n, int)), None),
-        fps=request.fps or (products.own_fps(pipe) if is_video else None),
+        fps=request.fps or (rate_of(video) or products.own_fps(pipe) if is_video else None),
     )
+
+
+def _check_takes_video(pipe: Any) -> None:
+    if type(pipe).__name__ == "WanVideoToVideoPipeline" and pipe.vae.config.patch_size:
+        raise InputError(
+            "diffusers' WanVideoToVideoPipeline cannot use this model's VAE, which has patches. "
+            "Name a Wan 2.1 model, or leave out --arg video."
+        )
 
 
 def resolve_arguments(

@@ -190,6 +190,14 @@ def test_an_editing_pipeline_takes_its_reference_images(models, monkeypatch, nam
     np.testing.assert_allclose(outputs_in("run")["images"], expected, atol=2e-3)
 
 
+def test_a_video_keeps_its_rate_and_lost_frames_are_named(models):
+    Path("in.mp4").write_bytes(mp4.encode([save_noise("a.png", n) for n in range(7)], 30))
+    flags = *STOCK, "--arg", "video=in.mp4", "--arg"
+    said = models.run("wan", *flags, "strength=1").out
+    assert "30 fps" in said and "made 5 frames from the video's 7" in said
+    assert "leaves none" in models.run("wan", *flags, "strength=0.1", status=2).err
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
@@ -199,6 +207,7 @@ def test_an_editing_pipeline_takes_its_reference_images(models, monkeypatch, nam
         ("wan", "--arg num_frames=5", "Use --frames"),
         ("wan", "--frames 0", "from 1 to"),
         ("wan", "--arg video=a.png --frames 5", "takes no --frames"),
+        ("two_experts", "--arg video=a.png", "would run only the first"),
         ("flux", "--frames 5", "--frames is for video"),
     ],
 )
@@ -319,11 +328,13 @@ def test_a_fault_in_the_fused_block_fails_the_demo_and_is_blamed(models, monkeyp
     assert "slower path" not in caplog.text
 
 
-def test_the_demos_default_length_is_not_blamed_on_the_user(models):
+def test_the_demos_default_length_is_not_blamed_on_the_user(models, monkeypatch):
     pytest.importorskip("ftfy")
     Path("in.mp4").write_bytes(mp4.encode([Image.new("RGB", (16, 16))] * 5, 8))
     flags = "--model", "demo-video", "--steps", 2, "--size", 16, "--arg", "video=in.mp4"
-    said = models("run", *flags, status=3).err  # That pipeline misreads a VAE with patches.
+    assert "which has patches" in models("run", *flags, status=2).err
+    monkeypatch.setattr("optpipe.runs.media.resolve._check_takes_video", id)
+    said = models("run", *flags, status=3).err
     assert "--arg video" in said and "--frames" not in said
 
 
