@@ -110,9 +110,9 @@ def judge_run(
         unsaved = save_or_note(path, content, "Choose a place with --out.")
         # A report shows the run's own picture beside its verdict, so both must be of one diff.
         own = run.folder / picture.FILE_NAME
-        is_kept = (
-            not unsaved if path == own else not (with_itself or save_or_note(own, content, ""))
-        )
+        is_kept = path == own and not unsaved
+        if path != own and not with_itself:
+            is_kept = not save_or_note(own, content, "")
         if is_kept and kind.name == "video":
             notes += _save_videos(run, judgement.pairs)
 

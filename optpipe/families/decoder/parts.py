@@ -266,9 +266,8 @@ class Decoder:
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             if cache is not None:
                 key, value = cache.update(key, value, layer)
-            out = prefill_attention(
-                query, key, value, bias := biases[options.window], scale, options
-            )
+            bias = biases[options.window]
+            out = prefill_attention(query, key, value, bias, scale, options)
             if is_eager and bias is not None and options.sinks is None:
                 out = _with_eager_padding(out, value, bias)
             return out.transpose(1, 2).flatten(2)

@@ -163,12 +163,16 @@ class Decoding:
         self._filled += 1
         if self._is_shown:
             self._cache.show(self._filled)
+            self._show_states()
         return logits[: self._rows]
 
     def close(self, cache_is_kept: bool) -> None:
         """A step that was started and never finished leaves no trace."""
         self._wait()
         self._cache.close(self._filled, cache_is_kept)
+        self._show_states()
+
+    def _show_states(self) -> None:
         for own, latest in zip(read_states(self._parts), self._states, strict=True):
             own.copy_(latest[: self._rows] if latest.ndim else latest)
             if self._steps.stream:  # Another thread's step must not be given its memory too soon.

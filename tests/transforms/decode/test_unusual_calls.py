@@ -103,11 +103,16 @@ def test_it_gives_stocks_text(twins, case):
     assert_same_text(*map(call, twins(name)))
 
 
-def test_a_processor_sees_the_cache_grow_on_the_fast_path(graph_device):
-    lengths, model = [], shrunk("llama").to(graph_device)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_processor_may_go_on_from_a_copy_of_the_cache_on_the_fast_path(graph_device, name):
+    def branch(model, cache, tokens):
+        logits.append(model(tokens[:, :1], past_key_values=copy.deepcopy(cache)).logits)
+
+    logits, model = [], shrunk(name).to(graph_device)
+    expected = with_a_processor(branch)(model)
     optpipe.optimize(model, "auto", strict=True)
-    with_a_processor(lambda _, cache, __: lengths.append(cache.get_seq_length()))(model)
-    assert lengths == [7]
+    assert_same_text(with_a_processor(branch)(model), expected)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
 def replace_the_forward(monkeypatch):
