@@ -5,6 +5,7 @@ from typing import Any
 
 from optpipe.runtime.override import Override
 from optpipe.runtime.target import denoisers_in
+from optpipe.runtime.watch import home_of
 
 _LIBRARIES = "diffusers.", "accelerate.", "optpipe."
 
@@ -40,7 +41,5 @@ def _around(network: Any) -> Iterator[object]:
 
 
 def _any_is_users(code: Iterable[Any]) -> bool:
-    """`wraps` copies a function's module, but not its globals."""
     functions = (getattr(each, "func", each) for each in code)  # Libraries install partials.
-    homes = (getattr(f, "__globals__", {}).get("__name__", type(f).__module__) for f in functions)
-    return not all(home.startswith(_LIBRARIES) for home in homes)
+    return not all((home_of(f) or type(f).__module__).startswith(_LIBRARIES) for f in functions)

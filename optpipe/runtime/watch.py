@@ -167,22 +167,19 @@ def is_patched(place: tuple[type, str]) -> bool:
     """Whether a library's class runs someone else's code. `wraps` copies names, not globals."""
     kind, name = place
     owner = next(base for base in kind.__mro__ if name in vars(base))
-    home = _home_of(vars(owner)[name])
+    home = home_of(vars(owner)[name])
     libraries = *_KNOWN_PACKAGES, "transformers"
     if owner.__module__.partition(".")[0] not in libraries:
         return False
     return home.partition(".")[0] not in (*libraries, "typing_extensions", "contextlib")
 
 
-def is_from_transformers(function: Any) -> bool:
-    return _home_of(function).startswith("transformers.")
-
-
-def _home_of(function: Any) -> str:
+def home_of(function: Any) -> str:
+    """The module whose code it runs. Empty for an object that is no function."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     # transformers has `kernels` wrap each attention. Users have packages of that name too.
     if home.startswith("kernels.") and "use_kernelized_func." in function.__code__.co_qualname:
-        return _home_of(function.__wrapped__)
+        return home_of(function.__wrapped__)
     return home
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from optpipe.runtime.watch import is_from_transformers
+from optpipe.runtime.watch import home_of
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 UNREAD_OPTIONS = (
@@ -55,7 +55,8 @@ def unsupported_in_call(
 
     if (kind := config._attn_implementation) not in _PLAIN_ATTENTION:
         return f"the model uses {kind} attention"
-    if (function := ALL_ATTENTION_FUNCTIONS.get(kind)) and not is_from_transformers(function):
+    function = ALL_ATTENTION_FUNCTIONS.get(kind)
+    if function and not home_of(function).startswith("transformers."):
         return f"{kind} attention was registered anew"
     if getattr(config, "is_causal", True) is False or options.get("is_causal") is False:
         return "the attention is not causal"
