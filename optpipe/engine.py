@@ -183,9 +183,9 @@ class Applied:
         shared = []
         for name, model in models_in(self._pipeline).items():
             if changes := changes_of(model):
-                if _is_in_use(changes):
+                if is_in_use := _is_in_use(changes):
                     check_sharing(name, changes, self._profile.name, steps)
-                how = "through another pipeline" if _is_in_use(changes) else "for good"
+                how = "through another pipeline" if is_in_use else "for good"
                 shared.append(Skip(f"{name} is already optimized {how}, by {changes.profile}"))
                 self._monitor.lock = changes.monitor.lock  # Two locks could deadlock.
         target = self._target = Target(self._pipeline, models, self._monitor, self._profile.shapes)

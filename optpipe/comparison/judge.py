@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -154,11 +155,15 @@ class _Part:
         self._black, self._white = levels or (0, 1)
         if self.is_picture and not caller.is_sampler:  # A sampler's latents show its damage.
             self._white = values.white_level(self._stock)
-        self._fills = values.fills_in(_unmasked(self._stock, self._stock))
         shape = self._stock.shape
         is_long = len(shape) > 2 and shape[-1] >= _SHORTEST_ROW
         # A sampler may amplify rounding in one place, and its steps are judged instead.
         self.has_vectors = is_long and not (self.is_picture or caller.is_sampler)
+
+    @cached_property
+    def _fills(self) -> np.ndarray:
+        """Never asked of a picture, where it would take several copies of a clip."""
+        return values.fills_in(_unmasked(self._stock, self._stock))
 
     def vectors(self, recording: Recording) -> np.ndarray:
         array: Any = recording.leaves[self._path]

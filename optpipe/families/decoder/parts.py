@@ -259,6 +259,7 @@ class Decoder:
         masked = h, attention_mask, position_ids, cache
         biases = {window: _bias(model.config, window, *masked) for window in windows}
         is_eager = model.config._attn_implementation == "eager"
+        padding = {w: _sees_no_key(b) for w, b in biases.items() if is_eager and b is not None}
 
         def attend(layer: int, heads: Heads) -> Tensor:
             query, key, value, cos, sin, scale, options, turning = heads
@@ -266,10 +267,9 @@ class Decoder:
             query, key, value = (x.transpose(1, 2) for x in (query, key, value))
             if cache is not None:
                 key, value = cache.update(key, value, layer)
-            bias = biases[options.window]
-            out = prefill_attention(query, key, value, bias, scale, options)
-            if is_eager and bias is not None and options.sinks is None:
-                out = _with_eager_padding(out, value, bias)
+            out = prefill_attention(query, key, value, biases[options.window], scale, options)
+            if options.window in padding and options.sinks is None:
+                out = _with_eager_padding(out, value, padding[options.window])
             return out.transpose(1, 2).flatten(2)
 
         hidden = self.bind(ops, model)(h, position_ids, attend)
@@ -289,10 +289,14 @@ class Head:
         return (logits / self.soft_cap).tanh() * self.soft_cap if self.soft_cap else logits
 
 
-def _with_eager_padding(out: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+def _sees_no_key(bias: Tensor) -> Tensor:
+    return bias.amax(-1, keepdim=True).isneginf()
+
+
+def _with_eager_padding(out: Tensor, value: Tensor, is_padding: Tensor) -> Tensor:
     """Under eager's finite mask, padding attends to all keys alike. A loss reads its logits."""
     mean = value.mean(2, keepdim=True).repeat_interleave(out.shape[1] // value.shape[1], 1)
-    return torch.where(bias.amax(-1, keepdim=True).isneginf(), mean, out)
+    return torch.where(is_padding, mean, out)
 
 
 def _bias(

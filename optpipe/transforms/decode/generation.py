@@ -192,9 +192,10 @@ class FastGeneration(Override):
         if torch.compiler.is_compiling():
             return self.inner(*args, **kwargs)
         with self._monitor.turn():
-            cache, eager = cache_among(kwargs), partial(self.inner, *args, **kwargs)
+            cache = cache_among(kwargs)
             if (call := self._calls.get(id(cache))) is None:
-                return eager()
+                return self.inner(*args, **kwargs)
+            eager = partial(self.inner, *args, **kwargs)
             if not call.has_token:
                 outputs = self._prefill(call.prefill_blocks, kwargs, eager)
                 call.after_prefill()

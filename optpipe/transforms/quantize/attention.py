@@ -167,9 +167,8 @@ class Fp8Attention(Override):
         if slower:
             parts.append(f"{_count(slower)} faster in 16 bits")
         nothing = f"no unmasked self-attention of {self._settings.min_tokens} tokens or more so far"
-        nothing += (
-            f" after the first {first} steps" if (first := self._settings.first_steps) else ""
-        )
+        if first := self._settings.first_steps:
+            nothing += f" after the first {first} steps"
         prefix, notes = f"{self._path}: ", self._monitor.notes.get(RULE, "").split("; ")
         others = [note for note in notes if note and not note.startswith(prefix)]
         self._monitor.notes[RULE] = "; ".join([*others, prefix + (", ".join(parts) or nothing)])
