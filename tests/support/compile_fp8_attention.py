@@ -21,13 +21,16 @@ def describe(program, grid, *args, **options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    first_loop = re.search("MMA.*?F2FP.*?MMA.*?BRA", sass, re.DOTALL)[0]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spills = re.search("STACK:([0-9]+)", dump)[1] != "0"
+    if program is fp8_hopper._fp8_hopper_program:  # It may spill outside its main loop.
+        first_loop = re.search("MMA.*?F2FP.*?MMA.*?BRA", dump, re.DOTALL)[0]
+        spills = "LDL" in first_loop or "STL" in first_loop
     ptx = binary.asm["ptx"]
     loops = ptx[ptx.find("mma_async") : ptx.rfind("mma_async")]
     print(
-        f"spills={'LDL' in first_loop or 'STL' in first_loop}",
+        f"spills={spills}",
         f"matmul={','.join(set(re.findall(r'(wgmma|mma)[.][^ ]*e4m3[.]e4m3', ptx)))}",
         f"exchanges={'shfl.sync.idx' in loops or 'ldmatrix' in loops}",
     )
