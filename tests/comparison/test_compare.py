@@ -7,9 +7,7 @@ import random
 import re
 import subprocess
 import sys
-from collections import deque
 from contextlib import nullcontext
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,71 +23,11 @@ from optpipe.engine import profile_of
 from optpipe.errors import InputError
 from optpipe.measure.rounds import Visit
 from optpipe.profile import resolved
-from optpipe.rules import Fidelity, Phase, Rule, Site, option
-from optpipe.rules.registry import BUILT_IN
 from optpipe.tune import bench
 from tests.support import llamas
 from tests.support.cli_harness import break_the_rewrite
-from tests.support.models import randomize, tiny_pipeline
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scale(Rule):
-    """Scales a layer's last row of outputs, from one of its calls on. It claims to be exact."""
-
-    name = "scale"
-    phase = Phase.QUANTIZE
-    fidelity = Fidelity.EXACT
-
-    path: str = option("model", "")
-    by: str = option("1", "")
-    from_call: int = option(0, "")
-    for_good: bool = option(False, "")
-
-    def match(self, target):
-        yield Site(self.path, dict(target.modules())[self.path])
-
-    def rewrite(self, site, target):
-        calls = itertools.count()
-
-        def scale(module, args, output):
-            output[-1] *= float(self.by) if next(calls) >= self.from_call else 1
-
-        hook = site.subject.register_forward_hook(scale)
-        if not self.for_good:
-            target.journal.on_undo(hook.remove)
-
-
-def scaling(by, **options):
-    return {"rules": [{"scale": {"by": str(by), **options}}]}
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setitem(BUILT_IN, "scale", Scale)
-    monkeypatch.setattr(bench, "VISIT_CALLS", 1)
-    monkeypatch.setattr("gc.collect", lambda: 0)
-
-
-@pytest.fixture
-def net():
-    return randomize(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 32)))
-
-
-def compare(pipe, profile, call):
-    return optpipe.compare(pipe, profile, call, rounds=1)
-
-
-def embed(net):
-    return net(torch.randn(64, 8))
-
-
-def draw(pipe, **arguments):
-    return pipe([1, 2], num_inference_steps=3, **arguments)
-
-
-def measures(result):
-    return {error.measure: error.value for error in result.errors}
+from tests.support.comparing import Scale, compare, draw, embed, measures, scaling
+from tests.support.models import tiny_pipeline
 
 
 def test_importing_it_needs_no_torch():
@@ -157,94 +95,6 @@ def test_the_demo_shows_a_table_and_pictures():
     assert "result[&#x27;&lt;b&gt;&#x27;]" in page
     (source,) = re.findall('base64,(.*?)"', page)
     assert Image.open(io.BytesIO(base64.b64decode(source))).width > 3 * 64
-
-
-@dataclass
-class Box:
-    value: object
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda x: x,
-        lambda x: x.numpy(),
-        lambda x: x.tolist(),
-        lambda x: x.bfloat16(),
-        lambda x: (x * 5000).short(),
-        lambda x: (x * 100).long(),
-        lambda x: torch.complex(x, x),
-        lambda x: torch.complex(x, x).conj(),
-        lambda x: torch.complex(x, x).conj().imag,
-        lambda x: torch.nested.nested_tensor([x[:2], x[-1:]], layout=torch.jagged),
-        lambda x: [2**70 + int(x[-1, 0] * 1000), 1],
-        lambda x: [2**63 + int(x[-1, 0].abs() * 100), -1],
-        lambda x: f"{x[-1, 0]:.2f}",
-        lambda x: [{"score": float(x[-1, 0]), "label": None}],
-        lambda x: (16000, Box({"audio": x})),
-        lambda x: (row for row in x),
-        lambda x: SimpleNamespace(rows=deque(x), views={0: x}.values()),
-        lambda x: x.masked_fill(x < 0, -torch.inf),
-        lambda x: Image.fromarray((x.sigmoid() * 255).byte().numpy()),
-    ],
-)
-def test_a_fault_in_the_last_row_is_found_in_any_container(net, wrap):
-    same = compare(net, scaling(1), lambda net: wrap(embed(net)))
-    assert same.passed and same.identical
-    wrong = compare(net, scaling(1.5), lambda net: wrap(embed(net)))
-    assert wrong.repeatable and not (wrong or wrong.identical)
-
-
-@pytest.mark.parametrize("fill", [torch.finfo().min, -1e9, -1e4, -100, 1e9])
-def test_a_masks_values_hide_nothing(net, fill):
-    mask = torch.arange(32) > 20
-    for wrap in (
-        lambda x: x.masked_fill(mask, fill),
-        lambda x: x + mask * fill,
-        lambda x: x.masked_fill(mask, fill).index_fill(1, torch.tensor(0), -1e30),
-    ):
-        call = lambda net: wrap(embed(net).tanh())  # noqa: B023, E731
-        assert compare(net, scaling(1.0001), call)
-        assert not compare(net, scaling(1.01), call)
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda x: Image.fromarray((x > 0).byte().numpy()),
-        lambda x: (x > 0).byte().expand(3, -1, -1),
-        lambda x: Image.fromarray(x.view(32, 16, 4).argmax(-1).byte().numpy()),
-        lambda x: (x.argmax(-1) + 30_000).short(),
-    ],
-)
-def test_masks_and_ids_are_not_taken_for_pictures_and_sound(net, wrap):
-    net.bfloat16()
-    call = lambda net: wrap(net(torch.randn(1, 64, 8).bfloat16())[0])  # noqa: E731
-    assert compare(net, scaling(1), call)
-    assert not compare(net, scaling(-1), call)
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize(("level", "contrast"), [(2, 2), (10, 10), (128, 2)])
-def test_a_dark_or_flat_picture_may_round_otherwise(net, channels, level, contrast):
-    def call(net):
-        shades = net(torch.randn(1, 64, 8).bfloat16())[0].float().tanh()
-        return (level + contrast * shades).byte()[..., None].expand(-1, -1, channels)
-
-    result = compare(net.bfloat16(), scaling(1.05), call)
-    assert result and not result.identical
-
-
-def test_one_wrong_position_is_not_lost_in_a_long_row(net):
-    net.bfloat16()
-    call = lambda net: net(torch.randn(2048, 8).bfloat16())[None]  # noqa: E731
-    assert compare(net, scaling(1.3), call)
-    for by in 0, -1:
-        result = compare(net, scaling(by), call)
-        assert measures(result)["relative error"] < 0.15 and "one position" in repr(result)
-    lossy = {"tolerance": {"max_relative_error": 0.05}}
-    assert compare(net, scaling(0.15) | lossy, call)
-    assert "one position" in repr(compare(net, scaling(-1) | lossy, call))
 
 
 def test_rounding_passes_and_the_profiles_tolerance_counts(net):

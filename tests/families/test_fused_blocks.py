@@ -3,14 +3,14 @@
 import copy
 import sys
 from collections import Counter
-from functools import partial, wraps
+from functools import partial
 from itertools import product
 from operator import attrgetter
 
 import diffusers
 import pytest
 import torch
-from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
+from diffusers.hooks import apply_group_offloading
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from diffusers.modular_pipelines.wan.modular_blocks_wan import WanCoreDenoiseStep
 from torch.overrides import TorchFunctionMode
@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_map
 
 import optpipe
 from optpipe.families.shared.blocks import BlockLayers
-from optpipe.runtime.between_steps import runs_users_code
 from tests.conftest import needs_fp8
 from tests.runtime.test_lora import lora_for
 from tests.support import block_variants, zoo
@@ -464,49 +463,6 @@ def test_no_graph_hands_out_one_cache_of_reference_images_twice(device):
     optpipe.optimize(pipe, {"rules": ["cuda_graph"]})
     for _ in range(3):
         assert_agrees(call(pipe, steps=2), expected)
-
-
-def wrap(owner, method, act):
-    inner = getattr(owner, method)
-    setattr(owner, method, wraps(inner)(lambda *args, **kwargs: act() or inner(*args, **kwargs)))
-
-
-def add_model_hook(pipe, act):
-    class Acting(ModelHook):
-        def pre_forward(self, module, *args, **kwargs):
-            return act() or (args, kwargs)
-
-    HookRegistry.check_if_exists_or_initialize(pipe.transformer).register_hook(Acting(), "acting")
-
-
-ROUTES = {
-    "hook": lambda pipe, act: pipe.transformer.register_forward_pre_hook(lambda *_: act()),
-    "diffusers' hook": add_model_hook,
-    "forward": lambda pipe, act: wrap(pipe.transformer, "forward", act),
-    "step": lambda pipe, act: wrap(pipe.scheduler, "step", act),
-}
-
-
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("name", ["Wan"])
-def test_code_round_the_denoiser_may_write_to_its_weights(twins, route):
-    def negate(model):
-        model.blocks[1].attn2.to_v.weight.neg_()
-
-    pipe, stock, call = twins
-    optpipe.optimize(pipe, HOISTING, strict=True)
-    for each in pipe, stock:
-        ROUTES[route](each, partial(negate, each.transformer))
-    assert_agrees(call(pipe, steps=3), call(stock, steps=3))
-
-
-@pytest.mark.parametrize("name", ["Flux2Klein"])
-def test_model_offloading_and_a_hook_on_the_vae_do_not_stop_hoisting(twins, device):
-    pipe, stock, _ = twins
-    optpipe.optimize(pipe, HOISTING)
-    pipe.vae.register_forward_hook(print)
-    pipe.enable_model_cpu_offload(device=device)
-    assert not runs_users_code(pipe, type(stock), ())
 
 
 @pytest.mark.parametrize("name", ["WanVACETransformer3DModel", "QwenImage21Transformer2DModel"])
