@@ -172,14 +172,15 @@ def _ours(options: Options, case: Case) -> Subject:
         )
         return call(output_type="pt", **arguments).cpu()
 
-    actual, latents = request(num_inference_steps=2), call(num_inference_steps=2).cpu()
+    actual = request(num_inference_steps=2)
     call()  # Modulation is hoisted for all steps, so another count may need another kernel.
     kernels = _kernels(call)
 
     def check() -> Check:
         """Against the same weights and rules, resident. It comes after the timing."""
-        peak = memory.read().get("reserved", 0) / 2**30
+        latents, peak = call().cpu(), memory.read().get("reserved", 0) / 2**30
         note = f"peak {peak:.2f} GiB with loading, {applied.report['offload'].note}"
+        note += f", {applied.stats.captures} graphs"
         if options.kernels:
             kernels()  # While it is still offloaded.
         _cap(options, None)
@@ -188,9 +189,9 @@ def _ours(options: Options, case: Case) -> Subject:
         pipe.to(options.device)
         with optpipe.optimize(pipe, _with(case.profile, cuda_graph={"enabled": False})):
             expected = call(output_type="pt", num_inference_steps=2).cpu()
-            note += f", latents off by {relative_error(call(num_inference_steps=2).cpu(), latents)}"
-        passed = torch.equal(actual, expected) and peak <= (case.gib or peak)
-        return Check(relative_error(actual, expected), passed, f"{note}; target {case.target}")
+            error = relative_error(actual, expected) + relative_error(latents, call().cpu())
+        passed = not error and peak <= (case.gib or peak)
+        return Check(error, passed, f"{note}; target {case.target}")
 
     once = (seconds(request) for _ in range(1))  # No target rests on its time.
     return Subject(_timers(call) | {"request": lambda: list(once)}, check, kernels)
