@@ -19,8 +19,9 @@ class CudaGraph(Rule):
     a language model's decoding step is one graph for each batch bucket. A denoiser of the generic
     tier is captured only if the GPU would otherwise wait for Python, and block by block where its
     own forward cannot be. FLUX.2, Z-Image, Qwen-Image and Wan too are captured only if the GPU
-    would wait; where they cannot be, their fused blocks run with no graph and no fallback. It
-    needs a CUDA device.
+    would wait; where they cannot be, their fused blocks run with no graph and no fallback. Under
+    `offload`, only they are captured: anew in each long call that keeps all their blocks on the
+    GPU, unless `strict` forbids it. It needs a CUDA device.
     """
 
     name = "cuda_graph"
@@ -49,7 +50,9 @@ class CudaGraph(Rule):
         for path, module in target.modules():
             if path not in heavy_paths or (device := _device_of(module)) is None:
                 continue
-            if is_placed(module) or has_offloaded_layers(target.models[network_of(path)]):
+            if _has_offloaded_fused_blocks(module, path, target):
+                yield Site(path, module)
+            elif is_placed(module) or has_offloaded_layers(target.models[network_of(path)]):
                 yield Skip(target.describe_hooks(path))
             elif reason := cuda.why_no_graphs(device):
                 yield Skip(reason)
@@ -77,7 +80,12 @@ class CudaGraph(Rule):
         from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound
         from optpipe.transforms.compile.forward import StaticForward
         from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
+        from optpipe.transforms.offload.graphs import OffloadedGraphs
 
+        if _has_offloaded_fused_blocks(site.subject, site.path, target):
+            fused = find_override(site.subject, StagedForward)
+            target.journal.set(fused, "graphs", OffloadedGraphs(target.monitor))
+            return
         if (graphs := graphs_of(target)) is None:
             graphs = target.graphs = GraphCache(target.monitor, self.max_graphs)
         watch = target.watch(site.path)
@@ -107,6 +115,16 @@ class CudaGraph(Rule):
             graphed(site.subject, watch, graphs, is_denoiser).install(target.journal)
         if is_denoiser and (sampler := install_sampler(target)):
             target.journal.set(sampler, "max_loop_steps", self.max_loop_steps)
+
+
+def _has_offloaded_fused_blocks(module: Any, path: str, target: Target) -> bool:
+    """Under the `offload` rule. diffusers' hooks do not tell when they move the weights."""
+    from optpipe.families.shared.stacks import FusedBlocks
+    from optpipe.runtime.override import find_override
+    from optpipe.runtime.placement import is_placed
+
+    is_offloaded = is_placed(module) and path not in target.with_model_hooks
+    return is_offloaded and bool(find_override(module, FusedBlocks)) and not _has_threshold(module)
 
 
 def _is_compiled(component: Any) -> bool:

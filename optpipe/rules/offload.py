@@ -22,8 +22,8 @@ class Offload(Rule):
     The weights wait in pinned host memory, and only the network that is running is on the GPU. As
     many of its blocks stay there as fit beside the call's activations. Each other block is copied
     on a second stream while the one before it computes. A budget that cannot be met is refused,
-    with one that would do. It works with every rule but `cuda_graph` and `parallel`, and it
-    needs a CUDA device. Language models are left alone.
+    with one that would do. It works with every rule but `parallel`, though few offloaded models
+    get a `cuda_graph`. It needs a CUDA device. Language models are left alone.
 
     The budget counts what PyTorch's allocator takes for the call. CUDA's context, and tensors held
     before, come on top. The allocator is capped for the whole process while the call runs, so
@@ -161,6 +161,7 @@ def _streamable(model: Any, group: Any, target: Target) -> tuple[list[Any], list
     from optpipe.runtime.override import overrides_inside
     from optpipe.transforms.compile.blocks import BlockForward
     from optpipe.transforms.compile.forward import StaticForward
+    from optpipe.transforms.offload.graphs import OffloadedGraphs
     from optpipe.transforms.offload.layout import blocks_of
 
     found = list(overrides_inside(model))
@@ -172,4 +173,6 @@ def _streamable(model: Any, group: Any, target: Target) -> tuple[list[Any], list
         return [], []
     for each in fused:
         target.journal.set(each, "announce", group.announce)
+        if isinstance(graphs := getattr(each, "graphs", None), OffloadedGraphs):
+            group.graphs.append(graphs)
     return blocks_of(model), [layer for each in fused for layer in each.layers_read_ahead()]

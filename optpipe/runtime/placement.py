@@ -40,7 +40,7 @@ def _unplace(model: nn.Module) -> None:
 
 
 def is_placed(module: nn.Module) -> bool:
-    """Then it has no graphs, and its weights' addresses mean nothing."""
+    """Then its weights' addresses mean nothing beyond a call."""
     return module in _devices
 
 

@@ -15,7 +15,7 @@ from torch.nn.modules import module as module_registry
 from optpipe.runtime.compat import OUTPUT_CAPTURING, BatchNorm, is_traceable_wrapper_subclass
 from optpipe.runtime.override import has_foreign_forward
 from optpipe.runtime.placeholders import EmptyWeight
-from optpipe.runtime.placement import is_placed
+from optpipe.runtime.placement import execution_device, is_placed
 from optpipe.runtime.snapshot import Snapshot, containers_of
 from optpipe.runtime.weights import inner_tensors
 
@@ -101,7 +101,8 @@ class Watch:
         processors = (getattr(module, "processor", None) for module in self.model.modules())
         if with_backend := [p for p in processors if hasattr(p, "_attention_backend")]:
             self._snapshot.follow(partial(_backends, with_backend), same=operator.eq)
-        self.devices = {tensor.device for tensor in self._tensors}
+        devices = {tensor.device for tensor in self._tensors}
+        self.devices = {execution_device(self.model)} if self._is_placed else devices
         self.unsupported_reason = next(self._unsupported_reasons(is_from_known_package), None)
         self.unsupported_in_users_code = self.unsupported_reason and next(
             self._unsupported_reasons(is_from_library), None

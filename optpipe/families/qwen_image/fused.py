@@ -18,10 +18,11 @@ from torch.nn import functional
 
 from optpipe.families.shared.attention import Rotary, from_complex, unsupported_in_head_norm
 from optpipe.families.shared.blocks import Stream, rows_of_tokens, unsupported_in_feed_forward
-from optpipe.families.shared.hoisting import HOISTED_ROWS, place_of, read_later
+from optpipe.families.shared.hoisting import HOISTED_ROWS, read_later
 from optpipe.families.shared.lora import WithLoraScale
 from optpipe.families.shared.stacks import FusedBlocks, Known, Normed, Stack
 from optpipe.transforms.join_linears import ADDED_QKV, QKV, layers_of
+from optpipe.transforms.step_cache.clock import place_of
 
 _PARTS = {
     **dict.fromkeys(("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"), nn.LayerNorm),

@@ -33,15 +33,6 @@ class Hoisted:
         return self._by_step[timesteps, step]
 
 
-def place_of(pipeline: Any) -> tuple[Tensor, int] | None:
-    """Its scheduler's timesteps, and the one that is due, if the scheduler keeps count."""
-    scheduler = getattr(pipeline, "scheduler", None)
-    timesteps = getattr(scheduler, "timesteps", None)
-    index = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
-    is_known = isinstance(timesteps, Tensor) and timesteps.ndim == 1 and index < len(timesteps)
-    return (timesteps, index) if timesteps is not None and is_known else None
-
-
 def read_later(flag: Tensor) -> Callable[[], bool]:
     """Reading it then waits for no work that was queued meanwhile, so the GPU is never idle."""
     if not flag.is_cuda:

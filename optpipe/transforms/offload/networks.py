@@ -18,6 +18,7 @@ from optpipe.runtime.call import current_call
 from optpipe.runtime.compat import version_of
 from optpipe.transforms.offload.budget import Budget, Need, margin
 from optpipe.transforms.offload.calls import MAX_SIZES, Call, Offloader
+from optpipe.transforms.offload.graphs import OffloadedGraphs
 from optpipe.transforms.offload.layout import Layout, divide
 from optpipe.transforms.offload.plan import Plan, plan
 from optpipe.transforms.offload.residence import Residence
@@ -31,6 +32,7 @@ class Group:
         self.models: dict[str, nn.Module] = {}
         self.layers: dict[nn.Module, nn.Module] = {}
         """See `streamed_layers`."""
+        self.graphs: list[OffloadedGraphs] = []
         self.is_running = False
         self.offloader = offloader
         self._denoises = denoises
@@ -68,8 +70,13 @@ class Group:
     def unload(self) -> None:
         if self._residence is not None:
             self._residence.close()
-            self._residence = self._fingerprint = None
+            self._move_to(None)
             self.offloader.link.release()
+
+    def _move_to(self, residence: Residence | None) -> None:
+        self._residence, self._fingerprint = residence, None
+        for graphs in self.graphs:
+            graphs.follow(residence)
 
     def unpin(self) -> None:
         self.unload()
@@ -153,14 +160,16 @@ class Group:
             sizes = self._layout.sizes
             call.budget.require([Need(self.name, sizes.floor)])
             room = 0 if working is None else call.budget.limit - working - margin(working)
-            chosen = plan(sizes, room, self.offloader.most_blocks)
+            for_graphs = working if self.graphs else None  # They share no memory with eager passes.
+            chosen = plan(sizes, room, self.offloader.most_blocks, for_graphs)
             self._planned_for = working if room > sizes.floor else None
             if self._residence is None or chosen != self._residence.plan:
                 self.unload()
                 self.offloader.link.release()  # Or a small plan would split a large free segment.
-                self._residence = Residence(self._layout, chosen, self.offloader.link)
+                self._move_to(Residence(self._layout, chosen, self.offloader.link))
                 call.loaded += [] if self in call.loaded else [self]
             self._report(chosen, len(self._layout.blocks), call.budget)
+        assert self._residence is not None
         return self._residence
 
     def _has_outgrown_plan(self, working: int | None) -> bool:
@@ -193,6 +202,8 @@ class Group:
         return self._denoises and call is not None and not caches
 
     def _measure(self, call: Call, kind: Hashable, weights: int) -> None:
+        if any(self.graphs):  # Their memory would count twice.
+            return
         working = max(self.offloader.link.held() - call.held_before - weights, 0)
         ran, self._ran = self._ran, {}
         if kind not in self._working and self._layout and self._layout.follow(ran):

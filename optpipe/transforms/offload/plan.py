@@ -30,18 +30,25 @@ class Plan:
     """The blocks, by number, that take turns in the slots."""
     hoisted: int
     """How many of the hoisted layers stay."""
+    fits_graphs: bool = False
 
 
-def plan(sizes: Sizes, room: int, most_blocks: int | None = None) -> Plan:
-    """As much stays as `room` holds, and the blocks that stream are spread among the others."""
+def plan(
+    sizes: Sizes, room: int, most_blocks: int | None = None, graphs: int | None = None
+) -> Plan:
+    """As much stays as `room` holds, and the blocks that stream are spread among the others.
+
+    The memory of `graphs` comes after that of blocks, and before that of hoisted layers.
+    """
     blocks = sizes.blocks
     spare = max(room, sizes.floor) - sizes.rest - sizes.in_passing - sum(blocks)
     forced = 0 if most_blocks is None else max(len(blocks) - most_blocks, 0)
     if spare >= 0 and not forced:
-        kept = 0
+        fits_graphs, kept = graphs is not None and graphs <= spare, 0
+        spare -= graphs if graphs and fits_graphs else 0
         while kept < len(sizes.hoisted) and (spare := spare - sizes.hoisted[kept]) >= 0:
             kept += 1
-        return Plan(frozenset(), kept)
+        return Plan(frozenset(), kept, fits_graphs)
     least = sum(sorted(blocks)[len(blocks) - forced :])  # Fewer blocks than `forced` miss it.
     streamed = _spread(blocks, max(SLOTS * max(blocks) - spare, least))
     return Plan(frozenset(streamed), 0)

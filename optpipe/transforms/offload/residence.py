@@ -83,6 +83,14 @@ class Residence:
             if slot:
                 slot.read = self._link.mark()
 
+    def settle(self) -> bool:
+        """If every block's copy has begun, have all weights arrive. Then a pass moves nothing."""
+        if not all(self._own[block].holds for block in self._layout.blocks):
+            return False
+        for slab, buffer in self._own.items():
+            self._arrive(slab, buffer)
+        return True
+
     def withdraw(self) -> None:
         """Every weight is the host's again, and may be written. The copies stay."""
         self.end_turn()

@@ -59,6 +59,15 @@ def clock_of(call: PipelineCall, denoiser: object, timestep: Any) -> Clock:
     return clock
 
 
+def place_of(pipeline: Any) -> tuple[Tensor, int] | None:
+    """Its scheduler's timesteps, and the one that is due, if the scheduler keeps count."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    timesteps = getattr(scheduler, "timesteps", None)
+    index = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
+    is_known = isinstance(timesteps, Tensor) and timesteps.ndim == 1 and index < len(timesteps)
+    return (timesteps, index) if timesteps is not None and is_known else None
+
+
 def index_of_view(timestep: Any, timesteps: Any) -> int | None:
     """Its place, if it is a view of one of `timesteps`."""
     if not (isinstance(timestep, Tensor) and isinstance(timesteps, Tensor)):

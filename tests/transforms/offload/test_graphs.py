@@ -1,0 +1,136 @@
+"""A call that keeps every block on the GPU replays graphs, which end with it."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+
+import optpipe
+from optpipe.measure.memory import PeakMemory
+from optpipe.transforms.cuda_graphs import graphs
+from optpipe.transforms.offload.graphs import MAX_CAPTURES, MIN_STEPS_LEFT
+from tests.conftest import needs_fp8
+from tests.runtime.test_lora import lora_for
+from tests.support.block_pipelines import BLOCK_PIPELINES
+from tests.support.calls import count_calls
+from tests.support.fake_link import FakeLink
+from tests.support.zoo_pipelines import caller, prompts, qwen_image
+from tests.transforms.offload.test_streaming import pair, profile
+
+STEPS = MIN_STEPS_LEFT + 3
+# With a mask, Qwen-Image's forward cannot be captured.
+unmasked = partial(caller(), steps=STEPS, true_cfg_scale=4)
+
+
+@pytest.fixture(autouse=True)
+def _always_host_bound(monkeypatch):
+    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+
+
+def is_graphed(applied):
+    return "step by step" in applied.report["cuda_graph"].note
+
+
+@pytest.mark.parametrize("name", ["Flux2Klein", "Wan"])
+def test_each_call_captures_for_the_weights_that_it_has(gpu, name):
+    build, call = BLOCK_PIPELINES[name]
+    resident, pipe, applied = pair(build, gpu, kept=None, strict=True)
+    for calls in (1, 2):
+        assert torch.equal(call(pipe, steps=STEPS), call(resident, steps=STEPS))
+        assert (applied.stats.captures, is_graphed(applied)) == (calls, True)
+        for weight in (*pipe.transformer.parameters(), *resident.transformer.parameters()):
+            weight.data *= 0.9
+
+
+@needs_fp8
+def test_with_quantizing_step_caching_and_a_lora(gpu):
+    resident, pipe, applied = pair(qwen_image, gpu, base="turbo", kept=None)
+    for each in (resident, pipe):
+        each.load_lora_weights(lora_for(qwen_image().transformer, 1, "to_k"))
+    for scale in (1, 0.5):
+        call = partial(unmasked, attention_kwargs={"scale": scale})
+        assert torch.equal(call(pipe), call(resident))
+        assert is_graphed(applied)
+
+
+def test_one_probe_serves_prompts_of_every_length(gpu, monkeypatch):
+    resident, pipe, applied = pair(qwen_image, gpu, kept=None)
+    probes = count_calls(monkeypatch, graphs, "uncapturable_in_call")
+    for length in (7, 5):
+        assert torch.equal(*(unmasked(x, **prompts(x, length=length)) for x in (pipe, resident)))
+    assert (len(probes), applied.stats.captures) == (1, 2)
+
+
+def test_a_callbacks_write_reaches_later_steps(gpu):
+    resident, pipe, applied = pair(qwen_image, gpu, kept=None)
+
+    def callback(each, step, timestep, tensors):
+        if step == 3:
+            for weight in each.transformer.parameters():
+                weight.data *= 0.9
+        return tensors
+
+    call = partial(unmasked, steps=STEPS + 2, callback_on_step_end=callback)
+    assert torch.equal(call(pipe), call(resident))
+    assert applied.stats.captures == 2
+
+
+def test_a_call_that_changes_at_every_step_stops_capturing(gpu):
+    resident, pipe, applied = pair(qwen_image, gpu, kept=None)
+
+    def callback(each, step, timestep, tensors):
+        return {"prompt_embeds": tensors["prompt_embeds"][:, 1:]} if step % 2 else {}
+
+    def call(each):
+        inputs = {"callback_on_step_end_tensor_inputs": ["prompt_embeds"], "true_cfg_scale": 1}
+        given = prompts(each, length=12) | inputs
+        return unmasked(each, steps=STEPS + 8, callback_on_step_end=callback, **given)
+
+    call(pipe)
+    before = applied.stats.captures
+    assert torch.equal(call(pipe), call(resident))
+    assert applied.stats.captures - before == MAX_CAPTURES
+
+
+@pytest.mark.parametrize(
+    ("kept", "steps", "why"), [(0, STEPS, "every block"), (None, MIN_STEPS_LEFT - 1, "earn")]
+)
+def test_no_graph_where_blocks_stream_or_the_call_is_short(gpu, kept, steps, why):
+    resident, pipe, applied = pair(qwen_image, gpu, kept=kept, strict=True)
+    assert torch.equal(unmasked(pipe, steps=steps), unmasked(resident, steps=steps))
+    assert not applied.stats.captures
+    assert why in applied.report["cuda_graph"].note
+
+
+def test_strict_captures_nothing_after_its_warm_up(gpu):
+    resident, pipe, applied = pair(qwen_image, gpu, kept=None, strict=True)
+    size = {"height": 64, "width": 96, "output_type": "latent"}
+    applied.warmup(**prompts(pipe), **size, num_inference_steps=STEPS)
+    before = applied.stats.captures
+    assert torch.equal(unmasked(pipe), unmasked(resident))
+    assert applied.stats.captures == before > 0
+
+
+def test_graphs_need_room_of_their_own_and_hold_none_after_the_call(device, fake_gpu, monkeypatch):
+    monkeypatch.setattr(FakeLink, "activations", 10**6)
+    for budget, fits in (("2.4MB", False), ("3.4MB", True)):
+        applied = optpipe.optimize(pipe := qwen_image(), profile(max_memory=budget, device="cpu"))
+        unmasked(pipe)
+        assert "call: 0 of" in applied.report["offload"].note
+        assert is_graphed(applied) == fits
+        gc.collect()
+        assert not applied._target.offloader.link.weights()
+
+
+@pytest.mark.gpu
+def test_the_allocator_gets_a_graphs_memory_back():
+    applied = optpipe.optimize(pipe := qwen_image(), profile(max_memory="1GiB"))
+    large = partial(unmasked, pipe, height=512, width=512)
+    large()
+    memory, before = PeakMemory(torch.device("cuda")), torch.cuda.memory_reserved()
+    for _ in range(3):
+        large()
+    assert is_graphed(applied)
+    assert memory.read()["reserved"] - before <= 2**30
+    assert torch.cuda.memory_reserved() <= before + 4 * 2**20
