@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optpipe.runtime.call import current_call
+from optpipe.runtime.call import PipelineCall, current_call
 from optpipe.runtime.monitor import Monitor
 from optpipe.runtime.watch import Watch
-from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache
+from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCapturable
 from optpipe.transforms.offload.calls import MAX_SIZES
 from optpipe.transforms.offload.residence import Residence
 from optpipe.transforms.step_cache.clock import place_of
@@ -26,26 +26,32 @@ MAX_CAPTURES = 4
 class OffloadedGraphs(GraphCache):
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(monitor, MAX_CAPTURES)
+        self.has_pool = False
+        """Whether a capture has taken memory since the weights moved. A failed one does too."""
         self._residence: Residence | None = None
-        self._captures_left = 0
+        self._warm: set[Hashable] = set()
         self._probed: set[Hashable] = set()
 
     def follow(self, residence: Residence | None) -> None:
         """The weights have moved."""
-        self._residence, self._captures_left = residence, MAX_CAPTURES
+        self._residence, self.has_pool = residence, False
         for watch in self._watches:
             watch.graphs.clear()
 
     def defer_if_new(self, key: Hashable, watch: Watch) -> None:
+        if refusal := watch.refusals.get((key, watch.version)):
+            raise NotCapturable(refusal)
         residence, call = self._residence, current_call.get()
-        place = call and place_of(call.pipeline)
+        is_warm = (key, watch.version) in self._warm
+        _remember(self._warm, (key, watch.version))
         if not (residence and residence.plan.fits_graphs):
             raise Deferred("no graph, since one needs every block on the GPU, and room to spare")
-        if not place or len(place[0]) - place[1] < MIN_STEPS_LEFT or not self._captures_left:
+        if not call or _steps_left(call) < MIN_STEPS_LEFT or call.notes.get(self) == MAX_CAPTURES:
             raise Deferred("no graph, since one would not earn its cost within the call")
-        if not residence.settle():  # This pass overlaps with the copies, which a capture cannot.
+        # An eager pass chooses and checks the kernels, or overlaps with the weights' copies.
+        if not (is_warm and residence.settle()):
             raise Deferred("no graph yet")
-        self._captures_left -= (key, watch.version) not in watch.refusals
+        call.notes[self] = call.notes.get(self, 0) + 1
 
     def _capture(
         self,
@@ -57,11 +63,25 @@ class OffloadedGraphs(GraphCache):
         inputs: Sequence[Tensor],
         uncapturable_reason: Callable[[], str | None],
     ) -> Any:
-        """Eager passes have warmed it up, and one probe serves prompts of every length."""
-        kind = key[: -len(inputs)], watch.version
-        probe = (lambda: None) if kind in self._probed else uncapturable_reason
-        graph = super()._capture(key, watch, device, function, lambda *_: None, inputs, probe)
-        if len(self._probed) > MAX_SIZES:
-            self._probed.clear()
-        self._probed.add(kind)
+        """A probe takes several passes' time, so one serves all calls and prompt lengths."""
+        self.has_pool = True
+        if (kind := (key[: -len(inputs)], watch.version)) in self._probed:
+            warm_up = uncapturable_reason = _nothing
+        graph = super()._capture(key, watch, device, function, warm_up, inputs, uncapturable_reason)
+        _remember(self._probed, kind)
         return graph
+
+
+def _steps_left(call: PipelineCall) -> int:
+    timesteps, index = place_of(call.pipeline) or ((), 0)
+    return len(timesteps) - index
+
+
+def _remember(known: set[Hashable], item: Hashable) -> None:
+    if len(known) > MAX_SIZES:
+        known.clear()
+    known.add(item)
+
+
+def _nothing(*_: Tensor) -> None:
+    pass

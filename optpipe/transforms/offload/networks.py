@@ -20,7 +20,7 @@ from optpipe.transforms.offload.budget import Budget, Need, margin
 from optpipe.transforms.offload.calls import MAX_SIZES, Call, Offloader
 from optpipe.transforms.offload.graphs import OffloadedGraphs
 from optpipe.transforms.offload.layout import Layout, divide
-from optpipe.transforms.offload.plan import Plan, plan
+from optpipe.transforms.offload.plan import Plan, Sizes, plan
 from optpipe.transforms.offload.residence import Residence
 from optpipe.transforms.offload.slabs import Slab
 
@@ -160,8 +160,7 @@ class Group:
             sizes = self._layout.sizes
             call.budget.require([Need(self.name, sizes.floor)])
             room = 0 if working is None else call.budget.limit - working - margin(working)
-            for_graphs = working if self.graphs else None  # They share no memory with eager passes.
-            chosen = plan(sizes, room, self.offloader.most_blocks, for_graphs)
+            chosen = self._plan(sizes, room, working)
             self._planned_for = working if room > sizes.floor else None
             if self._residence is None or chosen != self._residence.plan:
                 self.unload()
@@ -171,6 +170,14 @@ class Group:
             self._report(chosen, len(self._layout.blocks), call.budget)
         assert self._residence is not None
         return self._residence
+
+    def _plan(self, sizes: Sizes, room: int, working: int | None) -> Plan:
+        """Graphs need the activations' memory once more, as they share none with eager passes."""
+        chosen = plan(sizes, room, self.offloader.most_blocks, working if self.graphs else None)
+        this = current_call.get()
+        if chosen.hoisted < len(sizes.hoisted) and not (this and this.is_undisturbed):
+            return plan(sizes, room, self.offloader.most_blocks)  # Each pass reads those layers.
+        return chosen
 
     def _has_outgrown_plan(self, working: int | None) -> bool:
         planned = self._planned_for
@@ -202,7 +209,7 @@ class Group:
         return self._denoises and call is not None and not caches
 
     def _measure(self, call: Call, kind: Hashable, weights: int) -> None:
-        if any(self.graphs):  # Their memory would count twice.
+        if any(graphs.has_pool for graphs in self.graphs):  # It would count as activations.
             return
         working = max(self.offloader.link.held() - call.held_before - weights, 0)
         ran, self._ran = self._ran, {}

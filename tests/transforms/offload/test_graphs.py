@@ -8,8 +8,9 @@ import torch
 
 import optpipe
 from optpipe.measure.memory import PeakMemory
-from optpipe.transforms.cuda_graphs import graphs
+from optpipe.transforms.cuda_graphs import cuda, graphs
 from optpipe.transforms.offload.graphs import MAX_CAPTURES, MIN_STEPS_LEFT
+from optpipe.transforms.quantize import attention
 from tests.conftest import needs_fp8
 from tests.runtime.test_lora import lora_for
 from tests.support.block_pipelines import BLOCK_PIPELINES
@@ -18,7 +19,7 @@ from tests.support.fake_link import FakeLink
 from tests.support.zoo_pipelines import caller, prompts, qwen_image
 from tests.transforms.offload.test_streaming import pair, profile
 
-STEPS = MIN_STEPS_LEFT + 3
+STEPS = MIN_STEPS_LEFT + 4
 # With a mask, Qwen-Image's forward cannot be captured.
 unmasked = partial(caller(), steps=STEPS, true_cfg_scale=4)
 
@@ -76,21 +77,34 @@ def test_a_callbacks_write_reaches_later_steps(gpu):
     assert applied.stats.captures == 2
 
 
-def test_a_call_that_changes_at_every_step_stops_capturing(gpu):
-    resident, pipe, applied = pair(qwen_image, gpu, kept=None)
+def test_a_call_that_decodes_previews_stops_capturing(gpu):
+    build, call = BLOCK_PIPELINES["Flux2Klein"]
+    resident, pipe, applied = pair(build, gpu, kept=None)
 
-    def callback(each, step, timestep, tensors):
-        return {"prompt_embeds": tensors["prompt_embeds"][:, 1:]} if step % 2 else {}
+    def preview(each, step, timestep, tensors):
+        each.vae.decode(torch.zeros(1, each.vae.config.latent_channels, 4, 4, device=gpu))
+        return tensors
 
-    def call(each):
-        inputs = {"callback_on_step_end_tensor_inputs": ["prompt_embeds"], "true_cfg_scale": 1}
-        given = prompts(each, length=12) | inputs
-        return unmasked(each, steps=STEPS + 8, callback_on_step_end=callback, **given)
-
-    call(pipe)
-    before = applied.stats.captures
+    call = partial(call, steps=STEPS + 5, callback_on_step_end=preview)
     assert torch.equal(call(pipe), call(resident))
-    assert applied.stats.captures - before == MAX_CAPTURES
+    assert applied.stats.captures == MAX_CAPTURES
+
+
+@needs_fp8
+def test_fp8_attention_is_checked_at_each_size_before_it_is_captured(gpu, monkeypatch):
+    """Its check waits for the GPU, so a capture would keep unchecked layers in 16 bits."""
+    build, call = BLOCK_PIPELINES["Wan"]
+    rule = {"quantize_attention": {"min_tokens": 8, "first_steps": 3}}
+    resident, pipe, applied = pair(build, gpu, rule, kept=None)
+
+    def outside_captures(*tensors, compare=attention.cosine_similarity):
+        assert not graphs.is_capturing() or applied.stats.captures < 2  # The first has a warm-up.
+        return compare(*tensors)
+
+    monkeypatch.setattr(attention, "cosine_similarity", outside_captures)
+    for height in (32, 96):
+        assert torch.equal(*(call(x, steps=STEPS + 1, height=height) for x in (pipe, resident)))
+        assert is_graphed(applied)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +135,32 @@ def test_graphs_need_room_of_their_own_and_hold_none_after_the_call(device, fake
         assert is_graphed(applied) == fits
         gc.collect()
         assert not applied._target.offloader.link.weights()
+
+
+def test_the_memory_of_a_failed_capture_is_not_taken_for_activations(device, fake_gpu, monkeypatch):
+    def fail(*_):
+        monkeypatch.setattr(FakeLink, "activations", 2 * 10**6)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(FakeLink, "activations", 10**6)
+    monkeypatch.setattr(cuda, "record", fail)
+    applied = optpipe.optimize(pipe := qwen_image(), profile(max_memory="3.4MB", device="cpu"))
+    unmasked(pipe)
+    assert "the capture failed" in applied.report["cuda_graph"].note
+    assert "call: 0 of" in applied.report["offload"].note
+
+
+def test_modulation_that_each_pass_reads_comes_before_graphs(device, fake_gpu, monkeypatch):
+    monkeypatch.setattr(FakeLink, "activations", 10**6)
+    applied = optpipe.optimize(pipe := qwen_image(), profile(device="cpu"))
+    offloader = applied._target.offloader
+    sizes = next(iter(offloader.groups)).pin().sizes
+    offloader.link.free = 2_500_000 + sizes.rest + sizes.in_passing + sum(sizes.blocks)
+    unmasked(pipe)
+    assert is_graphed(applied)
+    offloader.link.fetched.clear()
+    unmasked(pipe, steps=2, callback_on_step_end=lambda pipe, step, timestep, tensors: tensors)
+    assert not offloader.link.fetched
 
 
 @pytest.mark.gpu
