@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from optpipe.runtime.snapshot import Snapshot
 from optpipe.transforms.compile import NotStatic
 from optpipe.transforms.compile.store import digest
+from optpipe.transforms.quantize.layers import StockWeight
 
 MAX_DEPTH = 100
 OWNED_FUNCTIONS = "_optpipe_functions"
@@ -135,6 +136,8 @@ class Architecture:
         attributes = getattr(value, "__dict__", {})
         self.snapshot.keep(attributes)
         ignored = _MODULE_MACHINERY if isinstance(value, nn.Module) else {OWNED_FUNCTIONS}
+        if isinstance(value, StockWeight):  # The rest is about its values, and so each block's own.
+            ignored = attributes.keys() - {"shape", "dtype"}
         kept = {name: attributes[name] for name in sorted(attributes) if name not in ignored}
         kept |= {name: "hidden" for owner, name in self._hidden if owner is value}
         for name in slots:

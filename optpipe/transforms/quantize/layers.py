@@ -48,7 +48,7 @@ class WithoutGradient(torch.autograd.Function):
 
 
 @dataclass
-class _StockWeight:
+class StockWeight:
     """Not a module, so that the original is neither listed nor moved with the layer's tensors."""
 
     shape: torch.Size
@@ -70,7 +70,7 @@ class QuantizedLayer(nn.Module):
     """One for each range of rows that has its own programs."""
     scales: Tensor
     bias: nn.Parameter
-    _stock: _StockWeight
+    _stock: StockWeight
     _buffers: dict[str, Any]
     _parameters: dict[str, Any]
 
@@ -367,7 +367,7 @@ def _replace_weight(
     weight = layer.weight
     with storing_for(weight):
         original = weight.data.cpu() if keep_original else None
-        layer._stock = _StockWeight(weight.shape, weight.dtype, original)
+        layer._stock = StockWeight(weight.shape, weight.dtype, original)
         # Whoever else holds the parameter then holds none of the device's memory, and cannot write.
         weight.data = weight.data.new_empty(0, 0)
     weight.__class__ = EmptyWeight

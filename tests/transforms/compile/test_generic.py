@@ -193,6 +193,19 @@ class TestTraced:
         assert f"optpipe.{kernel}" in graphs and "amax" in graphs
         assert "optpipe.quantize_rows" not in graphs
 
+    def test_blocks_share_a_build_however_they_came_to_be_quantized(self, tmp_path):
+        build, generate = PIPELINES["Wan"]
+        profile = generic("quantize")
+        (pipe := build()).save_pretrained(tmp_path / "stock")
+        applied, expected = optpipe.optimize(pipe, profile, strict=True), generate(pipe, steps=1)
+        assert applied.stats.cache_misses == 1 < len(pipe.transformer.blocks)
+        optpipe.export(pipe, tmp_path / "export")
+        for folder, how in (("stock", {"profile": profile, "quantize": True}), ("export", {})):
+            pipe = optpipe.load(str(tmp_path / folder), device="cpu", **how)
+            applied = optpipe.optimize(pipe, profile, strict=True)
+            assert torch.equal(generate(pipe, steps=1), expected)
+            assert (applied.stats.cache_misses, applied.stats.cache_hits) == (0, 1)
+
     @pytest.mark.parametrize(("most_lag", "captures"), [(1e9, 1), (-1, 0)])
     def test_a_graph_is_captured_only_if_the_gpu_waits_for_the_host(
         self, device, monkeypatch, most_lag, captures
