@@ -13,6 +13,7 @@ from optpipe.transforms.offload.graphs import MAX_CAPTURES, MIN_STEPS_LEFT
 from optpipe.transforms.quantize import attention
 from tests.conftest import needs_fp8
 from tests.runtime.test_lora import lora_for
+from tests.support import fake_graphs
 from tests.support.block_pipelines import BLOCK_PIPELINES
 from tests.support.calls import count_calls
 from tests.support.fake_link import FakeLink
@@ -27,6 +28,13 @@ unmasked = partial(caller(), steps=STEPS, true_cfg_scale=4)
 @pytest.fixture(autouse=True)
 def _always_host_bound(monkeypatch):
     monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+
+
+@pytest.fixture
+def all_fake(fake_gpu, monkeypatch):
+    """Its graphs too, on any machine. A pass needs 1 MB."""
+    fake_graphs.install(monkeypatch)
+    monkeypatch.setattr(FakeLink, "activations", 10**6)
 
 
 def is_graphed(applied):
@@ -126,8 +134,7 @@ def test_strict_captures_nothing_after_its_warm_up(gpu):
     assert applied.stats.captures == before > 0
 
 
-def test_graphs_need_room_of_their_own_and_hold_none_after_the_call(device, fake_gpu, monkeypatch):
-    monkeypatch.setattr(FakeLink, "activations", 10**6)
+def test_graphs_need_room_of_their_own_and_hold_none_after_the_call(all_fake):
     for budget, fits in (("2.4MB", False), ("3.4MB", True)):
         applied = optpipe.optimize(pipe := qwen_image(), profile(max_memory=budget, device="cpu"))
         unmasked(pipe)
@@ -137,12 +144,11 @@ def test_graphs_need_room_of_their_own_and_hold_none_after_the_call(device, fake
         assert not applied._target.offloader.link.weights()
 
 
-def test_the_memory_of_a_failed_capture_is_not_taken_for_activations(device, fake_gpu, monkeypatch):
+def test_the_memory_of_a_failed_capture_is_not_taken_for_activations(all_fake, monkeypatch):
     def fail(*_):
         monkeypatch.setattr(FakeLink, "activations", 2 * 10**6)
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(FakeLink, "activations", 10**6)
     monkeypatch.setattr(cuda, "record", fail)
     applied = optpipe.optimize(pipe := qwen_image(), profile(max_memory="3.4MB", device="cpu"))
     unmasked(pipe)
@@ -150,8 +156,7 @@ def test_the_memory_of_a_failed_capture_is_not_taken_for_activations(device, fak
     assert "call: 0 of" in applied.report["offload"].note
 
 
-def test_modulation_that_each_pass_reads_comes_before_graphs(device, fake_gpu, monkeypatch):
-    monkeypatch.setattr(FakeLink, "activations", 10**6)
+def test_modulation_that_each_pass_reads_comes_before_graphs(all_fake):
     applied = optpipe.optimize(pipe := qwen_image(), profile(device="cpu"))
     offloader = applied._target.offloader
     sizes = next(iter(offloader.groups)).pin().sizes
