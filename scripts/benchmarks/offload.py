@@ -111,8 +111,8 @@ def _resident(options: Options, case: Case) -> Subject:
     pipe = _load(options, case, case.profile)
     applied = optpipe.optimize(pipe, case.profile, keep_originals=False)
     call = _caller(options, case, pipe)
-    applied.warmup(**call.keywords)
-    return Subject(_timers(call), lambda: Check(0, True), _kernels(call))
+    subject = Subject(_timers(call), lambda: Check(0, True), _kernels(call))
+    return steps.warmed(subject, applied, case.denoiser, call)
 
 
 def _in_groups(options: Options, case: Case) -> Subject:

@@ -191,12 +191,10 @@ def _ours(profile: Any, options: Options, name: str) -> Subject:
         note += "".join(f", {e.note}" for e in applied.report if e.rule == "quantize_attention")
         return _against(options, name, call, profile, f"{note}, {applied.stats.captures} graphs")
 
-    return _warmed(_subject(name, call, check), applied, name, call)
+    return warmed(_subject(name, call, check), applied, name, call)
 
 
-def _warmed(
-    subject: Subject, applied: optpipe.Applied, name: str, call: partial[Tensor]
-) -> Subject:
+def warmed(subject: Subject, applied: optpipe.Applied, name: str, call: partial[Tensor]) -> Subject:
     step = subject.timers["step"]
 
     @cache
