@@ -18,6 +18,7 @@ from optpipe.transforms.cuda_graphs.graphs import numeric_settings
 
 # These options decide where and whether graphs are kept, not what is in them.
 _OUTSIDE_THE_GRAPH = {"optional", "enabled", "components", "max_builds", "dump_graph"}
+_OUTSIDE_THE_GRAPH |= {"max_memory", "max_resident_blocks"}
 _TRACED_CODE = ("decorator", "families", "kernels", "transforms")
 
 
