@@ -19,7 +19,8 @@ class CompileBlocks(Rule):
     A denoiser is a network that takes a timestep. Its blocks are the members of its `ModuleList`s
     whose layers and shapes repeat, and that hold two linear layers or more. One more build follows
     the first LoRA, another dtype or attention processor, and a change between one row and several,
-    or between a mask and none.
+    or between a mask and none. A LoRA whose ranks differ between blocks takes one for each set of
+    ranks, and runs uncompiled if those are `max_builds` or more.
     """
 
     name = "compile_blocks"

@@ -17,7 +17,7 @@ _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 @dataclass
 class Repeats:
-    """Blocks with the same layers and weight shapes. Their settings may yet differ."""
+    """Blocks with the same layers and weight shapes. Their settings and LoRAs may yet differ."""
 
     path: str
     """The first one's, with a star for its place in its list."""
@@ -45,13 +45,13 @@ class Repeats:
 
 def find_repeats(model: nn.Module, path: str) -> list[Repeats]:
     """The outermost members of lists that occur more than once, in one list or in several."""
-    kinds: dict[Hashable, dict[nn.Module, tuple[str, int]]] = {}
+    kinds: dict[tuple[Hashable, ...], dict[nn.Module, tuple[str, int]]] = {}
     for list_path, place, block in _listed(model, path):
         kinds.setdefault(_outline(block), {}).setdefault(block, (list_path, place))
     found = []
     taken: set[nn.Module] = set()
     # A block is larger than any inside it, and so is taken first.
-    for members in sorted(kinds.values(), key=lambda m: -len(list(next(iter(m)).modules()))):
+    for _, members in sorted(kinds.items(), key=lambda kind: -len(kind[0])):
         blocks = [(place, block) for block, (_, place) in members.items() if block not in taken]
         if len(blocks) > 1:
             found.append(Repeats(f"{members[blocks[0][1]][0]}.*", blocks))
@@ -66,7 +66,7 @@ def transformer_blocks(model: nn.Module, path: str) -> list[Repeats]:
     kinds, convolved = [], 0
     for kind in find_repeats(model, path):
         block = kind.blocks[0][1]
-        if sum(isinstance(layer, nn.Linear) for layer in block.modules()) >= MIN_LINEAR_LAYERS:
+        if sum(isinstance(layer, nn.Linear) for _, layer in _layers(block)) >= MIN_LINEAR_LAYERS:
             kinds.append(kind)
         else:
             convolved += len(kind.blocks) * count_weights(block)
@@ -88,7 +88,7 @@ def count_weights(module: nn.Module) -> int:
         layer.in_features * layer.out_features  # A quantized layer's parameter is empty.
         if isinstance(layer, nn.Linear)
         else sum(parameter.numel() for parameter in layer.parameters(recurse=False))
-        for layer in module.modules()
+        for _, layer in _layers(module)
     )
 
 
@@ -102,7 +102,8 @@ def _listed(model: nn.Module, path: str) -> Iterator[tuple[str, int, nn.Module]]
 
 def _can_be_a_block(module: nn.Module) -> bool:
     """It must be callable, and more than one of PyTorch's layers, which gains nothing alone."""
-    is_layer = type(module).__module__.startswith("torch.") and not module._modules
+    base = _without_adapters(module)
+    is_layer = type(base).__module__.startswith("torch.") and not base._modules
     return (
         type(module).forward is not nn.Module.forward
         and not is_layer
@@ -111,6 +112,23 @@ def _can_be_a_block(module: nn.Module) -> bool:
     )
 
 
-def _outline(block: nn.Module) -> Any:
-    layers = tuple((path, type(module)) for path, module in block.named_modules())
-    return layers, tuple(parameter.shape for parameter in block.parameters())
+def _outline(block: nn.Module) -> tuple[Hashable, ...]:
+    return tuple(
+        (path, type(layer), *(parameter.shape for parameter in layer.parameters(recurse=False)))
+        for path, layer in _layers(block)
+    )
+
+
+def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As before any LoRA, which may reach only some blocks, or have another rank in each."""
+    adapted: set[nn.Module] = set()
+    for path, layer in module.named_modules():
+        if layer not in adapted:
+            if (base := _without_adapters(layer)) is not layer:
+                adapted.update(layer.modules())
+            yield path, base
+
+
+def _without_adapters(layer: Any) -> nn.Module:
+    is_adapted = type(layer).__module__.startswith("peft.") and hasattr(layer, "get_base_layer")
+    return layer.get_base_layer() if is_adapted else layer

@@ -41,6 +41,11 @@ class Adapters:
             yield
 
 
+def ranks_in(block: nn.Module) -> tuple[int, ...]:
+    layers: list[Any] = _lora_layers(block)
+    return tuple(rank for layer in layers for name, rank in layer.r.items() if _uses(layer, name))
+
+
 class WatchButForScales(Watch):
     """A call's LoRA scale is written into each layer before every pass, and taken out after it."""
 

@@ -54,6 +54,7 @@ class BlockForward(StaticForward):
         self._watch = self.watch_class(block, path)
         self._ranges = ranges_inside(path, target)
         self._built = built
+        built.blocks.add(block)
         self._place = place
         self._integers = integers
         """Those in which the blocks differ. They are hidden until a trace is found to use one."""

@@ -13,6 +13,7 @@ from functools import partial
 from logging import DEBUG
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,7 @@ class Built:
     warned: bool = False
     constants: set[float] | None = None
     """The floats among the first call's arguments."""
+    blocks: WeakSet[nn.Module] = field(default_factory=WeakSet)
 
 
 class StaticForward(Override):

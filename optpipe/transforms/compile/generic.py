@@ -17,18 +17,20 @@ from optpipe.runtime.monitor import logger
 from optpipe.runtime.probe import state_of_arguments
 from optpipe.runtime.shapes import MAX_SIZE
 from optpipe.transforms.compile import NotStatic
-from optpipe.transforms.compile.adapters import Adapters, WatchButForScales
+from optpipe.transforms.compile.adapters import Adapters, WatchButForScales, ranks_in
 from optpipe.transforms.compile.axes import Axes
 from optpipe.transforms.compile.blocks import BlockForward
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.forward import Choice
 from optpipe.transforms.compile.library import Library
 from optpipe.transforms.compile.model import ModelState
+from optpipe.transforms.compile.store import Key
 from optpipe.transforms.compile.wrapper import compile_wrapper
 from optpipe.transforms.cuda_graphs.blocks import BlockGraphs
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
 from optpipe.transforms.quantize.attention import without_fp8_attention
 
+_MANY_RANKS = "has a LoRA whose ranks differ between too many blocks to build each"
 _device_copies = WeakIdKeyDictionary()
 
 
@@ -51,9 +53,10 @@ class GenericBlock(BlockForward):
     advice = "raise max_builds"
     watch_class = WatchButForScales
     _adapters = Adapters(nn.Module())
+    _has_many_ranks = False
 
     def _describe_model(self) -> ModelState:
-        self._adapters = Adapters(self.module)
+        self._adapters, self._has_many_ranks = Adapters(self.module), False
         state = super()._describe_model()
         self._variety = None  # Blocks that all differ must not take a build each.
         return state
@@ -66,6 +69,8 @@ class GenericBlock(BlockForward):
     def _attempt(self, entry: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Sizes, floats and LoRA scales become tensors, or each value would be a build."""
         device = next(iter(self._current_state().devices))
+        if self._has_many_ranks:
+            raise NotStatic(_MANY_RANKS)
         if (constants := self._built.constants) is None:  # Most never change, and may be tested.
             floats = {leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is float}
             constants = self._built.constants = floats
@@ -126,6 +131,16 @@ class GenericBlock(BlockForward):
         )
         names = (size for shape in shapes for size in shape if isinstance(size, str))
         return Axes(shapes, tuple((name, (2, MAX_SIZE)) for name in names))
+
+    def _build(
+        self, parts: Key, call: Call, state: ModelState, device: torch.device, axes: Axes
+    ) -> Library | NotStatic:
+        """A resized LoRA must not use up the builds, and leave none for the next one."""
+        ranks = set(map(ranks_in, self._built.blocks)) if ranks_in(self.module) else ()
+        self._has_many_ranks = len(ranks) >= max(self.options.max_builds, 2)
+        if self._has_many_ranks:
+            raise NotStatic(_MANY_RANKS)
+        return super()._build(parts, call, state, device, axes)
 
     def _say_building(self, axes: Axes, miss: str | None) -> None:
         logger.warning(

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.nn import functional
 
@@ -142,6 +142,23 @@ class TestTraced:
             assert_agrees(call(model), expected, 1e-6)
         assert len(builds) == 2  # For any size, and then for this one.
         assert "cannot be compiled (division by zero)" in str(applied.stats.reasons)
+
+    def test_a_resized_lora_hides_no_block_and_uses_up_no_builds(self):
+        def adapted(model, name, **ranks):
+            torch.manual_seed(0)
+            config = LoraConfig(r=3, target_modules=["out"], init_lora_weights=False, **ranks)
+            return inject_adapter_in_model(config, model, name).eval()
+
+        resized = {f"layers.{n}.out": 2 + n for n in range(3)}
+        ours, stock = (adapted(own_model(), "a", rank_pattern=resized) for _ in range(2))
+        rule = {"compile_blocks": {"cpu": True, "max_builds": 3}}
+        applied = optpipe.optimize(ours, {"rules": [rule]})
+        assert "3 of Block" in applied.report["compile_blocks"].note
+        assert torch.equal(call(ours), call(stock))
+        assert "ranks differ" in next(iter(applied.stats.reasons))
+        fallbacks = applied.stats.fallbacks
+        assert_agrees(call(adapted(ours, "b")), call(adapted(stock, "b")))
+        assert (applied.stats.cache_misses, applied.stats.fallbacks) == (1, fallbacks)
 
     def test_another_lora_of_the_same_shape_and_any_scale_cost_no_build(self):
         name = "QwenImageTransformer2DModel"

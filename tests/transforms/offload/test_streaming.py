@@ -189,6 +189,28 @@ def test_compiled_blocks_are_built_and_inspected_once(gpu, traced_only, monkeypa
     assert looks == [[], []]
 
 
+@torch.no_grad()
+def test_another_budget_costs_no_build(gpu, traced_only):
+    for budget, misses in (("8GiB", 1), ("12GiB", 0)):
+        rules = profile({"compile_blocks": {"cpu": True}}, max_memory=budget)
+        applied = optpipe.optimize(model := own_model(), rules)
+        model(torch.ones(3, 8, device=gpu), 0.5)
+        assert applied.stats.cache_misses == misses
+
+
+def test_a_lora_with_another_rank_in_each_block_hides_none(gpu):
+    resident, pipe, lora = deep_flux().to(gpu), deep_flux(), {}
+    for n, block in enumerate(pipe.transformer.single_transformer_blocks):
+        path = f"transformer.single_transformer_blocks.{n}.proj_mlp"
+        lora[f"{path}.lora_A.weight"] = torch.ones(2 + n, block.proj_mlp.in_features) / 8
+        lora[f"{path}.lora_B.weight"] = torch.ones(block.proj_mlp.out_features, 2 + n) / 8
+    for each in (resident, pipe):
+        each.load_lora_weights(dict(lora))
+    applied = optpipe.optimize(pipe, profile(base="stock", max_resident_blocks=0))
+    assert torch.equal(paint(pipe, steps=2), paint(resident, steps=2))
+    assert "5 of 5 blocks streamed" in applied.report["offload"].note
+
+
 def test_a_fused_forward_is_not_inspected_again(gpu, monkeypatch):
     _, pipe, _ = pair(deep_flux, gpu, kept=1)
     paint(pipe, steps=1)
