@@ -18,7 +18,6 @@ from optpipe.transforms.cuda_graphs.graphs import numeric_settings
 
 # These options decide where and whether graphs are kept, not what is in them.
 _OUTSIDE_THE_GRAPH = {"optional", "enabled", "components", "max_builds", "dump_graph"}
-_OUTSIDE_THE_GRAPH |= {"max_memory", "max_resident_blocks"}
 _TRACED_CODE = ("decorator", "families", "kernels", "transforms")
 
 
@@ -35,7 +34,7 @@ def rules_part(rules: Iterable[Any]) -> str:
 
 
 def _traced_options(rule: Any) -> dict[str, Any]:
-    if rule.name == "quantize_attention":  # Its operator reads them as the graph runs.
+    if rule.name in ("quantize_attention", "offload"):  # Theirs are read as the model runs.
         return {}
     return {k: v for k, v in asdict(rule).items() if k not in _OUTSIDE_THE_GRAPH}
 
