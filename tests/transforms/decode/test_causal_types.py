@@ -166,8 +166,9 @@ def test_a_cache_may_hold_the_whole_prompt(graph_device, cached):
         return generate(model, (5,), 6, past_key_values=cache)
 
     stock, fast = (shrunk("llama").to(graph_device) for _ in range(2))
-    optpipe.optimize(fast, "llm_fast", strict=cached < 5)
+    applied = optpipe.optimize(fast, "llm_fast", strict=cached < 5)
     assert_same_text(continued(fast), continued(stock))
+    assert bool(applied.stats.fallbacks) == (cached == 5)
 
 
 @pytest.mark.parametrize(
