@@ -51,6 +51,12 @@ def capture_at_once(monkeypatch):
 
 
 @pytest.fixture
+def always_host_bound(monkeypatch):
+    """Or another process on the GPU would decide whether a graph pays."""
+    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+
+
+@pytest.fixture
 def device(monkeypatch):
     """The GPU if there is one. Otherwise the CPU, where a fake records and replays graphs."""
     if torch.cuda.is_available():

@@ -19,8 +19,7 @@ def test_auto_equals_stock_with_no_fallback(request, device, monkeypatch, family
     if family in matrix.TEXT and device == "cpu":  # A step's graph needs our kernel.
         request.getfixturevalue("triton_device")
         fake_graphs.see_kernels(monkeypatch)
-    # Or another process on the GPU would decide whether a graph pays.
-    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+    request.getfixturevalue("always_host_bound")
     build, call = matrix.FAMILIES[family]
     pipe = build().to(device)
     expected, applied = call(pipe), optpipe.optimize(pipe, "auto", strict=True)

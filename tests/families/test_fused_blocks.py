@@ -38,11 +38,7 @@ ON_A_CPU = {"extends": "auto", "rules": [{"compile_blocks": {"cpu": True}}]}
 HOISTING = {"rules": ["concat_qkv", "hoist_conditioning"]}
 MAX_LAG = "optpipe.transforms.cuda_graphs.host_bound._MAX_LAG"
 families = pytest.mark.parametrize("name", FAMILIES)
-
-
-@pytest.fixture(autouse=True)
-def _always_host_bound(monkeypatch):
-    monkeypatch.setattr(MAX_LAG, 1e9)
+pytestmark = pytest.mark.usefixtures("always_host_bound")
 
 
 @pytest.fixture

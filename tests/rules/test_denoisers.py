@@ -56,8 +56,7 @@ def test_both_experts_are_quantized():
     assert networks_of(optpipe.optimize(wan(), INT8).report[0]) == {"transformer", "transformer_2"}
 
 
-def test_both_experts_are_captured_and_the_video_is_stocks(device, monkeypatch):
-    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+def test_both_experts_are_captured_and_the_video_is_stocks(device, always_host_bound):
     pipe = wan().to(device)
     expected = film(pipe)
     applied = optpipe.optimize(pipe, "auto", strict=True)

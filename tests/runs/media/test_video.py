@@ -310,8 +310,7 @@ def test_other_layouts_are_judged_by_their_steps(models, plug_in, name):
     assert (steps["scheduler"], steps["vae"]) == (0, 0)
 
 
-def test_the_demo_passes_the_gate_on_its_graphs(models, device, monkeypatch):
-    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+def test_the_demo_passes_the_gate_on_its_graphs(models, device, always_host_bound):
     flags = "--model", "demo-video", "--steps", 3, *SHORT, "--device", device
     found = models("run", *flags, "--check", "--strict", "--json").json
     assert found["stats"]["captures"] and found["gate"]["diff"]["worst"]["steps"]

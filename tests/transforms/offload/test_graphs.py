@@ -23,11 +23,7 @@ from tests.transforms.offload.test_streaming import pair, profile
 STEPS = MIN_STEPS_LEFT + 4
 # With a mask, Qwen-Image's forward cannot be captured.
 unmasked = partial(caller(), steps=STEPS, true_cfg_scale=4)
-
-
-@pytest.fixture(autouse=True)
-def _always_host_bound(monkeypatch):
-    monkeypatch.setattr("optpipe.transforms.cuda_graphs.host_bound._MAX_LAG", 1e9)
+pytestmark = pytest.mark.usefixtures("always_host_bound")
 
 
 @pytest.fixture

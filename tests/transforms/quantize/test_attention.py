@@ -14,7 +14,6 @@ from optpipe.errors import ProfileError
 from optpipe.kernels.attention import fp8_attention
 from optpipe.kernels.autotune import Autotuner
 from optpipe.kernels.rotary import rotary
-from optpipe.transforms.cuda_graphs import host_bound
 from tests.conftest import needs_fp8
 from tests.support import fake_graphs, fake_link
 from tests.support.calls import (
@@ -248,8 +247,8 @@ def test_first_steps_counts_skipped_steps_too(device, in_fp8):
 
 
 @pytest.mark.parametrize("tier", ["fused", pytest.param("generic", marks=SWEEP)])
+@pytest.mark.usefixtures("always_host_bound")
 def test_graphs_tell_early_steps_from_late_ones(device, monkeypatch, request, in_fp8, tier):
-    monkeypatch.setattr(host_bound, "_MAX_LAG", 1e9)
     rules = ["fuse_kernels"]
     if tier == "generic":
         rules = [COMPILED]
