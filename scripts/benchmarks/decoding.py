@@ -50,7 +50,7 @@ CASES = {
     "qwen3-30b-12-layers": _mixture(layers=12),
     "qwen3-30b-12-layers-batch-8": _mixture(layers=12, batch=8),
     "qwen3-30b": _mixture(sides=("peer", "ours")),
-    "qwen3-30b-batch-8": _mixture(batch=8, sides=("ours",)),
+    "qwen3-30b-batch-8": _mixture(batch=8, sides=("peer", "ours")),
     "qwen3-30b-int8": _mixture(sides=("ours-int8",)),  # With stock, too large for an H100.
 }
 _open_contexts = ExitStack()
