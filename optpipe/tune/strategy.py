@@ -118,7 +118,7 @@ def _climb(trials: Trials, ladder: Sequence[Candidate]) -> None:
             high = middle
         else:
             low = middle + 1
-    for rung in ladder[high + 1 : high + 4 : 2]:  # To step back to, if unseen inputs are harder.
+    for rung in ladder[high + 1 :: 2]:  # To step back to, if unseen inputs are harder.
         trials.of(rung)
 
 

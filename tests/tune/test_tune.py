@@ -169,6 +169,15 @@ def test_it_steps_back_when_unseen_inputs_fail(tune, monkeypatch):
     assert list(found["winner"]["rules"]) == ["simplify_blocks", "hoist_conditioning"]
 
 
+def test_it_steps_back_to_a_far_milder_schedule(tune, monkeypatch):
+    def psnr(rules):
+        return 20 if "cache_steps" in rules and len(rules["cache_steps"].schedule) < 7 else 90
+
+    judge_by_rules(monkeypatch, lambda _: 90, psnr)
+    found = tune("--steps", 10, "--skip", "quantize", "--skip", "fuse_kernels")
+    assert len(found["winner"]["rules"]["cache_steps"]["schedule"]) == 7
+
+
 def test_the_unseen_inputs_are_others(cli):
     def inputs(prompts=(), **flags):
         bench = CheckingBench(Request(device="cpu", **flags), load_profile("stock"), prompts)
