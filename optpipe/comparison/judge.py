@@ -1,5 +1,6 @@
 """Holding each part of a call's result to the command line's verdict for its kind."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,8 @@ _SHORTEST_ROW = 16
 _MAX_VECTOR_ERROR, _MAX_LOSSY_VECTOR_ERROR, _VECTOR_OVER_ROW = 0.75, 1.25, 25
 """Zeros score 1, and unrelated values 1.4. The worst position of Whisper's encoder scores 0.32 in
 bfloat16, and with int8 0.84, which is 18 times its row's error."""
+_MOST_COLUMNS = 128
+"""A record may have a box and a score for each class. A wider one is of a single quantity."""
 _EXCERPT = 20
 
 
@@ -124,6 +127,9 @@ class Judge:
         if part.has_vectors and agreement.finite:
             error = values.worst_vector_error(part.vectors(stock), part.vectors(judged))
             self._judge_vector(path, error, found)
+        if part.has_columns and agreement.finite and limits.max_relative_error is not None:
+            error = values.worst_column_error(part.records(stock), part.records(judged))
+            _judge_column(path, error, limits.max_relative_error, found)
 
     def _judge_vector(self, path: str, error: float, found: Verdict) -> None:
         """A long row's error hides one position that is wholly wrong."""
@@ -157,8 +163,10 @@ class _Part:
             self._white = values.white_level(self._stock)
         shape = self._stock.shape
         is_long = len(shape) > 2 and shape[-1] >= _SHORTEST_ROW
+        is_table = math.prod(shape[:-1]) >= _SHORTEST_ROW and 1 < shape[-1] <= _MOST_COLUMNS
         # A sampler may amplify rounding in one place, and its steps are judged instead.
-        self.has_vectors = is_long and not (self.is_picture or caller.is_sampler)
+        is_plain = not (self.is_picture or caller.is_sampler)
+        self.has_vectors, self.has_columns = is_plain and is_long, is_plain and is_table
 
     @cached_property
     def _fills(self) -> np.ndarray:
@@ -169,6 +177,9 @@ class _Part:
         array: Any = recording.leaves[self._path]
         array = np.where(self._fills, 0, _unmasked(array, self._stock))
         return array.reshape(len(array), -1, array.shape[-1])
+
+    def records(self, recording: Recording) -> np.ndarray:
+        return self.vectors(recording).reshape(-1, self._stock.shape[-1])
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
         return self.of(self._caller.record(followed, self._tokens)), 0.0
@@ -211,6 +222,14 @@ def _is_continuous(leaf: Leaf | Opaque) -> bool:
 def _unmasked(array: np.ndarray, stock: np.ndarray) -> np.ndarray:
     """Minus infinity on both sides is a score that was ruled out."""
     return np.where((array == -np.inf) & (stock == -np.inf), 0, array)
+
+
+def _judge_column(path: str, error: float, row_limit: float, verdict: Verdict) -> None:
+    """A row's large values, such as a box's pixels, hide its small ones, such as a score."""
+    limit = max(row_limit, min(_VECTOR_OVER_ROW * row_limit, _MAX_VECTOR_ERROR))
+    verdict.errors.append(Error(path, "worst column", error, limit))
+    if error > limit:
+        verdict.fail(f"{path}: one column's relative error {error:.3g} is above {limit:g}")
 
 
 def _judge_exactly(path: str, first: Any, second: Any, verdict: Verdict) -> None:

@@ -8,6 +8,8 @@ _FILL_SPREAD, _FILL_GAP = 4, 16
 _MOST_CLASSES = 64
 _DARKEST_WHITE = 16
 """It leaves a dark grey picture room for rounding to the next level."""
+_SMALLEST_COLUMN = 5e-5
+"""As a share of the largest: far above float32's rounding, and below a score beside pixels."""
 
 
 def fills_in(array: np.ndarray) -> np.ndarray:
@@ -51,6 +53,16 @@ def worst_vector_error(stock: np.ndarray, judged: np.ndarray) -> float:
             sizes = np.maximum(sizes, np.median(sizes[sizes > 0]))
             errors.append((np.linalg.norm(other - exact, axis=-1) / sizes).max())
     return float(np.max(errors))
+
+
+def worst_column_error(stock: np.ndarray, judged: np.ndarray) -> float:
+    """Of [records, columns]. One that holds only rounding is measured against a floor."""
+    exact = stock.astype(np.float64)
+    sizes = np.linalg.norm(exact, axis=0)
+    if not sizes.any():
+        return 0.0
+    sizes = np.maximum(sizes, _SMALLEST_COLUMN * sizes.max())
+    return float((np.linalg.norm(judged - exact, axis=0) / sizes).max())
 
 
 def eight_bit_range(array: np.ndarray) -> tuple[int, int] | None:

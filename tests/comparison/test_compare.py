@@ -98,9 +98,9 @@ def test_the_demo_shows_a_table_and_pictures():
 
 
 def test_rounding_passes_and_the_profiles_tolerance_counts(net):
-    assert measures(compare(net, scaling(1.0001), embed)) == {
-        "relative error": pytest.approx(1e-4, rel=0.01)
-    }
+    errors = measures(compare(net, scaling(1.0001), embed))
+    assert errors.pop("worst column") < 1e-4
+    assert errors == {"relative error": pytest.approx(1e-4, rel=0.01)}
     assert compare(net, scaling(1.0001), embed) and not compare(net, scaling(1.002), embed)
     assert compare(net, scaling(1.002) | {"tolerance": {"max_relative_error": 0.01}}, embed)
 

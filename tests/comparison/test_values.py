@@ -97,3 +97,23 @@ def test_one_wrong_position_is_not_lost_in_a_long_row(net):
     lossy = {"tolerance": {"max_relative_error": 0.05}}
     assert compare(net, scaling(0.15) | lossy, call)
     assert "one position" in repr(compare(net, scaling(-1) | lossy, call))
+
+
+@pytest.mark.parametrize("shape", [(64, 5), (2, 32, 5), (1, 64, 32)])
+def test_wrong_scores_are_not_lost_beside_large_boxes(net, shape):
+    def detect(net):
+        boxes = 1920 * torch.rand(64, 4)
+        scores = net(torch.randn(shape[-1] - 4, 64, 8))[..., 0].T.sigmoid()
+        return torch.cat([boxes, scores], 1).reshape(shape)
+
+    assert compare(net, scaling(1.001), detect)
+    result = compare(net, scaling(-1), detect)
+    assert measures(result)["relative error"] < 0.001 and "one column" in repr(result)
+
+
+def test_a_column_of_mere_rounding_passes(net):
+    def call(net):
+        x = embed(net)
+        return torch.cat([x, (x - x.mean(1, keepdim=True)).mean(1, keepdim=True)], 1)
+
+    assert compare(net, scaling(1.0001), call)
