@@ -94,7 +94,7 @@ def _show(survey: Survey) -> None:
             for c in survey.components
         ),
     )
-    for in_auto, title in ((True, "The auto profile"), (False, "Other rules")):
+    for in_auto, title in ((True, "The auto profile"), (False, "Other rules, each without auto")):
         found = [f for f in survey.rules if f.in_auto == in_auto and not f.has_no_site]
         terminal.say(f"\n{title}, in {survey.dtype} on {survey.device}\n", "bold")
         terminal.table(["rule", "fidelity", "result", "note"], map(_row, found))

@@ -126,6 +126,8 @@ def _notes(lineup: Lineup) -> Iterator[str]:
         "that fails a sign test is noise. A first call includes optimizing, and any compiling that "
         "was not cached. Quality is the distance from stock, on the worst row of this batch."
     )
+    if first.kind == "text":
+        yield "Tokens a second are of the whole batch, after the first token."
     if "resident" in rivals["stock"]["peak_memory_bytes"]:
         yield "Memory is the whole process's, and may include some left from the rows before."
     if "compile" in rivals:
