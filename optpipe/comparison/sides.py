@@ -15,6 +15,7 @@ from optpipe.measure.rounds import interleave, speedup
 from optpipe.profile import Profile
 from optpipe.rules.report import Report
 from optpipe.runtime.changes import changes_of
+from optpipe.runtime.compat import is_compiled_by_user
 from optpipe.runtime.monitor import Stats, each_warning_once
 from optpipe.runtime.target import models_in, unwrap
 from optpipe.transforms.quantize.layers import QuantizedLayer
@@ -96,6 +97,11 @@ def _require_stock(pipe: Any) -> None:
                 raise InputError(
                     f"{name} is optimized by {changes.profile} through another pipeline or model, "
                     "so there is no stock to compare with. Undo that first."
+                )
+            if is_compiled_by_user(module):
+                raise InputError(
+                    f"{name} is under torch.compile, so there is no stock to compare with. "
+                    "Give compare() the model as it was before that."
                 )
             if isinstance(module, QuantizedLayer):
                 raise InputError(

@@ -133,7 +133,7 @@ def _why_not(name: str, model: Any, target: Target) -> str | None:
         return "is split across ranks. Leave out parallel or offload"
     if not is_placed(model):
         return "is optimized through another pipeline. Undo that first"
-    if "_orig_mod" in model._modules or any(map(is_compiled_by_user, model.modules())):
+    if any(map(is_compiled_by_user, model.modules())):
         return "is under torch.compile. Leave that out: compile_blocks works with offload"
     for weight in model.parameters():
         kind = type(weight)

@@ -37,7 +37,8 @@ class Changes(NotCopied):
 
 
 def changes_of(model: object) -> Changes | None:
-    changes = getattr(model, "__dict__", {}).get(_ATTRIBUTE)
+    holder = getattr(model, "_orig_mod", model)  # torch.compile's wrapper passes attributes on.
+    changes = getattr(holder, "__dict__", {}).get(_ATTRIBUTE)
     return changes if changes and changes.model is model else None  # Not a shallow copy's.
 
 

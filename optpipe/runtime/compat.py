@@ -40,8 +40,9 @@ def is_tracing() -> bool:
 
 
 def is_compiled_by_user(module: torch.nn.Module) -> bool:
-    """With `module.compile()`, as by `compile_repeated_blocks`. A recorder is not that."""
-    return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+    """As `torch.compile`'s wrapper, or by `module.compile()`. A recorder is not that."""
+    is_wrapper = "_orig_mod" in module._modules
+    return is_wrapper or hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
 
 
 def attention_backend() -> str | None:

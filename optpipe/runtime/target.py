@@ -74,8 +74,7 @@ def denoisers_in(pipeline: Any) -> dict[str, nn.Module]:
 def denoiser_of(pipeline: Any) -> Any:
     """The main one. A pipeline may have only its second expert."""
     networks = denoisers_in(pipeline) or models_in(pipeline)
-    named = (networks[name] for name in DENOISER_NAMES if name in networks)
-    return next(named, None) or next(iter(networks.values()))
+    return next(networks[name] for name in (*DENOISER_NAMES, *networks) if name in networks)
 
 
 def timestep_name(model: nn.Module) -> str | None:

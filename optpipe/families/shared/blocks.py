@@ -15,7 +15,7 @@ from optpipe.kernels.quant.fp8_rows import Fp8Rows
 from optpipe.runtime.weights import is_plain_linear
 from optpipe.transforms.join_linears import plain_matrix, project_joined
 from optpipe.transforms.quantize.fp8 import Fp8Linear
-from optpipe.transforms.step_cache.forecast import current_pass
+from optpipe.transforms.step_cache.forecast import deciding_pass
 
 FLOAT16_MAX = 65504
 
@@ -107,8 +107,7 @@ class DiffusionTransformer(BlockLayers):
 
     def run_pass(self, run: Callable[..., Any], latents: Tensor, conditions: Any) -> Tensor:
         """`run` calls its first argument with the others, perhaps through a graph."""
-        this = current_pass.get()
-        if not (this and this.reads_first_block):
+        if (this := deciding_pass()) is None:
             return run(self.whole_pass, latents, conditions)
         embedded, state = run(self.first_block, latents, conditions)
         if this.ends_after(embedded, state[0]):

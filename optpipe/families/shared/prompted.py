@@ -17,7 +17,7 @@ from optpipe.families.shared.hoisting import HOISTED_ROWS, Timeline
 from optpipe.families.shared.lora import WithLoraScale, lora_scale_in
 from optpipe.families.shared.staged import StagedForward
 from optpipe.runtime.call import PipelineCall
-from optpipe.transforms.step_cache.forecast import current_pass
+from optpipe.transforms.step_cache.forecast import deciding_pass
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -76,7 +76,7 @@ class PromptedTransformer(StagedForward, DiffusionTransformer):
             encoded = hoisted.once(scaled(self.encode), tuple(step.latents.shape[2:]), *step.prompt)
             modulation = hoisted.at_step(modulate, *place, HOISTED_ROWS // len(step.latents))
             sample = self.run_pass(run, step.latents, Conditions(encoded, modulation, step.extras))
-        elif (this := current_pass.get()) and this.reads_first_block:
+        elif deciding_pass():
             sample = self.run_pass(run, step.latents, scaled(self._conditions)(step))
         else:
             sample = run(self._unhoisted_pass, step)

@@ -15,7 +15,7 @@ from optpipe.runtime.target import Target, timestep_name
 from optpipe.transforms.cuda_graphs.graphs import is_capturing
 from optpipe.transforms.step_cache.branches import Branch, Branches
 from optpipe.transforms.step_cache.clock import clock_of
-from optpipe.transforms.step_cache.forecast import Forecast, current_pass
+from optpipe.transforms.step_cache.forecast import Forecast, current_pass, deciding_pass
 from optpipe.transforms.step_cache.schedule import Schedule
 
 _EDITED = "two steps are computed whenever a callback changes a tensor"
@@ -105,9 +105,7 @@ class CachedSteps(Override):
             branch.refusal = "writes to its arguments"
         elif list(map(id, kept)) != list(map(id, self._kept_by_processors(call))):
             branch.refusal = "keeps results in its attention processors"
-        elif (
-            (this := current_pass.get()) and this.reads_first_block and this.first_residual is None
-        ):
+        elif (this := deciding_pass()) and this.first_residual is None:
             branch.refusal = "does not show its first block's result here, as a threshold needs"
         return result
 

@@ -48,6 +48,12 @@ class Pass:
 current_pass: ContextVar[Pass | None] = ContextVar("cached_pass", default=None)
 
 
+def deciding_pass() -> Pass | None:
+    """The running pass, if its first block may end it. The user's torch.compile sees none."""
+    this = None if torch.compiler.is_dynamo_compiling() else current_pass.get()
+    return this if this and this.reads_first_block else None
+
+
 class Forecast:
     """Of one guidance branch of one call."""
 
