@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import nn
@@ -20,8 +19,7 @@ def lora_scale_in(attention_kwargs: dict[str, Any] | None) -> float:
     return scale
 
 
-@dataclass(frozen=True)
-class WithLoraScale:
+class WithLoraScale(NamedTuple):
     """`function`, under `scale`. Equal ones share a graph.
 
     diffusers undoes a scale by dividing. That can miss by a bit, which the watch would take for a
