@@ -147,7 +147,10 @@ class TestTraced:
         def adapted(model, name, **ranks):
             torch.manual_seed(0)
             config = LoraConfig(r=3, target_modules=["out"], init_lora_weights=False, **ranks)
-            return inject_adapter_in_model(config, model, name).eval()
+            inject_adapter_in_model(config, model, name)
+            for block in model.layers:
+                block.out.set_adapter(name)  # Before 0.22, peft keeps the first one active.
+            return model.eval()
 
         resized = {f"layers.{n}.out": 2 + n for n in range(3)}
         ours, stock = (adapted(own_model(), "a", rank_pattern=resized) for _ in range(2))

@@ -1,5 +1,6 @@
 """The quantize rule: what it touches, and what it saves."""
 
+import copy
 import gc
 import weakref
 
@@ -217,6 +218,7 @@ def test_the_unquantized_weights_leave_the_device(device, keep):
 def test_quantizing_needs_little_more_than_the_model(keep):
     with torch.device("cuda"):
         model = nn.Sequential(*(nn.Linear(4096, 8192, dtype=torch.float16) for _ in range(32)))
+    optpipe.optimize(copy.deepcopy(model[:1]), EVERY_LAYER)  # cuBLAS keeps its first workspace.
     gc.collect()
     size, before = bytes_held(model), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
