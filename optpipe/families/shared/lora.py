@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from diffusers.utils import USE_PEFT_BACKEND, scale_lora_layers, unscale_lora_layers
 from torch import nn
@@ -19,7 +20,8 @@ def lora_scale_in(attention_kwargs: dict[str, Any] | None) -> float:
     return scale
 
 
-class WithLoraScale(NamedTuple):
+@dataclass(frozen=True)
+class WithLoraScale:
     """`function`, under `scale`. Equal ones share a graph.
 
     diffusers undoes a scale by dividing. That can miss by a bit, which the watch would take for a
@@ -29,6 +31,9 @@ class WithLoraScale(NamedTuple):
     model: nn.Module
     function: Callable[..., Any]
     scale: float = 1.0
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))  # torch 2.11's Dynamo asks before they are set.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (USE_PEFT_BACKEND and hasattr(self.model, "peft_config")):
