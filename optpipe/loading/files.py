@@ -129,5 +129,6 @@ def _read(path: Path, fix: str = "Save the state dict alone, or as .safetensors.
                 + fix
             ) from None
         raise InputError(
-            f"{path} is damaged, or is not a checkpoint. Copy or download it again."
+            f"{path} is damaged, or is not a checkpoint. Copy or download it again. PyTorch 2.16 "
+            "also refuses the format from before 1.6: save such a file again with 2.13."
         ) from error

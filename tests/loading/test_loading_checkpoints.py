@@ -100,6 +100,10 @@ def test_every_suffix_works(load, original, name):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_training_checkpoints_prefer_ema(load, original, zipped):
+    if not zipped and torch.__version__ >= "2.16":
+        with refused("format from before 1.6"):
+            load(original, zipped=False)
+        return
     zeros = {key: torch.zeros_like(value) for key, value in original.items()}
     rest = {"opt": {"state": {}}, "args": Namespace(model="mine", num_classes=1000)}
     assert_matches_the_authors(load({"model": zeros, "ema": original, **rest}, zipped=zipped))

@@ -13,8 +13,9 @@ import torch
 
 @contextmanager
 def applied(on_gpu: bool) -> Iterator[None]:
-    from torch._inductor import cpu_vec_isa, exc
+    from torch._inductor import config, cpu_vec_isa, exc
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
     select = torch._C._select_conv_backend
     if on_gpu:
@@ -22,6 +23,8 @@ def applied(on_gpu: bool) -> Iterator[None]:
     else:
         select = partial(_without_guards, select)
     declare = _with_lasting_writers(CppWrapperCpu.codegen_int_array_var)
+    # Unless it asserts sizes, torch 2.16 leaves some undefined, such as a mask's length.
+    define_sizes = config.patch(size_asserts=True)(PythonWrapperCodegen.codegen_inputs)
     with (
         # The tracer warns about itself, and logs a traceback for an error that it then raises.
         warnings.catch_warnings(action="ignore"),
@@ -33,6 +36,7 @@ def applied(on_gpu: bool) -> Iterator[None]:
         # operator, in a time that is exponential in the model's depth.
         patch.object(exc.OperatorIssue, "operator_str", staticmethod(lambda name, *_: str(name))),
         patch.object(CppWrapperCpu, "codegen_int_array_var", declare),
+        patch.object(PythonWrapperCodegen, "codegen_inputs", define_sizes),
         patch.object(torch._C, "_select_conv_backend", select),
         # Each of the CPU's instruction sets would be tried, in a new process that imports torch.
         patch.object(cpu_vec_isa, "valid_vec_isa_list", list) if on_gpu else nullcontext(),
