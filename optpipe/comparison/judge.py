@@ -124,21 +124,22 @@ class Judge:
         found.fail(*(f"{path}: {failure}" for failure in agreement.failures(limits, name)))
         found.notes += agreement.notes(limits)
         found.identical &= agreement.identical
-        if part.has_vectors and agreement.finite:
-            error = values.worst_vector_error(part.vectors(stock), part.vectors(judged))
-            self._judge_vector(path, error, found)
-        if part.has_columns and agreement.finite and limits.max_relative_error is not None:
-            error = values.worst_column_error(part.records(stock), part.records(judged))
-            _judge_column(path, error, limits.max_relative_error, found)
+        if not (agreement.finite and (part.has_vectors or part.has_columns)):
+            return
+        vectors = part.vectors(stock), part.vectors(judged)
+        if part.has_vectors:  # A long row's error hides one position that is wholly wrong.
+            error = values.worst_vector_error(*vectors)
+            _judge_worst(path, "position", error, self._position_limit(), found)
+        # Large values, such as a box's pixels, hide small ones, such as a score.
+        if part.has_columns and (of_row := limits.max_relative_error) is not None:
+            limit = max(of_row, min(_VECTOR_OVER_ROW * of_row, _MAX_VECTOR_ERROR))
+            _judge_worst(path, "column", values.worst_column_error(*vectors), limit, found)
 
-    def _judge_vector(self, path: str, error: float, found: Verdict) -> None:
-        """A long row's error hides one position that is wholly wrong."""
-        limit, stated = _MAX_VECTOR_ERROR, self._profile.tolerance.max_relative_error or 0
-        if not self._profile.is_judged_by_step:
-            limit = max(_MAX_LOSSY_VECTOR_ERROR, _VECTOR_OVER_ROW * stated)
-        found.errors.append(Error(path, "worst position", error, limit))
-        if error > limit:
-            found.fail(f"{path}: one position's relative error {error:.3g} is above {limit:g}")
+    def _position_limit(self) -> float:
+        if self._profile.is_judged_by_step:
+            return _MAX_VECTOR_ERROR
+        stated = self._profile.tolerance.max_relative_error or 0
+        return max(_MAX_LOSSY_VECTOR_ERROR, _VECTOR_OVER_ROW * stated)
 
 
 class _Part:
@@ -177,9 +178,6 @@ class _Part:
         array: Any = recording.leaves[self._path]
         array = np.where(self._fills, 0, _unmasked(array, self._stock))
         return array.reshape(len(array), -1, array.shape[-1])
-
-    def records(self, recording: Recording) -> np.ndarray:
-        return self.vectors(recording).reshape(-1, self._stock.shape[-1])
 
     def record(self, followed: Trace | None = None) -> tuple[Outputs, float]:
         return self.of(self._caller.record(followed, self._tokens)), 0.0
@@ -224,12 +222,10 @@ def _unmasked(array: np.ndarray, stock: np.ndarray) -> np.ndarray:
     return np.where((array == -np.inf) & (stock == -np.inf), 0, array)
 
 
-def _judge_column(path: str, error: float, row_limit: float, verdict: Verdict) -> None:
-    """A row's large values, such as a box's pixels, hide its small ones, such as a score."""
-    limit = max(row_limit, min(_VECTOR_OVER_ROW * row_limit, _MAX_VECTOR_ERROR))
-    verdict.errors.append(Error(path, "worst column", error, limit))
+def _judge_worst(path: str, unit: str, error: float, limit: float, verdict: Verdict) -> None:
+    verdict.errors.append(Error(path, f"worst {unit}", error, limit))
     if error > limit:
-        verdict.fail(f"{path}: one column's relative error {error:.3g} is above {limit:g}")
+        verdict.fail(f"{path}: one {unit}'s relative error {error:.3g} is above {limit:g}")
 
 
 def _judge_exactly(path: str, first: Any, second: Any, verdict: Verdict) -> None:

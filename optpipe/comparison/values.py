@@ -56,13 +56,13 @@ def worst_vector_error(stock: np.ndarray, judged: np.ndarray) -> float:
 
 
 def worst_column_error(stock: np.ndarray, judged: np.ndarray) -> float:
-    """Of [records, columns]. One that holds only rounding is measured against a floor."""
+    """Of [rows, vectors, columns]. One that holds only rounding is measured against a floor."""
     exact = stock.astype(np.float64)
-    sizes = np.linalg.norm(exact, axis=0)
+    sizes = np.linalg.norm(exact, axis=(0, 1))
     if not sizes.any():
         return 0.0
     sizes = np.maximum(sizes, _SMALLEST_COLUMN * sizes.max())
-    return float((np.linalg.norm(judged - exact, axis=0) / sizes).max())
+    return float((np.linalg.norm(judged - exact, axis=(0, 1)) / sizes).max())
 
 
 def eight_bit_range(array: np.ndarray) -> tuple[int, int] | None:
