@@ -36,7 +36,7 @@ class Repeats:
         """Attributes such as `layer_idx`, each as a module's path within a block and a name."""
         values: dict[tuple[str, str], set[int]] = {}
         for _, block in self.blocks:
-            for path, module in block.named_modules():
+            for path, module in _layers(block):  # A LoRA's rank is no index.
                 for name, value in vars(module).items():
                     if type(value) is int:
                         values.setdefault((path, name), set()).add(value)

@@ -72,7 +72,6 @@ class BlockForward(StaticForward):
             (modules[path], name)
             for path, name in sorted(self._integers)
             if path in modules and type(vars(modules[path]).get(name)) is int
-            if "lora_" not in path  # A rank is no index, and torch 2.11's tracer prints it.
         ]
         self._collected = set(_collected_inside(self.module))
         state = self._new_state()
