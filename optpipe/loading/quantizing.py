@@ -20,14 +20,14 @@ from optpipe.runtime.shapes import Shapes
 from optpipe.runtime.target import Target, denoisers_in
 from optpipe.runtime.weights import checksums, leave_mapped_files
 from optpipe.transforms.join_linears import JoinedLayers, joinable_layers
-from optpipe.transforms.quantize.experts import layer_at
-from optpipe.transforms.quantize.layers import (
-    QuantizedLayer,
+from optpipe.transforms.quantize.conversion import (
     encode_weight,
     layout_for,
     make_empty,
     release_host_memory,
 )
+from optpipe.transforms.quantize.experts import layer_at
+from optpipe.transforms.quantize.layers import QuantizedLayer
 from optpipe.transforms.quantize.sites import FORMATS, Layer, find_layers, guard_fusing
 
 BARE = "model"

@@ -79,7 +79,8 @@ class CudaGraph(Rule):
         from optpipe.transforms.compile.blocks import blocks_in
         from optpipe.transforms.compile.capture import GraphedAroundBlocks, GraphedIfHostBound
         from optpipe.transforms.compile.forward import StaticForward
-        from optpipe.transforms.cuda_graphs.graphs import GraphCache, GraphedForward, graphs_of
+        from optpipe.transforms.cuda_graphs.forward import GraphedForward
+        from optpipe.transforms.cuda_graphs.graphs import GraphCache, graphs_of
         from optpipe.transforms.offload.graphs import OffloadedGraphs
 
         if _has_offloaded_fused_blocks(site.subject, site.path, target):

@@ -31,8 +31,9 @@ from optpipe.loading.pages import drop_clean_pages
 from optpipe.manifest import SHARDS, Layer, Network
 from optpipe.runtime.journal import Journal
 from optpipe.runtime.placeholders import EmptyWeight
+from optpipe.transforms.quantize.conversion import make_empty
 from optpipe.transforms.quantize.experts import layer_at
-from optpipe.transforms.quantize.layers import QuantizedLayer, make_empty
+from optpipe.transforms.quantize.layers import QuantizedLayer
 from optpipe.transforms.quantize.sites import FORMATS, guard_fusing, stored_format
 
 SHARD_BYTES = 2**30

@@ -19,13 +19,8 @@ from optpipe.transforms.compile.blocks import blocks_in
 from optpipe.transforms.compile.compiler import Call
 from optpipe.transforms.compile.model import ModelState
 from optpipe.transforms.cuda_graphs.blocks import BlockGraphs
-from optpipe.transforms.cuda_graphs.graphs import (
-    Deferred,
-    GraphCache,
-    GraphedForward,
-    NotCapturable,
-    is_capturing,
-)
+from optpipe.transforms.cuda_graphs.forward import GraphedForward
+from optpipe.transforms.cuda_graphs.graphs import Deferred, GraphCache, NotCapturable, is_capturing
 from optpipe.transforms.cuda_graphs.host_bound import MAX_KINDS, HostBound, shapes_in
 
 _WHOLE = "step by step"

@@ -1,4 +1,4 @@
-"""A bounded cache of CUDA graphs, and a `forward` that goes through it."""
+"""A bounded cache of CUDA graphs."""
 
 import itertools
 import operator
@@ -10,13 +10,12 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from optpipe import settings
 from optpipe.errors import StrictError, first_line
 from optpipe.runtime.compat import pytree
 from optpipe.runtime.monitor import Monitor
-from optpipe.runtime.override import Override
 from optpipe.runtime.probe import lasting_tensors, uncapturable_in_call, why_no_probe
 from optpipe.runtime.target import Target
 from optpipe.runtime.watch import Watch, is_offloaded, unsupported_context
@@ -380,32 +379,6 @@ def numeric_settings() -> Hashable:
         switches._get_mem_efficient_sdp_enabled(),
         switches._get_deterministic_algorithms(),
     )
-
-
-class GraphedForward(Override):
-    """Replays a module's forward pass, with one graph for each kind of call."""
-
-    equivalent = True
-
-    def __init__(
-        self, module: nn.Module, watch: Watch, graphs: GraphCache, is_denoiser: bool
-    ) -> None:
-        super().__init__(module)
-        self.watch = watch
-        self.graphs = graphs
-        self.is_denoiser = is_denoiser
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_capturing():
-            return self.inner(*args, **kwargs)
-        return self.graphs.step(
-            replay=lambda: self._replay(args, kwargs),
-            eager=lambda: self.inner(*args, **kwargs),
-            reported=self.is_denoiser,
-        )
-
-    def _replay(self, args: Any, kwargs: Any) -> Any:
-        return self.graphs.call(self.inner, self.watch.refresh(), args, kwargs)
 
 
 def is_capturing() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from optpipe.runtime.compat import DisableTorchFunctionSubclass, version_of
 from optpipe.runtime.weights import storing_for
 from optpipe.transforms.offload.cuda import Link
-from optpipe.transforms.quantize.layers import release_host_memory
+from optpipe.transforms.quantize.conversion import release_host_memory
 
 ALIGNMENT = 512  # As PyTorch's allocator has it. Libraries choose their kernels by alignment.
 _SAMPLES = 8

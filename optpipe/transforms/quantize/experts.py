@@ -16,9 +16,10 @@ from optpipe.errors import InputError
 from optpipe.kernels.experts.expert_matmul import expert_matmul
 from optpipe.runtime.placement import place_like
 from optpipe.transforms.experts.stacked import is_experts, run_experts, stack_names
+from optpipe.transforms.quantize.conversion import change_class
 from optpipe.transforms.quantize.int4 import Int4Layer
 from optpipe.transforms.quantize.int8 import Int8Layer
-from optpipe.transforms.quantize.layers import QuantizedLayer, WithoutGradient, change_class
+from optpipe.transforms.quantize.layers import QuantizedLayer, WithoutGradient
 
 
 class Stack(nn.Module):

@@ -21,11 +21,12 @@ from optpipe.runtime.target import Target
 from optpipe.transforms.experts.routers import routers_beside
 from optpipe.transforms.experts.stacked import experts_in, has_known_form, is_experts
 from optpipe.transforms.quantize import experts
+from optpipe.transforms.quantize.conversion import quantize_layer
 from optpipe.transforms.quantize.experts import Stack, TransposedStack
 from optpipe.transforms.quantize.fp8 import Fp8Linear
 from optpipe.transforms.quantize.int4 import Int4Conv1D, Int4Linear
 from optpipe.transforms.quantize.int8 import Int8Conv1D, Int8Linear
-from optpipe.transforms.quantize.layers import QuantizedLayer, quantize_layer
+from optpipe.transforms.quantize.layers import QuantizedLayer
 from optpipe.transforms.quantize.widened import restore_widened
 
 FORMATS: dict[str, dict[type, type[QuantizedLayer]]] = {

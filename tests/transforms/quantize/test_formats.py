@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from optpipe.transforms.quantize.conversion import make_empty, quantize_layer
 from optpipe.transforms.quantize.experts import Stack
-from optpipe.transforms.quantize.layers import make_empty, quantize_layer
 from optpipe.transforms.quantize.sites import FORMATS
 
 KINDS = [
