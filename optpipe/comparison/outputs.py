@@ -14,6 +14,9 @@ import torch
 from PIL import Image
 from transformers import Cache
 
+from optpipe.errors import InputError
+
+MAX_DEPTH = 32
 Leaf = np.ndarray | str | bytes
 
 
@@ -26,7 +29,7 @@ class Opaque:
 
 def leaves_of(result: Any) -> dict[str, Leaf | Opaque]:
     """They are copies, since the next call may write to the same memory."""
-    return dict(_flattened("result", _plain(result)))
+    return dict(_flattened("result", _plain(result, 0)))
 
 
 def _flattened(path: str, tree: Any) -> Iterator[tuple[str, Leaf | Opaque]]:
@@ -37,8 +40,13 @@ def _flattened(path: str, tree: Any) -> Iterator[tuple[str, Leaf | Opaque]]:
         yield path, tree
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int) -> Any:
     """A leaf, or a dict of the same by the steps of a path."""
+    if depth > MAX_DEPTH:
+        raise InputError(
+            f"The call's result nests more than {MAX_DEPTH} deep, or contains itself. "
+            "Return only the outputs to compare."
+        )
     if value is None or isinstance(value, Cache):  # Its layout is a rule's to choose.
         return {}
     if isinstance(value, str | os.PathLike) and os.path.isfile(value):  # noqa: PTH113
@@ -48,28 +56,28 @@ def _plain(value: Any) -> Any:
     if isinstance(value, io.BytesIO | io.StringIO):
         return value.getvalue()
     if isinstance(value, SimpleNamespace):
-        return _plain(vars(value))
+        return _plain(vars(value), depth)
     if isinstance(value, deque | MappingView):
-        return _plain(list(value))  # type: ignore[arg-type]
+        return _plain(list(value), depth)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
-        return {_step(key): _plain(item) for key, item in value.items()}
+        return {_step(key): _plain(item, depth + 1) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        return _plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+        return _plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth)
     if isinstance(value, list | tuple):
-        return _sequence(value)
+        return _sequence(value, depth)
     if isinstance(value, Image.Image):
         pixels = value.convert("RGBA") if value.mode == "P" else value
         return np.atleast_3d(np.array(pixels))
     if isinstance(value, torch.Tensor):
         if value.is_nested:
-            return _plain(value.unbind())
+            return _plain(value.unbind(), depth)
         tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
         value = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
         value = value.numpy()
     if isinstance(value, int) and not _fits_64_bits(value):
         return hex(value)
     if isinstance(value, Number) or hasattr(value, "__array__"):
-        return _array(np.array(value))
+        return _array(np.array(value), depth)
     return Opaque(f"of type {type(value).__name__}")
 
 
@@ -81,26 +89,26 @@ def _step(key: object) -> str:
     return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
 
 
-def _sequence(items: list[Any] | tuple[Any, ...]) -> Any:
+def _sequence(items: list[Any] | tuple[Any, ...], depth: int) -> Any:
     """A list of like arrays is a batch, or a video. A tuple's parts are different things."""
     kinds = {type(item) for item in items} if isinstance(items, list) else None
     if kinds == {float} or (kinds == {int} and all(map(_fits_64_bits, items))):
         return np.array(items)
-    parts = [_plain(item) for item in items]
+    parts = [_plain(item, depth + 1) for item in items]
     forms = {(part.shape, part.dtype) if isinstance(part, np.ndarray) else None for part in parts}
     if isinstance(items, list) and len(forms) == 1 and None not in forms:
         return np.stack(parts)
     return {f"[{index}]": part for index, part in enumerate(parts)}
 
 
-def _array(array: np.ndarray) -> Any:
+def _array(array: np.ndarray, depth: int) -> Any:
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], axis=-1)
     if array.dtype.kind in "biuf":
         return array
     if not array.ndim:
         return Opaque(f"of type {type(array.item()).__name__}")
-    return _plain(array.tolist())
+    return _plain(array.tolist(), depth)
 
 
 def is_empty(leaf: Leaf | Opaque) -> bool:

@@ -138,6 +138,21 @@ def test_what_cannot_be_compared_never_passes(net, wrap, message):
     assert not result and result.repeatable and message in repr(result)
 
 
+def test_a_result_may_nest_32_deep_and_not_contain_itself(net):
+    def nested(net, depth):
+        return {"inner": nested(net, depth - 1)} if depth else embed(net)
+
+    def circular(net):
+        result = [embed(net)]
+        result += [result, SimpleNamespace(parent=result)]
+        return result
+
+    assert compare(net, scaling(1), lambda net: nested(net, 32))
+    for call in (lambda net: nested(net, 33), circular):
+        with pytest.raises(InputError, match="more than 32 deep, or contains itself"):
+            compare(net, scaling(1), call)
+
+
 def test_nan_another_shape_and_a_lasting_change_fail(net):
     assert "NaN" in repr(compare(net, scaling("nan"), embed))
     assert "against" in repr(compare(net, scaling(0), lambda net: embed(net).nonzero()))
