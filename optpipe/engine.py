@@ -311,8 +311,10 @@ def set_aside(pipe: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if applied:
-            with _engine_lock:
+        with _engine_lock:
+            if left := _applied_to(pipe):
+                left.undo()
+            if applied:
                 applied._apply()
                 applied._commit()
                 applied._monitor.forget_warm_up()

@@ -26,8 +26,9 @@ def compare(
 
     `call` may return images, frames, audio, tensors, arrays, tokens, text, or containers of them.
     It runs many times, without gradients, and with torch, NumPy and `random` seeded. The pipeline
-    and those generators are left as they were, after an error too. A pipeline that was optimized
-    gets its profile back but not its CUDA graphs, so warm it up again.
+    and those generators are left as they were, after an error too, but for settings that `call`
+    itself changes. A pipeline that was optimized gets its profile back but not its CUDA graphs, so
+    warm it up again.
 
     The result is true if the outputs agree within the profile's tolerance.
     """

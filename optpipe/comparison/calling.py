@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from transformers import PreTrainedModel
 
 from optpipe.comparison.generation import recording_generation
 from optpipe.comparison.outputs import Leaf, Opaque, leaves_of
@@ -47,7 +48,13 @@ class Caller:
         if next(networks.parameters(), None) is None:
             raise InputError(f"This {type(pipe).__name__} has no weights, so nothing to optimize.")
         self._modules = set(networks.modules())
-        self._dtypes = {weight.dtype for weight in denoiser_of(self.pipe).parameters()}
+        self._dtypes: set[torch.dtype] = set()
+        texts = (
+            m.config.get_text_config(decoder=True)
+            for m in self._modules
+            if isinstance(m, PreTrainedModel)
+        )
+        self.vocabularies = {text.vocab_size for text in texts if hasattr(text, "vocab_size")}
 
     @property
     def dtype(self) -> str:
@@ -81,6 +88,7 @@ class Caller:
     def requiring_use(self) -> Iterator[None]:
         """Of a stock model. A call that never ran it would agree under any profile."""
         device, used = self.device.type, set()
+        self._dtypes |= {weight.dtype for weight in denoiser_of(self.pipe).parameters()}
 
         def notice(module: nn.Module, args: Any) -> None:
             if module in self._modules:

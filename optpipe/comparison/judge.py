@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from optpipe.comparison import values
+from optpipe.comparison import logits, values
 from optpipe.comparison.calling import Caller, Recording
 from optpipe.comparison.outputs import Leaf, Opaque, is_empty
 from optpipe.comparison.result import Error
@@ -17,6 +17,7 @@ from optpipe.profile import Profile
 from optpipe.runs.media import metrics, picture, rounding
 from optpipe.runs.record import Outputs, Trace
 from optpipe.runs.text import metrics as text_metrics
+from optpipe.runs.text.outputs import TextOutputs
 
 _EIGHT_BITS = 2**-9
 """What rounding to whole levels does to a picture, as a share of its values."""
@@ -65,11 +66,16 @@ class Judge:
     def __call__(self, stock: Recording, judged: Recording) -> Verdict:
         verdict = Verdict()
         if self._replays and judged.generations:
-            stock = self._judge_logits(stock, judged, verdict)
+            stock = self._judge_generations(stock, judged, verdict)
+        if stock.generations:
+            stock, judged = logits.with_the_same_cut(stock, judged)
+        settled = self._judge_returned_logits(stock, judged, verdict)
         if stock.leaves.keys() != judged.leaves.keys():
             unshared = abridge(sorted(stock.leaves.keys() ^ judged.leaves.keys()))
             verdict.fail(f"only one side has {unshared}")
-        for path in (path for path in stock.leaves if path in judged.leaves):
+        for path in (
+            path for path in stock.leaves if path in judged.leaves and path not in settled
+        ):
             first, second = sides = stock.leaves[path], judged.leaves[path]
             if _form(first) != _form(second):
                 verdict.fail("{} is {} against {}".format(path, *map(_form, sides)))
@@ -79,7 +85,9 @@ class Judge:
                 _judge_exactly(path, first, second, verdict)
         return verdict
 
-    def _judge_logits(self, stock: Recording, judged: Recording, verdict: Verdict) -> Recording:
+    def _judge_generations(
+        self, stock: Recording, judged: Recording, verdict: Verdict
+    ) -> Recording:
         """It returns what stock makes of the judged side's tokens."""
         if _tokens(stock) != _tokens(judged):
             stock, verdict.identical = self._caller.record(tokens=judged.generations), False
@@ -88,19 +96,44 @@ class Judge:
             )
         if _tokens(stock) != _tokens(judged):
             verdict.fail("generate stops at another token than in stock")
-            return stock
+        else:
+            self._judge_logits("logits", stock.generations, judged.generations, verdict)
+        return stock
+
+    def _judge_returned_logits(
+        self, stock: Recording, judged: Recording, verdict: Verdict
+    ) -> list[str]:
+        """By the limits that a profile states for them. It returns the paths that need no other."""
+        tolerance = self._profile.tolerance
+        if not tolerance.limits_logits:
+            return []
+        if paths := logits.logit_paths(stock, judged, self._caller.vocabularies):
+            texts = logits.as_texts(stock, paths), logits.as_texts(judged, paths)
+            self._judge_logits(abridge(paths, 1), *texts, verdict)
+        elif not judged.generations:
+            verdict.notes.append(
+                "max_kl and min_top1 judged nothing: the call returns no logits, and has no greedy "
+                "search or sampling."
+            )
+        has_other_limit = (
+            self._profile.is_judged_by_step or tolerance.max_relative_error is not None
+        )
+        return [] if has_other_limit else paths
+
+    def _judge_logits(
+        self, name: str, stock: list[TextOutputs], judged: list[TextOutputs], verdict: Verdict
+    ) -> None:
         dtype = self._caller.dtype
         limits = self._profile.tolerance.for_logits(dtype)
-        pairs = zip(stock.generations, judged.generations, strict=True)
+        pairs = zip(stock, judged, strict=True)
         agreement, *others = (text_metrics.compare(*pair, dtype) for pair in pairs)
         for other in others:
             agreement = agreement.joined(other, first_row=0)
-        verdict.errors.append(Error("logits", "KL", agreement.worst.kl, limits.max_kl))
-        verdict.errors.append(Error("logits", "top-1", agreement.worst.top1, limits.min_top1))
+        verdict.errors.append(Error(name, "KL", agreement.worst.kl, limits.max_kl))
+        verdict.errors.append(Error(name, "top-1", agreement.worst.top1, limits.min_top1))
         verdict.fail(*agreement.failures(limits))
         verdict.notes += agreement.notes(limits)
         verdict.identical &= agreement.identical
-        return stock
 
     def _judge_values(self, path: str, stock: Recording, judged: Recording, found: Verdict) -> None:
         part = _Part(self._caller, path, stock)

@@ -17,6 +17,7 @@ from transformers import Cache
 from optpipe.errors import InputError
 
 MAX_DEPTH = 32
+_SMALLEST_PICTURE = 16
 Leaf = np.ndarray | str | bytes
 
 
@@ -104,6 +105,8 @@ def _sequence(items: list[Any] | tuple[Any, ...], depth: int) -> Any:
 def _array(array: np.ndarray, depth: int) -> Any:
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], axis=-1)
+    if array.dtype == np.uint8 and array.ndim == 2 and min(array.shape) >= _SMALLEST_PICTURE:
+        return array[..., None]  # A grey picture, as PIL's are.
     if array.dtype.kind in "biuf":
         return array
     if not array.ndim:

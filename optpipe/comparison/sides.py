@@ -1,16 +1,19 @@
 """Running a call stock and optimized, in an order that tells whose fault a difference is."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from optpipe import settings
 from optpipe.comparison.buffers import keeping_buffers
 from optpipe.comparison.calling import Caller, Recording, unobtrusively
 from optpipe.comparison.judge import Judge, Verdict, why_incomparable
 from optpipe.comparison.result import Comparison
-from optpipe.engine import set_aside
-from optpipe.errors import InputError
+from optpipe.engine import profile_of, set_aside
+from optpipe.errors import InputError, abridge
 from optpipe.measure.rounds import interleave, speedup
 from optpipe.profile import Profile
 from optpipe.rules.report import Report
@@ -37,15 +40,13 @@ def compare_sides(
         caller = Caller(pipe, call, seed)
         stopwatch, within_rounding = Stopwatch(caller), Judge(caller, _STOCK, replays=False)
 
-        stock = caller.record()
-        with caller.requiring_use():
-            again = caller.record()
+        stock, again = _record_twice(caller, caller.requiring_use())
         incomparable = why_incomparable(stock)
-        drift = Verdict() if incomparable else within_rounding(stock, again)
+        drift = Verdict() if incomparable else _drift(caller, profile, stock, again)
         del again
 
         with stopwatch.applying(profile) as applied:
-            first, second = caller.record(), caller.record()
+            first, second = _record_twice(caller, nullcontext())
             report, stats = (applied.report, applied.stats) if applied else (Report([]), Stats())
 
         verdict = Verdict()
@@ -90,6 +91,36 @@ def _unsaid(progress: str) -> None:
     """A library prints nothing."""
 
 
+def _record_twice(
+    caller: Caller, around_second: AbstractContextManager[None]
+) -> tuple[Recording, Recording]:
+    profile, first = profile_of(caller.pipe), caller.record()
+    if profile_of(caller.pipe) is not profile:
+        raise InputError(
+            "The call optimizes the pipeline, so there is no stock to compare with. "
+            "Leave that to compare()."
+        )
+    with around_second:
+        try:
+            return first, caller.record()
+        except Exception as error:
+            if not profile:
+                error.add_note("This call worked once in stock. Copy any input that it changes.")
+            raise
+
+
+def _drift(caller: Caller, profile: Profile, stock: Recording, again: Recording) -> Verdict:
+    """Between two stock calls. It must be within rounding, and within the profile's limits."""
+    for limits in _STOCK, profile:
+        drift = Judge(caller, limits, replays=False)(stock, again)
+        if drift.failures or drift.identical:
+            return replace(drift, notes=[])
+    pairs: dict[str, Any] = {p: (leaf, again.leaves[p]) for p, leaf in stock.leaves.items()}
+    varying = abridge(p for p, pair in pairs.items() if not np.array_equal(*pair)) or "the model"
+    note = f"Two stock calls differ a little in {varying}, which adds to the errors."
+    return replace(drift, notes=[note])
+
+
 def _require_stock(pipe: Any) -> None:
     for name, network in models_in(pipe).items():
         for module in network.modules():
@@ -120,8 +151,12 @@ def _notes(
 ) -> Iterator[str]:
     if not settings.optimization_enabled():
         yield "INFERENCE_OPTIMIZE is off, so both sides ran stock."
-    if not drift.identical:
-        yield "Two stock calls differ in rounding, which adds to the errors."
+    yield from drift.notes
+    if any(error.measure == "differences" and error.value for error in verdict.errors):
+        yield (
+            "Integers and text must be equal, though rounding can change a close choice. To tell "
+            "that from damage, return the scores, or use num_beams=1."
+        )
     if stock.device != optimized.device:
         yield f"Stock ran on {stock.device}, and {profile.name} on {optimized.device}."
     if verdict.failures and caller.is_sampler and profile.is_judged_by_step and not optimized.trace:

@@ -45,6 +45,10 @@ class Tolerance:
     def limits_images(self) -> bool:
         return (self.min_psnr, self.max_relative_error, self.nudge) != (None, None, None)
 
+    @property
+    def limits_logits(self) -> bool:
+        return (self.max_kl, self.min_top1) != (None, None)
+
     def for_dtype(self, dtype_name: str) -> Tolerance:
         """This tolerance, with the dtype's defaults for the image limits that it leaves out."""
         return self._filled(dtype_name, _IMAGE_ROUNDING)

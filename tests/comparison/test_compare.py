@@ -123,6 +123,44 @@ def test_a_call_that_is_not_repeatable_is_not_called_damage(net):
         assert "not repeatable in stock" in repr(result)
 
 
+def test_a_part_that_varies_in_stock_is_named_and_held_to_the_profiles_limit(net):
+    ticks = itertools.count()
+    call = lambda net: {"vectors": embed(net), "seconds": 1 + 1e-5 * next(ticks)}  # noqa: E731
+    result = compare(net, scaling(1), call)
+    assert result and "differ a little in result.seconds," in result.notes[0]
+    assert not compare(
+        net, scaling(1) | {"tolerance": {"max_relative_error": 1e-6}}, call
+    ).repeatable
+
+
+def test_a_call_that_uses_up_its_input_is_told_so(net):
+    given = {"x": torch.ones(4, 8)}
+    with pytest.raises(KeyError, match="worked once in stock"):
+        compare(net, scaling(1), lambda net: net(given.pop("x")))
+
+
+@pytest.mark.parametrize("undoes", [False, True])
+def test_a_call_that_optimizes_is_refused_and_leaves_nothing(net, undoes):
+    def call(net):
+        applied, vectors = optpipe.optimize(net, scaling(2)), embed(net)
+        if undoes:
+            applied.undo()
+        return vectors
+
+    with pytest.raises(InputError, match="Leave that to compare"):
+        compare(net, scaling(3), call)
+    assert profile_of(net) is None and not net._forward_hooks
+
+
+def test_a_call_that_casts_the_model_gets_that_dtypes_limit(net):
+    assert compare(net, scaling(1.05), lambda net: net.bfloat16()(torch.randn(64, 8).bfloat16()))
+
+
+def test_a_changed_choice_says_how_to_tell_rounding_from_damage(net):
+    result = compare(net, scaling(-1), lambda net: embed(net).argmax(-1))
+    assert not result and "return the scores" in result.notes[0]
+
+
 @pytest.mark.parametrize(
     ("wrap", "message"),
     [

@@ -87,6 +87,15 @@ def test_a_dark_or_flat_picture_may_round_otherwise(net, channels, level, contra
     assert result and not result.identical
 
 
+def test_a_grey_picture_needs_no_channel_axis(net):
+    def call(net):
+        return (255 * embed(net).sigmoid()).byte().numpy()
+
+    as_array = compare(net, scaling(1.01), call)
+    as_image = compare(net, scaling(1.01), lambda net: Image.fromarray(call(net)))
+    assert as_array and not as_array.identical and as_array.errors == as_image.errors
+
+
 def test_one_wrong_position_is_not_lost_in_a_long_row(net):
     net.bfloat16()
     call = lambda net: net(torch.randn(2048, 8).bfloat16())[None]  # noqa: E731
