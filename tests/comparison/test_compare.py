@@ -26,7 +26,7 @@ from optpipe.profile import resolved
 from optpipe.tune import bench
 from tests.support import llamas
 from tests.support.cli_harness import break_the_rewrite
-from tests.support.comparing import Scale, compare, draw, embed, measures, scaling
+from tests.support.comparing import Scale, compare, draw, embed, measures, scaling, scaling_in_place
 from tests.support.models import tiny_pipeline
 
 
@@ -310,13 +310,8 @@ def test_a_near_tie_is_not_damage_but_wrong_logits_are_with_the_same_tokens():
         model.generate(**llamas.prompts([5]), max_new_tokens=6, streamer=streamer)
         return seen
 
-    def favour_twin(self, site, target):
-        before = head[twin].clone()
-        head[twin] *= 1 + 2e-5
-        target.journal.on_undo(lambda: head[twin].copy_(before))
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scale, "rewrite", favour_twin)
+        patch.setattr(Scale, "rewrite", scaling_in_place(head[twin], 1 + 2e-5))
         results = [compare(model, scaling(1), each) for each in (call, stream)]
     for result in results:
         assert result and not result.identical and "tokens part" in result.notes[0]

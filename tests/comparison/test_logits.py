@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import kl_div
 
 from tests.support import llamas
-from tests.support.comparing import Scale, compare, measures, scaling
+from tests.support.comparing import Scale, compare, measures, scaling, scaling_in_place
 
 
 def sharper(by, **tolerance):
@@ -60,12 +60,7 @@ def test_a_token_may_cross_samplings_cut(monkeypatch):
     nudge = 1e-5 * ranked.values[2].sign()
     head[cut] = head[last] * (1 - nudge)
 
-    def favour_the_cut_token(self, site, target):
-        before = head[cut].clone()
-        head[cut] *= 1 + 2 * nudge
-        target.journal.on_undo(lambda: head[cut].copy_(before))
-
     assert not compare(model, sharper(-1), call)
-    monkeypatch.setattr(Scale, "rewrite", favour_the_cut_token)
+    monkeypatch.setattr(Scale, "rewrite", scaling_in_place(head[int(cut)], 1 + 2 * nudge))
     result = compare(model, scaling(1), call)
     assert result and not result.identical, result

@@ -36,6 +36,17 @@ class Scale(Rule):
             target.journal.on_undo(hook.remove)
 
 
+def scaling_in_place(weights, by):
+    """A `rewrite` for `Scale` that changes these weights, and adds no hook."""
+
+    def rewrite(self, site, target):
+        before = weights.clone()
+        weights.mul_(by)
+        target.journal.on_undo(lambda: weights.copy_(before))
+
+    return rewrite
+
+
 def scaling(by, **options):
     return {"rules": [{"scale": {"by": str(by), **options}}]}
 
