@@ -164,7 +164,8 @@ class Runner:
                 with self._attempt(entry):
                     action(entry)
 
-        with ThreadPoolExecutor(len(self._jobs)) as pool:
+        # An offloaded side is profiled within its check, and needs the GPU to itself.
+        with ThreadPoolExecutor(1 if self._options.kernels else len(self._jobs)) as pool:
             list(pool.map(visit, self._jobs))
 
     def _working(self, entries: Iterable[_Entry]) -> list[_Entry]:
