@@ -165,12 +165,16 @@ def _stock(options: Options, name: str) -> Subject:
     return Subject(timers, lambda: Check(0, True), str)
 
 
-def _peer(options: Options, name: str) -> Subject:
-    pipe = _twin(_loaded(options, name, False))
-    model = pipe.unet if name == "sdxl" else pipe.transformer
+def compile_each_block(pipe: Any) -> None:
+    model = pipe.unet if "unet" in pipe.components else pipe.transformer
     if not model._repeated_blocks:  # Its class has not named them.
         model._repeated_blocks = [type(model.transformer_blocks[0]).__name__]
     model.compile_repeated_blocks()
+
+
+def _peer(options: Options, name: str) -> Subject:
+    pipe = _twin(_loaded(options, name, False))
+    compile_each_block(pipe)
     call = _caller(options, name, pipe)
     note = f", first call {seconds(call):.1f} s"
     check = partial(_against, options, name, call, "auto", note)
