@@ -13,7 +13,7 @@ from optpipe.measure.rounds import MIN_ROUNDS
 from optpipe.transforms.compile.passes import check_names
 
 from . import caching, decoding, dit, epilogue, exports, language, offload, pipelines, steps, vae
-from .plan import Options
+from .plan import Options, keep_caches_in
 from .runner import Runner
 from .tables import report
 
@@ -72,10 +72,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def set_environment(caches: Path) -> None:
     caches.mkdir(parents=True, exist_ok=True)
+    keep_caches_in(caches)
     os.environ.update(
-        OPTPIPE_CACHE_DIR=str(caches / "optpipe"),
-        TORCHINDUCTOR_CACHE_DIR=str(caches / "inductor"),
-        TRITON_CACHE_DIR=str(caches / "triton"),
         TORCHINDUCTOR_COMPILE_THREADS="1",
         OMP_NUM_THREADS="1",
         PYTORCH_NVML_BASED_CUDA_CHECK="1",  # Or an import that looks for a GPU would spoil forks.

@@ -89,6 +89,14 @@ class Suite:
     jobs: list[Job]
 
 
+def keep_caches_in(folder: Path) -> None:
+    os.environ.update(
+        OPTPIPE_CACHE_DIR=str(folder / "optpipe"),
+        TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"),
+        TRITON_CACHE_DIR=str(folder / "triton"),
+    )
+
+
 def stock_file(case: str) -> Path:
     """Stock's worker leaves its results here: the GPU has no room for a copy in each worker."""
     return Path(os.environ["OPTPIPE_CACHE_DIR"]).with_name(f"stock-{case}.pt")

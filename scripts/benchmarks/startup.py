@@ -4,7 +4,6 @@ The compilers' caches are kept in the given folder, so a second run shows a late
 """
 
 import argparse
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from optpipe.measure.timing import now
 from optpipe.profile import load_profile
 from optpipe.runs.identity import hardware
 
+from .plan import keep_caches_in
 from .steps import compile_each_block, sample
 from .timing import relative_error
 
@@ -57,8 +57,7 @@ def main() -> None:
     parser.add_argument("--side", choices=SIDES, default="auto")
     parser.add_argument("--layers", type=int)
     options = parser.parse_args()
-    for name in "OPTPIPE", "TORCHINDUCTOR", "TRITON":
-        os.environ[f"{name}_CACHE_DIR"] = str(options.caches.resolve() / name.lower())
+    keep_caches_in(options.caches.resolve())
 
     load = partial(loaded, options.model, options.layers)
     latents, extra = first_call(load(), options.side)

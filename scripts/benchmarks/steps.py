@@ -14,7 +14,7 @@ from optpipe.loading.seeded_prompts import seeded_prompt
 from optpipe.measure.memory import PeakMemory
 from optpipe.profile import load_profile
 from optpipe.runs.media.inputs import parameters
-from optpipe.runtime.target import models_in
+from optpipe.runtime.target import denoiser_of, models_in
 
 from .plan import Check, Job, Options, Side, Subject, Suite, Timer, sharing_weights, stock_file
 from .timing import gpu_lock, relative_error, seconds, top_kernels
@@ -166,7 +166,7 @@ def _stock(options: Options, name: str) -> Subject:
 
 
 def compile_each_block(pipe: Any) -> None:
-    model = pipe.unet if "unet" in pipe.components else pipe.transformer
+    model = denoiser_of(pipe)
     if not model._repeated_blocks:  # Its class has not named them.
         model._repeated_blocks = [type(model.transformer_blocks[0]).__name__]
     model.compile_repeated_blocks()
