@@ -1,15 +1,17 @@
-"""DiT-XL/2 from a warm cache: its first image in a new process, then its pace beside dit_fast."""
+"""DiT-XL/2 from a warm cache: its first image beside torch.compile's, its pace beside dit_fast."""
 
 import copy
 import cProfile
 import io
 import os
 import pstats
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, cast
 
 import optpipe
 from optpipe.measure.rounds import sample
+from optpipe.measure.timing import compiled
 from optpipe.profile import ProfileSource, Tolerance
 from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.inputs import Inputs
@@ -21,6 +23,7 @@ from .timing import seconds, top_kernels
 
 EARLY = 100
 """Loading is quick, but at the back of the queue it could miss the deadline."""
+_open_contexts = ExitStack()
 
 
 def suite(options: Options) -> Suite:
@@ -34,6 +37,11 @@ def suite(options: Options) -> Suite:
         fill = partial(_fill_caches, options, profile)
         jobs.append(Job(f"dit {name}, cold", 170, setup=fill, threads=4, fresh=True))
         jobs.append(Job(f"dit {name}, loading", EARLY, sides, load, threads=2, fresh=True))
+    peer = Side("dit", "compiled", partial(_compiled_start, options), late=True)
+    # Both have as many threads, which are part of Inductor's key on a CPU.
+    jobs.append(Job("dit compiled, cold", 100, setup=partial(_compile, options), threads=4))
+    load_peer = partial(_callers, options)
+    jobs.append(Job("dit compiled, loading", EARLY, [peer], load_peer, threads=4, fresh=True))
     if options.kernels:
         side = Side("dit start", "cProfile", partial(_profiled_start, options), late=True)
         jobs.append(Job("dit cProfile, loading", EARLY, [side], load, threads=2, fresh=True))
@@ -96,6 +104,33 @@ def _warm_start(options: Options, profile: ProfileSource) -> Subject:
     return Subject(
         {"image": partial(time_images, caller)}, check, partial(top_kernels, caller.time)
     )
+
+
+def keep_compiled(caller: Caller) -> None:
+    """For as long as the worker lives."""
+    _open_contexts.enter_context(
+        compiled([caller.pipe.transformer], caller.pipe.vae, caller.device)
+    )
+
+
+def _compile(options: Options) -> None:
+    caller = _callers(options)[0]
+    keep_compiled(caller)
+    caller.time()
+
+
+def _compiled_start(options: Options) -> Subject:
+    first_image = seconds(partial(_compile, options))
+
+    def check() -> Check:
+        from torch._dynamo.utils import counters
+
+        hits, misses = (counters["inductor"][f"fxgraph_cache_{kind}"] for kind in ("hit", "miss"))
+        outputs = _against_stock(options, _callers(options)[0])
+        note = f"first image in {first_image:.2f} s; {hits} hits, {misses} misses; {outputs.note}"
+        return Check(outputs.error, outputs.passed and hits > 0 and not misses, note)
+
+    return Subject({}, check, str)
 
 
 def _dit_fast(options: Options) -> Subject:

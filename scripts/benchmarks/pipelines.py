@@ -1,7 +1,6 @@
 """Whole pipelines in 16 bits and in fp8, beside stock and torch.compile."""
 
 import copy
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -10,14 +9,14 @@ import torch
 
 import optpipe
 from optpipe.measure.memory import PeakMemory
-from optpipe.measure.timing import COMPILE_WARMUP_CALLS, compiled
+from optpipe.measure.timing import COMPILE_WARMUP_CALLS
 from optpipe.profile import Tolerance, load_profile
 from optpipe.runs.baseline import NoiseTape, without_tf32
 from optpipe.runs.media.calling import Caller
 from optpipe.runs.media.metrics import compare
 from optpipe.runs.record import Outputs
 
-from .dit import against, load_caller, time_images
+from .dit import against, keep_compiled, load_caller, time_images
 from .plan import Check, Job, Options, Side, Subject, Suite
 from .timing import gpu_lock, top_kernels
 
@@ -37,7 +36,6 @@ CASES = {
     "3b": Case("random:large-dit-3b", 1, "large_dit", with_fp8=True, dtype="bfloat16"),
     "7b": Case("random:large-dit-7b", 1, "large_dit", with_fp8=True, dtype="bfloat16"),
 }
-_open_contexts = ExitStack()
 
 
 def suite(common: Options) -> Suite:
@@ -73,8 +71,8 @@ def _peer(options: Options, case: Case) -> Subject:
     stock = _loaded(options, case)
     expected, twin = stock.record()[0], copy.copy(stock.pipe)
     twin.transformer, twin.vae = copy.copy(twin.transformer), copy.copy(twin.vae)  # Same weights.
-    _open_contexts.enter_context(compiled([twin.transformer], twin.vae, stock.device))
     caller = Caller(twin, stock.inputs)
+    keep_compiled(caller)
     for _ in range(COMPILE_WARMUP_CALLS):
         caller.time()
     check = partial(against, expected, caller, Tolerance().for_dtype(options.dtype))

@@ -75,7 +75,7 @@ class Job:
     cost: float
     """Rough seconds, so that the longest start first."""
     sides: Sequence[Side] = ()
-    setup: Callable[[], None] | None = None
+    setup: Callable[[], object] | None = None
     threads: int = 1
     fresh: bool = False
     """A new interpreter, which has imported only what the job imports."""
